@@ -16,6 +16,7 @@ from mixfleet.planner.workload import Workload
 
 BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
 SAMPLED_LENGTHS = 2000
+RECORDED_HEADER = "timestamp_s,input_tokens,output_tokens\n"  # of `serve --record-trace`
 
 # Matched against a column's `plain_name`.
 _COUNT = "(tokens?(count)?|toks|len|length|size)"
@@ -59,7 +60,7 @@ class Trace:
 def read_trace(path: str | Path) -> Trace:
     """Read CSV, JSON Lines or a JSON list. Rows of zero tokens are skipped, with a warning."""
     path = Path(path)
-    text = without_remarks(read_text(path))
+    text = without_remarks(_without_torn_row(path, read_text(path)))
     is_json = text.lstrip().startswith(("{", "["))
     rows = list(_json_rows(path, text) if is_json else _csv_rows(path, text))
     if not rows:
@@ -88,7 +89,7 @@ def read_trace(path: str | Path) -> Trace:
         TraceRequest(
             inputs[index],
             outputs[index],
-            times[index] - times[kept[0]],
+            round(times[index] - times[kept[0]], 9),  # a tinier span would overflow a rate
             _blocks(path, rows[index], names["blocks"]) if "blocks" in names else (),
         )
         for index in kept
@@ -114,6 +115,17 @@ def workload_of(trace: Trace) -> Workload:
         trace=trace.name,
         lengths=tuple(sample),
     )
+
+
+def _without_torn_row(path: Path, text: str) -> str:
+    """Drop a recording's last row if it has no line end: 12.5,100,2 may be half of 12.5,100,256."""
+    whole, line_end, torn = text.rpartition("\n")
+    if not text.startswith(RECORDED_HEADER) or not torn.strip():
+        return text
+    logging.getLogger(__name__).warning(
+        f"{path}: skipped the last row, which may be cut short. If it is whole, end its line."
+    )
+    return whole + line_end
 
 
 def _names_by_role(names: Iterable[str], where: str) -> dict[str, str]:

@@ -1,16 +1,18 @@
 """`serve --record-trace`: when each request came and how long it was, and none of its text."""
 
 import logging
+import os
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 from mixfleet.api.http.choices import Pieces
 from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.planner.traces import RECORDED_HEADER
 
 log = logging.getLogger(__name__)
 
-HEADER = b"timestamp_s,input_tokens,output_tokens\n"
+HEADER = RECORDED_HEADER.encode()
 
 
 class Recorder:
@@ -19,13 +21,9 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
         try:
-            with path.open("a+b") as file:
-                file.seek(0)
-                start = file.read(len(HEADER))
+            self._drop_torn_row()
         except OSError as error:
             raise InputError(f"Cannot record to {path}: {error.strerror or error}.") from None
-        if start not in (b"", HEADER):
-            raise InputError(f"{path} is not a recorded trace, so it is not added to.")
 
     async def recorded(self, pieces: Pieces, prompt_tokens: int, arrived_s: float) -> Pieces:
         """Pass on one choice's pieces. `arrived_s` is on the clock of `perf_counter`."""
@@ -40,12 +38,27 @@ class Recorder:
                 self._append(f"{timestamp_s:.3f},{prompt_tokens},{tokens}\n")
 
     def _append(self, row: str) -> None:
-        """A full disk fails no request."""
+        """Add a whole row or nothing. A full disk fails no request."""
         try:
+            self._drop_torn_row()
             with self._path.open("ab") as file:
                 file.write((b"" if file.tell() else HEADER) + row.encode())
             self._failing = False
         except OSError as error:
+            with suppress(OSError):
+                self._drop_torn_row()
             if not self._failing:
-                log.error("Cannot record to %s: %s.", self._path, error.strerror)
+                log.error("Cannot record to %s: %s.", self._path, error.strerror or error)
             self._failing = True
+
+    def _drop_torn_row(self) -> None:
+        """Cut off whatever follows the last line end. Raises OSError for a file of another kind."""
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            if not HEADER.startswith(file.read(len(HEADER))):
+                raise FileExistsError("it is not a recorded trace, so it is not added to")
+            size = whole = file.seek(0, os.SEEK_END)
+            while whole and os.pread(file.fileno(), 1, whole - 1) != b"\n":
+                whole -= 1
+            if whole < size:
+                file.truncate(whole)
