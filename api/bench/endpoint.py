@@ -80,6 +80,9 @@ async def connect(
         raise InputError("The API key must be printable ASCII, without spaces.")
     async with httpx2.AsyncClient(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        # The key goes to this URL alone. A proxy reads plain HTTP, and only tunnels HTTPS.
+        trust_env=not api_key or url.startswith("https://"),
+        follow_redirects=False,
         timeout=httpx2.Timeout(SILENCE_S, connect=CONNECT_S),
         limits=httpx2.Limits(max_connections=None),  # or requests would queue here
     ) as web:
@@ -174,7 +177,10 @@ def _document(response: httpx2.Response) -> Any:
 
 
 def _key_refused(url: str, cause: str) -> InputError:
-    return InputError(f"{url} wants another key: give it with --api-key. It said: {cause}")
+    return InputError(
+        f"{url} wants another key: give it with --api-key or --api-key-file. "
+        f"None is taken from the environment. It said: {cause}"
+    )
 
 
 def _cause(error: httpx2.HTTPError) -> str:

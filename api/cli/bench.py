@@ -1,12 +1,14 @@
 """`mixfleet bench`"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from mixfleet.api.cli import options
 from mixfleet.api.cli.output import JsonFlag, console, note, print_json
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.hardware_profiles.errors import InputError, MixfleetError
+from mixfleet.hardware_profiles.text import read_text
 
 
 def command(
@@ -22,9 +24,12 @@ def command(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="By default, the one that it lists.")
     ] = None,
+    # Never from the environment: the key there is one server's, and the URL may be anyone's.
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", envvar="MIXFLEET_API_KEY", help="Sent as a bearer token."),
+        str | None, typer.Option(metavar="KEY", help="Sent to the URL as a bearer token.")
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Send the first key in this file.")
     ] = None,
     seed: options.Seed = 0,
     as_json: JsonFlag = False,
@@ -44,6 +49,10 @@ def command(
         bench_warnings,
     )
 
+    if api_key_file:
+        if api_key is not None:
+            raise InputError("Give --api-key or --api-key-file, not both.")
+        api_key = _first_key(api_key_file)
     flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
     run = asyncio.run(bench(url, api_key, model, flags))
     if as_json:
@@ -54,3 +63,10 @@ def command(
         note(f"warning: {warning}")
     if run.measured.failed:
         raise MixfleetError(bench_failure(run))
+
+
+def _first_key(path: Path) -> str:
+    for line in map(str.strip, read_text(path).splitlines()):
+        if line and not line.startswith("#"):
+            return line
+    raise InputError(f"{path} holds no key.")

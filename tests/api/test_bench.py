@@ -8,7 +8,7 @@ from dataclasses import fields
 
 import pytest
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, RedirectResponse, StreamingResponse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving import app_in_thread
@@ -163,6 +163,48 @@ def test_a_run_in_which_everything_fails_still_reports():
 def test_bad_input(options, arguments, message):
     with foreign(**options) as server:
         assert message in failure(bench(server.url, *arguments), 2)
+
+
+@contextmanager
+def listener(answer):
+    """Yields its URL, and the headers of all that it is sent."""
+    app, heard = FastAPI(), []
+
+    @app.middleware("http")
+    async def listen(request, _):
+        heard.append(dict(request.headers))
+        return answer
+
+    with app_in_thread(app) as url:
+        yield url, heard
+
+
+def test_no_key_is_taken_from_the_environment():
+    keys = dict.fromkeys(("MIXFLEET_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY"), "secret")
+    with listener(JSONResponse({}, 401)) as (url, heard):
+        result = CliRunner().invoke(app, ["bench", url], env=keys)
+    assert heard and "secret" not in str(heard)
+    assert "--api-key-file" in failure(result, 2)
+
+
+def test_a_key_follows_no_redirect():
+    with (
+        listener(JSONResponse({})) as (elsewhere, overheard),
+        listener(RedirectResponse(elsewhere)) as (url, heard),
+    ):
+        failure(bench(url, "--api-key", "secret", "--model", "big"), 1)
+    assert (heard[0]["authorization"], overheard) == ("Bearer secret", [])
+
+
+def test_a_key_from_a_file_reaches_the_server_and_no_proxy(tmp_path, monkeypatch):
+    (keys := tmp_path / "keys").write_text("# Ours\n\nsecret\nother\n")
+    with foreign(key="secret") as server, listener(JSONResponse({}, 502)) as (proxy, overheard):
+        for name, value in {"http_proxy": proxy, "all_proxy": proxy, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        assert bench(server.url, *SMALL, "--api-key-file", keys).exit_code == 0
+        assert not overheard
+        bench(server.url, *SMALL)  # with no key to give away, the proxy is used
+        assert overheard
 
 
 def test_an_unreachable_endpoint():
