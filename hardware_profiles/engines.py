@@ -12,6 +12,7 @@ from mixfleet.hardware_profiles.errors import InputError, suggestion
 from mixfleet.hardware_profiles.file_formats import check_format
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.hardware_profiles.nodes import Node
+from mixfleet.hardware_profiles.outputs import OutputKind
 from mixfleet.hardware_profiles.records import read_record
 from mixfleet.hardware_profiles.text import read_text
 from mixfleet.hardware_profiles.yaml_nodes import parse_yaml
@@ -163,6 +164,13 @@ def load_engine(name_or_path: str | Path) -> Engine:
     raise InputError(f"unknown engine '{typed}'. {suggestion(typed, engine_names())}")
 
 
+def engine_file(name_or_path: str | Path) -> Path:
+    """The file that `load_engine` reads."""
+    if (name := _folded(str(name_or_path))) in engine_names():
+        return _PROFILES / f"{name}.yaml"
+    return Path(name_or_path).expanduser()
+
+
 def _read_file(path: Path) -> Engine:
     return _read_engine(parse_yaml(read_text(path), str(path)))
 
@@ -179,7 +187,24 @@ def engine_from_document(document: object) -> Engine:
 
 
 def engine_to_yaml(engine: Engine) -> str:
-    return yaml.safe_dump(engine_to_document(engine), sort_keys=False, width=96)
+    return _to_yaml(engine_to_document(engine))
+
+
+def _to_yaml(document: object) -> str:
+    return yaml.safe_dump(document, sort_keys=False, width=96)
+
+
+def _is_saved_profile(text: str) -> bool:
+    """Whether it is a whole profile, laid out as we do. A `base` or a comment shows an author."""
+    try:
+        node = parse_yaml(text, "the profile")
+        _read_engine(node)
+        return "base" not in node.entries() and _to_yaml(yaml.safe_load(text)) == text
+    except (InputError, yaml.YAMLError, ValueError):
+        return False
+
+
+FITTED_PROFILE = OutputKind("a profile that `mixfleet calibrate` wrote", _is_saved_profile)
 
 
 def accuracy_notes(engine: Engine, card_types: Iterable[CardType]) -> list[str]:

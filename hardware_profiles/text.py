@@ -1,10 +1,7 @@
-"""Reading a user's text file, however their editor or shell saved it, and writing one safely."""
+"""Reading a user's text file, however their editor or shell saved it."""
 
 import codecs
-import os
-import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.hardware_profiles.units import format_bytes
@@ -54,23 +51,3 @@ def _likely_encodings(data: bytes) -> tuple[str, ...]:
     if data[:2].count(0) == 1:
         return ("utf-16-be" if data[0] == 0 else "utf-16-le",)
     return ("utf-8", "cp1252")
-
-
-def write_text(path: str | Path, text: str) -> None:
-    """Atomically, so that a failure never leaves half a file in place of a whole one."""
-    target = Path(path)
-    try:
-        if target.exists() and not target.is_file() and not target.is_dir():
-            target.write_text(text, encoding="utf-8")  # a pipe or a device cannot be replaced
-            return
-        target = target.resolve()
-        with TemporaryDirectory(dir=target.parent, prefix=".mixfleet-") as folder:
-            with (draft := Path(folder) / target.name).open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.is_file():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

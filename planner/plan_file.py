@@ -16,7 +16,8 @@ from mixfleet.hardware_profiles.errors import InputError, invalid_json
 from mixfleet.hardware_profiles.file_formats import later_format
 from mixfleet.hardware_profiles.fleet_document import fleet_to_document
 from mixfleet.hardware_profiles.fleet_file import fleet_from_document
-from mixfleet.hardware_profiles.text import read_text, write_text
+from mixfleet.hardware_profiles.outputs import Output, OutputKind
+from mixfleet.hardware_profiles.text import read_text
 from mixfleet.planner.check import faults
 from mixfleet.planner.models.document import model_from_document, model_to_document
 from mixfleet.planner.placement import Replica
@@ -146,6 +147,19 @@ def is_plan_file(path: str | Path) -> bool:
     return text.startswith("{") and bool(_PLAN_KEYS.search(text))
 
 
-def save_plan(plan: Plan, path: str | Path) -> None:
-    """Atomically, so that a failure never leaves half a plan."""
-    write_text(path, plan_to_json(plan))
+def _is_saved_plan(text: str) -> bool:
+    """Whether it has a plan's keys. It need not pass the checker to be replaced by a better one."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    keys = {"format", "model", "fleet", "replicas", "engine_profile"}
+    return isinstance(document, dict) and document.keys() >= keys
+
+
+PLAN_FILE = OutputKind("a plan", _is_saved_plan)
+
+
+def save_plan(plan: Plan, path: str | Path, *, force: bool = False) -> None:
+    """Write a plan file atomically. Without `force`, it replaces no file but another plan."""
+    Output(Path(path), PLAN_FILE, force).write(plan_to_json(plan))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from mixfleet.api.cli.options import Force
 from mixfleet.api.cli.output import JsonFlag, console, note, print_json
 from mixfleet.hardware_profiles.errors import InputError
 
@@ -37,24 +38,32 @@ def command(
         str | None,
         typer.Option(metavar="TEXT", help="What plans call the data; by default its file's name."),
     ] = None,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit an engine profile to measurements, and report its error."""
     from mixfleet.api.reports.calibration import calibration_document, calibration_report
-    from mixfleet.hardware_profiles.engines import engine_to_yaml, load_engine
-    from mixfleet.hardware_profiles.text import write_text
+    from mixfleet.hardware_profiles.engines import (
+        FITTED_PROFILE,
+        engine_file,
+        engine_to_yaml,
+        load_engine,
+    )
+    from mixfleet.hardware_profiles.outputs import Output, with_checksum
     from mixfleet.planner.calibration.calibrate import calibrate, read_study
 
     base = None if engine is None else load_engine(engine)
+    saved = Output(output, FITTED_PROFILE, force) if output else None
+    if saved:
+        start = engine_file(engine) if engine else None
+        saved.check({"the measurements": table, "the profile that the fit starts from": start})
     study = read_study(table, base, fresh=fresh)
     if output and not base and len(study.starts) > 1:
         raise InputError(f"{table} measures {', '.join(study.starts)}. Choose one with --engine.")
-    if output and output.resolve() == table.resolve():
-        raise InputError(f"-o {output} would overwrite the measurements.")
     calibration = calibrate(study, source or table.name, base.name if base else None)
-    if output:
+    if saved:
         (profile,) = calibration.profiles.values()
-        write_text(output, engine_to_yaml(profile))
+        saved.write(with_checksum(engine_to_yaml(profile)))
         note(f"Saved the profile. Use it with --engine {output}")
     if as_json:
         print_json(calibration_document(calibration))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mixfleet.api.cli.options import PlanPath
+from mixfleet.api.cli.options import Force, PlanPath
 from mixfleet.api.cli.output import JsonFlag, note, print_json
 from mixfleet.hardware_profiles.errors import InputError
 
@@ -32,7 +32,7 @@ def command(
         Path | None,
         typer.Option("--output", "-o", metavar="FOLDER", help="Save the files, not print them."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace files in that folder.")] = False,
+    force: Force = False,
     image: Annotated[
         list[str] | None,
         typer.Option(
@@ -58,7 +58,7 @@ def command(
                 "resolve. Give it an 'address' in the fleet file, and plan again."
             )
     if output:
-        write_files(output, files, force=force)
+        write_files(output, files, {"the plan": plan_path}, force=force)
         note(f"Saved {len(files)} file{'s' * (len(files) > 1)} in {output}")
         if stale := left_over(output, files):
             note(f"warning: from another plan, {output} still holds {', '.join(stale)}.")

@@ -8,6 +8,9 @@ import typer
 PlanPath = Annotated[
     Path, typer.Argument(metavar="PLAN", help="A file saved by `mixfleet plan -o`.")
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a file that this command did not write.")
+]
 RayAddress = Annotated[
     str | None,
     typer.Option("--ray", metavar="ADDRESS", help="Serve on this Ray cluster, not this machine."),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mixfleet.api.cli.extras import require_serve_extra
+from mixfleet.api.cli.options import Force
 from mixfleet.api.cli.output import JsonFlag, note, print_json
 from mixfleet.hardware_profiles.errors import InputError
 
@@ -61,13 +62,13 @@ def command(
     replacing: Annotated[
         bool, typer.Option("--replace", help="Renew the entry of a host of the same name.")
     ] = False,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a fleet file from real hardware, or from saved nvidia-smi output."""
-    from mixfleet.executor.probe.writing import add_hosts, open_fleet
+    from mixfleet.executor.probe.writing import add_hosts, fleet_output, open_fleet
     from mixfleet.hardware_profiles.fleet_hosts import read_host_name
     from mixfleet.hardware_profiles.nodes import Node
-    from mixfleet.hardware_profiles.text import write_text
 
     if more_files and not files:
         raise InputError(f"To read {more_files[0]}, put --from before it. To write it, put -o.")
@@ -81,16 +82,18 @@ def command(
         raise InputError(f"--seconds needs a number above 0, up to 3,600, not {seconds:g}.")
     if name is not None:
         name = read_host_name(Node(name, "--name"))
-    fleet = open_fleet(output)
+    files = [*(files or ()), *(more_files or ())]
+    saved = fleet_output(output, force=force) if output else None
+    fleet = open_fleet(saved, {f"file {n} of --from": file for n, file in enumerate(files, 1)})
     if files:
-        hosts = [_saved([*files, *(more_files or ())], name, card)]
+        hosts = [_saved(files, name, card)]
     else:
         cpus = [_cpu_card(each) for each in cpu or ()]
-        hosts = _live(fleet, ray, name, cpus, seconds * measure, replacing)
-        fleet = open_fleet(output)  # it may have been edited meanwhile
+        hosts = _live(fleet, ray, name, cpus, seconds if measure else 0, replacing)
+        fleet = open_fleet(saved)  # it may have been edited meanwhile
     warnings = add_hosts(fleet, hosts, replacing=replacing)
-    if output:
-        write_text(output, fleet.text)
+    if saved:
+        saved.write(fleet.text)
         cards = sum(len(host.cards) for host in hosts)
         names = ", ".join(host.name for host in hosts)
         note(f"Wrote {names} to {output}, with {cards:,} card{'s' * (cards > 1)}.")

@@ -1,29 +1,29 @@
 """Writes exported files, and loses none of the user's."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.hardware_profiles.outputs import Inputs, Output, OutputKind, writing
 
-NAMED = 5
 _MARKS = ("# Written by mixfleet for vLLM", " for mixfleet on ")  # in vLLM's files, and in Ray's
+# How each sort of file begins and ends. Its checksum, where it has one, vouches for the rest.
+_SHAPES = {
+    ".sh": rf'#!/bin/sh\n(#.*\n)?.*({"|".join(_MARKS)})(?s:.*)"\$@"\n',
+    ".service": r"# .*\n\[Unit]\nDescription=Ray \w+ for mixfleet on (?s:.*)=multi-user.target\n",
+    ".yaml": r"apiVersion: v1\n(.*\n){4} +app.kubernetes.io/managed-by: mixfleet\n([^#\n].*\n|\n)*",
+    ".json": r'\{\n  "model": .*\n  "replicas": \[\n(?s:.*)"max_context": \d+\n    }\n  ]\n}\n',
+}
 
 
-def write_files(folder: Path, files: Mapping[str, str], *, force: bool) -> None:
-    """If any file is in the way, none is written. One that is already the same is no obstacle."""
-    try:
-        if folders := [name for name in files if (folder / name).is_dir()]:
-            raise InputError(f"{folder / folders[0]} is a folder. Choose another place with -o.")
-        taken = [name for name, text in files.items() if _differs(folder / name, text)]
-        if taken and not force:
-            more = f" and {len(taken) - NAMED} more" * (len(taken) > NAMED)
-            raise InputError(
-                f"{folder} already holds another {', '.join(taken[:NAMED])}{more}. "
-                "Choose another folder, or replace them with --force."
-            )
+def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force: bool) -> None:
+    """Write all the files, or none if any is in the way. The folder's other files stay."""
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        for name in files:
+            Output(folder / name, _kind_of(name), force).check(inputs)
         with TemporaryDirectory(dir=folder, prefix=".mixfleet-") as drafts:
             for name, text in files.items():
                 draft = Path(drafts, name)
@@ -31,8 +31,11 @@ def write_files(folder: Path, files: Mapping[str, str], *, force: bool) -> None:
                 draft.write_bytes(text.encode())
             for name in files:
                 Path(drafts, name).replace(folder / name)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _kind_of(name: str) -> OutputKind:
+    shape = _SHAPES[Path(name).suffix]
+    return OutputKind("an earlier export", lambda text: bool(re.fullmatch(shape, text)))
 
 
 def left_over(folder: Path, files: Mapping[str, str]) -> list[str]:
@@ -43,11 +46,6 @@ def left_over(folder: Path, files: Mapping[str, str]) -> list[str]:
         if path.name not in files and path.suffix in (".sh", ".service"):
             with suppress(OSError):
                 text = path.read_text(errors="replace")
-                stale += [path.name] * any(mark in text for mark in marks)
+                if any(mark in text for mark in marks):
+                    stale.append(path.name)
     return stale
-
-
-def _differs(path: Path, text: str) -> bool:
-    if path.is_symlink():
-        return True
-    return path.exists() and not (path.is_file() and path.read_bytes() == text.encode())

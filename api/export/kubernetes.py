@@ -22,6 +22,7 @@ from mixfleet.executor.vllm.commands import (
 )
 from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.hardware_profiles.fleet import Host
+from mixfleet.hardware_profiles.outputs import with_checksum
 from mixfleet.planner.plan import Plan
 
 PORTS = Ports(http=8000, meeting=29501, hand_off=5600)  # each pod has an address of its own
@@ -44,7 +45,9 @@ def kubernetes_files(plan: Plan, given_images: Sequence[str] = ()) -> dict[str, 
     urls = {r.name: url_of(_name(plan, r.name), PORTS.http) for r in plan.replicas}
     routes = {"data": {ROUTES: routes_text(plan, urls)}}
     manifests.append(_object(plan, "v1", "ConfigMap", _name(plan, "routes")) | routes)
-    return {"mixfleet.yaml": yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False)}
+    return {
+        "mixfleet.yaml": with_checksum(yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False))
+    }
 
 
 class _Dumper(yaml.SafeDumper):

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from mixfleet.api.export.names import file_stem
 from mixfleet.executor.cluster.matching import resource_of
 from mixfleet.hardware_profiles.fleet import Host
+from mixfleet.hardware_profiles.outputs import with_checksum
 from mixfleet.planner.plan import Plan
 
 HEAD_PORT = 6379
@@ -56,7 +57,7 @@ def ray_files(plan: Plan) -> dict[str, str]:
         files[f"{stem}.service"] = UNIT.format(
             title=title.replace("%", "%%"), then=then, command=_systemd_join(command)
         )
-    return files
+    return {name: with_checksum(text) for name, text in files.items()}
 
 
 def _start_command(host: Host, head: Host) -> list[str]:

@@ -19,6 +19,7 @@ from mixfleet.executor.vllm.commands import (
     url_of,
 )
 from mixfleet.hardware_profiles.fleet import Host
+from mixfleet.hardware_profiles.outputs import with_checksum
 from mixfleet.planner.plan import Plan
 
 FIRST_PORTS = (8100, 29600, 5600)  # in the order of `Ports`; each further replica of a host adds 1
@@ -42,8 +43,8 @@ def vllm_scripts(plan: Plan) -> dict[str, str]:
             devices = stated_devices(node)
             site = Site(listen=address(head), head=address(head), ports=ports, devices=devices)
             lines = _script(node, command_for(plan, node, site), address(node.host))
-            files[_file_name(node)] = "".join(f"{line}\n" for line in lines)
-    return files | {ROUTES: routes_text(plan, urls)}
+            files[_file_name(node)] = with_checksum("".join(f"{line}\n" for line in lines))
+    return files | {ROUTES: with_checksum(routes_text(plan, urls), is_json=True)}
 
 
 def _file_name(node: Node) -> str:

@@ -8,6 +8,7 @@ from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.groups import groups_of
 from mixfleet.api.pages.rendering import colours_of, render
 from mixfleet.api.pages.topology import thickness_px, zones_of
+from mixfleet.hardware_profiles.outputs import OutputKind
 from mixfleet.planner.plan import Plan, Predicted
 from mixfleet.planner.runnable import serving_refusal
 
@@ -51,3 +52,10 @@ def _short_name(source: str) -> str:
     if not path.is_absolute():
         return source
     return path.parent.name if path.name == "config.json" else path.name
+
+
+def _is_plan_page(text: str) -> bool:
+    return text.startswith("<!doctype html>") and '<p class="brand">mixfleet plan</p>' in text
+
+
+PLAN_PAGE = OutputKind("a plan's page", _is_plan_page)

@@ -12,15 +12,16 @@ from transformers.utils import logging as transformers_logging
 
 from mixfleet.executor.checkup.checks import check_card
 from mixfleet.executor.checkup.models import Shape, dtypes_of
-from mixfleet.executor.checkup.report import Report
+from mixfleet.executor.checkup.report import TIMINGS, Report
 from mixfleet.executor.checkup.speed import time_card
 from mixfleet.executor.model.devices import claim
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
-from mixfleet.hardware_profiles.text import write_text
+from mixfleet.hardware_profiles.outputs import Output
 from mixfleet.planner.placement import Formats
 
 GPU_MODEL = "Llama-3.1-8B"
 LEAST_TOKENS = 8, 2  # in and out
+MOST_TOKENS = 32_768  # either way: 32 such requests are in the KV cache at once
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,6 +45,7 @@ def _parser() -> ArgumentParser:
     add("--input-tokens", type=int, default=512, metavar="N", help="default: %(default)s")
     add("--output-tokens", type=int, default=64, metavar="N", help="default: %(default)s")
     add("--csv", type=Path, metavar="FILE", help="save the timings for `mixfleet calibrate`")
+    add("--force", action="store_true", help="replace a file that --csv did not write")
     add("--json", action="store_true", help="print one JSON document")
     return parser
 
@@ -57,10 +59,16 @@ def _examine(options: Namespace) -> Report:
         raise InputError("To time a CPU, choose a small --model. Or add --only checks.")
     if any(count < least for count, least in zip(tokens, LEAST_TOKENS, strict=True)):
         raise InputError("Timing needs at least {} tokens in and {} out.".format(*LEAST_TOKENS))
+    if max(tokens) > MOST_TOKENS:
+        raise InputError(
+            f"Timing takes at most {MOST_TOKENS:,} tokens in or out, not {max(tokens):,}. "
+            "Lower --input-tokens or --output-tokens."
+        )
     if options.csv and not timed:
         raise InputError("--csv saves timings, and --only checks takes none.")
-    if options.csv and not options.csv.parent.is_dir():
-        raise InputError(f"--csv needs a folder that exists, and {options.csv.parent} does not.")
+    saved = Output(options.csv, TIMINGS, options.force) if options.csv else None
+    if saved:
+        saved.check({"the model's config": name})
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     report = Report.of(device, dtype, shape.name if shape else None)
     try:
@@ -76,8 +84,8 @@ def _examine(options: Namespace) -> Report:
     finally:  # whatever ends the timing, the checks are worth having
         document = {"passed": report.passed and not sys.exception(), **asdict(report)}
         print(json.dumps(document, indent=2) if options.json else "\n".join(report.lines()))
-    if options.csv:
-        write_text(options.csv, report.measurements())
+    if saved:
+        saved.write(report.measurements())
     return report
 
 

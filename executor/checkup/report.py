@@ -1,6 +1,7 @@
 """What was found on one card: as text, and as measurements for `mixfleet calibrate`."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,15 @@ from mixfleet.executor.checkup.speed import Ratio, Speed
 from mixfleet.executor.model.checked import Checked, Finding
 from mixfleet.executor.model.choice import choose_operations
 from mixfleet.executor.model.devices import DTYPES
+from mixfleet.hardware_profiles.outputs import OutputKind
+
+# The header, and then rows that all have one model, card and pair of formats.
+_ONE_RUN = re.compile(
+    r"engine,model,card,(threads,)?weights,kv,mode,concurrency,input_tokens,output_tokens,"
+    r"max_batch_tokens,ttft_ms,itl_ms\n"
+    r"(?=(?P<setting>native,.*,static_batch))((?P=setting)(,\d+){4}(,\d+\.\d{3}){2}\n){1,6}"
+)
+TIMINGS = OutputKind("the timings of one such run", lambda text: bool(_ONE_RUN.fullmatch(text)))
 
 
 @dataclass

@@ -15,6 +15,7 @@ from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.hardware_profiles.fleet_edit import Commented, FleetText
 from mixfleet.hardware_profiles.fleet_file import MAX_FILE_BYTES
 from mixfleet.hardware_profiles.nodes import Node
+from mixfleet.hardware_profiles.outputs import Inputs, Output, OutputKind
 from mixfleet.hardware_profiles.text import read_text
 
 HEADING = (
@@ -26,13 +27,24 @@ _BLANKS = (
 )
 
 
-def open_fleet(path: Path | None) -> FleetText:
-    """What the file holds, or else a new one."""
-    if path and (path.is_dir() or not path.resolve().parent.is_dir()):
-        cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-        raise InputError(f"Cannot write {path}: {cause}.")
-    text = read_text(path, MAX_FILE_BYTES) if path and path.is_file() else ""
-    return FleetText(text if text.strip() else HEADING, str(path or "the fleet file"))
+def fleet_output(path: Path, *, force: bool) -> Output:
+    """A fleet file is only ever added to, so one that its owner typed is of the right kind too."""
+
+    def can_be_added_to(text: str) -> bool:
+        FleetText(text, str(path))  # raises InputError, with the line and the cause
+        return True
+
+    return Output(path, OutputKind("a fleet file that can be added to", can_be_added_to), force)
+
+
+def open_fleet(output: Output | None, inputs: Inputs | None = None) -> FleetText:
+    """Check the output, and return the fleet file that it holds, or else a new one."""
+    if output is None:
+        return FleetText(HEADING, "the fleet file")
+    output.check(inputs)
+    is_fleet = not output.is_stream and output.path.is_file() and not output.objection()
+    text = read_text(output.path, MAX_FILE_BYTES) if is_fleet else ""
+    return FleetText(text if text.strip() else HEADING, str(output.path))
 
 
 def add_hosts(fleet: FleetText, hosts: Sequence[HostFindings], *, replacing: bool) -> list[str]:

@@ -4,11 +4,9 @@ import asyncio
 import json
 import random
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,16 +14,26 @@ import torch
 from mixfleet.executor.inventory import list_devices
 from mixfleet.executor.model.devices import DTYPES, claim, free_bytes
 from mixfleet.executor.prompts import Prompt
+from mixfleet.executor.tuning.folder import DraftFolder
 from mixfleet.executor.tuning.training import Schedule, state_bytes, train
 from mixfleet.executor.validation.acceptance import Acceptance, model_acceptance
 from mixfleet.executor.validation.trial import Example, Trial, require_companion
 from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.hardware_profiles.outputs import Output, OutputKind
 from mixfleet.hardware_profiles.units import format_bytes
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.sources import load_model
 
-HELD_OUT_FILE = "held-out.jsonl"
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
+_HELD_OUT_MARK = {"held_out_by": "mixfleet tune-draft"}  # tells the file from the user's own
+
+
+def _is_held_out(text: str) -> bool:
+    start = json.dumps(_HELD_OUT_MARK).removesuffix("}")
+    return all(line.startswith(start) for line in text.splitlines())
+
+
+HELD_OUT_PROMPTS = OutputKind("a file of held-out prompts", _is_held_out, private=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +57,12 @@ def tune_draft(
     answer_tokens: int,
     held_out_share: float,
     schedule: Schedule,
+    held_out_file: Output | None = None,
+    force: bool = False,
 ) -> Tuning:
+    """Tune the draft and save it in `folder`. Prompts are saved only to `held_out_file`."""
+    output = DraftFolder(folder, force)
+    output.check(held_out=held_out_file)
     require_companion(trial.plan, draft, "draft model")
     if draft.architecture.quantization:
         raise InputError(f"{draft.source} is quantized, so cannot be tuned. Give its original.")
@@ -61,14 +74,15 @@ def tune_draft(
     count = min(max(round(held_out_share * len(examples)), 1), len(examples) - 1)
 
     folder = folder.resolve()
-    with _new_folder(folder) as unfinished:
+    with output.filling() as unfinished:
         examples = trial.answer(examples, answer_tokens)
         held_out, training = examples[:count], examples[count:]
         before = model_acceptance(trial, held_out, draft)
         _save_model(train(source, training, schedule, claim(device)), draft, source, unfinished)
-        _save_prompts(held_out, unfinished / HELD_OUT_FILE)
         # Read back as serving would, so that the figure is that of the rounded weights.
         after = model_acceptance(trial, held_out, load_model(str(unfinished)))
+    if held_out_file:
+        held_out_file.write(_prompt_file(held_out))
     return Tuning(
         model=trial.plan.model.source,
         folder=str(folder),
@@ -101,22 +115,6 @@ def _training_device(trial: Trial, draft: Model) -> str:
     return device
 
 
-@contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    """A place to fill, which becomes `folder` only if all goes well."""
-    try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder} already exists. Remove it, or name another with -o.")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-            unfinished = Path(scratch, "draft")  # the scratch folder itself is private
-            unfinished.mkdir()
-            yield unfinished
-            unfinished.rename(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error
-
-
 def _save_model(tuned: Any, draft: Model, source: Path, folder: Path) -> None:
     tuned.to("cpu", DTYPES[draft.architecture.dtype]).save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # written private, but another user may serve
@@ -125,6 +123,6 @@ def _save_model(tuned: Any, draft: Model, source: Path, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def _save_prompts(examples: Sequence[Example], path: Path) -> None:
-    lines = [json.dumps({"messages": example.prompt.messages}) + "\n" for example in examples]
-    path.write_text("".join(lines), encoding="utf-8")
+def _prompt_file(examples: Sequence[Example]) -> str:
+    rows = ({**_HELD_OUT_MARK, "messages": example.prompt.messages} for example in examples)
+    return "".join(f"{json.dumps(row)}\n" for row in rows)

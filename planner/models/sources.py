@@ -31,6 +31,12 @@ def load_model(source: str) -> Model:
     )
 
 
+def config_file(model: Model) -> Path | None:
+    """The config.json that a model was read from, if it was given by its path."""
+    path = _existing_path(model.source)
+    return path / "config.json" if path and path.is_dir() else path
+
+
 def _existing_path(source: str) -> Path | None:
     try:
         path = Path(source).expanduser()

@@ -2,33 +2,27 @@
 
 import json
 import re
-import shlex
-import sys
+import shutil
+from pathlib import Path
 
 import pytest
+from commands import command_line
 from deployments import CPU, ThreadLauncher
 from trials import chat_model, made_up_prompts
 
-from mixfleet.api.cli.app import main
 from mixfleet.executor.local import LOOPBACK
 
 pytestmark = pytest.mark.slow
 
 SHORT = "--prompts prompts.txt --answer-tokens 6"
+TUNE = f"tune-draft plan.json {SHORT} --draft ./model"
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Gives the exit code and both outputs, in a folder with a model, prompts and a plan."""
-
-    def run(arguments):
-        monkeypatch.setattr(sys, "argv", ["mixfleet", *shlex.split(arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
+    run = command_line(monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "300")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     monkeypatch.setattr("mixfleet.executor.validation.trial.LocalLauncher", ThreadLauncher)
     monkeypatch.setattr("mixfleet.api.reports.validation.FEWEST_JUDGED", 1)
@@ -68,14 +62,52 @@ def test_past_a_threshold_it_exits_1_and_shows_the_worst(run):
 
 
 def test_a_tuned_draft_scores_the_same_in_validate(run):
-    code, out, _ = run(f"tune-draft plan.json {SHORT} --draft ./model --learning-rate 0.003 --json")
+    code, out, _ = run(f"{TUNE} --learning-rate 0.003 --save-held-out held-out.jsonl --json")
     tuning = json.loads(out)
     assert (code, tuning["before"]["acceptance"], tuning["held_out_prompts"]) == (0, 1, 1)
-    held_out = "--prompts tuned-draft/held-out.jsonl --answer-tokens 6"
+    held_out = "--prompts held-out.jsonl --answer-tokens 6"
     _, out, _ = run(f"validate plan.json {held_out} --draft tuned-draft --json")
     assert json.loads(out)["drafts"][1] == tuning["after"]
     assert tuning["after"]["predicted_speedup"] < 1  # it is as large as the model
     assert "Do not speculate" in run(f"tune-draft plan.json {SHORT} --draft ./model -o other")[1]
+
+
+def test_a_tuned_draft_replaces_an_earlier_one_and_holds_no_prompts(run):
+    folder = Path(shutil.copytree("model", "tuned-draft"))  # as the last release left one
+    shutil.copy("prompts.txt", folder / "held-out.jsonl")
+    (folder / "model-00001-of-00002.safetensors").write_text("stale")
+    (folder / "README.md").write_text("mine")
+    checkpoint = {path.name for path in Path("model").iterdir()}
+    prompts = Path("prompts.txt").read_bytes().splitlines()
+    for _ in range(2):
+        assert run(f"{TUNE} --save-held-out held-out.jsonl")[0] == 0
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        assert files.keys() == checkpoint | {"README.md", "mixfleet-tuning.json"}
+        assert not any(prompt in data for prompt in prompts for data in files.values())
+    assert Path("held-out.jsonl").stat().st_mode & 0o077 == 0
+    assert run(further := f"{TUNE} --draft tuned-draft")[0] == 2
+    assert run(f"{further} --force")[0] == 0
+
+
+def test_tuning_checks_its_outputs_before_it_starts(run, monkeypatch):
+    shutil.copytree("model", "other")
+    Path("other/notes.txt").write_text("mine")
+    Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Mine"}]}\n')
+    with monkeypatch.context() as patch:
+        patch.setattr("mixfleet.api.cli.tune_draft.start_trial", None)
+        for flags, message in {
+            "-o other": "is not a tuned draft",
+            "-o model --force": "holds the plan's model",
+            "-o . --force": "holds the plan",
+            "-o prompts.txt/below": "Cannot write",
+            "--save-held-out tuned-draft/mine.jsonl --force": "Name a file outside it",
+            "--save-held-out prompts.txt --force": "would overwrite the prompts",
+            "--save-held-out chats.jsonl": "--force",
+        }.items():
+            code, out, error = run(f"{TUNE} {flags}")
+            assert (code, out) == (2, "") and message in error, flags
+    assert run(f"{TUNE} -o other --force")[0] == 0
+    assert Path("other/notes.txt").read_text() == "mine"
 
 
 def test_bad_input_exits_2(run):

@@ -16,7 +16,7 @@ from decoding import CPU
 from mixfleet.executor.checkup import checks, doctor
 from mixfleet.executor.checkup.__main__ import main
 from mixfleet.executor.checkup.models import Shape
-from mixfleet.executor.checkup.report import Report
+from mixfleet.executor.checkup.report import TIMINGS, Report
 from mixfleet.executor.checkup.speed import Load, Ratio, Speed, work_of
 from mixfleet.executor.model import choice, weights
 from mixfleet.executor.model.checked import Checked
@@ -24,6 +24,7 @@ from mixfleet.executor.model.comparisons import REFERENCE
 from mixfleet.executor.model.kernels import Widening
 from mixfleet.executor.model.operations import Operations
 from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.hardware_profiles.outputs import Output
 from mixfleet.planner.calibration.measurements import read_measurements
 from mixfleet.planner.cost.memory import Slice
 from mixfleet.planner.placement import Formats
@@ -55,6 +56,19 @@ def test_the_gpu_command_needs_few_packages_and_feeds_calibration(tmp_path):
         assert (row.engine, row.question.static) == ("native", True)
         assert row.question.concurrency == run["load"]["requests"]
         assert row.figures["itl_ms"] == pytest.approx(1000 * run["itl_s"], abs=1e-3)
+    assert Output(table, TIMINGS).objection() is None  # so the next run may replace it
+
+
+def test_timings_replace_only_those_of_one_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("mixfleet.executor.checkup.__main__.time_card", None)
+    header = "engine,model,card,weights,kv,mode,concurrency,input_tokens,output_tokens,"
+    header += "max_batch_tokens,ttft_ms,itl_ms\n"
+    rows = [f"native,m,{card},bf16,bf16,static_batch,1,8,3,32,1.000,2.000\n" for card in "AB"]
+    table = tmp_path / "native.csv"
+    for text in ("mine", header + "".join(rows)):
+        table.write_text(text)
+        assert main(["--device=cpu", "--model=Qwen3-8B", f"--csv={table}"]) == 2
+        assert "--force" in capsys.readouterr().err and table.read_text() == text
 
 
 @pytest.mark.slow
@@ -168,6 +182,7 @@ def test_a_missed_target_fails_a_gpu_alone():
         ("--device cpu --model Qwen3-8B --output-tokens 1", "at least"),
         ("--device cpu --only checks --csv x.csv", "takes none"),
         ("--device cpu --model Qwen3-8B --csv nowhere/x.csv", "folder that exists"),
+        ("--device cpu --model Qwen3-8B --input-tokens 1000000000000", "at most 32,768"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(capsys, flags, complaint):

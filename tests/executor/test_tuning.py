@@ -11,6 +11,7 @@ from mixfleet.executor.prompts import read_prompts
 from mixfleet.executor.tuning import training, tune
 from mixfleet.executor.tuning.training import Schedule
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
+from mixfleet.hardware_profiles.outputs import Output
 from mixfleet.planner.models.sources import load_model
 
 pytestmark = pytest.mark.slow
@@ -35,7 +36,7 @@ def plan(target):
     return plan_for(target[0], [(2, [1])], max_sequences=32, max_batch_tokens=256)
 
 
-def tuned(plan, draft, folder, prompts=PROMPTS[:8], schedule=BRIEF):
+def tuned(plan, draft, folder, prompts=PROMPTS[:8], schedule=BRIEF, **options):
     return tune.tune_draft(
         trial_of(plan),
         prompts,
@@ -44,6 +45,7 @@ def tuned(plan, draft, folder, prompts=PROMPTS[:8], schedule=BRIEF):
         answer_tokens=6,
         held_out_share=0.25,
         schedule=schedule,
+        **options,
     )
 
 
@@ -57,9 +59,11 @@ def test_tuning_raises_acceptance_on_prompts_that_it_never_saw(
         return training.train(source, examples, *rest)
 
     monkeypatch.setattr(tune, "train", watched)
-    result = tuned(plan, draft, tmp_path / "new", PROMPTS, replace(BRIEF, epochs=8))
+    saved = Output(tmp_path / "held-out.jsonl", tune.HELD_OUT_PROMPTS)
+    longer = replace(BRIEF, epochs=8)
+    result = tuned(plan, draft, tmp_path / "new", PROMPTS, longer, held_out_file=saved)
     assert result.after.acceptance > result.before.acceptance + 0.15
-    held_out = {prompt.turns for prompt in read_prompts(tmp_path / "new/held-out.jsonl")}
+    held_out = {prompt.turns for prompt in read_prompts(saved.path)}
     assert (len(seen), len(held_out)) == (result.training_prompts, result.held_out_prompts)
     assert seen | held_out == {prompt.turns for prompt in PROMPTS} and not seen & held_out
 
