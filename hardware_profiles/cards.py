@@ -149,7 +149,7 @@ def read_figures(fields: Mapping[str, Node]) -> dict[str, Any]:
         figures["bandwidth_bytes_s"] = bandwidth.parse(parse_bandwidth)
     if tflops := fields.get("tflops"):
         for name, rate in tflops.fields("'tflops'", optional=RATE_FORMATS).items():
-            rate.number(most=1e6)
+            rate.number(most=1e6, least=1e-6)
             # Scaling the decimal text keeps a saved rate exact.
             figures[f"{name}_flops"] = float(Decimal(rate.text()).scaleb(12))
     if native := fields.get("native"):

@@ -10,6 +10,7 @@ from mixfleet.hardware_profiles.units import parse_duration
 KV_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8", "int4")
 WEIGHT_FORMATS = (*KV_FORMATS, "w8a8")
 DURATION_KEYS = ("ttft", "tpot")
+MIN_RATE, MAX_RATE = 1e-6, 10**12  # requests a second: beyond them, a clock loses its precision
 
 
 def read_defaults(node: Node, folder: Path | None) -> dict[str, object]:
@@ -37,7 +38,7 @@ def _readers(folder: Path | None) -> dict[str, Callable[[Node], object]]:
         **dict.fromkeys(DURATION_KEYS, _target),
         "percentile": _percentile,
         "objective": lambda node: node.choice("objective", ("throughput", "latency", "cost")),
-        "rate": Node.number,
+        "rate": lambda node: node.number(MAX_RATE, least=MIN_RATE),
         "weights": lambda node: _formats(node, WEIGHT_FORMATS),
         "kv": lambda node: _formats(node, KV_FORMATS),
         "speculate": name_or_path,

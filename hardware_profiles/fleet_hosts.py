@@ -35,6 +35,7 @@ from mixfleet.hardware_profiles.units import format_bytes, parse_bytes
 MAX_CARDS = 1_000_000
 MAX_CARDS_PER_HOST = 1024
 _MAX_THREADS = 10_000
+_MAX_PRICE = 1e12  # in any currency
 _WHOLE_CARD_SHARE = 0.9  # of its memory: the next MIG slice down has half
 
 _HOST_KEYS = ("name", "count", "link", "topology", "nic", "zone", "address", "interface")
@@ -76,7 +77,10 @@ class HostReader:
         count = fields["count"].integer() if "count" in fields else 1
         self._card_count += count * len(host.cards)
         if self._card_count > MAX_CARDS:
-            raise fields.get("count", node).error(f"a fleet may have at most {MAX_CARDS:,} cards.")
+            raise fields.get("count", node).error(
+                f"this makes {self._card_count:,} cards, and a fleet may have at most "
+                f"{MAX_CARDS:,} cards. Lower 'count', and plan one part of the fleet at a time."
+            )
         if count > 1 and (host.address or any(card.uuid for card in host.cards)):
             raise fields["count"].error(
                 f"{count} hosts cannot share one {'address' if host.address else 'uuid'}. "
@@ -162,7 +166,7 @@ class HostReader:
                 self._assume(_mig_assumption(memory_bytes / base.memory_bytes), host)
             base = mig_slice(base, memory_bytes)
         own_type = replace(base, **figures)
-        uuid = fields.get("uuid")
+        uuid, price = fields.get("uuid"), fields.get("price")
         if uuid:
             if count > 1:
                 raise uuid.error(f"{count} cards cannot share one uuid. List them one by one.")
@@ -171,7 +175,7 @@ class HostReader:
             id="",
             type=self._types.setdefault(own_type, own_type),
             reserved_bytes=_reserved(fields["reserved"], own_type) if "reserved" in fields else 0,
-            price_per_hour=fields["price"].number(zero=True) if "price" in fields else None,
+            price_per_hour=price.number(_MAX_PRICE, zero=True) if price else None,
             threads=threads,
             cores=cores,
             uuid=uuid.text() if uuid else None,

@@ -10,6 +10,8 @@ from mixfleet.hardware_profiles.fleet_defaults import KV_FORMATS, WEIGHT_FORMATS
 from mixfleet.hardware_profiles.nodes import Node
 
 LIMIT_NAMES = ("max_sequences", "max_batch_tokens", "max_context", "kv_tokens", "microbatches")
+MAX_MICROBATCHES = 1024
+MAX_DRAFT_TOKENS = 128
 
 
 def read_pins(node: Node, hosts: Mapping[str, Host], folder: Path | None) -> tuple[Pin, ...]:
@@ -29,12 +31,17 @@ def _pin(
     return Pin(
         stages=stages,
         role=role.choice("role", get_args(Role)) if role else "both",
-        limits={name: limit.integer() for name, limit in limits.items()},
+        limits={name: _limit(name, limit) for name, limit in limits.items()},
         weights=weights.choice("format", WEIGHT_FORMATS) if weights else None,
         kv=kv.choice("format", KV_FORMATS) if kv else None,
         speculation=_speculation(speculation, folder) if speculation else None,
         origin=node.origin,
     )
+
+
+def _limit(name: str, node: Node) -> int:
+    """Read a batch limit. The cards' memory bounds all of them but the microbatches."""
+    return node.integer(MAX_MICROBATCHES) if name == "microbatches" else node.integer()
 
 
 def _stage(node: Node, hosts: Mapping[str, Host], pinned_at: dict[str, str]) -> PinnedStage:
@@ -80,7 +87,7 @@ def _speculation(node: Node, folder: Path | None) -> dict[str, str | float]:
     )
     speculation: dict[str, str | float] = {"draft": read_name_or_path(fields["draft"], folder)}
     if tokens := fields.get("tokens"):
-        speculation["tokens"] = tokens.integer()
+        speculation["tokens"] = tokens.integer(MAX_DRAFT_TOKENS)
     if acceptance := fields.get("acceptance"):
         speculation["acceptance"] = acceptance.number(most=1, zero=True)
     return speculation

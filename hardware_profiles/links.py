@@ -15,6 +15,7 @@ from mixfleet.hardware_profiles.yaml_nodes import parse_yaml
 
 DEFAULT_NETWORK = Link("network", 10e9 / 8, 0.2e-3)
 CUSTOM_LINK_LATENCY_S = 5e-6
+_MAX_LATENCY_S = 3600
 _UNKNOWN_PCIE_GENERATION = 4
 
 
@@ -87,8 +88,14 @@ def read_link(node: Node, kind: LinkKind, latency_s: float) -> Link:
     return Link(
         fields["kind"].choice("kind of link", get_args(LinkKind)) if "kind" in fields else kind,
         fields["bandwidth"].parse(parse_bandwidth),
-        fields["latency"].parse(parse_duration) if "latency" in fields else latency_s,
+        _latency_s(fields["latency"]) if "latency" in fields else latency_s,
     )
+
+
+def _latency_s(node: Node) -> float:
+    if (seconds := node.parse(parse_duration)) > _MAX_LATENCY_S:
+        raise node.mismatch(f"a duration of at most {_MAX_LATENCY_S:,} s, such as 0.2 ms")
+    return seconds
 
 
 def states_latency(node: Node | None) -> bool:

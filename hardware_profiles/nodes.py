@@ -136,12 +136,14 @@ class Node:
                 return number
         raise self.mismatch(f"a whole number of at least 1{_up_to(most)}")
 
-    def number(self, most: float = math.inf, *, zero: bool = False) -> float:
-        """A number above zero, or from zero if `zero`, and up to `most`."""
+    def number(self, most: float = math.inf, *, zero: bool = False, least: float = 0) -> float:
+        """A number above zero, or from zero if `zero`, or from `least`; and up to `most`."""
         try:
             number = float(self.text())
         except ValueError:
             number = math.nan
+        if 0 < number < least:
+            raise self.mismatch(f"a number from {least:g}{_up_to(most)}")
         if math.isfinite(number) and (0 < number <= most or (zero and number == 0)):
             return number
         raise self.mismatch(f"a number {'from' if zero else 'above'} 0{_up_to(most)}")

@@ -8,6 +8,7 @@ from mixfleet.hardware_profiles.errors import InputError
 
 _QUANTITY = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?)\s*(\D*)")
 _LARGEST = Decimal("1e18")
+_LEAST_BYTES_S = Decimal(1) / 8
 
 _DECIMAL_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BINARY_PREFIXES = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -55,10 +56,11 @@ def parse_bandwidth(text: str) -> float:
     number, unit = _split(text, "bandwidth", hint)
     if not number:
         raise InputError(f"a bandwidth must be above zero, not '{text}'.")
-    if match := _BYTE_RATE.fullmatch(unit):
-        return float(number * _scale(match))
-    if match := _BIT_RATE.fullmatch(unit):
-        return float(number * _scale(match) / 8)
+    if match := _BYTE_RATE.fullmatch(unit) or _BIT_RATE.fullmatch(unit):
+        bytes_s = number * _scale(match) / (8 if match.re is _BIT_RATE else 1)
+        if bytes_s < _LEAST_BYTES_S:
+            raise InputError(f"'{text}' is below the least bandwidth, 1 bit/s. {hint}")
+        return float(bytes_s)
     if re.fullmatch(r"[kmgt](b(/s|/sec|ps)?)?", unit, re.IGNORECASE):
         amount = f"{number} {unit[0].upper()}"
         raise InputError(
@@ -122,5 +124,6 @@ def _format(value: float, units: Mapping[str, float], exact: bool) -> str:
     unit = next((unit for unit, scale in units.items() if abs(value) >= scale), list(units)[-1])
     amount = Decimal(str(value)) / Decimal(str(units[unit]))
     if not exact:
-        amount = round(amount, max(0, 2 - amount.adjusted()))
+        places = 2 - amount.adjusted()
+        amount = round(amount, places) if places > 0 else amount.to_integral_value()
     return f"{amount.normalize():f} {unit}"

@@ -24,6 +24,7 @@ Objective = Literal["throughput", "latency", "cost"]
 Disaggregate = Literal["auto", "never", "always"]
 
 DEFAULT_CONTEXT = 8192
+MAX_MEAN_OUTPUT_TOKENS = 131_072  # planning simulates hundreds of answers, token by token
 ASSUMED_ACCEPTANCE = 0.6
 DRAFT_TOKENS = (1, 2, 4)
 _PASSED_ON = {"objective", "rate", "weights", "kv", "speculate", "acceptance", "disaggregate"}
@@ -127,6 +128,12 @@ def make_brief(fleet: Fleet, flags: Mapping[str, object]) -> Brief:
             )
     model = load_model(chosen["model"])
     workload, max_context, notes = _workload(fleet, model, chosen)
+    if workload.output_tokens > MAX_MEAN_OUTPUT_TOKENS:
+        raise InputError(
+            f"Answers average {workload.output_tokens:,.0f} tokens, and planning can simulate at "
+            f"most {MAX_MEAN_OUTPUT_TOKENS:,}. Plan for shorter ones, with a --max-context that "
+            "holds the longest."
+        )
     brief = Brief(
         fleet=fleet,
         model=model,

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from math import isclose
 
+from mixfleet.hardware_profiles.fleet_pins import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
     Experts,
@@ -105,7 +106,11 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
         yield f"its limits must be positive, and kv_tokens a multiple of {PAGE_TOKENS}"
     if limits.max_context > min(limits.kv_tokens, model.max_context):
         yield f"max_context is more than kv_tokens, or than the model's {model.max_context:,}"
+    if limits.microbatches > MAX_MICROBATCHES:
+        yield f"it has {limits.microbatches:,} microbatches, and the limit is {MAX_MICROBATCHES:,}"
     if speculation := replica.speculation:
+        if speculation.tokens > MAX_DRAFT_TOKENS:
+            yield f"it drafts {speculation.tokens:,} tokens, and the limit is {MAX_DRAFT_TOKENS}"
         if speculation.tokens < 1 or not 0 <= speculation.acceptance <= 1:
             yield "speculation needs at least one token, and an acceptance from 0 to 1"
         if speculation.draft != NGRAM and not plan.draft_model:

@@ -19,6 +19,7 @@ from mixfleet.planner.uniform.question import Question
 
 FIGURES = ("ttft_ms", "itl_ms", "output_tokens_per_s")
 
+_FIGURE_RANGE = (1e-6, 1e12)
 _TOKEN_COUNTS = ("input_tokens", "output_tokens", "max_context", "max_batch_tokens")
 _COUNTS = ("tp", "pp", "hosts", "concurrency", *_TOKEN_COUNTS)
 _SETTINGS = (*_COUNTS, "link", "network", "weights", "kv", "memory_utilization")
@@ -127,6 +128,12 @@ def _measurement(
     model = find_model(row.get("config") or row["model"])
     question = Question(model=model, card=card, static=mode == "static_batch", **settings)
     figures = {name: row[name] for name in FIGURES if name in row}
+    least, most = _FIGURE_RANGE
+    for name, figure in figures.items():
+        if not least <= figure <= most:
+            raise InputError(
+                f"{name} is {figure:g}, and must be from {least:g} to {most:g}. Check its unit."
+            )
     return Measurement(origin, row.get("engine"), question, figures)
 
 

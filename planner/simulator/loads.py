@@ -14,6 +14,8 @@ from mixfleet.planner.workload import Workload
 Lengths = tuple[int, int]  # input and output
 
 _STRATIFIED_RUN = 256  # requests
+_MAX_SPAN_YEARS = 1000  # much later, a step is too short to move the clock
+_YEAR_S = 365 * 86400
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ def replayed(load: Replay, rng: Random) -> Sequence[TraceRequest]:
     if load.rate is None:
         if not load.trace.timed:
             raise InputError(f"{load.trace.name} has no time stamps. Give --rate or --clients.")
+        if span_s > _MAX_SPAN_YEARS * _YEAR_S:
+            raise InputError(
+                f"{load.trace.name} spans {span_s / _YEAR_S:.3g} years, and the limit is "
+                f"{_MAX_SPAN_YEARS:,}. Check its time stamps, or rescale them with --rate."
+            )
         return requests
     if span_s:
         stretch = len(requests) / load.rate / span_s

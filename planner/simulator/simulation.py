@@ -13,8 +13,10 @@ from mixfleet.hardware_profiles.units import parse_duration
 from mixfleet.planner.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.plan import Plan
 from mixfleet.planner.plan_file import load_plan
+from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.simulator.cluster import Cluster
 from mixfleet.planner.simulator.layout import Layout
+from mixfleet.planner.simulator.limits import check_drawn, check_load_flags, check_replayed
 from mixfleet.planner.simulator.loads import (
     AllAtOnce,
     ClosedLoop,
@@ -34,6 +36,7 @@ from mixfleet.planner.workload import Targets, Workload
 # A fleet of more replicas is simulated by a few of each kind, running at most so many requests.
 MAX_REPLICAS = 16
 MAX_RUNNING = 1000
+MAX_CLIENTS = 100_000_000  # of the whole fleet; those simulated count among a run's requests
 # What a run of default length may cost, in units of one simulated token.
 EFFORT = 1_000_000
 _STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
@@ -64,15 +67,18 @@ def simulate(
     if clients is not None and concurrency is not None:
         raise InputError("Give clients or concurrency, not both: they are one setting.")
     clients = concurrency if clients is None else clients
-    plan = plan if isinstance(plan, Plan) else load_plan(plan)
     ttft_s, tpot_s = _seconds("--ttft", ttft), _seconds("--tpot", tpot)
-    counts = {"clients": clients, "requests": requests, "input-tokens": input_tokens}
-    others = {"output-tokens": output_tokens, "rate": rate, "ttft": ttft_s, "tpot": tpot_s}
-    for flag, value in (counts | others).items():
-        if value is not None and not 0 < value < inf:
-            raise InputError(f"--{flag} must be a number above zero, not {value}.")
+    check_load_flags(
+        rate=rate,
+        clients=clients,
+        requests=requests,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        max_clients=MAX_CLIENTS,
+    )
     if rate and clients:
         raise InputError("Give --rate or --clients, not both: closed-loop clients set the rate.")
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
     workload = plan.workload
     if input_tokens or output_tokens:
         if trace:
@@ -83,7 +89,7 @@ def simulate(
             workload.prefix_hit_rate,
         )
 
-    load: Load
+    load: Poisson | ClosedLoop | Replay
     if clients:
         if trace:
             workload = replace(workload_from_trace(trace), prefix_hit_rate=workload.prefix_hit_rate)
@@ -100,11 +106,32 @@ def simulate(
         load = Poisson(workload, plan.predicted.requests_per_s, requests)
     own = plan.targets
     targets = Targets(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
-    return simulate_layout(Layout.of(plan), load, seed, targets)
+    layout = Layout.of(plan)
+    _check_size(layout, load)
+    return simulate_layout(layout, load, seed, targets)
+
+
+def _check_size(layout: Layout, load: Poisson | ClosedLoop | Replay) -> None:
+    """Refuse a run that is too large. Requests that no replica holds cost nothing."""
+    if isinstance(load, Replay):
+        longest = max(longest_request(replica.limits) for replica in layout.replicas)
+        fitting = [r for r in load.trace.requests if r.input_tokens + r.output_tokens <= longest]
+        check_replayed(fitting, "Keep the trace's first rows with --requests.")
+        return
+    workload = servable(load.workload, *layout.replicas) or Workload(0, 0)
+    count, flags = float(load.requests or _FEWEST_REQUESTS), "--requests"
+    if isinstance(load, ClosedLoop):
+        sample = _sample(layout, load.workload, running_under(layout, load))
+        count += load.clients * layout.share_of(sample, "prefill")
+        flags = "--clients or --requests"
+    check_drawn(count, workload, f"Give fewer {flags}, or shorter lengths.")
 
 
 def _seconds(flag: str, value: float | str | None) -> float | None:
-    return Node(value, flag).parse(parse_duration) if isinstance(value, str) else value
+    seconds = Node(value, flag).parse(parse_duration) if isinstance(value, str) else value
+    if seconds is not None and not 0 < seconds < inf:
+        raise InputError(f"{flag} must be a number above zero, not {seconds}.")
+    return seconds
 
 
 def simulate_layout(layout: Layout, load: Load, seed: int, targets: Targets) -> Simulation:

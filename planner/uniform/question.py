@@ -1,6 +1,7 @@
 """From the flags of `estimate`, or a row of measurements, to a replica and its load."""
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from mixfleet.hardware_profiles.engines import Engine
 from mixfleet.hardware_profiles.errors import InputError, suggestion
@@ -92,6 +93,9 @@ def _check_counts(question: Question) -> None:
     for name, most in limits.items():
         if (count := getattr(question, name)) is not None and not 1 <= count <= most:
             raise InputError(f"{name.replace('_', '-')} must be from 1 to {most:,}, not {count}.")
+    for name in ("tp", "pp", "hosts"):
+        if not isinstance(count := getattr(question, name), Integral):
+            raise InputError(f"{name} must be a whole number, not {count}.")
     if (share := question.memory_utilization) is not None and not 0 < share <= 1:
         raise InputError(f"memory-utilization must be above 0 and at most 1, not {share}.")
     if question.static and not question.concurrency:
