@@ -20,7 +20,9 @@ class Tracked(Request):
     __slots__ = ("job", "times_s")
     _ids = count()
 
-    def __init__(self, job: Job, prompt: Sequence[int], max_tokens: int, salt: int | None) -> None:
+    def __init__(
+        self, job: Job, prompt: Sequence[int], max_tokens: int, salt: int | str | None
+    ) -> None:
         super().__init__(next(self._ids), prompt, max_tokens, salt=salt)
         self.job, self.times_s = job, job.token_times_s
 
