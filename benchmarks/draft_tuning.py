@@ -17,9 +17,10 @@ import torch
 from mixfleet.api.http.tokenizer import Tokenizer
 from mixfleet.executor.prompts import read_prompts
 from mixfleet.executor.tuning.training import Schedule
-from mixfleet.executor.tuning.tune import tune_draft
+from mixfleet.executor.tuning.tune import HELD_OUT_PROMPTS, tune_draft
 from mixfleet.executor.validation.trial import Trial
 from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.hardware_profiles.outputs import Output
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.planning import plan
 
@@ -58,6 +59,7 @@ def write_prompts(path: Path, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a new folder, for the tuned draft")
+    parser.add_argument("--save-held-out", type=Path, help="a file for the held-out prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompts", type=int, default=96, help="at most 100")
@@ -79,6 +81,7 @@ def main() -> None:
         answer_tokens=options.answer_tokens,
         held_out_share=0.25,
         schedule=Schedule(epochs=2, learning_rate=1e-4, seed=0),
+        held_out_file=options.save_held_out and Output(options.save_held_out, HELD_OUT_PROMPTS),
     )
     print(
         f"Measured. Trained on {tuning.training_prompts} answers ({tuning.training_tokens:,} "

@@ -15,7 +15,8 @@ import multiprocessing
 import random
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.synchronize import Event
 from unittest.mock import patch
 
@@ -35,10 +36,10 @@ REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 1024, 512
 MOST_STEP_MS, LEAST_TOKENS_PER_S = 1.0, 10_000
 
 
-def one_replica() -> mixfleet.Plan:
+def one_replica(model: str = SMOLLM, **defaults: int) -> mixfleet.Plan:
     limits = {"max_sequences": REQUESTS, "max_batch_tokens": 8192}
     fleet = {
-        "defaults": {"model": SMOLLM, "input_tokens": 32, "output_tokens": 8},
+        "defaults": {"model": model, "input_tokens": 32, "output_tokens": 8, **defaults},
         "hosts": [{"name": "null", "cards": ["H100-SXM"]}],
         "pin": [{"limits": limits, "stages": [{"cards": ["null/0"]}]}],
     }
@@ -84,8 +85,8 @@ async def steps(plan: mixfleet.Plan, rounds: int) -> None:
 
 
 def serve(plan: mixfleet.Plan, claimed: socket.socket, ready: Event) -> None:
-    unset = dict.fromkeys(("api_key", "ray", "max_queue", "recorder", "corpus"))
-    options = server.Options(name=SMOLLM, drain_s=0, read_plan=one_replica, **unset)
+    unset = dict.fromkeys(("ray", "max_queue", "recorder", "corpus"))
+    options = server.Options(name=SMOLLM, api_keys=(), drain_s=0, read_plan=one_replica, **unset)
     with patch.object(server, "launcher_for", lambda _: NullLauncher()):
         asyncio.run(server.serve(plan, claimed, options, ready.set))
 
@@ -121,7 +122,9 @@ async def time_streams(port: int, front: psutil.Process) -> tuple[float, float]:
     return tokens / (time.perf_counter() - started_s), tokens / (cpu_s(front) - used_s)
 
 
-def streaming(plan: mixfleet.Plan, rounds: int) -> None:
+@contextmanager
+def null_server(plan: mixfleet.Plan) -> Iterator[tuple[int, psutil.Process]]:
+    """The real front, in a process of its own, over a null worker. Gives its port and process."""
     context = multiprocessing.get_context("spawn")
     with claim("127.0.0.1", 0) as claimed:
         port, ready = claimed.getsockname()[1], context.Event()
@@ -130,11 +133,15 @@ def streaming(plan: mixfleet.Plan, rounds: int) -> None:
             while not ready.wait(0.2):
                 if not front.is_alive():
                     raise RuntimeError("The server did not start.")
-            process = psutil.Process(front.pid)
-            timed = [asyncio.run(time_streams(port, process)) for _ in range(rounds)]
+            yield port, psutil.Process(front.pid)
         finally:
             front.terminate()
             front.join()
+
+
+def streaming(plan: mixfleet.Plan, rounds: int) -> None:
+    with null_server(plan) as (port, front):
+        timed = [asyncio.run(time_streams(port, front)) for _ in range(rounds)]
     by_clock, by_cpu = zip(*timed, strict=True)
     row("Tokens streamed a second", spread(by_clock, 0), f"{LEAST_TOKENS_PER_S:,}")
     row("The same, a second of the front's CPU time", spread(by_cpu, 0))

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, redirect_stdout
 from typing import Any, TypeVar
 
+from mixfleet.executor.children import tether
 from mixfleet.hardware_profiles.errors import MixfleetError
 
 T = TypeVar("T")
@@ -15,15 +16,17 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def running(module: str, *arguments: str, **options: Any) -> AsyncIterator[Process]:
-    """`python -m module`, with its output piped. However the block is left, it has ended."""
+    """Run `python -m module`, with its output piped.
+
+    It and its own children end when the block is left, or when this process is killed.
+    """
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", module, *arguments, stdout=PIPE, **options
+        sys.executable, "-P", "-m", module, *arguments, stdout=PIPE, process_group=0, **options
     )
     try:
-        yield child
+        with tether(child.pid):
+            yield child
     finally:
-        if child.returncode is None:
-            child.kill()
         try:
             await child.wait()
         except asyncio.CancelledError:  # it is dying, and the loop must not close before it has
@@ -33,7 +36,7 @@ async def running(module: str, *arguments: str, **options: Any) -> AsyncIterator
 
 async def in_process(work: Callable[[], T]) -> T:
     """`work` and its result are pickled, through pipes. Cancelling this ends the child."""
-    async with running(__name__, stdin=PIPE, process_group=0) as child:
+    async with running(__name__, stdin=PIPE) as child:
         answer, _ = await child.communicate(pickle.dumps(work))
     if child.returncode:
         raise MixfleetError(f"A child process exited with status {child.returncode}.")

@@ -46,14 +46,7 @@ class Child:
         except OSError as error:
             raise MixfleetError(f"Cannot start {command[0]}: {error}") from error
         self.pid, self.log = self._process.pid, str(log)
-        self._tether = None
-        if tethered:
-            self._tether = subprocess.Popen(
-                [*TETHER, str(self.pid)],
-                stdin=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                process_group=0,
-            )
+        self._tether = tether(self.pid) if tethered else None
         self._status = in_background(self._reap)
 
     @property
@@ -88,6 +81,13 @@ class Child:
             self._tether.kill()
             self._tether.communicate()
         return code
+
+
+def tether(leader: int) -> "subprocess.Popen[bytes]":
+    """Start a process that kills the leader's group once its input closes, as at our death."""
+    return subprocess.Popen(
+        [*TETHER, str(leader)], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+    )
 
 
 def last_line(text: str) -> str:

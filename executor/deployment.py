@@ -26,7 +26,7 @@ from mixfleet.executor.preflight import require_valid
 from mixfleet.executor.roster import Roster, context_of
 from mixfleet.executor.runtimes import runtime_for
 from mixfleet.executor.speculation.ngrams import Corpus
-from mixfleet.executor.vllm.requests import require_supported
+from mixfleet.executor.vllm.requests import can_resume, require_supported
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
 from mixfleet.planner.plan import Plan
 from mixfleet.planner.replanning import replan
@@ -103,8 +103,9 @@ class Deployment:
         vocab = self.plan.model.architecture.vocab
         require_valid(generation, vocab, self.max_context)
         require_supported(self.plan, generation.sampling)
-        job = Job(generation, vocab)
-        if not (self._rolling or self._dispatcher.can_take(job.length)):
+        resumable = can_resume(self.plan, generation.sampling)
+        job = Job(generation, vocab, self.plan.workload.output_tokens, resumable=resumable)
+        if not (self._rolling or self._dispatcher.can_take(job.least_context)):
             raise UnavailableError("No replica that could take this request is up.")
         return job.stream(self._dispatcher.place)
 
@@ -138,6 +139,7 @@ class Deployment:
         while True:
             await asyncio.sleep(TICK_S)
             self._dispatcher.give_up_on_the_stranded()
+            self._dispatcher.keep_shares_fair()
             self._speeds = {} if self._rolling else self._pace.speeds(self.status(), TICK_S)
             self._dispatcher.set_speeds(self._speeds)
 

@@ -2,13 +2,17 @@
 
 A job that no replica can take just now waits here. So does a suspect, until no other suspect runs:
 the request that kills replicas is then told apart from those that only shared a step with it.
+So do the choices of a request that has its fair share.
 """
 
 import asyncio
+import heapq
 import time
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mixfleet.executor.fair_share import FairShare
 from mixfleet.executor.instance import Instance
 from mixfleet.executor.jobs import Job
 from mixfleet.executor.supervisor import Supervisor
@@ -21,9 +25,10 @@ SPARE_SHARE = 1e-6  # of a replica that the plan gives no requests, for when not
 
 class Dispatcher:
     def __init__(self) -> None:
-        self._waiting: dict[Job, float] = {}  # each with the time it began to
+        self._waiting: dict[Job, float] = {}  # each with the last time a replica could take it
         self._on_trial: Job | None = None
-        self._closed = False
+        self._closed = self._retry_due = False
+        self._fair_share = FairShare(self._retry_soon)
         self.arrange((), as_planned=True)
 
     def arrange(self, supervisors: Sequence[Supervisor], *, as_planned: bool) -> None:
@@ -35,6 +40,7 @@ class Dispatcher:
             replace(each.replica, role="both", hands_off_to=(), share=_capacity(each))
             for each in supervisors
         )
+        self._fair_share.arrange(supervisors)
         for each in supervisors:
             self.notice(each)
 
@@ -58,16 +64,25 @@ class Dispatcher:
             return
         if self._closed:
             job.fail("The server has been shut down.")
+        elif self._fair_share.running_siblings(job):  # it takes turns with the others that wait
+            self._wait(job)
+            self._retry_soon()
         elif not self._start(job):
-            self._waiting[job] = time.monotonic()
-            job.holdings.callback(self._waiting.pop, job, None)
+            self._wait(job)
+
+    def keep_shares_fair(self) -> None:
+        """Make choices wait again where they have grown past their share. Call it regularly."""
+        for job in self._fair_share.over_share():
+            job.interrupt("its request is over its share of the KV cache", suspect=False)
 
     def give_up_on_the_stranded(self) -> None:
         """Call it every second or so."""
         hopeful = any(each.loading for each in self._supervisors.values())
         limit_s = LONGEST_WAIT_S if hopeful else HOPELESS_WAIT_S
         for job, since_s in list(self._waiting.items()):
-            if time.monotonic() - since_s > limit_s and not self.can_take(job.length):
+            if self.can_take(job.least_context):
+                self._waiting[job] = time.monotonic()
+            elif time.monotonic() - since_s > limit_s:
                 job.fail(f"No replica could take this request for {limit_s:.0f} s.")
 
     def close(self) -> None:
@@ -76,15 +91,27 @@ class Dispatcher:
         for job in list(self._waiting):
             self.place(job)
 
+    def _wait(self, job: Job) -> None:
+        self._waiting[job] = time.monotonic()
+        job.holdings.callback(self._waiting.pop, job, None)
+
     def _start(self, job: Job) -> bool:
+        """Put the job on a replica, or return False if it has to wait."""
         if job.suspect and self._on_trial:
             return False
         planned, supervisors = self._planned, self._supervisors
-        claim = None if job.unsplit or job.suspect else self._claim(planned, job)
-        if not (chosen := claim or self._claim(self._fallback, job)):
+        route = None
+        if not (job.unsplit or job.suspect):
+            route = self._claim(planned, job)
+            if not route and planned.can_take(self._context_for(job)):
+                return False  # only its fair share holds it back
+        as_planned = route is not None
+        if not (route := route or self._claim(self._fallback, job)):
             return False
-        route, instance = chosen
-        job.on_interrupt = self.place
+        supervisor = supervisors[route.replica]
+        assert supervisor.instance
+        job.context, job.can_move, job.on_interrupt = route.longest, self.can_take, self.place
+        self._fair_share.hold(supervisor, job)
         if job.suspect:
             self._on_trial = job
             job.on_cleared = lambda: self._end_trial(job)
@@ -92,21 +119,39 @@ class Dispatcher:
 
         def decoder() -> Instance | None:
             name = planned.hand_off(route)
-            return supervisors[name].instance if name and supervisors[name].up else None
+            if not (name and supervisors[name].up):
+                return None
+            job.context = route.longest
+            return supervisors[name].instance
 
-        if claim and supervisors[route.replica].replica.role == "prefill":
-            instance.hand_off(job, decoder)
+        if as_planned and supervisor.replica.role == "prefill":
+            supervisor.instance.hand_off(job, decoder)
         else:
-            instance.start(job)
+            supervisor.instance.start(job)
         return True
 
-    def _claim(self, router: Router, job: Job) -> tuple[Route, Instance] | None:
-        while route := router.route(job.prompt, job.generation.max_tokens):
+    def _context_for(self, job: Job) -> int:
+        """The context to look for: room for its likely output, or else the most that is up."""
+        likely = job.length + job.expected_output
+        if self.can_take(likely):
+            return likely
+        return max(job.least_context, self._fallback.available_context)
+
+    def _claim(self, router: Router, job: Job) -> Route | None:
+        def has_room(name: str) -> bool:
+            return self._fair_share.has_room(self._supervisors[name], job)
+
+        while route := router.route(
+            job.prompt,
+            self._context_for(job) - len(job.prompt),
+            cache_salt=job.generation.cache_salt,
+            allowed=has_room if self._fair_share.running_siblings(job) else None,
+        ):
             supervisor = self._supervisors[route.replica]
-            if supervisor.up and supervisor.instance:
+            if supervisor.up:
                 job.holdings.callback(router.release, route)
                 job.on_output.append(lambda: router.first_token(route))
-                return route, supervisor.instance
+                return route
             router.release(route)  # it has failed, and its supervisor has yet to say so
             self.notice(supervisor)
         return None
@@ -117,13 +162,26 @@ class Dispatcher:
             self._retry_soon()
 
     def _retry_soon(self) -> None:
-        if self._waiting:  # not from inside the driver that has just reported
+        if self._waiting and not self._retry_due:  # not from inside the driver that has reported
+            self._retry_due = True
             asyncio.get_running_loop().call_soon(self._retry)
 
     def _retry(self) -> None:
-        for job in list(self._waiting):
-            if not job.ended and self._start(job):
+        """Start what can start. The request with the fewest choices running goes first."""
+        self._retry_due = False
+        by_request: defaultdict[object, deque[Job]] = defaultdict(deque)
+        for job in self._waiting:
+            if not job.ended:
+                by_request[job.generation.parent or job].append(job)
+        running = self._fair_share.running_siblings
+        turns = [(running(jobs[0]), age, jobs) for age, jobs in enumerate(by_request.values())]
+        heapq.heapify(turns)
+        while turns:
+            count, age, jobs = heapq.heappop(turns)
+            if self._start(job := jobs.popleft()):
                 self._waiting.pop(job, None)
+                if jobs:
+                    heapq.heappush(turns, (count + 1, age, jobs))
 
 
 def _capacity(supervisor: Supervisor) -> float:

@@ -136,7 +136,7 @@ class Driver:
         on_change: Callable[[], None] | None = None,
     ) -> Ticket:
         # What another replica generated is computed here as more of the prompt.
-        known, salt = job.prompt + job.output, self._cache_salt(len(job.prompt))
+        known, salt = job.prompt + job.output, self._cache_salt(job)
         request = Request(
             next(self._ids), known, job.remaining, job.generation.stop_token_ids, salt
         )
@@ -146,15 +146,15 @@ class Driver:
         self._issue_steps()
         return ticket
 
-    def _cache_salt(self, prompt_tokens: int) -> int:
+    def _cache_salt(self, job: Job) -> str:
         """Requests share cached pages only if this is equal."""
         scaling = self._architecture.rope.scaling
         # LongRoPE rotates all of a long prompt differently, its first tokens too.
         long = (
             scaling.get("rope_type") == "longrope"
-            and prompt_tokens > scaling["original_max_position_embeddings"]
+            and len(job.prompt) > scaling["original_max_position_embeddings"]
         )
-        return 2 * self._cache_epoch + long
+        return f"{self._cache_epoch} {long} {job.generation.cache_salt}"
 
     def _issue_steps(self) -> None:
         if not self.up:

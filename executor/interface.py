@@ -27,6 +27,7 @@ class GenerationError(MixfleetError):
 class Grammar:
     lark: str  # in llguidance's dialect
     end_ids: frozenset[int]  # the only tokens that may follow a finished text
+    cache_salt: str = ""  # a compiled grammar is reused only for the same one
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,15 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class Generation:
+    """One sequence to generate: a request, or one of its choices."""
+
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
+    open_ended: bool = False  # the client set no `max_tokens`, so any context limit may end it
+    cache_salt: str = ""  # it shares cached prefixes only with requests that have the same
+    parent: str | None = None  # names the request, if that has several choices
 
 
 class Tokens(NamedTuple):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from mixfleet.executor.gate import Address
@@ -27,11 +28,17 @@ Ending = Literal["stop", "length"] | None
 class Job:
     """It keeps its tokens and its seed, so any replica can go on where another stopped."""
 
-    def __init__(self, generation: Generation, vocab: int) -> None:
-        self.generation = generation
-        self.prompt = [int(token) for token in generation.prompt]
+    def __init__(
+        self, generation: Generation, vocab: int, mean_output: float, *, resumable: bool = True
+    ) -> None:
+        """`mean_output` is the plan's. Moving a job that is not `resumable` may fail it."""
+        self.generation, self.resumable = generation, resumable
         self.output: list[int] = []
-        self.length = len(self.prompt) + generation.max_tokens  # at the most
+        self.context = 0  # the most prompt and output tokens that its present replica holds
+        self.outgrew = False  # it has filled the context of a replica, and left it for that
+        self.can_move: Callable[[int], bool] = lambda _: False  # to a context of this many tokens
+        # With fewer than two, a decode replica could be chosen that has no room to decode.
+        self._mean_output = max(2, round(mean_output))
         self.sampling = _settle(generation.sampling, vocab)
         self.holdings = ExitStack()  # gives back its pages and routes, wherever they are
         self.on_output: list[Callable[[], None]] = []  # each is called once, at the next token
@@ -47,9 +54,36 @@ class Job:
         self._failure: MixfleetError | None = None
         self._strikes = self._strikes_ever = self._steps_since = 0
 
+    @cached_property
+    def prompt(self) -> list[int]:
+        return [int(token) for token in self.generation.prompt]
+
+    @property
+    def length(self) -> int:
+        """The prompt and the output so far."""
+        return len(self.generation.prompt) + len(self.output)
+
     @property
     def remaining(self) -> int:
-        return self.generation.max_tokens - len(self.output)
+        """The most tokens that its present replica is to add."""
+        return min(self.generation.max_tokens - len(self.output), self.context - self.length)
+
+    @property
+    def expected_output(self) -> int:
+        """How many more tokens it is likely to get. Clients ask for far more than they use."""
+        most = self.generation.max_tokens - len(self.output)
+        return most if self._needs_all_its_room else min(most, self._mean_output)
+
+    @property
+    def least_context(self) -> int:
+        """The smallest context limit under which it can go on."""
+        return self.length + (self.expected_output if self._needs_all_its_room else 1)
+
+    @property
+    def _needs_all_its_room(self) -> bool:
+        """Whether it has to be placed where all of `max_tokens` fit: it cannot stop, or move."""
+        generation = self.generation
+        return not generation.open_ended and not (generation.stop_token_ids and self.resumable)
 
     @property
     def suspect(self) -> bool:
@@ -79,7 +113,7 @@ class Job:
         cached_tokens: int | None,
         logprobs: Sequence[Logprobs] = (),
     ) -> None:
-        """The first `cached_tokens` that is not None counts."""
+        """Pass new tokens on to the client. The first `cached_tokens` that is not None counts."""
         if self.ended:
             return
         if self._cached_tokens is None and cached_tokens is not None:
@@ -87,6 +121,9 @@ class Job:
         while self.on_output:
             self.on_output.pop()()
         self.output += ids
+        if reason == "length" and self._must_move():
+            reason, self.outgrew = None, True
+            asyncio.get_running_loop().call_soon(self.interrupt, "it outgrew its replica", False)
         self._unread.append((ids, reason, logprobs))
         if self._reader:
             self._wake()
@@ -122,6 +159,15 @@ class Job:
             )
         else:
             asyncio.get_running_loop().call_soon(place, self)
+
+    def _must_move(self) -> bool:
+        """Whether it has filled its replica's context, and is to go on in a roomier one.
+
+        If none is up, an open-ended job ends here, and any other waits for one.
+        """
+        if self.length < self.context or len(self.output) >= self.generation.max_tokens:
+            return False
+        return not self.generation.open_ended or self.can_move(self.length + 1)
 
     def _wake(self) -> None:
         reader, self._reader = self._reader, None

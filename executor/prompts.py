@@ -50,6 +50,8 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
+    def encode_chat(self, rendered: str) -> list[int]: ...
+
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -85,7 +87,7 @@ def prompt_ids(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
             raise InputError(f"{prompt.where}: {error}") from None
         text = "\n\n".join(turn.content for turn in prompt.turns)
         return tokenizer.encode(text, add_special_tokens=True)
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_chat(text)
 
 
 def transcript_ids(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:

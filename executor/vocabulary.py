@@ -4,10 +4,18 @@ import json
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mixfleet.hardware_profiles.errors import InputError
+
+# The Earley items that llguidance's parser may hold at one place in a grammar. vLLM leaves it at
+# the library's default, and the native engine raises it, with the items of one step.
+MAX_ROW_ITEMS = {"vllm": LLParserLimits().max_items_in_row, "native": 10_000}
+_LIMITS = LLParserLimits(
+    max_items_in_row=MAX_ROW_ITEMS["native"], step_max_items=500_000, verbose_errors=False
+)
 
 # llguidance's words, where they are of no use to a client.
 _REWORDED = {
@@ -18,17 +26,22 @@ _REWORDED = {
 }
 
 
+def json_config(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's config files. An absent one is empty."""
+    try:
+        config: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    return config
+
+
 def configured_end_ids(checkpoint: Path) -> frozenset[int]:
     found: list[int] = []
-    for path in (checkpoint / "generation_config.json", checkpoint / "config.json"):
-        if path.is_file():
-            try:
-                config = json.loads(path.read_bytes())
-            except ValueError as error:
-                raise InputError(f"{path} is not valid JSON: {error}.") from None
-            for part in (config, config.get("text_config") or {}):
-                ids = part.get("eos_token_id")
-                found += [ids] if isinstance(ids, int) else ids or ()
+    for name in ("generation_config.json", "config.json"):
+        config = json_config(checkpoint / name)
+        for part in (config, config.get("text_config") or {}):
+            ids = part.get("eos_token_id")
+            found += [ids] if isinstance(ids, int) else ids or ()
     return frozenset(found)
 
 
@@ -45,7 +58,7 @@ def load_vocabulary(checkpoint: Path, end_ids: frozenset[int]) -> LLTokenizer:
 
 
 def matcher_for(lark: str, vocabulary: LLTokenizer) -> LLMatcher:
-    return LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    return LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
 
 
 def trouble_of(matcher: LLMatcher) -> str:

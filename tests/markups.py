@@ -126,6 +126,7 @@ def written(model, reasoning="", content="", calls=()):
     if calls:
         answer["tool_calls"] = [{"function": {"name": n, "arguments": a}} for n, a in calls]
     prompt, both = _prompt(model), model.tokenizer.render_chat([*HELLO, answer], {})
+    both = model.tokenizer.plain(both)
     assert both.startswith(prompt)
     return both.removeprefix(prompt).rpartition(TURN)[0]
 

@@ -25,7 +25,10 @@ from mixfleet.api.http.admission import Queue
 from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
+from mixfleet.api.http.model import Submission
 from mixfleet.api.http.port import claim, url_of
+from mixfleet.api.http.preprocessing import Preprocessor
+from mixfleet.api.http.requests import ChatRequest
 from mixfleet.executor.interface import Logprobs, ReplicaStatus, Tokens, WorkerStatus
 from mixfleet.hardware_profiles.fleet_file import fleet_from_document
 from mixfleet.planner.planning import plan
@@ -127,12 +130,32 @@ class ScriptedBackend:
         return [ReplicaStatus("r0", self.state, self.open_streams, 0, 0, 0, 0, workers, **others)]
 
 
+class NoSandbox:
+    """Stands in for the child processes, which take seconds to start."""
+
+    def __init__(self, model):
+        self._model = model
+
+    async def run(self, call, **_limits):
+        return await asyncio.to_thread(call, self._model)
+
+
+def prepare_chat(model, /, **fields):
+    """As the server would, with the grammars checked."""
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], **fields}).encode()
+    prepared = model.prepare(Submission(body, ChatRequest, "", model.max_context, 128))
+    for param, lark in prepared.grammars.items():
+        model.check_grammar(param, lark)
+    return prepared
+
+
 @contextmanager
 def serve_in_thread(backend, model, api_key=None, max_queue=1024, recorder=None):
     """The real HTTP server on a free port. Yields its URL."""
     backend.plan, backend.max_context, queue = small_plan(), model.max_context, Queue(max_queue)
-    metrics = Metrics(backend, queue, model.name)
-    with app_in_thread(create_app(backend, model, metrics, queue, api_key, recorder)) as url:
+    metrics, keys = Metrics(backend, queue, model.name), [api_key] if api_key else []
+    app = create_app(backend, model, Preprocessor(NoSandbox(model)), metrics, queue, keys, recorder)
+    with app_in_thread(app) as url:
         yield url
 
 

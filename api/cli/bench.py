@@ -7,8 +7,8 @@ import typer
 
 from mixfleet.api.cli import options
 from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.http.keys import keys_in
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
-from mixfleet.hardware_profiles.text import read_text
 
 
 def command(
@@ -52,7 +52,7 @@ def command(
     if api_key_file:
         if api_key is not None:
             raise InputError("Give --api-key or --api-key-file, not both.")
-        api_key = _first_key(api_key_file)
+        api_key = keys_in(api_key_file)[0]
     flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
     run = asyncio.run(bench(url, api_key, model, flags))
     if as_json:
@@ -63,10 +63,3 @@ def command(
         note(f"warning: {warning}")
     if run.measured.failed:
         raise MixfleetError(bench_failure(run))
-
-
-def _first_key(path: Path) -> str:
-    for line in map(str.strip, read_text(path).splitlines()):
-        if line and not line.startswith("#"):
-            return line
-    raise InputError(f"{path} holds no key.")

@@ -30,13 +30,19 @@ def command(
         int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free port.")
     ] = 8000,
     api_key: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="KEY",
-            envvar="MIXFLEET_API_KEY",
-            help="Required on every route but /health and /.",
+            help="A key that clients may use, with a prefix cache of its own. May be repeated. "
+            "By default, $MIXFLEET_API_KEY.",
         ),
     ] = None,
+    api_key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="More such keys, one on each line.")
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Allow listening beyond loopback with no key.")
+    ] = False,
     served_model_name: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The name in requests. By default, the model's."),
@@ -65,9 +71,9 @@ def command(
 
     SIGHUP reads the file again and moves to its plan. SIGTERM lets open requests finish.
     """
+    hang_ups = []  # they are obeyed once the server is up
+    signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
     require_serve_extra("Serving")
-    if api_key is not None and not api_key.strip():
-        raise InputError("The API key is empty. Leave out --api-key to serve without one.")
 
     # Outside `serve` there is nothing to clean up, and a KeyboardInterrupt that lands in a
     # library's import or exit handlers comes out as a traceback.
@@ -76,15 +82,18 @@ def command(
 
     import asyncio
 
+    from mixfleet.api.http.keys import read_keys, require_protection
     from mixfleet.api.http.port import claim, url_of
     from mixfleet.api.http.recording import Recorder
     from mixfleet.executor.cluster import require_ray
     from mixfleet.executor.prompts import read_prompts
     from mixfleet.planner.placement import NGRAM
 
+    keys = read_keys(api_key or [], api_key_file)
     if ray is not None:
         require_ray()
     with claim(host, port) as claimed:
+        require_protection(claimed.getsockname()[0], keys, no_auth=no_auth)
         transcripts = read_prompts(draft_corpus) if draft_corpus else []
         recorder = Recorder(record_trace) if record_trace else None
         read_plan = partial(_plan, path, flags, speculate=NGRAM if transcripts else None)
@@ -105,16 +114,18 @@ def command(
 
         options = Options(
             name=name,
-            api_key=api_key,
+            api_keys=keys,
             ray=ray,
             max_queue=max_queue,
             drain_s=drain_timeout,
             recorder=recorder,
             corpus=corpus,
             read_plan=read_plan,
+            hung_up_early=lambda: bool(hang_ups),
         )
         asyncio.run(serve(plan, claimed, options, ready))
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # the event loop restored Python's
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _plan(path: Path, flags: dict[str, Any], speculate: str | None) -> "Plan":

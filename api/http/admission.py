@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 
 from mixfleet.api.http.choices import Pieces
-from mixfleet.api.http.errors import RequestError
 from mixfleet.executor.interface import UnavailableError
 from mixfleet.planner.plan import Plan
 
@@ -51,29 +50,32 @@ class Queue:
 
 
 class Place:
-    """One request's. It counts once for each of its choices that has no token yet."""
+    """One request's. It counts once for each of its choices that has no token yet.
+
+    So that large requests cannot shut out small ones, one counts for half the queue at most, and
+    the last eighth of the queue is kept for requests with a single choice.
+    """
 
     def __init__(self, queue: Queue) -> None:
-        self._queue, self._held = queue, 0
+        self._queue, self._choices, self._held = queue, 0, 0
 
     def hold(self, choices: int) -> None:
+        """Count this many choices from now on. Raises UnavailableError if there is no room."""
         queue = self._queue
-        if choices > queue.limit:
-            raise RequestError(
-                f"The request asks for {choices:,} choices, and the queue holds {queue.limit:,}."
-            )
-        if queue.waiting - self._held + choices > queue.limit:
+        held = min(choices, (queue.limit + 1) // 2)
+        limit = queue.limit - queue.limit // 8 if choices > 1 else queue.limit
+        if held > self._held and queue.waiting - self._held + held > limit:
             queue.refused += 1
             raise UnavailableError("The server is overloaded: its queue is full.")
-        queue.waiting += choices - self._held
-        self._held = choices
+        queue.waiting += held - self._held
+        self._choices, self._held = choices, held
 
     async def until_first(self, pieces: Pieces) -> Pieces:
         """Pass on one choice's pieces."""
         waiting = True
         async with aclosing(pieces):
             async for piece in pieces:
-                if waiting and self._held:
-                    self.hold(self._held - 1)
+                if waiting and self._choices:
+                    self.hold(self._choices - 1)
                 waiting = False
                 yield piece

@@ -2,51 +2,50 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from typing import TypeVar
+from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mixfleet.api.http.admission import Queue
+from mixfleet.api.http.admission import Place, Queue
 from mixfleet.api.http.choices import choice, merged
-from mixfleet.api.http.connection import EventStream, RequireKey, read_body, while_connected
+from mixfleet.api.http.connection import BodyReader, RequireKey, Stream, tenant_of, while_connected
 from mixfleet.api.http.dashboard import dashboard
 from mixfleet.api.http.errors import error_response
 from mixfleet.api.http.metrics import CONTENT_TYPE, Metrics
-from mixfleet.api.http.model import ServedModel
+from mixfleet.api.http.model import Prepared, ServedModel, Submission
+from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import Recorder
 from mixfleet.api.http.replies import ChatReply, CompletionReply, Reply
 from mixfleet.api.http.requests import ChatRequest, CompletionRequest, GenerationRequest
 from mixfleet.api.http.text import Detokenizer
-from mixfleet.executor.interface import Backend, Generation, UnavailableError
+from mixfleet.executor.interface import Backend, UnavailableError
 from mixfleet.hardware_profiles.errors import MixfleetError
 from mixfleet.planner.plan_file import plan_to_document
-
-R = TypeVar("R", bound=GenerationRequest)
 
 
 def create_app(
     backend: Backend,
     model: ServedModel,
+    preprocessor: Preprocessor,
     metrics: Metrics,
     queue: Queue,
-    api_key: str | None = None,
+    api_keys: Sequence[str] = (),
     recorder: Recorder | None = None,
 ) -> FastAPI:
     """Every route is a coroutine, because the backend belongs to the event loop's thread."""
     app = FastAPI(openapi_url=None)
-    if api_key is not None:
-        app.add_middleware(RequireKey, key=api_key)
+    if api_keys:
+        app.add_middleware(RequireKey, keys=api_keys)
     # Starlette logs a traceback only for what reaches the handler of `Exception`.
     for kind in (MixfleetError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.include_router(dashboard(backend, metrics, queue, model.name))
-    created = int(time.time())
+    created, bodies = int(time.time()), BodyReader()
 
     def listing() -> dict[str, object]:
         return {
@@ -57,22 +56,24 @@ def create_app(
             "max_model_len": backend.max_context,
         }
 
-    async def answer(
-        http: Request,
-        form: type[R],
-        prepare: Callable[[ServedModel, R], list[Generation]],
-        kind: type[Reply],
-    ) -> Response:
-        arrived_s, body = time.perf_counter(), await read_body(http)
-        with ExitStack() as while_open:
+    async def admit(
+        http: Request, form: type[GenerationRequest], while_open: ExitStack
+    ) -> tuple[Prepared, Place]:
+        async with bodies.read(http) as body:
             place = while_open.enter_context(queue.enter())
-            request = form.parse(body)
-            model.check_name(request.model)
-            place.hold(request.choices)
-            limited = replace(model, max_context=backend.max_context)  # a new plan may change it
-            generations = await asyncio.to_thread(prepare, limited, request)
+            submission = Submission(body, form, tenant_of(http), backend.max_context, queue.limit)
+            request = await preprocessor.prepare(submission)
+        place.hold(len(request.generations))
+        return request, place
+
+    async def answer(http: Request, form: type[GenerationRequest], kind: type[Reply]) -> Response:
+        arrived_s = time.perf_counter()
+        with ExitStack() as while_open:
+            request, place = await admit(http, form, while_open)
             choices = []
-            for index, generation in enumerate(generations):
+            for index, generation in enumerate(request.generations):
+                if index:  # the backend checks every token of each prompt
+                    await asyncio.sleep(0)
                 # A completion continues its prompt's text, and a chat message starts afresh.
                 after = generation.prompt if kind is CompletionReply else ()
                 detokenizer = Detokenizer(model.tokenizer, after)
@@ -81,19 +82,23 @@ def create_app(
                     pieces = recorder.recorded(pieces, len(generation.prompt), arrived_s)
                 pieces = metrics.timed(pieces, len(generation.prompt), arrived_s)
                 choices.append(place.until_first(pieces))
-            reply = kind(model, request, generations)
+            reply = kind(model, request)
             if request.stream:
-                return EventStream(reply.events(merged(choices)), while_open.pop_all().close)
-            document = await while_connected(http.receive, reply.document(merged(choices)))
-            return JSONResponse(document)
+                events = reply.events(merged(choices))
+                return Stream(events, "text/event-stream", while_open.pop_all().close)
+            await while_connected(http.receive, reply.gather(merged(choices)))
+            if request.logprobs:  # up to 2 kB a token, too much to hold all at once
+                return Stream(reply.document(), "application/json", while_open.pop_all().close)
+            document = b"".join([part async for part in reply.document()])
+            return Response(document, media_type="application/json")
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await answer(http, ChatRequest, ServedModel.chat, ChatReply)
+        return await answer(http, ChatRequest, ChatReply)
 
     @app.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return await answer(http, CompletionRequest, ServedModel.completion, CompletionReply)
+        return await answer(http, CompletionRequest, CompletionReply)
 
     @app.get("/v1/models")
     async def list_models() -> Response:

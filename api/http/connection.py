@@ -1,10 +1,9 @@
 """A client's connection: its key, its body, and the work that must end when it hangs up."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
+from hashlib import sha256
 from typing import TypeVar
 
 from starlette.datastructures import Headers
@@ -13,49 +12,78 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mixfleet.api.http.errors import RequestError, error_response
+from mixfleet.executor.interface import UnavailableError
 
 OPEN_PATHS = ("/", "/health")
 MAX_BODY_BYTES = 32 * 2**20
+MAX_HELD_BYTES = 512 * 2**20  # in all the bodies that are arriving, or waiting to be tokenized
+ALWAYS_HELD_BYTES = 2**20  # a body up to this size is taken even then
 BODY_S = 60.0  # for all of it to arrive
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class RequireKey:
-    """Middleware. Load balancers call /health without a key, and the page at / asks for one."""
+    """Middleware that checks a request's API key, and notes its tenant for `tenant_of`.
 
-    app: ASGIApp
-    key: str
+    Load balancers call /health without a key, and the page at / asks for one.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:
+        # The time that a look-up takes tells of a hash at most, and nothing of a key.
+        self._app, self._tenants = app, {sha256(key.encode()).hexdigest() for key in keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(scope):
-            await self.app(scope, receive, send)
-            return
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        response = error_response(RequestError(message, code="invalid_api_key", status=401))
-        response.headers["WWW-Authenticate"] = "Bearer"
-        await response(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(
-            key.encode("latin-1"), self.key.encode()
-        )
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            scope["tenant"] = sha256(key.encode("latin-1")).hexdigest()
+            if scheme.lower() != "bearer" or scope["tenant"] not in self._tenants:
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                response = error_response(RequestError(message, code="invalid_api_key", status=401))
+                response.headers["WWW-Authenticate"] = "Bearer"
+                await response(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_S):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    limit = f"{MAX_BODY_BYTES // 2**20} MiB"
-                    raise RequestError(f"The body is over {limit}.", status=413)
-    except TimeoutError:
-        raise RequestError(f"The body did not arrive within {BODY_S:g} s.", status=408) from None
-    return bytes(body)
+def tenant_of(request: Request) -> str:
+    """A name for the request's API key. Empty if the server has none."""
+    return str(request.scope.get("tenant", ""))
+
+
+class BodyReader:
+    """Reads the bodies of requests, within a limit for each and a limit for all together."""
+
+    def __init__(self) -> None:
+        self._held_bytes = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts as held until the block is left."""
+        chunks, size = list[bytes](), 0
+        try:
+            _require_allowed(int(request.headers.get("content-length", 0)))
+            try:
+                async with asyncio.timeout(BODY_S):
+                    async for chunk in request.stream():
+                        chunks.append(chunk)
+                        size += len(chunk)
+                        self._held_bytes += len(chunk)
+                        _require_allowed(size)
+                        if size > ALWAYS_HELD_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                            raise UnavailableError("The server is overloaded with large requests.")
+            except TimeoutError:
+                message = f"The body did not arrive within {BODY_S:g} s."
+                raise RequestError(message, status=408) from None
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        finally:
+            self._held_bytes -= size
+
+
+def _require_allowed(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise RequestError(f"The body is over {MAX_BODY_BYTES // 2**20} MiB.", status=413)
 
 
 async def while_connected(receive: Receive, work: Coroutine[object, None, T]) -> T:
@@ -81,18 +109,23 @@ async def while_connected(receive: Receive, work: Coroutine[object, None, T]) ->
     return working.result()
 
 
-class EventStream(StreamingResponse):
+class Stream(StreamingResponse):
     """Closes its source on a disconnect, where Starlette leaves that to the garbage collector."""
 
-    def __init__(self, events: AsyncGenerator[str, None], on_close: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        parts: AsyncGenerator[str, None] | AsyncGenerator[bytes, None],
+        media_type: str,
+        on_close: Callable[[], None],
+    ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
-        super().__init__(events, media_type="text/event-stream", headers=headers)
-        self._events, self._on_close = events, on_close
+        super().__init__(parts, media_type=media_type, headers=headers)
+        self._parts, self._on_close = parts, on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(ClientDisconnect):
-                async with aclosing(self._events):
+                async with aclosing(self._parts):
                     await while_connected(receive, self.stream_response(send))
         finally:
             self._on_close()

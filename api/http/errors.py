@@ -7,6 +7,7 @@ from mixfleet.executor.interface import UnavailableError
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
 
 RETRY_AFTER_S = 1
+LONGEST_MESSAGE = 2000  # it may quote the client's own text
 
 
 class RequestError(InputError):
@@ -15,8 +16,8 @@ class RequestError(InputError):
     def __init__(
         self, message: str, param: str | None = None, *, code: str | None = None, status: int = 400
     ) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(message[:LONGEST_MESSAGE])
+        self.param = param and param[:LONGEST_MESSAGE]
         self.code = code
         self.status = status
 

@@ -5,8 +5,9 @@ It is the other half of `parser.py`: whatever it allows, the parser reads as the
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 
 from mixfleet.api.http.conversation import Function
 from mixfleet.api.http.errors import RequestError
@@ -30,6 +31,7 @@ BREAKS = r"/\n{1,2}/?"
 # Enough to indent. Given any amount, a model that cannot write what it wants writes that for ever.
 EXACT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 LENIENT = EXACT | {"lenient": True, "coerce_one_of": True}
+ITEMS_PER_OPTIONAL = 4  # that llguidance's parser holds for each property that could come next
 TAGGED_KEYWORDS = {
     *("type", "properties", "required", "additionalProperties"),
     *("$schema", "$defs", "definitions", *NOTES),
@@ -165,6 +167,68 @@ class GrammarWriter:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{manner}: {expression}")
         return name
+
+
+def require_narrow(schema: Schema, max_items: int, param: str) -> None:
+    """Refuse a schema that offers more at one place than llguidance's parser can hold.
+
+    Such a schema compiles, and would fail only when an answer reached that place.
+    """
+    max_items -= max_items // 10  # for what surrounds that place
+    for part in _objects_in(schema):
+        optional = _optional(part)
+        in_a_row = max((len(list(run)) for is_one, run in groupby(optional) if is_one), default=0)
+        if in_a_row * ITEMS_PER_OPTIONAL > max_items:
+            raise RequestError(
+                f"A schema in {param} has {in_a_row:,} optional properties in a row, and the limit "
+                f"is {max_items // ITEMS_PER_OPTIONAL:,}. Require some, or group them.",
+                param,
+            )
+        objects = [each for each in _alternatives(part, schema) if "properties" in each]
+        leading = sum(len(list(takewhile(bool, _optional(each)))) for each in objects)
+        if len(objects) + leading * ITEMS_PER_OPTIONAL > max_items:
+            raise RequestError(
+                f"A schema in {param} offers {len(objects):,} objects at one place, which begin "
+                f"with {leading:,} optional properties. The objects and {ITEMS_PER_OPTIONAL} for "
+                f"each such property may come to {max_items:,}.",
+                param,
+            )
+
+
+def _objects_in(value: object) -> Iterator[Schema]:
+    pending = [value]
+    while pending:
+        if isinstance(each := pending.pop(), dict):
+            yield each
+            pending += each.values()
+        elif isinstance(each, list):
+            pending += each
+
+
+def _optional(schema: Schema) -> list[bool]:
+    """For each of its properties, whether it may be left out."""
+    match {"required": []} | schema:
+        case {"properties": dict(properties), "required": list(names)}:
+            required = set(map(str, names))
+            return [name not in required for name in properties]
+    return []
+
+
+def _alternatives(schema: Schema, root: Schema) -> list[Schema]:
+    """It, and the schemas that it brings to the same place by a reference or a combination."""
+    found, pending = dict[int, Schema](), list[object]([schema])
+    while pending:
+        if isinstance(each := pending.pop(), dict) and id(each) not in found:
+            found[id(each)] = each
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                if isinstance(options := each.get(keyword), list):
+                    pending += options
+            if isinstance(reference := each.get("$ref"), str):
+                target: object = root
+                for key in reference.split("/")[1:]:
+                    target = target.get(key) if isinstance(target, dict) else None
+                pending.append(target)
+    return list(found.values())
 
 
 def _quoted(text: str) -> str:

@@ -8,6 +8,7 @@ CALL, END_CALL = "<tool_call>", "</tool_call>"
 TURN = "<|assistant|>"
 TOOL_NAME = r"[\w.:/-]{1,128}"
 NOTES = {"title", "description", "default", "examples"}  # in a schema, they constrain nothing
+JSON_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 Schema = dict[str, Any]
 Thinking = Literal["open", "closed", "optional"]  # as a prompt leaves it
@@ -67,7 +68,7 @@ def branches(schema: object) -> list[Schema]:
         case {"anyOf": [*options]}:
             return [branch for option in options for branch in branches(option)]
         case {"type": [*types]} if isinstance(schema, dict):
-            return [schema | {"type": each} for each in types]
+            return [schema | {"type": each} for each in JSON_TYPES if each in types] or [{}]
     return [schema if isinstance(schema, dict) else {}]
 
 

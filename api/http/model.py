@@ -1,25 +1,108 @@
 """The served model, which turns a client's request into work for the backend."""
 
-from dataclasses import dataclass, replace
+import json
+import logging
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
 
 from mixfleet.api.http.conversation import Tool
 from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.grammar import Calling, GrammarWriter
-from mixfleet.api.http.markup import Thinking
-from mixfleet.api.http.requests import ChatRequest, CompletionRequest, GenerationRequest
+from mixfleet.api.http.grammar import Calling, GrammarWriter, require_narrow
+from mixfleet.api.http.markup import Schema, Thinking
+from mixfleet.api.http.requests import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    StreamOptions,
+)
 from mixfleet.api.http.tokenizer import Tokenizer
 from mixfleet.executor.interface import Generation, Grammar, Sampling, Steering
-from mixfleet.executor.vocabulary import matcher_for, trouble_of
+from mixfleet.executor.vocabulary import MAX_ROW_ITEMS, json_config, matcher_for, trouble_of
+from mixfleet.hardware_profiles.errors import InputError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+MAX_PROMPT_LIST_TOKENS = 2**22
+MAX_GRAMMAR_BYTES = 4 * 2**20  # it is sent to every worker with each choice
+# The keys of generation_config.json that vLLM takes for defaults, and their names in a request.
+_DEFAULTS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
+    **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
+    "max_new_tokens": "max_tokens",
+}
 
 
 @dataclass(frozen=True)
+class Submission:
+    """A request as it arrived, with the limits that were in force."""
+
+    body: bytes
+    form: type[GenerationRequest]
+    tenant: str  # stands for its API key; empty if the server has none
+    max_context: int
+    max_choices: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """All that the front needs of a request. Each prompt has `n` generations in a row."""
+
+    generations: list[Generation]
+    grammars: Mapping[str, str]  # to pass `check_grammar` first, by the parameter that it enforces
+    n: int
+    stop: list[str]
+    stream: bool
+    stream_options: StreamOptions
+    logprobs: bool
+    return_token_ids: bool
+    thinking: Thinking | None  # as the prompt leaves it
+    tools: Mapping[str, Schema]  # the parameters of each that the model may call
+
+
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     name: str
     tokenizer: Tokenizer
     vocab: int
     max_context: int
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a request leaves out
+    server: str = "native"  # or "vllm"
+
+    def warmed(self) -> Self:
+        """Load what the first request would otherwise wait for."""
+        with suppress(InputError):  # the model has no tokenizer.json, which is told to who needs it
+            self.tokenizer.vocabulary()
+        with suppress(InputError):  # likewise for a chat template
+            self.tokenizer.render_chat([{"role": "user", "content": "Hello"}], {})
+        self.tokenizer.surely_exceeds("Hello", 1)
+        return self
+
+    def prepare(self, submission: Submission) -> Prepared:
+        """Validate, template and tokenize a request. Its cost is the client's to choose."""
+        request = submission.form.parse(submission.body)
+        self.check_name(request.model)
+        if request.choices > submission.max_choices:
+            raise RequestError(
+                f"The request asks for {request.choices:,} choices, "
+                f"and the queue holds {submission.max_choices:,}."
+            )
+        limited = replace(self, max_context=submission.max_context)  # a new plan may change it
+        return limited._prepare(request, _cache_salt(submission.tenant, request.cache_salt))
+
+    def check_grammar(self, param: str, lark: str) -> None:
+        """Compile it as a worker will, so that a bad one is refused before any answer starts."""
+        matcher = matcher_for(lark, self.tokenizer.vocabulary())
+        matcher.compute_bitmask()
+        if trouble := trouble_of(matcher):
+            raise RequestError(f"A schema in {param} cannot be enforced: {trouble}.", param)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -30,87 +113,134 @@ class ServedModel:
                 status=404,
             )
 
-    def chat(self, request: ChatRequest) -> list[Generation]:
+    def _prepare(self, request: GenerationRequest, cache_salt: str) -> Prepared:
+        thinking, calling, tools = None, None, {}
+        if isinstance(request, ChatRequest):
+            prompts = [self._chat_prompt(request)]
+            thinking, calling = self.tokenizer.thinking(prompts[0]), _calling(request)
+            tools = {tool.function.name: tool.function.parameters for tool in request.offered}
+            default_tokens = self.defaults.get("max_tokens", self.max_context)
+        else:
+            assert isinstance(request, CompletionRequest)
+            prompts, default_tokens = self._text_prompts(request), DEFAULT_COMPLETION_TOKENS
+        grammars = self._grammars(request, thinking, calling)
+        lark = grammars.get("tools") or grammars.get("response_format")
+        grammar = Grammar(lark, self.tokenizer.eos_ids, cache_salt) if lark else None
+        sampling = self._sampling(request, grammar)
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
+        stop_ids, seed = frozenset((*eos_ids, *request.stop_token_ids)), request.seed
+        parent = uuid.uuid4().hex if request.choices > 1 else None
+        generations = [
+            Generation(
+                prompt,
+                self._max_tokens(request, prompt, default_tokens),
+                sampling if seed is None else replace(sampling, seed=seed + index),
+                stop_ids,
+                open_ended=not (request.max_completion_tokens or request.max_tokens),
+                cache_salt=cache_salt,
+                parent=parent,
+            )
+            for prompt in prompts
+            for index in range(request.n)
+        ]
+        return Prepared(
+            generations=generations,
+            grammars=grammars,
+            n=request.n,
+            stop=request.stop,
+            stream=request.stream,
+            stream_options=request.stream_options,
+            logprobs=request.alternatives is not None,
+            return_token_ids=request.return_token_ids,
+            thinking=thinking,
+            tools=tools,
+        )
+
+    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+        tokenizer = self.tokenizer
+        # A template may drop parts of earlier answers, but keeps what the other roles said.
+        said = (message.content for message in request.messages if message.role != "assistant")
+        self._refuse_hopeless("".join(said), "messages")
         messages = [message.for_template() for message in request.messages]
         tools = [tool.model_dump(exclude_unset=True) for tool in request.offered]
-        effort = self.tokenizer.effort_variables(request.reasoning_effort)
-        text = self.tokenizer.render_chat(messages, effort | request.chat_template_kwargs, tools)
-        prompt = self._prompt(text, "messages", request.add_special_tokens)
-        grammar = self._grammar(request, self.tokenizer.thinking(prompt), _calling(request))
-        return self._generations(request, prompt, grammar, default_tokens=self.max_context)
+        effort = tokenizer.effort_variables(request.reasoning_effort)
+        rendered = tokenizer.render_chat(messages, effort | request.chat_template_kwargs, tools)
+        self._refuse_hopeless(tokenizer.plain(rendered), "messages")
+        ids = tokenizer.encode_chat(rendered, add_special_tokens=request.add_special_tokens)
+        return self._checked(ids, "messages")
 
-    def completion(self, request: CompletionRequest) -> list[Generation]:
-        prompts = (self._prompt(p, "prompt", request.add_special_tokens) for p in request.prompt)
-        grammar = self._grammar(request)
-        return [
-            generation
-            for prompt in prompts
-            for generation in self._generations(request, prompt, grammar, DEFAULT_COMPLETION_TOKENS)
-        ]
+    def _text_prompts(self, request: CompletionRequest) -> list[list[int]]:
+        prompts, total, most = [], 0, max(MAX_PROMPT_LIST_TOKENS, self.max_context)
+        for prompt in request.prompt:
+            if prompt and isinstance(prompt, str):
+                self._refuse_hopeless(prompt, "prompt")
+                special = request.add_special_tokens
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=special)
+            prompts.append(self._checked(prompt if isinstance(prompt, list) else [], "prompt"))
+            if (total := total + len(prompt)) > most:
+                raise RequestError(
+                    f"The prompts come to more than {most:,} tokens. Send them in parts.", "prompt"
+                )
+        return prompts
 
-    def _prompt(self, prompt: str | list[int], param: str, add_special_tokens: bool) -> list[int]:
-        if prompt and isinstance(prompt, str):
-            # Tokenizing takes far more memory than the text does, so spare the hopeless cases.
-            if len(prompt) > self.max_context * self.tokenizer.longest_token_chars:
-                raise self._too_long(f"the prompt has {len(prompt)} characters", param)
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+    def _refuse_hopeless(self, text: str, param: str) -> None:
+        if self.tokenizer.surely_exceeds(text, self.max_context):
+            raise self._too_long(f"the prompt has more, in {len(text)} characters", param)
+
+    def _checked(self, prompt: list[int], param: str) -> list[int]:
         if not prompt:
             raise RequestError("The prompt is empty.", param)
-        assert isinstance(prompt, list)
         if len(prompt) >= self.max_context:
             raise self._too_long(f"the prompt has {len(prompt)}, leaving none to answer", param)
         self._check_ids(prompt, param)
         return prompt
 
-    def _grammar(
-        self,
-        request: GenerationRequest,
-        thinking: Thinking | None = None,
-        calling: Calling | None = None,
-    ) -> Grammar | None:
-        """It is compiled here as well, so that a bad one is refused before any answer starts."""
+    def _grammars(
+        self, request: GenerationRequest, thinking: Thinking | None, calling: Calling | None
+    ) -> dict[str, str]:
+        """By parameter. That of `tools` includes the other, which is kept to place a fault."""
         schema, tokenizer = request.response_format.rules, self.tokenizer
         if schema is None and not (calling and calling.constrains):
-            return None
+            return {}
         if request.ignore_eos or not tokenizer.eos_ids:
             raise RequestError(
                 "Output in a fixed format has to end with an end-of-sequence token.", "ignore_eos"
             )
 
-        def checked(calling: Calling | None, param: str) -> str:
+        def written(param: str, schemas: list[Schema], calling: Calling | None) -> str:
+            for each in schemas:
+                require_narrow(each, MAX_ROW_ITEMS[self.server], param)
             writer = GrammarWriter(tokenizer.mark_ids, tokenizer.markup)
-            lark = writer.write(thinking, schema, calling)
-            if trouble := trouble_of(matcher_for(lark, tokenizer.vocabulary())):
-                raise RequestError(f"A schema in {param} cannot be enforced: {trouble}.", param)
+            if len(lark := writer.write(thinking, schema, calling)) > MAX_GRAMMAR_BYTES:
+                raise RequestError(
+                    f"The grammar for {param} takes {len(lark):,} bytes, and the limit is "
+                    f"{MAX_GRAMMAR_BYTES:,}.",
+                    param,
+                )
             return lark
 
-        lark = "" if schema is None else checked(None, "response_format")
-        return Grammar(checked(calling, "tools") if calling else lark, tokenizer.eos_ids)
+        grammars = {}
+        if schema is not None:
+            grammars["response_format"] = written("response_format", [schema], None)
+        if calling:
+            grammars["tools"] = written("tools", [f.parameters for f in calling.functions], calling)
+        return grammars
 
-    def _generations(
-        self,
-        request: GenerationRequest,
-        prompt: list[int],
-        grammar: Grammar | None,
-        default_tokens: int,
-    ) -> list[Generation]:
+    def _max_tokens(self, request: GenerationRequest, prompt: list[int], default: int) -> int:
         room = self.max_context - len(prompt)
         asked = request.max_completion_tokens or request.max_tokens
         if asked and asked > room:
             param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
             raise self._too_long(f"the prompt has {len(prompt)} and {param} is {asked}", param)
-        self._check_ids(request.stop_token_ids, "stop_token_ids")
-        eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
-        stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
-        tokens = asked or min(default_tokens, room)
-        sampling, seed = self._sampling(request, grammar), request.seed
-        seeds = [None] * request.n if seed is None else range(seed, seed + request.n)
-        return [Generation(prompt, tokens, replace(sampling, seed=s), stop_ids) for s in seeds]
+        return asked or min(default, room)
 
     def _sampling(self, request: GenerationRequest, grammar: Grammar | None) -> Sampling:
+        left_out = self.defaults.keys() - request.model_fields_set
+        request = request.model_copy(update={name: self.defaults[name] for name in left_out})
         self._check_ids(list(request.logit_bias), "logit_bias")
         if request.alternatives is not None:
-            self.tokenizer.vocabulary()  # for the tokens' bytes: load it off the event loop
+            self.tokenizer.vocabulary()  # refuses if there is none to give the tokens' bytes
         steering = Steering(
             request.presence_penalty,
             request.frequency_penalty,
@@ -141,6 +271,37 @@ class ServedModel:
             param,
             code="context_length_exceeded",
         )
+
+
+def load_model(
+    name: str,
+    checkpoint: Path,
+    vocab: int,
+    max_context: int,
+    defaults: Mapping[str, Any],
+    server: str,
+) -> ServedModel:
+    """The model whose tokenizer is in this folder, ready to prepare requests."""
+    return ServedModel(name, Tokenizer(checkpoint), vocab, max_context, defaults, server).warmed()
+
+
+def sampling_defaults(checkpoint: Path) -> dict[str, Any]:
+    """What `generation_config.json` recommends, under the names of a request's parameters."""
+    path, defaults = checkpoint / "generation_config.json", {}
+    config = json_config(path)
+    for key, name in _DEFAULTS.items():
+        if config.get(key) is not None:
+            try:
+                checked = CompletionRequest.model_validate({"prompt": "", name: config[key]})
+                defaults[name] = getattr(checked, name)
+            except ValidationError:
+                log.warning("%s: %s cannot be %r, and is ignored.", path, key, config[key])
+    return defaults
+
+
+def _cache_salt(tenant: str, own: str | None) -> str:
+    """One name for the pair, in characters that vLLM accepts. Empty if there is neither."""
+    return sha256(json.dumps([tenant, own]).encode()).hexdigest() if tenant or own else ""
 
 
 def _calling(request: ChatRequest) -> Calling | None:

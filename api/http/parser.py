@@ -41,6 +41,15 @@ class Delta:
     content: str = ""
     calls: list[CallDelta] = field(default_factory=list)
 
+    def extend(self, later: "Delta") -> None:
+        self.reasoning += later.reasoning
+        self.content += later.content
+        for call in later.calls:
+            if call.name is None:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.calls.append(call)
+
 
 class MessageParser:
     """A call is announced once its name is known. What never gets that far is content."""

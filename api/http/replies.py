@@ -1,13 +1,15 @@
 """Pieces of text in OpenAI's formats: one document, or server-sent events."""
 
+import asyncio
 import json
 import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -15,25 +17,34 @@ import msgspec
 from mixfleet.api.http.choices import Piece, Pieces
 from mixfleet.api.http.errors import describe
 from mixfleet.api.http.logprobs import Json, Scored, TextLogprobs, for_chat
-from mixfleet.api.http.model import ServedModel
+from mixfleet.api.http.model import Prepared, ServedModel
 from mixfleet.api.http.parser import CallDelta, Delta, MessageParser
-from mixfleet.api.http.requests import ChatRequest, GenerationRequest
-from mixfleet.executor.interface import Generation
 from mixfleet.hardware_profiles.errors import MixfleetError
 
 logger = logging.getLogger(__name__)
 
+PIECES_PER_TURN = 32  # that one reply works through before other tasks get the event loop
+
+
+@dataclass
+class _Gathered:
+    """One choice of an unstreamed reply, so far."""
+
+    message: Delta = field(default_factory=Delta)
+    token_ids: list[int] = field(default_factory=list)
+    # Each piece's logprobs in MessagePack: a tenth of the memory, and nothing for the collector.
+    scored: list[bytes] = field(default_factory=list)
+    finish_reason: str | None = None
+
 
 class Reply(ABC):
-    """The answer to one request. Each prompt has `n` of the generations, one after another."""
+    """The answer to one request. However large it is, it is made a little at a time."""
 
     id_prefix: str
     document_kind: str
     chunk_kind: str
 
-    def __init__(
-        self, model: ServedModel, request: GenerationRequest, generations: Sequence[Generation]
-    ) -> None:
+    def __init__(self, model: ServedModel, request: Prepared) -> None:
         self._request = request
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -41,24 +52,53 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._prompt_tokens = sum(len(each.prompt) for each in generations[:: request.n])
-        self._completion_tokens = 0
-        self._cached_tokens = [0] * len(generations)
+        self._prompt_tokens = sum(len(each.prompt) for each in request.generations[:: request.n])
+        self._completion_tokens = self._pieces = 0
+        self._cached_tokens = [0] * len(request.generations)
+        self._gathered = defaultdict[int, _Gathered](_Gathered)
+
+    def _parse(self, piece: Piece) -> Delta:
+        return Delta(content=piece.text)
 
     @abstractmethod
-    def _content(self, index: int, text: str, finish_reason: str | None) -> Json:
+    def _content(self, index: int, delta: Delta, finish_reason: str | None) -> Json:
         """The keys of a choice that hold its next text, and its finish reason."""
 
     @abstractmethod
     def _logprobs(self, index: int, scored: Scored) -> Json: ...
 
-    async def document(self, pieces: Pieces) -> Json:
-        by_choice: dict[int, list[Piece]] = {}
-        async for piece in pieces:
-            self._count(piece)
-            by_choice.setdefault(piece.index, []).append(piece)
-        choices = [self._choice(by_choice[index]) for index in sorted(by_choice)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    async def gather(self, pieces: Pieces) -> None:
+        """Take in all the output, for `document`."""
+        async with aclosing(pieces):
+            async for piece in pieces:
+                self._count(piece)
+                gathered = self._gathered[piece.index]
+                gathered.message.extend(self._parse(piece))
+                gathered.finish_reason = piece.finish_reason
+                if self._request.return_token_ids:
+                    gathered.token_ids += piece.token_ids
+                if self._request.logprobs:
+                    gathered.scored.append(msgspec.msgpack.encode(list(_scored(piece))))
+                if not self._pieces % PIECES_PER_TURN:
+                    await asyncio.sleep(0)
+
+    async def document(self) -> AsyncGenerator[bytes, None]:
+        """The JSON of what was gathered, a choice at a time."""
+        encode = msgspec.json.encode
+        yield encode(self._head)[:-1] + b',"choices":['
+        for index in range(len(self._request.generations)):
+            gathered = self._gathered.pop(index)
+            content = self._content(index, gathered.message, gathered.finish_reason)
+            choice = {"index": index, **content, "logprobs": None}
+            if self._request.logprobs:
+                choice["logprobs"] = await self._all_logprobs(index, gathered.scored)
+            if self._request.return_token_ids:
+                choice["token_ids"] = gathered.token_ids
+            if index:
+                await asyncio.sleep(0)
+                yield b","
+            yield encode(choice)
+        yield b'],"usage":' + encode(self._usage()) + b"}"
 
     async def events(self, pieces: Pieces) -> AsyncGenerator[str, None]:
         """A chunk for each step's tokens, even without text: load testers time the chunks."""
@@ -67,10 +107,12 @@ class Reply(ABC):
             async with aclosing(pieces):
                 async for piece in pieces:
                     self._count(piece)
-                    chunk = {**self._head, "choices": [self._choice([piece])]}
+                    chunk = {**self._head, "choices": [self._streamed_choice(piece)]}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                     yield _event(chunk)
+                    if not self._pieces % PIECES_PER_TURN:  # a client that paused has a backlog
+                        await asyncio.sleep(0)
             if options.include_usage:
                 yield _event({**self._head, "choices": [], "usage": self._usage()})
         except Exception as error:
@@ -80,18 +122,30 @@ class Reply(ABC):
             yield _event(describe(error)[1])
         yield "data: [DONE]\n\n"
 
-    def _choice(self, pieces: Sequence[Piece]) -> Json:
-        index, text = pieces[-1].index, "".join(piece.text for piece in pieces)
-        content = self._content(index, text, pieces[-1].finish_reason)
-        choice = {"index": index, **content, "logprobs": None}
-        if self._request.alternatives is not None:
-            scored = (each for p in pieces for each in zip(p.token_ids, p.logprobs, strict=False))
-            choice["logprobs"] = self._logprobs(index, scored)
+    def _streamed_choice(self, piece: Piece) -> Json:
+        content = self._content(piece.index, self._parse(piece), piece.finish_reason)
+        choice = {"index": piece.index, **content, "logprobs": None}
+        if self._request.logprobs:
+            choice["logprobs"] = self._logprobs(piece.index, _scored(piece))
         if self._request.return_token_ids:
-            choice["token_ids"] = [token for piece in pieces for token in piece.token_ids]
+            choice["token_ids"] = list(piece.token_ids)
         return choice
 
+    async def _all_logprobs(self, index: int, packed: list[bytes]) -> Json:
+        """One choice's logprobs, with each of their lists already in JSON."""
+        items = defaultdict[str, list[bytes]](list)
+        for start in range(0, len(packed), PIECES_PER_TURN):
+            batch = map(msgspec.msgpack.decode, packed[start : start + PIECES_PER_TURN])
+            part = self._logprobs(index, (each for piece in batch for each in piece))
+            for key, values in part.items():
+                if values:
+                    items[key].append(msgspec.json.encode(values)[1:-1])
+            await asyncio.sleep(0)
+        lists = {key: msgspec.Raw(b"[%b]" % b",".join(each)) for key, each in items.items()}
+        return self._logprobs(index, ()) | lists
+
     def _count(self, piece: Piece) -> None:
+        self._pieces += 1
         self._completion_tokens += len(piece.token_ids)
         if piece.cached_tokens:
             self._cached_tokens[piece.index] = piece.cached_tokens
@@ -111,14 +165,12 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     document_kind = chunk_kind = "text_completion"
 
-    def __init__(
-        self, model: ServedModel, request: GenerationRequest, generations: Sequence[Generation]
-    ) -> None:
-        super().__init__(model, request, generations)
+    def __init__(self, model: ServedModel, request: Prepared) -> None:
+        super().__init__(model, request)
         self._scorers = defaultdict[int, TextLogprobs](partial(TextLogprobs, model.tokenizer))
 
-    def _content(self, index: int, text: str, finish_reason: str | None) -> Json:
-        return {"text": text, "finish_reason": finish_reason}
+    def _content(self, index: int, delta: Delta, finish_reason: str | None) -> Json:
+        return {"text": delta.content, "finish_reason": finish_reason}
 
     def _logprobs(self, index: int, scored: Scored) -> Json:
         return self._scorers[index](scored)
@@ -129,34 +181,29 @@ class ChatReply(Reply):
     document_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(
-        self, model: ServedModel, request: GenerationRequest, generations: Sequence[Generation]
-    ) -> None:
-        assert isinstance(request, ChatRequest)
-        super().__init__(model, request, generations)
+    def __init__(self, model: ServedModel, request: Prepared) -> None:
+        super().__init__(model, request)
         self._tokenizer = tokenizer = model.tokenizer
         self._begun: set[int] = set()
-        thinking = tokenizer.thinking(generations[0].prompt)
-        tools = {tool.function.name: tool.function.parameters for tool in request.offered}
         self._parsers = [
-            MessageParser(thinking, tokenizer.markup, tools)
-            for _ in generations
-            if thinking or tools or tokenizer.markup.turns
+            MessageParser(request.thinking, tokenizer.markup, request.tools)
+            for _ in request.generations
+            if request.thinking or request.tools or tokenizer.markup.turns
         ]
 
-    def _content(self, index: int, text: str, finish_reason: str | None) -> Json:
+    def _parse(self, piece: Piece) -> Delta:
+        if not self._parsers:
+            return super()._parse(piece)
+        return self._parsers[piece.index].add(piece.text, last=piece.finish_reason is not None)
+
+    def _content(self, index: int, delta: Delta, finish_reason: str | None) -> Json:
         # The role goes with the first token. Sent ahead, it would be timed as that token.
         message: Json = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        if self._parsers:
-            parser = self._parsers[index]
-            message |= self._parts(parser.add(text, last=finish_reason is not None))
-            if parser.called and finish_reason == "stop":
-                finish_reason = "tool_calls"
-        else:
-            message["content"] = text
+        if finish_reason == "stop" and self._parsers and self._parsers[index].called:
+            finish_reason = "tool_calls"
         key = "delta" if self._request.stream else "message"
-        return {key: message, "finish_reason": finish_reason}
+        return {key: message | self._parts(delta), "finish_reason": finish_reason}
 
     def _logprobs(self, index: int, scored: Scored) -> Json:
         return for_chat(scored, self._tokenizer)
@@ -176,6 +223,10 @@ class ChatReply(Reply):
         function = {"name": call.name, "arguments": call.arguments}
         id = f"call_{uuid.uuid4().hex[:24]}"
         return place | {"id": id, "type": "function", "function": function}
+
+
+def _scored(piece: Piece) -> Scored:
+    return zip(piece.token_ids, piece.logprobs, strict=False)  # a stop token has no logprobs
 
 
 def _event(document: Json) -> str:

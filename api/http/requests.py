@@ -20,7 +20,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from mixfleet.api.http.conversation import Message, Tool
 from mixfleet.api.http.errors import RequestError
@@ -28,6 +28,11 @@ from mixfleet.api.http.fields import UNSUPPORTED_CODE, Integer, Object
 from mixfleet.api.http.markup import Schema
 
 Unsupported = Mapping[str, tuple[object, ...]]
+
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+MAX_SCHEMA_BYTES = 2**20  # of `tools`, and of `response_format`
+MAX_STOP_CHARS = 1024
 
 # Parameters of OpenAI, vLLM and llama.cpp that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -59,7 +64,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
-    "cache_salt": (),
     "documents": ([],),
     "chat_template": (),
     "add_generation_prompt": (True,),
@@ -79,6 +83,26 @@ def _refuse_unsupported(document: dict[str, object], unsupported: Unsupported) -
         raise RequestError(
             f"'{name}' is not supported. Leave it out{remedy}.", name, code=UNSUPPORTED_CODE
         )
+
+
+def _refuse_oversized(document: dict[str, object]) -> None:
+    """Apply the limits whose excess would make even validation slow."""
+    messages, tools = document.get("messages"), document.get("tools")
+    if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+        raise RequestError(
+            f"A chat may have {MAX_MESSAGES:,} messages, and this has {len(messages):,}.",
+            "messages",
+            code="context_length_exceeded",  # at which clients shorten their history
+        )
+    if isinstance(tools, list) and len(tools) > MAX_TOOLS:
+        raise RequestError(
+            f"A chat may have {MAX_TOOLS:,} tools, and this has {len(tools):,}.", "tools"
+        )
+    for name in ("tools", "response_format"):
+        if name in document and (size := len(to_json(document[name]))) > MAX_SCHEMA_BYTES:
+            raise RequestError(
+                f"{name} may take {MAX_SCHEMA_BYTES:,} bytes, and this takes {size:,}.", name
+            )
 
 
 def _listed(value: object) -> object:
@@ -122,6 +146,7 @@ def _tool_choice(value: object) -> object:
 
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
 
 
 class NamedSchema(Object):
@@ -171,10 +196,9 @@ class GenerationRequest(Object):
     logit_bias: dict[Annotated[int, PlainValidator(_token_id)], Bias] = Field({}, max_length=1024)
     response_format: ResponseFormat = ResponseFormat(type="text")
     seed: Integer | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1)]], Field(max_length=64), BeforeValidator(_listed)
-    ] = Field([])
-    stop_token_ids: list[int] = Field([])
+    stop: Annotated[list[Stop], Field(max_length=64), BeforeValidator(_listed)] = Field([])
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -199,6 +223,7 @@ class GenerationRequest(Object):
         if not isinstance(document, dict):
             raise RequestError("The body should be a JSON object.")
         _refuse_unsupported(document, cls.unsupported)
+        _refuse_oversized(document)
         try:
             return cls.model_validate(document)
         except ValidationError as error:
@@ -231,7 +256,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
     add_special_tokens: bool = False  # the template writes its own

@@ -7,13 +7,16 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from mixfleet.api.http.admission import Queue, default_limit
 from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
-from mixfleet.api.http.model import ServedModel
+from mixfleet.api.http.model import ServedModel, load_model, sampling_defaults
+from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import Recorder
+from mixfleet.api.http.sandbox import Sandbox
 from mixfleet.api.http.tokenizer import Tokenizer
 from mixfleet.executor.aside import in_process
 from mixfleet.executor.cluster import launcher_for
@@ -21,8 +24,10 @@ from mixfleet.executor.deployment import Deployment
 from mixfleet.executor.downloads import fetch_tokenizer
 from mixfleet.executor.garbage import collect_seldom
 from mixfleet.executor.prompts import Prompt, transcript_ids
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.executor.threads import unblocked
+from mixfleet.hardware_profiles.errors import InputError, MixfleetError
 from mixfleet.planner.plan import Plan
+from mixfleet.planner.runnable import server_of
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +35,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Options:
     name: str
-    api_key: str | None
+    api_keys: Sequence[str]
     ray: str | None
     max_queue: int | None
     drain_s: float
     recorder: Recorder | None
     corpus: Sequence[Sequence[int]] | None
     read_plan: Callable[[], Plan]  # at SIGHUP, in a process of its own
+    hung_up_early: Callable[[], bool] = lambda: False  # whether one came before `serve` was called
 
 
 def corpus_of(transcripts: Sequence[Prompt], plan: Plan) -> list[list[int]]:
@@ -55,10 +61,9 @@ async def serve(
         deployment = Deployment(plan, launcher_for(options.ray), corpus=options.corpus)
         # The workers end before the HTTP server does, which can then tell its clients why.
         async with AsyncExitStack() as http, deployment as backend:
-            tokenizer, vocab = Tokenizer(backend.checkpoint), plan.model.architecture.vocab
-            model = ServedModel(options.name, tokenizer, vocab, backend.max_context)
-            metrics = Metrics(backend, queue, options.name)
-            app = create_app(backend, model, metrics, queue, options.api_key, options.recorder)
+            model, preprocessor = await _load_model(options.name, backend, http)
+            metrics, keys = Metrics(backend, queue, options.name), options.api_keys
+            app = create_app(backend, model, preprocessor, metrics, queue, keys, options.recorder)
             await http.enter_async_context(listening(app, claimed))
             collect_seldom()  # or each full collection stalls every stream to scan the libraries
             listens.set()
@@ -87,8 +92,27 @@ async def serve(
     handlers = {signal.SIGINT: stop, signal.SIGTERM: terminate, signal.SIGHUP: hung_up.set}
     for number, handler in handlers.items():
         asyncio.get_running_loop().add_signal_handler(number, handler)
+    if options.hung_up_early():
+        hung_up.set()
     with suppress(asyncio.CancelledError):
         await running
+
+
+async def _load_model(
+    name: str, backend: Deployment, until: AsyncExitStack
+) -> tuple[ServedModel, Preprocessor]:
+    """Load the tokenizer here, for replies, and in the sandbox, for requests."""
+    plan, checkpoint = backend.plan, backend.checkpoint
+    vocab, server = plan.model.architecture.vocab, server_of(plan.engine) or "native"
+    if defaults := sampling_defaults(checkpoint):
+        listed = ", ".join(f"{key} {value}" for key, value in defaults.items())
+        log.warning("Requests default to the model's generation_config.json: %s.", listed)
+    model = ServedModel(name, Tokenizer(checkpoint), vocab, backend.max_context, defaults, server)
+    load = partial(load_model, name, checkpoint, vocab, backend.max_context, defaults, server)
+    sandbox = await until.enter_async_context(Sandbox(load))
+    with suppress(InputError):  # the model has no tokenizer.json, and so gives no logprobs
+        await unblocked(model.tokenizer.vocabulary)
+    return model, Preprocessor(sandbox)
 
 
 async def _drain(queue: Queue, within_s: float) -> None:

@@ -120,11 +120,14 @@ class VllmInstance:
     async def _generate(self, job: Job, transfer: Transfer | None) -> None:
         if await self._write(job, _known(job), transfer):
             return
-        if job.sampling.steering and job.sampling.steering.grammar:
+        if job.resumable:
+            await self._write(job, job.output, None)  # its penalties count from here
+        elif job.outgrew:
+            job.gain([], "length", None)  # it ends at the context limit that it had reached
+        else:
             raise RefusedError(
                 "This request lost its replica, and vLLM cannot go on from the middle of a grammar."
             )
-        await self._write(job, job.output, None)  # its penalties count from here
 
     async def _write(self, job: Job, known: Sequence[int], transfer: Transfer | None) -> bool:
         """What follows `known`. False if that departs from the output that the job has already."""

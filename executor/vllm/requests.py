@@ -21,6 +21,11 @@ def require_supported(plan: Plan, sampling: Sampling) -> None:
         raise InputError(f"With the vLLM engine, logprobs is at most {MOST_LOGPROBS}.")
 
 
+def can_resume(plan: Plan, sampling: Sampling) -> bool:
+    """Whether another replica can surely go on with it. vLLM cannot enter a grammar midway."""
+    return server_of(plan.engine) != "vllm" or not (sampling.steering and sampling.steering.grammar)
+
+
 def starts_over(job: Job) -> bool:
     """Whether earlier output must be written again, as vLLM minds none that comes as prompt."""
     steering = job.sampling.steering or Steering()
@@ -33,7 +38,7 @@ def body_of(job: Job, known: Sequence[int]) -> dict[str, object]:
     stops = job.generation.stop_token_ids
     body: dict[str, object] = {
         "prompt": [*job.prompt, *known],
-        "max_tokens": job.generation.max_tokens - len(known),
+        "max_tokens": len(job.output) + job.remaining - len(known),
         "temperature": sampling.temperature if sampling.top_p else 0,
         "top_p": sampling.top_p or 1,
         "top_k": sampling.top_k,
@@ -47,6 +52,8 @@ def body_of(job: Job, known: Sequence[int]) -> dict[str, object]:
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
+    if job.generation.cache_salt:
+        body["cache_salt"] = job.generation.cache_salt
     if steering.grammar:
         body["structured_outputs"] = {"grammar": steering.grammar.lark}
         stops |= steering.grammar.end_ids  # after one of them, vLLM would allow any text

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -149,8 +149,7 @@ class _Masks:
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        vocabulary = load_vocabulary(self._checkpoint, self._grammar.end_ids)
-        return matcher_for(self._grammar.lark, vocabulary)
+        return _compiled(self._grammar, self._checkpoint).deep_copy()
 
     def along(self, drafts: Sequence[int]) -> list[bytes]:
         """A bit for each token that may come next, and after each draft that could be kept."""
@@ -167,6 +166,12 @@ class _Masks:
         if trouble := trouble_of(matcher):
             raise InputError(trouble)
         return masks
+
+
+@lru_cache(maxsize=16)
+def _compiled(grammar: Grammar, checkpoint: Path) -> LLMatcher:
+    """A matcher at the grammar's start, to copy. Compiling holds up a step, so choices share it."""
+    return matcher_for(grammar.lark, load_vocabulary(checkpoint, grammar.end_ids))
 
 
 def _allows(mask: bytes, token: int) -> bool:

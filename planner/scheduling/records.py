@@ -42,7 +42,7 @@ class Request:
         prompt: Iterable[int],
         max_tokens: int,
         stop_token_ids: Iterable[int] = (),
-        salt: int | None = 0,
+        salt: int | str | None = 0,
     ) -> None:
         self.id = id
         self.tokens = list(prompt)  # then the output, with the stop token if one ended it

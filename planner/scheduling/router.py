@@ -8,7 +8,7 @@ router.release(route)                       # when it ends, for any reason
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -34,6 +34,7 @@ class Route:
     load: int  # what the request adds to that replica's load now
     length: int = 0  # of its prompt and longest output
     decoder: str | None = None  # the replica that it was handed off to
+    longest: int = 0  # the most tokens that it can grow to there
 
 
 @dataclass(eq=False)
@@ -82,6 +83,11 @@ class Router:
         """The longest request that any replica holds, whether it is up or down."""
         return max(self._heaps, default=0)
 
+    @property
+    def available_context(self) -> int:
+        """The longest request that a replica which is up holds."""
+        return max((longest for longest in self._heaps if self.can_take(longest)), default=0)
+
     def set_up(self, replica: str, up: bool) -> None:
         """Say whether a replica can take requests. Its open routes must still be released."""
         if target := self._targets.get(replica):
@@ -105,29 +111,40 @@ class Router:
         return self._cheapest(tokens) is not None
 
     def route(
-        self, prompt: Sequence[int], max_tokens: int, *, unique: bool = False
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        *,
+        unique: bool = False,
+        cache_salt: str = "",
+        allowed: Callable[[str], bool] | None = None,
     ) -> Route | None:
-        """None if no replica that is up can hold the prompt and its output.
+        """Claim a replica. None if no replica that is up can hold the prompt and its output.
 
-        A `unique` prompt is known to share no prefix with any other.
+        A `unique` prompt is known to share no prefix with any other, and a prompt is drawn only to
+        prefixes that came with the same `cache_salt`. `allowed` rules replicas out, by name.
         """
         length = len(prompt) + max_tokens
         target = self._cheapest(length)
+        if target and allowed and not allowed(target.name):
+            able = (each for each in self._targets.values() if each.usable)
+            others = (each for each in able if each.longest >= length and allowed(each.name))
+            target = min(others, key=_Target.cost, default=None)
         if target is None:
             return None
-        prefixes = {} if unique else _prefixes(prompt)
+        prefixes = {} if unique else _prefixes(prompt, cache_salt)
         holder, held_tokens = self._holder(prefixes, length)
-        if holder is not None:
+        if holder is not None and (allowed is None or allowed(holder.name)):
             held = held_tokens / len(prompt)
-            allowed = target.cost() * (1 + AFFINITY_SLACK * held)
-            if holder.cost(1 + QUEUED_LOAD * (1 - held)) <= allowed:
+            affordable = target.cost() * (1 + AFFINITY_SLACK * held)
+            if holder.cost(1 + QUEUED_LOAD * (1 - held)) <= affordable:
                 target = holder
         self._remember(prefixes, target)
 
         self._prompts += 1
         self._prompt_tokens += len(prompt)
         relative_length = len(prompt) * self._prompts / max(self._prompt_tokens, 1)
-        route = Route(target.name, load=0, length=length)
+        route = Route(target.name, load=0, length=length, longest=target.longest)
         self._set_load(route, 1 + round(QUEUED_LOAD * relative_length))
         return route
 
@@ -144,6 +161,7 @@ class Router:
             chosen = min(able, key=lambda decoder: (decoder.cost(1), decoder.stamp))
             chosen.stamp = next(self._stamps)
             self._set_decoder(route, chosen.name)
+            route.longest = chosen.longest
         return route.decoder
 
     def assign(self, replica: str, decoder: str | None = None) -> Route:
@@ -225,13 +243,13 @@ class Router:
             self._holders.popitem(last=False)
 
 
-def _prefixes(prompt: Sequence[int]) -> dict[int, int]:
+def _prefixes(prompt: Sequence[int], cache_salt: str) -> dict[int, int]:
     """Lengths by hash, for prefixes that grow by a quarter each, so that a long prompt has few.
 
     A collision costs only a cache miss.
     """
     prefixes = {}
-    key, start, end = 0, 0, PAGE_TOKENS
+    key, start, end = hash(cache_salt), 0, PAGE_TOKENS
     while end <= len(prompt):
         key = hash((key, *prompt[start:end]))
         prefixes[key] = end

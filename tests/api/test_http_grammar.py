@@ -2,14 +2,18 @@
 
 import json
 import random
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from jsonschema import validate
+from llguidance import LLMatcher
 from markups import MARKS, PARAMETERS, TEMPLATES, TURN, WEATHER, parsed, served, tools, written
+from schemas import holding, optional_properties, random_schema, response_format
+from serving import prepare_chat
 
 from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.requests import ChatRequest
 from mixfleet.executor.vocabulary import matcher_for
 
 FORMAT = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
@@ -45,8 +49,7 @@ MODELS += [("qwen3", "spelled"), ("qwen3-coder", "spelled"), ("glm-4.5", "specia
 
 
 def grammar_for(model, **fields):
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], **fields})
-    (generation,) = model.chat(ChatRequest.parse(body.encode()))
+    (generation,) = prepare_chat(model, **fields).generations
     steering = generation.sampling.steering
     return steering and matcher_for(steering.grammar.lark, model.tokenizer.vocabulary())
 
@@ -135,3 +138,42 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(fam
     assert offer()
     with pytest.raises(RequestError, match=r"tools cannot be enforced.*uniqueItems"):
         offer(strict=True)
+
+
+def widest(kind, count):
+    if kind == "alternatives":
+        options = [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(count)]
+        return holding({"type": "object", "anyOf": options}), {"a": {"k": 1}}
+    if kind == "both":
+        options = [optional_properties(50) | {"title": str(n)} for n in range(count)]
+        return holding({"anyOf": options}), {"a": {"p1": True, "p7": True}}
+    wide = optional_properties(count) | {"additionalProperties": kind == "open"}
+    return holding(wide), {"a": {"p0": True, "p7": True}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("closed", 450), ("open", 450), ("alternatives", 1800), ("both", 8)]
+)
+def test_the_widest_schema_accepted_for_vllm_works_within_llguidances_own_limits(kind, most):
+    model = replace(served("qwen3-coder"), server="vllm")
+    schema, answer = widest(kind, most)
+    (lark,) = prepare_chat(model, response_format=response_format(schema)).grammars.values()
+    matcher = LLMatcher(model.tokenizer.vocabulary(), lark, log_level=0)
+    for token in model.tokenizer.encode(json.dumps(answer), add_special_tokens=False):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    with pytest.raises(RequestError, match="optional properties"):
+        prepare_chat(model, response_format=response_format(widest(kind, most + 1)[0]))
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_random_schema_is_refused_or_gives_a_grammar_that_a_worker_can_follow(family):
+    model, rng, accepted = served(family), random.Random(family), 0
+    for _ in range(60):
+        function = {"name": "f", "parameters": holding(random_schema(rng))}
+        tool = {"type": "function", "function": function | {"strict": rng.random() < 0.5}}
+        with suppress(RequestError):
+            matcher = grammar_for(model, tools=[tool], tool_choice="required")
+            accepted += 1
+            assert any(matcher.compute_bitmask()) and not matcher.is_error()
+    assert 0 < accepted < 60

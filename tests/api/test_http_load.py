@@ -1,20 +1,33 @@
 """The endpoint under overload, with clients that stall, and its recorded trace."""
 
+import asyncio
 import json
 import socket
 import sys
 import time
 from contextlib import ExitStack
-from itertools import repeat
+from dataclasses import replace
+from itertools import pairwise, repeat
 
 import httpx
 import pytest
-from serving import PATIENCE_S, ScriptedBackend, serve_in_thread, smollm_tokenizer_folder, wait_for
+from serving import (
+    PATIENCE_S,
+    ScriptedBackend,
+    prepare_chat,
+    serve_in_thread,
+    smollm_tokenizer_folder,
+    wait_for,
+)
 
 from mixfleet.api.http import connection, listener
-from mixfleet.api.http.model import ServedModel
+from mixfleet.api.http.choices import Piece, merged
+from mixfleet.api.http.errors import RequestError
+from mixfleet.api.http.model import ServedModel, sampling_defaults
 from mixfleet.api.http.recording import Recorder
+from mixfleet.api.http.replies import ChatReply
 from mixfleet.api.http.tokenizer import Tokenizer
+from mixfleet.executor.interface import Logprobs, Sampling, Steering
 from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.planner.traces import read_trace
 
@@ -130,3 +143,90 @@ def test_a_trace_that_cannot_be_written(backend, model, tmp_path, caplog):
     with serve_in_thread(backend, model, recorder=recorder) as url:
         assert [post(url).status_code for _ in range(2)] == [200, 200]
     assert caplog.text.count("Cannot record") == 1
+
+
+def test_large_requests_cannot_fill_the_queue(backend, model):
+    backend.script = [backend.HANG]
+    with serve_in_thread(backend, model, max_queue=16) as url, ExitStack() as clients:
+        for choices, waiting in ((16, 8), (6, 14)):
+            clients.enter_context(raw_post(url, n=choices))
+            wait_for(lambda: queue(url)["waiting"] == waiting)  # noqa: B023
+        wait_for(lambda: backend.open_streams == 22)
+        backend.script = [100, 101]
+        assert [post(url, n=n).status_code for n in (2, 1)] == [503, 200]
+
+
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need(backend, model, monkeypatch):
+    monkeypatch.setattr(connection, "ALWAYS_HELD_BYTES", 100)
+    monkeypatch.setattr(connection, "MAX_HELD_BYTES", 1500)
+    backend.script, large = [100, 101], "a" * 1000
+    with serve_in_thread(backend, model) as url:
+        assert post(url, prompt=large * 2).status_code == 503
+        assert [post(url, prompt=large).status_code for _ in range(3)] == [200] * 3
+        monkeypatch.setattr(connection, "MAX_HELD_BYTES", 0)
+        assert post(url).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("n", [1, 16])
+def test_a_large_reply_is_made_over_many_turns_of_the_event_loop(model, monkeypatch, n, stream):
+    """Even when all its tokens are there already, as after a client's pause."""
+    described, bytes_of = [], model.tokenizer.bytes_of
+    monkeypatch.setattr(
+        model.tokenizer, "bytes_of", lambda id: described.append(id) or bytes_of(id)
+    )
+    request = prepare_chat(model, n=n, logprobs=True, top_logprobs=20, stream=stream)
+    reply, tokens = ChatReply(model, request), 1600 // n
+
+    async def pieces(index):
+        for left in reversed(range(tokens)):
+            scored = [Logprobs(-1.0, ((100, -1.0),) * 20)]
+            yield Piece(index, "a", [100], None if left else "length", 0, scored)
+
+    async def answer():
+        if not stream:
+            await reply.gather(merged([*map(pieces, range(n))]))
+        parts = reply.events(merged([*map(pieces, range(n))])) if stream else reply.document()
+        return [part async for part in parts]
+
+    async def main():
+        answering, counts = asyncio.create_task(answer()), [0]
+        while not answering.done():
+            await asyncio.sleep(0)
+            counts.append(len(described))
+        return counts
+
+    counts = asyncio.run(main())
+    assert counts[-1] == 1600 * 21
+    assert max(after - before for before, after in pairwise(counts)) <= 64 * 21
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"stop": "a" * 1025}, "stop.0"),
+        ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
+        ({"cache_salt": ""}, "cache_salt"),
+        ({"tools": [{}] * 1025}, "tools"),
+        ({"response_format": {"type": "a" * 2**20}}, "response_format"),
+        ({"model": "a" * 2**20}, "model"),
+    ],
+)
+def test_a_field_past_its_limit_is_named_in_a_short_message(model, fields, param):
+    with pytest.raises(RequestError) as refusal:
+        prepare_chat(model, **fields)
+    assert refusal.value.param == param and len(str(refusal.value)) <= 2000
+
+
+def test_sampling_defaults_are_those_that_vllm_takes(model, tmp_path, caplog):
+    config = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0, "min_p": None}
+    config |= {"repetition_penalty": 1.1, "max_new_tokens": 9, "num_beams": 4}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    model = replace(model, defaults=sampling_defaults(tmp_path))
+    assert "top_p cannot be 0" in caplog.text
+    (default,) = prepare_chat(model).generations
+    assert default.sampling == Sampling(0.6, 1, 20, steering=Steering(repetition_penalty=1.1))
+    (own,) = prepare_chat(
+        model, temperature=1, top_k=0, repeat_penalty=1, max_tokens=99
+    ).generations
+    assert (default.max_tokens, own.max_tokens, own.sampling) == (9, 99, Sampling())

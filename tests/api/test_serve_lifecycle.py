@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from serving import (
     PATIENCE_S,
     SMOLLM,
     ServeProcess,
+    is_alive,
     openai_client,
     pinned_fleet,
     text_completions,
@@ -50,8 +52,8 @@ def ended(server, status):
     return server.log
 
 
-def refusal(tmp_path, *arguments):
-    with ServeProcess(tmp_path, *arguments) as server:
+def refusal(tmp_path, *arguments, env=None):
+    with ServeProcess(tmp_path, *arguments, env=env) as server:
         log = ended(server, 2)
     assert "Loading" not in log
     return log.partition("error: ")[2]
@@ -68,7 +70,12 @@ def test_planning_flags_with_a_plan(tmp_path, plan):
 
 
 def test_an_empty_key(tmp_path, plan):
-    assert "key is empty" in refusal(tmp_path, plan, "--api-key", "")
+    assert "--api-key is empty" in refusal(tmp_path, plan, "--api-key", "")
+    assert "MIXFLEET_API_KEY is empty" in refusal(tmp_path, plan, env={"MIXFLEET_API_KEY": ""})
+
+
+def test_no_key_beyond_loopback(tmp_path, plan):
+    assert "--no-auth" in refusal(tmp_path, plan, "--host", "0.0.0.0")
 
 
 def test_a_missing_file_is_named_before_the_slow_imports(tmp_path):
@@ -184,6 +191,34 @@ def test_a_stream_outlives_a_death_a_new_plan_and_a_sigterm(tmp_path, plan):
         assert text() == expected
         ended(server, 0)
     assert [(r.input_tokens, r.output_tokens) for r in read_trace(trace).requests] == [(1, 30)] * 4
+
+
+def test_a_sighup_at_start_up_is_obeyed_later_and_its_planner_dies_with_the_front(tmp_path, plan):
+    def planners():
+        return [p for p in server.descendants() if "mixfleet.executor.aside" in command_of(p)]
+
+    def command_of(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.cmdline()
+        return []
+
+    # Whoever reads a pipe waits for a writer, which holds each reading where the test wants it.
+    os.mkfifo(corpus := tmp_path / "corpus.txt")
+    path = Path(shutil.copy(plan, tmp_path))
+    with ServeProcess(tmp_path, path, "--draft-corpus", corpus) as server:
+        with corpus.open("w") as pipe:
+            server.process.send_signal(signal.SIGHUP)
+            pipe.write("Hello\n")
+        server.wait_until_ready()
+        wait_for(lambda: "The new plan is in force" in server.log)
+
+        path.unlink()
+        os.mkfifo(path)
+        server.process.send_signal(signal.SIGHUP)
+        with path.open("w"):
+            assert any(map(is_alive, planners()))
+            server.process.kill()
+            wait_for(lambda: not server.survivors())
 
 
 def test_the_demo():

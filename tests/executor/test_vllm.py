@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import fake_vllm
@@ -21,6 +22,7 @@ from mixfleet.executor.interface import Generation, GenerationError, Grammar, Sa
 from mixfleet.executor.local import LocalLauncher
 from mixfleet.executor.vllm.requests import require_supported
 from mixfleet.hardware_profiles.errors import InputError, MixfleetError
+from mixfleet.planner.workload import Workload
 
 pytestmark = pytest.mark.slow
 
@@ -256,3 +258,29 @@ def test_serve_plans_for_vllm_and_answers_a_real_client(vllm, model, tmp_path):
         assert len(server.descendants()) >= 2
         server.process.kill()
         wait_for(lambda: not server.survivors())
+
+
+def test_salts_reach_vllm_and_an_answer_moves_when_it_outgrows_its_server(vllm, model):
+    async def session(backend):
+        async def answer(prompt, sampling):
+            asked = Generation(prompt, 60, sampling, open_ended=True, cache_salt="tenant")
+            pieces = [piece async for piece in backend.generate(asked)]
+            return [id for piece in pieces for id in piece.ids], pieces[-1].finish_reason
+
+        assert await answer(PROMPTS[0], GREEDY) == (continuation(PROMPTS[0], 60), "length")
+        moved = fake_vllm.last_body(vllm)
+        assert (len(moved["prompt"]), moved["max_tokens"], moved["cache_salt"]) == (
+            32,
+            31,
+            "tenant",
+        )
+        # A grammar has to start again. If it then goes another way, the answer ends where it was.
+        formatted = Sampling(steering=Steering(grammar=GRAMMAR))
+        assert len((await answer(PROMPTS[0], formatted))[0]) == 60
+        output, reason = await answer(UNSTEADY, formatted)
+        assert (len(output), reason) == (29, "length")
+
+    pins = [pin(("a/0", 6), limits={"max_context": 32}), pin(("a/1", 6))]
+    short, roomy = (plan := vllm_plan(model, {"a": [CPU, CPU]}, *pins)).replicas
+    replicas = (replace(short, share=0.99), replace(roomy, share=0.01))
+    serving(replace(plan, replicas=replicas, workload=Workload(8, 8)), session, LocalLauncher())

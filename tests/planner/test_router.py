@@ -120,3 +120,12 @@ def test_the_choice_equals_a_full_scan_and_memory_stays_bounded(monkeypatch):
             router.release(ended)
     assert len(router._holders) <= 50
     assert all(len(heap) <= 80 for heap in router._heaps.values())
+
+
+def test_a_prompt_is_drawn_only_to_the_prefixes_of_its_own_salt():
+    def goes_where_the_first_went(salt):
+        router, prompt = Router([replica("a", 0.5), replica("b", 0.5)]), list(range(500))
+        router.release(first := router.route(prompt, 10, cache_salt="alice"))
+        return router.route(prompt, 10, cache_salt=salt).replica == first.replica
+
+    assert [*map(goes_where_the_first_went, ("alice", "bob", ""))] == [True, False, False]
