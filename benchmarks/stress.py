@@ -54,6 +54,14 @@ def heavy_requests(logprob_tokens: int) -> dict[str, Heavy | None]:
     chain = {"$defs": links | {"d1000": {"type": "integer"}}, "$ref": "#/$defs/d0"}
     wide = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(600)}}
     slow = {"type": "integer", "multipleOf": 9_999_991}
+    nested = {"$ref": "#/$defs/a"}
+    readings = [{"type": "array", "maxItems": most, "items": nested} for most in range(1, 800)]
+    ambiguous = {
+        "$defs": {"a": {"type": "array", "items": {"anyOf": [nested, *readings]}}},
+        "type": "object",
+        "properties": {"a": nested},
+        "required": ["a"],
+    }
     many = {"n": 128, "ignore_eos": True, "seed": 0}
 
     def said(text: str, times: int = 1) -> dict[str, object]:
@@ -64,6 +72,9 @@ def heavy_requests(logprob_tokens: int) -> dict[str, Heavy | None]:
         "1,000 `$defs` in a chain": Heavy(with_schema(chain)),
         "600 optional properties": Heavy(with_schema(wide)),
         "A schema that takes minutes to compile": Heavy(with_schema(slow)),
+        "A schema whose masks take seconds": Heavy(
+            with_schema(ambiguous) | {"logit_bias": {"75": 100}}  # the token of [
+        ),
         "Eight prompts of 2.6 MB": Heavy(said("Far too many words. " * 130_000), copies=8),
         "The same, with no spaces": Heavy(said("很长的提示。" * 145_000), copies=8),
         "400,000 messages": Heavy(said("a", 400_000)),
@@ -166,10 +177,12 @@ def main() -> None:
             url = str(servers["model"].client.base_url.join("/"))
             waits_s.append(report("SmolLM2 on a core, beside", url, 4, asked.rounds))
     if asked.only != "model":
-        with long_context_model() as model:
-            with null_server(one_replica(model, max_context=NULL_CONTEXT)) as (port, _):
-                url = f"http://127.0.0.1:{port}"
-                waits_s.append(report("A null worker, beside", url, 512, asked.rounds))
+        with (
+            long_context_model() as model,
+            null_server(one_replica(model, max_context=NULL_CONTEXT)) as (port, _),
+        ):
+            url = f"http://127.0.0.1:{port}"
+            waits_s.append(report("A null worker, beside", url, 2048, asked.rounds))
     sys.exit(max(waits_s) >= ALLOWED_S)
 
 

@@ -21,6 +21,9 @@ HOTTEST = 1e30  # as good as any higher temperature, and float32 holds it
 SUSPECT_STRIKES, MOST_STRIKES = 2, 3  # in a row
 CLEARING_STEPS = 4  # that bring it tokens, and end the row
 MOST_STRIKES_EVER = 10
+# One of several choices leaves its replica when its client is this many steps behind, so that a
+# slow reader cannot fill the front's memory. It goes on once the client has caught up.
+MOST_UNREAD = 512
 
 Ending = Literal["stop", "length"] | None
 
@@ -51,6 +54,7 @@ class Job:
         # An asyncio.Queue of `Tokens` would take the driver longer than all its scheduling.
         self._unread: deque[tuple[Sequence[int], Ending, Sequence[Logprobs]]] = deque()
         self._reader: asyncio.Future[None] | None = None  # while it waits
+        self._paused = False
         self._failure: MixfleetError | None = None
         self._strikes = self._strikes_ever = self._steps_since = 0
 
@@ -97,6 +101,9 @@ class Job:
                 if self._unread:
                     ids, reason, logprobs = self._unread.popleft()
                     yield Tokens(ids, reason, self._cached_tokens or 0, logprobs)
+                elif self._paused:
+                    self._paused = False
+                    place(self)
                 else:
                     self._reader = asyncio.get_running_loop().create_future()
                     await self._reader
@@ -135,6 +142,8 @@ class Job:
                     self.on_cleared()
         if reason:
             self._end()
+        elif len(self._unread) >= MOST_UNREAD and self.generation.parent and self.resumable:
+            asyncio.get_running_loop().call_soon(self._pause)
 
     def fail(self, reason: str, *, bad_input: bool = False) -> None:
         if not self.ended:
@@ -168,6 +177,11 @@ class Job:
         if self.length < self.context or len(self.output) >= self.generation.max_tokens:
             return False
         return not self.generation.open_ended or self.can_move(self.length + 1)
+
+    def _pause(self) -> None:
+        if self.on_interrupt and self._unread and not self.ended:
+            self.on_interrupt, self._paused = None, True
+            self._release()
 
     def _wake(self) -> None:
         reader, self._reader = self._reader, None

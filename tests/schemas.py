@@ -59,6 +59,15 @@ def holding(schema):
     return {"type": "object", "properties": {"a": schema}, "required": ["a"]}
 
 
+def ambiguous(ways):
+    """Arrays in arrays, of which each can be read in many ways. Each level costs more to parse."""
+    inner = {"$ref": "#/$defs/a"}
+    readings = [{"type": "array", "maxItems": most, "items": inner} for most in range(1, ways)]
+    return {"$defs": {"a": {"type": "array", "items": {"anyOf": [inner, *readings]}}}} | holding(
+        inner
+    )
+
+
 SLOW_TO_COMPILE = {"type": "integer", "multipleOf": 9_999_991}  # a state for each remainder
 
 

@@ -59,14 +59,16 @@ def merged(choices: Sequence[Pieces]) -> Pieces:
 
 
 async def _interleaved(choices: Sequence[Pieces]) -> Pieces:
-    arrived: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+    # Bounded, so that the backend notices a client that does not keep up.
+    arrived: asyncio.Queue[Piece | Exception] = asyncio.Queue(maxsize=2 * len(choices))
 
     async def forward(pieces: Pieces) -> None:
         try:
-            async for piece in pieces:
-                arrived.put_nowait(piece)
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    await arrived.put(piece)
         except Exception as error:
-            arrived.put_nowait(error)
+            await arrived.put(error)
 
     tasks = [asyncio.create_task(forward(pieces)) for pieces in choices]
     try:

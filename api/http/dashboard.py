@@ -1,7 +1,7 @@
 """The dashboard's routes. The page at / needs no key, and so holds no data."""
 
 import asyncio
-from functools import cache
+from functools import cache, partial
 from time import monotonic
 
 from fastapi import APIRouter, Response
@@ -12,6 +12,7 @@ from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.pages.dashboard import live, shell
 from mixfleet.api.pages.expectations import Expectations, expectations_of
 from mixfleet.api.pages.readings import History, read
+from mixfleet.executor.aside import in_process
 from mixfleet.executor.interface import Backend
 from mixfleet.planner.plan import Plan
 
@@ -29,7 +30,7 @@ def dashboard(backend: Backend, metrics: Metrics, queue: Queue, model_name: str)
         async with simulating:
             while not known or known[0] is not backend.plan:
                 plan = backend.plan
-                known = plan, await asyncio.to_thread(expectations_of, plan)
+                known = plan, await in_process(partial(expectations_of, plan))
             return known
 
     @router.get("/")

@@ -186,7 +186,7 @@ def require_narrow(schema: Schema, max_items: int, param: str) -> None:
             )
         objects = [each for each in _alternatives(part, schema) if "properties" in each]
         leading = sum(len(list(takewhile(bool, _optional(each)))) for each in objects)
-        if len(objects) + leading * ITEMS_PER_OPTIONAL > max_items:
+        if len(objects) > 1 and len(objects) + leading * ITEMS_PER_OPTIONAL > max_items:
             raise RequestError(
                 f"A schema in {param} offers {len(objects):,} objects at one place, which begin "
                 f"with {leading:,} optional properties. The objects and {ITEMS_PER_OPTIONAL} for "

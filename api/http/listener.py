@@ -1,6 +1,7 @@
 """Uvicorn as a context manager, beside other work on the event loop."""
 
 import asyncio
+import logging
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -30,6 +31,7 @@ async def listening(app: ASGIApp, claimed: socket.socket) -> AsyncIterator[None]
     )
     if sys.platform == "linux":  # each connection inherits it, and the kernel then hangs up
         claimed.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(STALLED_S * 1000))
+    logging.getLogger("asyncio").addFilter(_is_news)
     listen(claimed)
     serving = asyncio.create_task(server.serve([claimed]))
     try:
@@ -41,6 +43,11 @@ async def listening(app: ASGIApp, claimed: socket.socket) -> AsyncIterator[None]
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await serving
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """asyncio warns of each chunk that is written before a client's hang-up has been noticed."""
+    return record.msg != "socket.send() raised exception."
 
 
 class _Server(uvicorn.Server):

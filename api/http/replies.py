@@ -54,6 +54,8 @@ class Reply(ABC):
         }
         self._prompt_tokens = sum(len(each.prompt) for each in request.generations[:: request.n])
         self._completion_tokens = self._pieces = 0
+        # A step's worth at least, or it would fall ever further behind.
+        self._pieces_per_turn = max(PIECES_PER_TURN, len(request.generations))
         self._cached_tokens = [0] * len(request.generations)
         self._gathered = defaultdict[int, _Gathered](_Gathered)
 
@@ -79,7 +81,7 @@ class Reply(ABC):
                     gathered.token_ids += piece.token_ids
                 if self._request.logprobs:
                     gathered.scored.append(msgspec.msgpack.encode(list(_scored(piece))))
-                if not self._pieces % PIECES_PER_TURN:
+                if not self._pieces % self._pieces_per_turn:
                     await asyncio.sleep(0)
 
     async def document(self) -> AsyncGenerator[bytes, None]:
@@ -111,7 +113,9 @@ class Reply(ABC):
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                     yield _event(chunk)
-                    if not self._pieces % PIECES_PER_TURN:  # a client that paused has a backlog
+                    if (
+                        not self._pieces % self._pieces_per_turn
+                    ):  # a client that paused has a backlog
                         await asyncio.sleep(0)
             if options.include_usage:
                 yield _event({**self._head, "choices": [], "usage": self._usage()})

@@ -11,7 +11,7 @@ from mixfleet.planner.simulator.layout import Kind, Layout
 from mixfleet.planner.simulator.loads import Poisson
 from mixfleet.planner.simulator.simulation import running_under
 
-_EFFORT = 0.3  # of a default run's, because it shares the server's interpreter
+_EFFORT = 0.3  # of a default run's, because the dashboard's first reader waits for it
 
 
 @dataclass(frozen=True)

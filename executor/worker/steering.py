@@ -5,10 +5,11 @@ move to another replica changes nothing, and each draft is judged as if those be
 """
 
 import math
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from mixfleet.executor.messages import Admission, Sampled, Step
 from mixfleet.executor.model.batch import Ints, offsets
 from mixfleet.executor.model.devices import download
 from mixfleet.executor.model.sampling import GREEDY_BELOW
+from mixfleet.executor.threads import in_background
 from mixfleet.executor.vocabulary import (
     configured_end_ids,
     load_vocabulary,
@@ -30,6 +32,14 @@ from mixfleet.executor.worker.changes import Changes, indices
 from mixfleet.hardware_profiles.errors import InputError
 
 LEAST_LOGPROB = -9999.0  # OpenAI's, for JSON has no infinity
+# A mask usually takes under a millisecond, but an ambiguous grammar's can take ever longer, and the
+# whole batch waits for it. What masks take beyond these times may add up to `MASK_EXCESS_S`:
+MASK_S_IN_A_REQUEST = 0.025  # over one request's answer
+MASK_S_IN_A_STEP = 0.002  # over the requests of one step that have the same grammar
+MASK_EXCESS_S = 0.5
+# One mask of a large grammar can take seconds, so it runs on a thread that can be left behind.
+LARGE_GRAMMAR_CHARS, MASK_DEADLINE_S = 2**14, 0.75
+_TOO_SLOW = "it takes too long to work out which tokens it allows. Simplify the schema"
 
 
 class Steerer:
@@ -64,6 +74,7 @@ class Turn:
         self._alternatives = max(request.alternatives or 0 for request in requests.values())
         self._readings: list[list[Callable[[], Tensor]]] = []
         self._failures: dict[int, str] = {}
+        self._excess_s = defaultdict[Grammar, float](float)
 
     def sample(self, logits: Tensor, outputs: Ints, draw: Callable[[Tensor], Tensor]) -> Tensor:
         """`logits` has as many rows for each of the step's chunks as `outputs` says."""
@@ -72,8 +83,12 @@ class Turn:
             if count and (request := self._requests.get(chunk.request)):
                 rows = range(first, first + count)
                 read += rows if request.alternatives is not None else ()
+                drafts = chunk.tokens[len(chunk.tokens) - count + 1 :]
+                request.steer(changes, rows, drafts)
                 try:
-                    request.steer(changes, rows, chunk.tokens[len(chunk.tokens) - count + 1 :])
+                    if request.masks:
+                        masks = request.masks.along(drafts, self._excess_s)
+                        changes.masks.update(zip(rows, masks, strict=False))
                 except InputError as error:
                     self._failures[chunk.request] = f"The output's format failed: {error}"
         logits, read_rows = logits.float(), indices(read, logits)
@@ -115,15 +130,15 @@ class _Request:
             self._reach = -sampling.temperature * math.log(steering.min_p)
         seen = known[:prompt] if steering.repetition_penalty != 1 else ()  # the others ignore it
         self._counts = Counter(dict.fromkeys(seen, 0))  # in the output
-        self._masks = steering.grammar and _Masks(steering.grammar, checkpoint)
+        self.masks = steering.grammar and _Masks(steering.grammar, checkpoint)
         self.gain(known[prompt:])
 
     def gain(self, tokens: Sequence[int]) -> None:
         if NOT_FINITE in tokens:  # the driver ends it, but its next step may be under way
             return
         self._counts.update(tokens)
-        if self._masks:
-            self._masks.unread += tokens
+        if self.masks:
+            self.masks.unread += tokens
 
     def steer(self, changes: Changes, rows: range, drafts: list[int]) -> None:
         steering = self._steering
@@ -136,8 +151,6 @@ class _Request:
                 changes.counts[row], changes.penalties[row] = counts, steering
             if self._reach is not None:
                 changes.reaches[row] = self._reach
-        if self._masks:
-            changes.masks.update(zip(rows, self._masks.along(drafts), strict=False))
 
 
 class _Masks:
@@ -146,14 +159,37 @@ class _Masks:
     def __init__(self, grammar: Grammar, checkpoint: Path) -> None:
         self._grammar, self._checkpoint = grammar, checkpoint
         self.unread: list[int] = []
+        self._excess_s = 0.0
 
     @cached_property
     def _matcher(self) -> LLMatcher:
         return _compiled(self._grammar, self._checkpoint).deep_copy()
 
-    def along(self, drafts: Sequence[int]) -> list[bytes]:
-        """A bit for each token that may come next, and after each draft that could be kept."""
-        matcher = self._matcher
+    def along(self, drafts: Sequence[int], step_excess_s: dict[Grammar, float]) -> list[bytes]:
+        """A bit for each token that may come next, and after each draft that could be kept.
+
+        Raises InputError if the grammar leads nowhere, or holds up the batch for too long.
+        """
+        if max(self._excess_s, step_excess_s[self._grammar]) > MASK_EXCESS_S:
+            raise InputError(_TOO_SLOW)
+        tokens = max(len(self.unread), 1) + len(drafts)
+        compute = partial(self._compute, self._matcher, drafts)
+        if len(self._grammar.lark) < LARGE_GRAMMAR_CHARS:
+            masks, spent_s = compute()
+        else:
+            try:
+                deadline_s = MASK_DEADLINE_S + tokens * MASK_S_IN_A_REQUEST
+                masks, spent_s = in_background(compute).result(deadline_s)
+            except TimeoutError:
+                self._excess_s = step_excess_s[self._grammar] = math.inf
+                raise InputError(_TOO_SLOW) from None
+        step_excess_s[self._grammar] += spent_s - tokens * MASK_S_IN_A_STEP
+        self._excess_s = max(0.0, self._excess_s + spent_s - tokens * MASK_S_IN_A_REQUEST)
+        return masks
+
+    def _compute(self, matcher: LLMatcher, drafts: Sequence[int]) -> tuple[list[bytes], float]:
+        """The masks, and the processor time that they took."""
+        started_s = time.thread_time()
         matcher.consume_tokens(self.unread)
         self.unread = []
         masks = [matcher.compute_bitmask()]
@@ -165,7 +201,7 @@ class _Masks:
         matcher.rollback(len(masks) - 1)
         if trouble := trouble_of(matcher):
             raise InputError(trouble)
-        return masks
+        return masks, time.thread_time() - started_s
 
 
 @lru_cache(maxsize=16)

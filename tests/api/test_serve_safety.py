@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from jsonschema import validate
 from schemas import (
     SLOW_TO_COMPILE,
+    ambiguous,
     holding,
     optional_properties,
     random_schema,
@@ -100,6 +101,11 @@ def test_a_deep_or_wide_schema_within_the_limits_is_answered(server, schema):
     closing = {"109": 100}  # the token of }
     reply = chat(server, response_format=response_format(schema), logit_bias=closing).json()
     validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
+
+
+def test_a_schema_whose_masks_hold_up_the_batch_fails_alone(server):
+    asked = {"response_format": response_format(ambiguous(400)), "logit_bias": {"75": 100}}  # [
+    assert refusal(chat(server, **asked))["message"].startswith("The output's format failed")
 
 
 def test_random_schemas_and_tools_get_an_answer_or_a_400(server):

@@ -19,7 +19,7 @@ from deployments import (
     until,
 )
 
-from mixfleet.executor import deployment
+from mixfleet.executor import deployment, jobs
 from mixfleet.executor.interface import Generation, Sampling
 from mixfleet.planner.workload import Workload
 
@@ -115,6 +115,20 @@ def test_choices_that_grow_past_their_share_of_kv_give_way_and_lose_nothing(tiny
 
     plan = with_contexts(plan_for(tiny()[0], ONE_CARD, kv_tokens=640), 256)
     assert serving(plan, session) == (6, 0)
+
+
+def test_a_choice_whose_client_falls_behind_waits_off_its_replica(tiny, monkeypatch):
+    monkeypatch.setattr(jobs, "MOST_UNREAD", 5)
+
+    async def session(backend):
+        stream = backend.generate(Generation(prompt, 30, GREEDY, parent="slow"))
+        first = await anext(stream)
+        await until(lambda: holds_nothing(backend))
+        assert backend.status()[0].steps < 30
+        return [*first.ids, *await rest_of(stream)]
+
+    (model, reference), (prompt,) = tiny(), prompts(20)
+    assert serving(plan_for(model, ONE_CARD), session) == greedy(reference, prompt, 30)
 
 
 def test_a_list_of_prompts_does_not_fill_the_prefill_queue(tiny):

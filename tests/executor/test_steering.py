@@ -167,3 +167,29 @@ def test_through_hand_offs_pipelines_drafts_and_a_fault(checkpoint, monkeypatch,
     results = serving(speculating(plan, model if kind == "model" else None), session, launcher)
     for generation, result in zip(asked, results, strict=True):
         check(checkpoint, generation, *result)
+
+
+@pytest.mark.parametrize(
+    ("limits", "survivors"),
+    [
+        ({"MASK_S_IN_A_REQUEST": -0.2}, 0),  # each mask is 0.2 s over, so three are too many
+        ({"LARGE_GRAMMAR_CHARS": 0, "MASK_DEADLINE_S": 60}, 2),
+        ({"MASK_S_IN_A_STEP": -1}, 1),  # one mask uses up the time of its grammar in that step
+    ],
+)
+def test_a_grammar_that_holds_up_the_batch_fails_its_own_requests(
+    checkpoint, monkeypatch, limits, survivors
+):
+    model, _, ends = checkpoint
+    for name, value in limits.items():
+        monkeypatch.setattr(f"mixfleet.executor.worker.steering.{name}", value)
+    steered = Sampling(0, steering=Steering(grammar=Grammar("start: /a{99}/", ends)))
+
+    async def session(backend):
+        asked = [Generation([1], 9, sampling) for sampling in (Sampling(0), steered, steered)]
+        streams = [rest_of(backend.generate(each)) for each in asked]
+        return await asyncio.gather(*streams, return_exceptions=True)
+
+    bystander, *others = serving(plan_for(model, ONE_CARD), session)
+    assert len(bystander) == 9
+    assert sum("takes too long" not in str(each) for each in others) == survivors
