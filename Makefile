@@ -9,7 +9,7 @@ demo: $(VENV)/serve.stamp  ## Plan a GPU fleet, then serve a small model on this
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m compileall -q api executor planner hardware_profiles  # once, for every worker
+	$(BIN)/python -m compileall -q api executor planner hardware_profiles src/mixfleet/common  # once, for every worker
 	$(PYTEST) --numprocesses 3  # on two cores too: many tests wait for their servers
 
 quick: $(VENV)/dev.stamp  ## The tests that start no worker, download nothing and solve little

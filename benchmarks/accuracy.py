@@ -17,14 +17,13 @@ from mixfleet.api.reports.calibration import format_error
 from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
-from mixfleet.planner.calibration.calibrate import read_study
-from mixfleet.planner.calibration.scores import compare, score, scores_by
-from mixfleet.planner.cost.batch import Batch
+from mixfleet.planner.calibration.calibrate import compare, read_study, score, scores_by
 from mixfleet.planner.cost.stage import StageCost
-from mixfleet.planner.estimate import estimate
+from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.estimate.estimate import estimate
+from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.placement import Formats
-from mixfleet.planner.sharding import split_stage
+from mixfleet.planner.plan.placement import Formats
 
 GIB = 2**30
 LARGE_POOL_GIB = 5
@@ -145,7 +144,7 @@ def gaming_card(data):
     cost = StageCost(model, load_engine("vllm"), cards, shards, formats, DEFAULT_NETWORK)
     print("\nOne layer of Llama-3.1-8B on an RTX 4090, without attention")
     for tokens in (1, 16, 64, 256, 2048):
-        predicted_us = 1e6 * cost.layer_s(0, Batch(tokens, 0, 0, 0, tokens))
+        predicted_us = 1e6 * cost.layer_s(0, StepSize(tokens, 0, 0, 0, tokens))
         print(
             f"{tokens:5} tokens: predicted {predicted_us:,.0f} us, measured "
             f"{measured_us[tokens]:,.0f} us ({predicted_us / measured_us[tokens] - 1:+.0%})"

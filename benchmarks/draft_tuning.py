@@ -14,15 +14,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from mixfleet.api.http.tokenizer import Tokenizer
-from mixfleet.executor.prompts import read_prompts
-from mixfleet.executor.tuning.training import Schedule
-from mixfleet.executor.tuning.tune import HELD_OUT_PROMPTS, tune_draft
-from mixfleet.executor.validation.trial import Trial
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
-from mixfleet.hardware_profiles.outputs import Output
+from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.common.outputs import OutputFile
+from mixfleet.executor.tools.tune_draft.tune import HELD_OUT_PROMPTS, Schedule, tune_draft
+from mixfleet.executor.tools.validate.sample import SampleRun
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.planning import plan
+from mixfleet.planner.workload.prompts import read_prompts
 
 SYSTEM = "You are the support agent of an online shop."
 ITEMS = "kettle,desk lamp,router,backpack,printer,monitor,blender,office chair,keyboard,tent"
@@ -74,14 +73,14 @@ def main() -> None:
     fleet = fleet_from_document({"hosts": [{"name": "local", "cards": [card]}]})
     planned = plan(fleet, model=options.model, input_tokens=48, output_tokens=options.answer_tokens)
     tuning = tune_draft(
-        Trial(planned, Tokenizer),
+        SampleRun(planned, Tokenizer),
         prompts,
         load_model(options.draft),
         options.output,
         answer_tokens=options.answer_tokens,
         held_out_share=0.25,
         schedule=Schedule(epochs=2, learning_rate=1e-4, seed=0),
-        held_out_file=options.save_held_out and Output(options.save_held_out, HELD_OUT_PROMPTS),
+        held_out_file=options.save_held_out and OutputFile(options.save_held_out, HELD_OUT_PROMPTS),
     )
     print(
         f"Measured. Trained on {tuning.training_prompts} answers ({tuning.training_tokens:,} "

@@ -13,6 +13,6 @@ if __name__ == "__main__":
     import mixfleet
 
     mixfleet.__path__.insert(0, str(ROOT))  # a copied checkout may have lost its symbolic links
-    from mixfleet.executor.checkup.__main__ import main
+    from mixfleet.executor.tools.doctor.__main__ import main
 
     sys.exit(main())

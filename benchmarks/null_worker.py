@@ -10,16 +10,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mixfleet.executor.children import Child
-from mixfleet.executor.connected import ConnectedWorker
-from mixfleet.executor.downloads import Checkpoints
-from mixfleet.executor.garbage import collect_seldom
-from mixfleet.executor.local import LocalLauncher
-from mixfleet.executor.messages import Ready, Sampled, Step
-from mixfleet.executor.threads import in_background
-from mixfleet.executor.worker.loop import Channel, beat
-from mixfleet.executor.worker.requests import RunningRequests, batch_of, gained_by
-from mixfleet.planner.plan import Plan
+from mixfleet.common.threads import collect_seldom, in_background
+from mixfleet.executor.checkpoints import Checkpoints
+from mixfleet.executor.engines.native.messages import Ready, Sampled, StepMessage
+from mixfleet.executor.engines.native.worker.loop import DriverChannel, beat
+from mixfleet.executor.engines.native.worker.requests import RunningRequests, batch_of, gained_by
+from mixfleet.executor.launch.base import ConnectedWorker
+from mixfleet.executor.launch.local import LocalLauncher
+from mixfleet.executor.launch.process import Child
+from mixfleet.planner.plan.schema import Plan
 
 WORDS = range(1000, 40_000)  # ordinary tokens of SmolLM2
 
@@ -48,12 +47,12 @@ class NullLauncher(LocalLauncher):
 
 
 def main() -> None:
-    channel, requests = Channel(socket.socket(fileno=int(sys.argv[1]))), RunningRequests()
+    channel, requests = DriverChannel(socket.socket(fileno=int(sys.argv[1]))), RunningRequests()
     in_background(lambda: beat(channel))
     collect_seldom()
     channel.send(Ready())
     for order in channel.orders():
-        if isinstance(order, Step):
+        if isinstance(order, StepMessage):
             batch = batch_of(pieces := requests.advance(order))
             tokens = WORDS.start + batch.starts[batch.outputs > 0] * 7919 % len(WORDS)
             channel.send(Sampled(order.id, gained_by(pieces, tokens), []))

@@ -27,10 +27,10 @@ from servers import SMOLLM, keep_to_cores, spread
 import mixfleet
 from mixfleet.api.http import server
 from mixfleet.api.http.port import claim
+from mixfleet.common.threads import collect_seldom
 from mixfleet.executor.deployment import Deployment
-from mixfleet.executor.garbage import collect_seldom
-from mixfleet.executor.interface import Generation
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.executor.types import Generation
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 
 REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 1024, 512
 MOST_STEP_MS, LEAST_TOKENS_PER_S = 1.0, 10_000
@@ -86,7 +86,9 @@ async def steps(plan: mixfleet.Plan, rounds: int) -> None:
 
 def serve(plan: mixfleet.Plan, claimed: socket.socket, ready: Event) -> None:
     unset = dict.fromkeys(("ray", "max_queue", "recorder", "corpus"))
-    options = server.Options(name=SMOLLM, api_keys=(), drain_s=0, read_plan=one_replica, **unset)
+    options = server.ServerOptions(
+        name=SMOLLM, api_keys=(), drain_s=0, read_plan=one_replica, **unset
+    )
     with patch.object(server, "launcher_for", lambda _: NullLauncher()):
         asyncio.run(server.serve(plan, claimed, options, ready.set))
 

@@ -17,8 +17,7 @@ from tempfile import NamedTemporaryFile
 import openai
 from servers import API_KEY, SMOLLM, Batch, Run, Server
 
-from mixfleet.executor.local import LOOPBACK
-from mixfleet.executor.machine import free_port
+from mixfleet.executor.launch.local import LOOPBACK, free_port
 
 
 class Transformers:

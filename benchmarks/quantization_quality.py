@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from mixfleet.executor.downloads import fetch_checkpoint
-from mixfleet.executor.model.assembly import load_decoder
-from mixfleet.executor.model.batch import Batch
-from mixfleet.executor.model.checkpoint import Checkpoint
+from mixfleet.executor.checkpoints import fetch_checkpoint
+from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.decoder import Decoder
-from mixfleet.executor.model.weights import Loader
+from mixfleet.executor.model.loader.assembly import load_decoder
+from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.executor.model.loader.weights import WeightLoader
 from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.placement import PAGE_TOKENS, Formats
-from mixfleet.planner.sharding import split_stage
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats
 
 WINDOW_TOKENS = 512
 DECODE_STEPS = 12
@@ -40,13 +40,13 @@ def windows(folder: Path, count: int) -> list[list[int]]:
 
 def build(folder: Path, model: Architecture, formats: Formats) -> Decoder:
     (whole,), layers = split_stage(model, [1]), (0, len(model.layers))
-    loader = Loader(Checkpoint(folder), model, whole, torch.float32, CPU, formats.weights)
+    loader = WeightLoader(Checkpoint(folder), model, whole, torch.float32, CPU, formats.weights)
     return load_decoder(loader, layers, formats, WINDOW_TOKENS)
 
 
 def step(decoder: Decoder, tokens: list[int], start: int = 0) -> torch.Tensor:
     count, pages = np.array([len(tokens)]), np.arange(WINDOW_TOKENS // PAGE_TOKENS)
-    batch = Batch(
+    batch = ForwardBatch(
         tokens=np.array(tokens),
         pages=pages,
         starts=np.array([start]),

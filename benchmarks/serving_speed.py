@@ -32,7 +32,7 @@ from servers import (
     spread,
 )
 
-from mixfleet.planner.placement import PAGE_TOKENS
+from mixfleet.planner.plan.placement import PAGE_TOKENS
 
 FLOAT32, W8A8 = "mixfleet float32", "mixfleet W8A8"
 TWO_STAGES, ONE_CORE = "mixfleet, two stages", "mixfleet, one core"

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from mixfleet.planner.plan import Plan
-from mixfleet.planner.plan_file import load_plan
-from mixfleet.planner.simulator.simulation import simulate
+from mixfleet.planner.plan.file import load_plan
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.simulator.simulate import simulate
 
 FLEET = Path(__file__).parents[1] / "examples" / "support-desk.yaml"
 WORKLOAD = ["--model", "Qwen/Qwen3-32B", "--input-tokens", "1105", "--output-tokens", "265"]

@@ -22,8 +22,8 @@ from typing import Any
 
 from servers import SMOLLM, Server, cpu_fleet, in_turn, keep_to_cores, served, spread
 
-from mixfleet.executor.prompts import read_prompts
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
+from mixfleet.planner.workload.prompts import read_prompts
 
 PLAIN = "no speculation"
 TARGETS = {"copy-heavy": 1.5, "open chat": 0.95}  # for n-gram lookup

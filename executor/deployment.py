@@ -13,22 +13,21 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from mixfleet.executor.absences import Absences
-from mixfleet.executor.aside import in_process
-from mixfleet.executor.dispatcher import Dispatcher
-from mixfleet.executor.instance import OnLoaded
-from mixfleet.executor.interface import Generation, ReplicaStatus, Tokens, UnavailableError
-from mixfleet.executor.jobs import Job
-from mixfleet.executor.launcher import Launcher
-from mixfleet.executor.local import LocalLauncher
-from mixfleet.executor.pace import Pace
-from mixfleet.executor.preflight import require_valid
-from mixfleet.executor.roster import Roster, context_of
-from mixfleet.executor.runtimes import runtime_for
-from mixfleet.executor.speculation.ngrams import Corpus
-from mixfleet.executor.vllm.requests import can_resume, require_supported
-from mixfleet.hardware_profiles.errors import InputError, MixfleetError
-from mixfleet.planner.plan import Plan
+from mixfleet.common.errors import InputError, MixfleetError
+from mixfleet.executor.control.dispatcher import Dispatcher
+from mixfleet.executor.control.replica_set import HostLiveness, ReplicaSet, context_of
+from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.control.stragglers import StragglerDetector
+from mixfleet.executor.engines.base import OnLoaded
+from mixfleet.executor.engines.native.speculation.ngrams import Corpus
+from mixfleet.executor.engines.preflight import require_valid
+from mixfleet.executor.engines.registry import engine_for
+from mixfleet.executor.engines.vllm.requests import can_resume, require_supported
+from mixfleet.executor.launch.base import Launcher
+from mixfleet.executor.launch.local import LocalLauncher
+from mixfleet.executor.launch.process import in_process
+from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
+from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.replanning import replan
 
 log = logging.getLogger(__name__)
@@ -60,12 +59,12 @@ class Deployment:
         self._missing: frozenset[str] = frozenset()  # the hosts that `plan` does without
         self._launcher = launcher or LocalLauncher()
         drafts = None if corpus is None else Corpus(corpus, plan.model.architecture.vocab)
-        self._runtime = runtime_for(plan, self._launcher, drafts)
+        self._runtime = engine_for(plan, self._launcher, drafts)
         self._dispatcher = Dispatcher()
-        self._roster = Roster(self._runtime, self._dispatcher)
+        self._roster = ReplicaSet(self._runtime, self._dispatcher)
         self._changing = asyncio.Lock()
         self._rolling = False  # between two plans by choice, so that requests may wait for it
-        self._pace = Pace()
+        self._pace = StragglerDetector()
         self._speeds: dict[str, float] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -104,7 +103,9 @@ class Deployment:
         require_valid(generation, vocab, self.max_context)
         require_supported(self.plan, generation.sampling)
         resumable = can_resume(self.plan, generation.sampling)
-        job = Job(generation, vocab, self.plan.workload.output_tokens, resumable=resumable)
+        job = InflightRequest(
+            generation, vocab, self.plan.workload.output_tokens, resumable=resumable
+        )
         if not (self._rolling or self._dispatcher.can_take(job.least_context)):
             raise UnavailableError("No replica that could take this request is up.")
         return job.stream(self._dispatcher.place)
@@ -133,7 +134,7 @@ class Deployment:
             await self._roster.move_to(plan, insist=insist)
         finally:
             self._rolling = False
-        self.plan, self.max_context, self._pace = plan, context_of(plan), Pace()
+        self.plan, self.max_context, self._pace = plan, context_of(plan), StragglerDetector()
 
     async def _tick(self) -> None:
         while True:
@@ -144,7 +145,7 @@ class Deployment:
             self._dispatcher.set_speeds(self._speeds)
 
     async def _follow_hosts(self) -> None:
-        absences = Absences()
+        absences = HostLiveness()
         while True:
             await asyncio.sleep(TICK_S)
             async with self._changing:

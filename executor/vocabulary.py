@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
 
 # The Earley items that llguidance's parser may hold at one place in a grammar. vLLM leaves it at
 # the library's default, and the native engine raises it, with the items of one step.

@@ -9,12 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from mixfleet.common.errors import InputError
+from mixfleet.common.units import parse_bandwidth, parse_bytes
+from mixfleet.common.yaml import YamlNode, parse_yaml
 from mixfleet.hardware_profiles.engines import read_native_speed
-from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.hardware_profiles.fleet import CardType, torch_device
-from mixfleet.hardware_profiles.nodes import Node
-from mixfleet.hardware_profiles.units import parse_bandwidth, parse_bytes
-from mixfleet.hardware_profiles.yaml_nodes import parse_yaml
 
 RATE_FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8")
 
@@ -133,12 +132,12 @@ def _scaled_rates(card: CardType, factor: float) -> dict[str, Any]:
     return {name: max(round(rate * factor, -6), 1e6) for name, rate in rates.items() if rate}
 
 
-def read_card_type(name: str, node: Node) -> CardType:
+def read_card_type(name: str, node: YamlNode) -> CardType:
     """One entry of a fleet file's `card_types`."""
     return _card_type(name, node.fields(f"card type '{name}'", _REQUIRED_KEYS, _OPTIONAL_KEYS))
 
 
-def read_figures(fields: Mapping[str, Node]) -> dict[str, Any]:
+def read_figures(fields: Mapping[str, YamlNode]) -> dict[str, Any]:
     """Whichever of `memory`, `bandwidth`, `tflops` and `native` are given, for a CardType."""
     figures: dict[str, Any] = {}
     if memory := fields.get("memory"):
@@ -157,21 +156,21 @@ def read_figures(fields: Mapping[str, Node]) -> dict[str, Any]:
     return figures
 
 
-def _card_type(name: str, fields: Mapping[str, Node]) -> CardType:
+def _card_type(name: str, fields: Mapping[str, YamlNode]) -> CardType:
     def optional(key: str, read: Any, default: object = None) -> Any:
         return read(fields[key]) if key in fields else default
 
     platform = optional("device", _platform, "cuda")
     card = CardType(
-        name=optional("name", Node.text, name),
+        name=optional("name", YamlNode.text, name),
         device=torch_device(platform),
         rocm=platform == "rocm",
-        mig=optional("mig", Node.flag, False),
-        compute_capability=optional("compute_capability", Node.number),
-        pcie_generation=optional("pcie_generation", Node.integer),
+        mig=optional("mig", YamlNode.flag, False),
+        compute_capability=optional("compute_capability", YamlNode.number),
+        pcie_generation=optional("pcie_generation", YamlNode.integer),
         nvlink_bytes_s=optional("nvlink", lambda node: node.parse(parse_bandwidth)),
-        nvlink_pairs_only=optional("nvlink_pairs_only", Node.flag, False),
-        source=optional("source", Node.text, ""),
+        nvlink_pairs_only=optional("nvlink_pairs_only", YamlNode.flag, False),
+        source=optional("source", YamlNode.text, ""),
         **read_figures(fields),
     )
     if not (card.fp32_flops or card.fp16_flops or card.bf16_flops):
@@ -179,7 +178,7 @@ def _card_type(name: str, fields: Mapping[str, Node]) -> CardType:
     return card
 
 
-def _platform(node: Node) -> str:
+def _platform(node: YamlNode) -> str:
     device = node.text().casefold()
     misspelt = get_close_matches(device, ("cuda", "rocm"), cutoff=0.75) not in ([], [device])
     if misspelt or device in _NOT_DEVICES or not re.fullmatch(r"[a-z_]+", device):

@@ -8,14 +8,12 @@ from typing import Any, Literal
 
 import yaml
 
-from mixfleet.hardware_profiles.errors import InputError, suggestion
-from mixfleet.hardware_profiles.file_formats import check_format
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.files import check_format, read_text
+from mixfleet.common.outputs import OutputKind
+from mixfleet.common.yaml import YamlNode, parse_yaml
 from mixfleet.hardware_profiles.fleet import CardType
-from mixfleet.hardware_profiles.nodes import Node
-from mixfleet.hardware_profiles.outputs import OutputKind
 from mixfleet.hardware_profiles.records import read_record
-from mixfleet.hardware_profiles.text import read_text
-from mixfleet.hardware_profiles.yaml_nodes import parse_yaml
 
 PROFILE_FORMAT = 1
 _PROFILES = Path(__file__).with_name("engine_profiles")
@@ -23,7 +21,7 @@ _POSITIVE = {"positive": True}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speed:
+class SpeedConstants:
     """Efficiencies are shares of the card's or the link's peak."""
 
     weight_efficiency: float = field(metadata=_POSITIVE)  # of bandwidth, reading weights
@@ -113,7 +111,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class EngineProfile:
     name: str
     server: Literal["native", "vllm", "none"] = "none"  # what serves its plans, if anything can
     eager: bool = False  # vLLM is started without CUDA graphs
@@ -124,16 +122,16 @@ class Engine:
     fused_weights: Mapping[str, float] = field(
         default_factory=dict, hash=False, metadata={"keys": ("fp8", "int8", "int4", "w8a8")}
     )
-    gpu: Speed
+    gpu: SpeedConstants
     gpu_evidence: Evidence
-    cpu: Speed
+    cpu: SpeedConstants
     cpu_evidence: Evidence
 
     @property
     def is_native(self) -> bool:
         return self.server == "native"
 
-    def speed(self, card: CardType) -> Speed:
+    def speed(self, card: CardType) -> SpeedConstants:
         speed = self.cpu if card.device == "cpu" else self.gpu
         return replace(speed, **dict(card.native_speed)) if self.was_timed_on(card) else speed
 
@@ -142,9 +140,9 @@ class Engine:
         return bool(card.native_speed) and self.is_native
 
 
-def read_native_speed(node: Node) -> tuple[tuple[str, float], ...]:
+def read_native_speed(node: YamlNode) -> tuple[tuple[str, float], ...]:
     """Any of a profile's speed constants."""
-    speed = read_record(Speed, node, "'native'", _builtin("native").cpu)
+    speed = read_record(SpeedConstants, node, "'native'", _builtin("native").cpu)
     given = node.fields("'native'", optional=asdict(speed))
     return tuple((name, getattr(speed, name)) for name in sorted(given))
 
@@ -153,7 +151,7 @@ def engine_names() -> list[str]:
     return sorted(path.stem for path in _PROFILES.glob("*.yaml"))
 
 
-def load_engine(name_or_path: str | Path) -> Engine:
+def load_engine(name_or_path: str | Path) -> EngineProfile:
     """A built-in profile, named in any case, or a file such as `mixfleet calibrate` writes."""
     typed = str(name_or_path)
     if (name := _folded(typed)) in engine_names():
@@ -171,22 +169,22 @@ def engine_file(name_or_path: str | Path) -> Path:
     return Path(name_or_path).expanduser()
 
 
-def _read_file(path: Path) -> Engine:
+def _read_file(path: Path) -> EngineProfile:
     return _read_engine(parse_yaml(read_text(path), str(path)))
 
 
-def engine_to_document(engine: Engine) -> dict[str, Any]:
+def engine_to_document(engine: EngineProfile) -> dict[str, Any]:
     def plain(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in pairs if v is not None}
 
     return {"format": PROFILE_FORMAT, **asdict(engine, dict_factory=plain)}
 
 
-def engine_from_document(document: object) -> Engine:
-    return _read_engine(Node.from_data(document, "engine"))
+def engine_from_document(document: object) -> EngineProfile:
+    return _read_engine(YamlNode.from_data(document, "engine"))
 
 
-def engine_to_yaml(engine: Engine) -> str:
+def engine_to_yaml(engine: EngineProfile) -> str:
     return _to_yaml(engine_to_document(engine))
 
 
@@ -207,7 +205,7 @@ def _is_saved_profile(text: str) -> bool:
 FITTED_PROFILE = OutputKind("a profile that `mixfleet calibrate` wrote", _is_saved_profile)
 
 
-def accuracy_notes(engine: Engine, card_types: Iterable[CardType]) -> list[str]:
+def accuracy_notes(engine: EngineProfile, card_types: Iterable[CardType]) -> list[str]:
     """Where predictions for these cards come from, and how far to trust them."""
     card_types, notes = list(card_types), []
     timed = [card for card in card_types if engine.was_timed_on(card)]
@@ -251,11 +249,11 @@ def _folded(name: str) -> str:
 
 
 @cache
-def _builtin(name: str) -> Engine:
+def _builtin(name: str) -> EngineProfile:
     return _read_file(_PROFILES / f"{name}.yaml")
 
 
-def _read_engine(node: Node) -> Engine:
+def _read_engine(node: YamlNode) -> EngineProfile:
     """A profile that names a built-in one as its `base` need give only what differs."""
     typed = node.entries() if node.is_mapping else {}
     entries = {k.casefold() if k.casefold() in ("format", "base") else k: typed[k] for k in typed}
@@ -265,11 +263,13 @@ def _read_engine(node: Node) -> Engine:
     base = None
     if "base" in entries:
         base = _builtin(entries.pop("base").choice("base engine", engine_names()))
-    engine: Engine = read_record(Engine, replace(node, value=entries), "an engine profile", base)
+    engine: EngineProfile = read_record(
+        EngineProfile, replace(node, value=entries), "an engine profile", base
+    )
     return _without_stale_evidence(engine, base) if base else engine
 
 
-def _without_stale_evidence(engine: Engine, base: Engine) -> Engine:
+def _without_stale_evidence(engine: EngineProfile, base: EngineProfile) -> EngineProfile:
     """The errors of a fit say nothing of constants that were changed since."""
     for kind in ("gpu", "cpu"):
         evidence = f"{kind}_evidence"

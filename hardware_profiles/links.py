@@ -7,11 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
-from mixfleet.hardware_profiles.errors import InputError, suggestion
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.units import parse_bandwidth, parse_duration
+from mixfleet.common.yaml import YamlNode, parse_yaml
 from mixfleet.hardware_profiles.fleet import CardType, Link, LinkKind
-from mixfleet.hardware_profiles.nodes import Node
-from mixfleet.hardware_profiles.units import parse_bandwidth, parse_duration
-from mixfleet.hardware_profiles.yaml_nodes import parse_yaml
 
 DEFAULT_NETWORK = Link("network", 10e9 / 8, 0.2e-3)
 CUSTOM_LINK_LATENCY_S = 5e-6
@@ -73,14 +72,14 @@ def parse_network(text: str) -> Link:
     return Link("network", parse_bandwidth(text), DEFAULT_NETWORK.latency_s)
 
 
-def read_card_link(node: Node, card_types: Iterable[CardType]) -> Link:
+def read_card_link(node: YamlNode, card_types: Iterable[CardType]) -> Link:
     """A host's `link`, or that of a group in its `topology`."""
     if node.is_mapping:
         return read_link(node, "custom", CUSTOM_LINK_LATENCY_S)
     return node.parse(lambda text: link_profile(text, card_types))
 
 
-def read_link(node: Node, kind: LinkKind, latency_s: float) -> Link:
+def read_link(node: YamlNode, kind: LinkKind, latency_s: float) -> Link:
     """A bandwidth, or {bandwidth, latency, kind}. The arguments stand in for what is left out."""
     if not node.is_mapping:
         return Link(kind, node.parse(parse_bandwidth), latency_s)
@@ -92,13 +91,13 @@ def read_link(node: Node, kind: LinkKind, latency_s: float) -> Link:
     )
 
 
-def _latency_s(node: Node) -> float:
+def _latency_s(node: YamlNode) -> float:
     if (seconds := node.parse(parse_duration)) > _MAX_LATENCY_S:
         raise node.mismatch(f"a duration of at most {_MAX_LATENCY_S:,} s, such as 0.2 ms")
     return seconds
 
 
-def states_latency(node: Node | None) -> bool:
+def states_latency(node: YamlNode | None) -> bool:
     """Whether a link, if there is one, gives its own latency."""
     entries = node.entries() if node and node.is_mapping else {}
     return any(key.casefold() == "latency" and entry.value for key, entry in entries.items())

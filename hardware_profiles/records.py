@@ -5,10 +5,10 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from mixfleet.hardware_profiles.nodes import Node
+from mixfleet.common.yaml import YamlNode
 
 
-def read_record(kind: Any, node: Node, what: str, base: object = None) -> Any:
+def read_record(kind: Any, node: YamlNode, what: str, base: object = None) -> Any:
     """Keys that the node leaves out come from `base`, in nested records too, or else by default.
 
     A number may be zero unless its field's metadata says `positive`, and is capped by `most`.
@@ -27,7 +27,7 @@ def _is_required(each: Field[Any]) -> bool:
     return each.default is MISSING and each.default_factory is MISSING
 
 
-def _read(kind: Any, node: Node, limits: Mapping[str, Any], base: object = None) -> Any:
+def _read(kind: Any, node: YamlNode, limits: Mapping[str, Any], base: object = None) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # with None, which is written by leaving the key out
         return _read(arguments[0], node, limits, base)

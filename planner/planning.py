@@ -8,30 +8,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.common.errors import MixfleetError
 from mixfleet.hardware_profiles.fleet import Fleet
-from mixfleet.hardware_profiles.fleet_file import load_fleet
-from mixfleet.planner.advice import advise
-from mixfleet.planner.brief import Brief, Flags, make_brief
-from mixfleet.planner.check import faults
-from mixfleet.planner.explain import bottlenecks, describe, idle_cards
-from mixfleet.planner.goals import Outcome, pursue
-from mixfleet.planner.judging import Judge
-from mixfleet.planner.notes import plan_notes, unused_speculation
-from mixfleet.planner.plan import Baseline, Plan, Predicted, Price, SolverResult
-from mixfleet.planner.runnable import serving_refusal
-from mixfleet.planner.simulator.curve import curve
+from mixfleet.hardware_profiles.fleet_file.load import load_fleet
+from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
+from mixfleet.planner.explain.notes import plan_notes, unused_speculation
+from mixfleet.planner.explain.what_if import advise
+from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
+from mixfleet.planner.plan.schema import Baseline, Plan, Predicted, Price, SolverSummary
+from mixfleet.planner.plan.verify import faults
+from mixfleet.planner.search.curve import curve
+from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.search.objectives import Optimum, optimize
 from mixfleet.planner.solver.baselines import CANNOT_RUN
-from mixfleet.planner.solver.solving import Placement
+from mixfleet.planner.solver.solver import SolverResult
 
 
-def plan(fleet: Fleet | str | Path, **flags: Unpack[Flags]) -> Plan:
+def plan(fleet: Fleet | str | Path, **flags: Unpack[PlanFlags]) -> Plan:
     """The best placement of a model on a fleet or a fleet file, with its simulated figures.
 
     The keywords are the flags of `mixfleet plan`. Raises InputError for a bad one, and
     InfeasibleError if nothing fits or meets the targets.
     """
-    return plan_for(make_brief(fleet if isinstance(fleet, Fleet) else load_fleet(fleet), flags))
+    return plan_for(make_options(fleet if isinstance(fleet, Fleet) else load_fleet(fleet), flags))
 
 
 @contextmanager
@@ -46,11 +46,11 @@ def _rare_collections() -> Iterator[None]:
 
 
 @_rare_collections()
-def plan_for(brief: Brief, *, curves: bool = False) -> Plan:
+def plan_for(brief: PlanOptions, *, curves: bool = False) -> Plan:
     """With `curves`, each baseline is also simulated at lighter loads."""
     started = time.perf_counter()
-    judge = Judge(brief)
-    outcome = pursue(brief, judge)
+    judge = Evaluator(brief)
+    outcome = optimize(brief, judge)
     chosen = outcome.chosen
     prediction = judge.prediction(chosen, outcome.rate)
     made = Plan(
@@ -71,7 +71,7 @@ def plan_for(brief: Brief, *, curves: bool = False) -> Plan:
         advice=advise(brief) if brief.advise else None,
         bottlenecks=bottlenecks(chosen),
         notes=tuple(plan_notes(outcome, judge)),
-        solver=SolverResult(chosen.rate, outcome.bound, 0.0, outcome.family),
+        solver=SolverSummary(chosen.rate, outcome.bound, 0.0, outcome.family),
     )
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
@@ -84,7 +84,7 @@ def plan_for(brief: Brief, *, curves: bool = False) -> Plan:
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 
 
-def _baselines(outcome: Outcome, judge: Judge, predicted: Predicted) -> Mapping[str, Baseline]:
+def _baselines(outcome: Optimum, judge: Evaluator, predicted: Predicted) -> Mapping[str, Baseline]:
     targets = outcome.solver.brief.targets
     within = " within the targets" if targets.given else ""
     if outcome.solver.brief.objective == "latency":
@@ -102,7 +102,7 @@ def _baselines(outcome: Outcome, judge: Judge, predicted: Predicted) -> Mapping[
     return baselines
 
 
-def _with_curves(made: Plan, outcome: Outcome, judge: Judge) -> Plan:
+def _with_curves(made: Plan, outcome: Optimum, judge: Evaluator) -> Plan:
     baselines = dict(made.baselines)
     for name, placement in outcome.baselines.items():
         if placement and baselines[name].requests_per_s:
@@ -112,7 +112,7 @@ def _with_curves(made: Plan, outcome: Outcome, judge: Judge) -> Plan:
     return replace(made, baselines=baselines)
 
 
-def _price(fleet: Fleet, chosen: Placement, predicted: Predicted) -> Price | None:
+def _price(fleet: Fleet, chosen: SolverResult, predicted: Predicted) -> Price | None:
     prices = [card.price_per_hour for card in fleet.cards.values() if card.id in chosen.cards]
     if None in prices:
         return None

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import count
 
-from mixfleet.hardware_profiles.errors import InfeasibleError, InputError
+from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Fleet, Pin, PinnedStage
-from mixfleet.planner.brief import ASSUMED_ACCEPTANCE, Brief
-from mixfleet.planner.placement import Replica, length
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.options import ASSUMED_ACCEPTANCE, PlanOptions
+from mixfleet.planner.plan.placement import Replica, length
+from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.planning import plan_for
-from mixfleet.planner.workload import Targets
+from mixfleet.planner.workload.workload import Slo
 
 
 def cards_of(replica: Replica) -> frozenset[str]:
@@ -44,11 +44,11 @@ def replan(plan: Plan, gone: Collection[str]) -> Plan:
     raise InfeasibleError(str(refusal))
 
 
-def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[Brief]:
+def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
     """From the most faithful to the most lenient."""
     own = plan.model.architecture
     drafting = next((r.speculation for r in plan.replicas if r.speculation), None)
-    brief = Brief(
+    brief = PlanOptions(
         fleet=replace(survivors, pins=tuple(map(_pin, kept))),
         model=plan.model,
         engine=plan.engine,
@@ -65,7 +65,7 @@ def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[B
     )
     yield brief
     if plan.targets.given:
-        yield replace(brief, targets=Targets(), notes=("The latency targets cannot be met.",))
+        yield replace(brief, targets=Slo(), notes=("The latency targets cannot be met.",))
 
 
 def _format(name: str, own: str) -> str | None:

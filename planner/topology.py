@@ -12,7 +12,7 @@ from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
 Node = tuple[str, str]  # ("host", name) or ("zone", name)
 
 
-class Channel(NamedTuple):
+class NetworkChannel(NamedTuple):
     """One direction of a NIC or of a zone link. All traffic through it shares its bandwidth."""
 
     source: Node
@@ -21,10 +21,10 @@ class Channel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class NetworkPath:
     bandwidth_bytes_s: float  # of its narrowest part
     latency_s: float
-    channels: tuple[Channel, ...] = ()  # none inside a host
+    channels: tuple[NetworkChannel, ...] = ()  # none inside a host
 
 
 class Topology:
@@ -38,31 +38,31 @@ class Topology:
         for one, other in combinations(sorted({host.zone for host in hosts}), 2):
             self._graph.add_edge(("zone", one), ("zone", other), link=fleet.zone_link(one, other))
 
-    def between(self, source: Host, target: Host) -> Route:
+    def between(self, source: Host, target: Host) -> NetworkPath:
         """Out through one NIC and in through the other."""
         path = [("host", source.name), ("zone", source.zone)]
         if target.zone != source.zone:
             path.append(("zone", target.zone))
         path.append(("host", target.name))
         channels = tuple(filter(None, starmap(self.channel, pairwise(path))))
-        return Route(
+        return NetworkPath(
             min(channel.bandwidth_bytes_s for channel in channels),
             # Every latency in a fleet file is already host to host.
             max(self._graph.edges[c.source, c.target]["link"].latency_s for c in channels),
             channels,
         )
 
-    def channel(self, source: Node, target: Node) -> Channel | None:
+    def channel(self, source: Node, target: Node) -> NetworkChannel | None:
         """None where nothing limits the traffic."""
         link: Link | None = self._graph.get_edge_data(source, target, {}).get("link")
-        return Channel(source, target, link.bandwidth_bytes_s) if link else None
+        return NetworkChannel(source, target, link.bandwidth_bytes_s) if link else None
 
-    def nic(self, host: Host, *, outward: bool) -> Channel:
+    def nic(self, host: Host, *, outward: bool) -> NetworkChannel:
         ends = [("host", host.name), ("zone", host.zone)]
         source, target = ends if outward else ends[::-1]
-        return Channel(source, target, host.nic.bandwidth_bytes_s)
+        return NetworkChannel(source, target, host.nic.bandwidth_bytes_s)
 
 
-def inside(host: Host, card_indices: Sequence[int]) -> Route:
+def inside(host: Host, card_indices: Sequence[int]) -> NetworkPath:
     link = host.link_among(card_indices)
-    return Route(link.bandwidth_bytes_s, link.latency_s)
+    return NetworkPath(link.bandwidth_bytes_s, link.latency_s)

@@ -19,19 +19,17 @@ import triton
 from interpreter import TARGETS
 from triton.backends.compiler import GPUTarget
 
-from mixfleet.executor.interface import Sampling
-from mixfleet.executor.model.attention import HeadNorm
-from mixfleet.executor.model.batch import Batch
-from mixfleet.executor.model.cache import KvCache
-from mixfleet.executor.model.cuda.operations import CudaOperations
+from mixfleet.executor.model.backends.torch.attention import HeadNorm
+from mixfleet.executor.model.backends.triton.operations import CudaOperations
+from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
-from mixfleet.executor.model.linear import Linear
-from mixfleet.executor.model.matrices import Floats, Quantized
-from mixfleet.executor.model.mlp import Gated
-from mixfleet.executor.model.numbers import CODES
-from mixfleet.executor.model.rope import Rotary
+from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.executor.model.layers.mlp import GatedMlp, Linear
+from mixfleet.executor.model.layers.rope import Rotary
+from mixfleet.executor.model.quantization.formats import CODES, Floats, Quantized
+from mixfleet.executor.types import SamplingParams
 from mixfleet.planner.models.architecture import GroupedAttention, LatentAttention, Rope
-from mixfleet.planner.placement import Formats
+from mixfleet.planner.plan.placement import Formats
 
 CPU = torch.device("cpu")
 SHAPES = {
@@ -49,7 +47,7 @@ def attend(operations, dtype, name, kv, counts=(1, 100)):
     formats = Formats(dtype=dtype, weights=dtype, kv=kv)
     kv_heads = (0, getattr(shape, "kv_heads", 1))
     cache = KvCache.allocate(shape, (0, 1), kv_heads, 256, formats, CPU)
-    batch = Batch.on_own_pages(counts * 0, counts, 8, np.zeros(counts.sum(), np.int64))
+    batch = ForwardBatch.on_own_pages(counts * 0, counts, 8, np.zeros(counts.sum(), np.int64))
     step = operations.attention(cache, [None], shape.heads).prepare(batch)
     parts, kv_heads, width = cache.vectors.shape[2:]
     qkv = torch.empty(counts.sum(), shape.heads + parts * kv_heads, width, dtype=cache.dtype)
@@ -88,7 +86,7 @@ def multiply(operations, dtype, weights, count):
 def route(operations, dtype, weights, count):
     sides = [(1536, 2048), (2048, 768)]
     projections = [Linear((kernel(operations, dtype, weights, *side),)) for side in sides]
-    experts = operations.experts([Gated(*projections, operations.gate)] * 4, 2048)
+    experts = operations.experts([GatedMlp(*projections, operations.gate)] * 4, 2048)
     rows = torch.empty(count, 2048, dtype=DTYPES[dtype])
     experts(rows, torch.zeros(count, 2, dtype=torch.int64), torch.empty(count, 2))
 
@@ -96,7 +94,7 @@ def route(operations, dtype, weights, count):
 def pass_over_rows(operations, dtype):
     rows = torch.empty(1, 4096, dtype=DTYPES[dtype])
     operations.add_norm(rows, rows, rows[0], 1e-5)
-    operations.sample(rows.new_empty(1, 128256), [Sampling(seed=0)], np.zeros(1, np.int64))
+    operations.sample(rows.new_empty(1, 128256), [SamplingParams(seed=0)], np.zeros(1, np.int64))
 
 
 def cases(dtype, everything):

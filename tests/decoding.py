@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mixfleet.executor.model.assembly import load_decoder
-from mixfleet.executor.model.batch import Batch
-from mixfleet.executor.model.checkpoint import Checkpoint
+from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
-from mixfleet.executor.model.weights import Loader
-from mixfleet.planner.placement import Formats
-from mixfleet.planner.sharding import split_stage
+from mixfleet.executor.model.loader.assembly import load_decoder
+from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.executor.model.loader.weights import WeightLoader
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.plan.placement import Formats
 
 CPU = torch.device("cpu")
 PROMPT_TOKENS = 96
@@ -20,7 +20,7 @@ PROMPT_TOKENS = 96
 
 def load(model, shard, layers, folder=None, *, dtype="fp32", weights=None):
     checkpoint = Checkpoint(Path(folder or model.source))
-    loader = Loader(checkpoint, model.architecture, shard, DTYPES[dtype], CPU, weights)
+    loader = WeightLoader(checkpoint, model.architecture, shard, DTYPES[dtype], CPU, weights)
     return loader.load(layers, lambda share: None)
 
 
@@ -30,13 +30,13 @@ def logits_of(model, prompt, dtype="fp32", weights=None, kv=None):
     (whole,), layers = split_stage(architecture, [1]), (0, len(architecture.layers))
     formats = Formats(dtype=dtype, weights=weights or dtype, kv=kv or dtype)
     checkpoint = Checkpoint(Path(model.source))
-    loader = Loader(checkpoint, architecture, whole, DTYPES[dtype], CPU, weights)
+    loader = WeightLoader(checkpoint, architecture, whole, DTYPES[dtype], CPU, weights)
     decoder = load_decoder(loader, layers, formats, PROMPT_TOKENS)
 
     logits = []
     for start, end in [(0, 17), (17, 18), (18, PROMPT_TOKENS)]:
         count = np.array([end - start])
-        batch = Batch(
+        batch = ForwardBatch(
             tokens=np.array(prompt[start:end]),
             pages=np.array([3, 0, 5, 1, 4, 2]),
             starts=np.array([start]),

@@ -10,21 +10,29 @@ from threading import Thread
 
 from checkpoints import VOCAB
 
-from mixfleet.executor.connected import ConnectedWorker
+from mixfleet.common.threads import unblocked
 from mixfleet.executor.deployment import Deployment
-from mixfleet.executor.interface import Generation, Sampling
-from mixfleet.executor.local import LocalLauncher
-from mixfleet.executor.threads import unblocked
-from mixfleet.executor.worker.loop import Channel, beat, serve
+from mixfleet.executor.engines.native.worker.loop import DriverChannel, beat, serve
+from mixfleet.executor.launch.base import ConnectedWorker
+from mixfleet.executor.launch.local import LocalLauncher
+from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.hardware_profiles.engines import load_engine
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.cost.memory import RankMemory, Slice
-from mixfleet.planner.placement import NGRAM, Formats, Limits, Rank, Replica, Speculation, Stage
-from mixfleet.planner.plan import Plan, Predicted, SolverResult
-from mixfleet.planner.sharding import split_stage
-from mixfleet.planner.workload import Workload
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.plan.placement import (
+    NGRAM,
+    Formats,
+    Limits,
+    Rank,
+    Replica,
+    Speculation,
+    Stage,
+)
+from mixfleet.planner.plan.schema import Plan, Predicted, SolverSummary
+from mixfleet.planner.workload.workload import Workload
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 PATIENCE_S = 120  # only a hang should exceed it, however busy the machine
 CPU = {"type": "cpu", "memory": "1 GiB", "threads": 1}
 LIMITS = {"max_sequences": 8, "max_batch_tokens": 24, "max_context": 1024, "kv_tokens": 2048}
@@ -70,7 +78,7 @@ def plan_for(model, *layouts, card=CPU, **limits):
         replicas=tuple(replica(f"r{index}", layout) for index, layout in enumerate(layouts)),
         idle=(),
         predicted=Predicted(*[1] * len(fields(Predicted))),
-        solver=SolverResult(0, 0, 0, "laid out by hand"),
+        solver=SolverSummary(0, 0, 0, "laid out by hand"),
     )
 
 
@@ -172,7 +180,7 @@ class _Threads:
 
     def __init__(self, connection):
         self.pid, self._connection = next(self._pids), connection
-        channel = Channel(connection)
+        channel = DriverChannel(connection)
         self._main = Thread(target=serve, args=(channel,), daemon=True)
         self._main.start()
         Thread(target=beat, args=(channel,), daemon=True).start()

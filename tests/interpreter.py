@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from mixfleet.executor.model.cuda.target import Target
+from mixfleet.executor.model.backends.triton.target import Target
 
 # From NVIDIA's table of compute capabilities, with the processors of one card of each.
 TARGETS = {

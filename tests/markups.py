@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory, mkdtemp
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from mixfleet.api.http.model import ServedModel
-from mixfleet.api.http.parser import MessageParser
-from mixfleet.api.http.tokenizer import Tokenizer
+from mixfleet.api.http.openai.serving import ServedModel
+from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.api.http.text.tool_parser import MessageParser
 
 END, TURN = "<|end|>", "<|assistant|>"
 HELLO = [{"role": "user", "content": "Hello"}]

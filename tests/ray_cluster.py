@@ -72,7 +72,7 @@ class Nodes:
         self.address = self._cluster.address
 
     def revive(self, name):
-        from mixfleet.executor.cluster.matching import resource_of
+        from mixfleet.executor.launch.ray.matching import resource_of
 
         self._nodes[name] = self._cluster.add_node(num_cpus=0, resources={resource_of(name): 1})
 

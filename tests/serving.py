@@ -21,16 +21,16 @@ import pytest
 from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from mixfleet.api.http.admission import Queue
+from mixfleet.api.http.admission import AdmissionQueue
 from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
-from mixfleet.api.http.model import Submission
+from mixfleet.api.http.openai.protocol import ChatRequest
+from mixfleet.api.http.openai.serving import Submission
 from mixfleet.api.http.port import claim, url_of
 from mixfleet.api.http.preprocessing import Preprocessor
-from mixfleet.api.http.requests import ChatRequest
-from mixfleet.executor.interface import Logprobs, ReplicaStatus, Tokens, WorkerStatus
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.executor.types import Logprobs, ReplicaStatus, Tokens, WorkerStatus
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.planning import plan
 
 MIXFLEET = Path(sys.executable).with_name("mixfleet")
@@ -152,7 +152,11 @@ def prepare_chat(model, /, **fields):
 @contextmanager
 def serve_in_thread(backend, model, api_key=None, max_queue=1024, recorder=None):
     """The real HTTP server on a free port. Yields its URL."""
-    backend.plan, backend.max_context, queue = small_plan(), model.max_context, Queue(max_queue)
+    backend.plan, backend.max_context, queue = (
+        small_plan(),
+        model.max_context,
+        AdmissionQueue(max_queue),
+    )
     metrics, keys = Metrics(backend, queue, model.name), [api_key] if api_key else []
     app = create_app(backend, model, Preprocessor(NoSandbox(model)), metrics, queue, keys, recorder)
     with app_in_thread(app) as url:

@@ -4,19 +4,19 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
-from mixfleet.hardware_profiles.fleet_file import parse_fleet
+from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
+from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.placement import Limits, Memory, Rank, Replica, Stage
-from mixfleet.planner.plan import Plan, SolverResult
-from mixfleet.planner.sharding import split_stage
-from mixfleet.planner.simulator.layout import Layout
-from mixfleet.planner.simulator.prediction import Trial
-from mixfleet.planner.simulator.simulation import simulate_layout
-from mixfleet.planner.workload import Targets
+from mixfleet.planner.plan.placement import Limits, Memory, Rank, Replica, Stage
+from mixfleet.planner.plan.schema import Plan, SolverSummary
+from mixfleet.planner.search.evaluate import CapacitySearch
+from mixfleet.planner.simulator.sampling import FleetSample
+from mixfleet.planner.simulator.simulate import simulate_layout
+from mixfleet.planner.workload.workload import Slo
 
 MODEL = load_model("Qwen/Qwen3-8B")  # 36 layers
 ENGINE = load_engine("native")
-NO_TARGETS = Targets()
+NO_TARGETS = Slo()
 
 
 def fleet_of(hosts, cards="2x L40S", bandwidth="10 Gbit/s"):
@@ -59,7 +59,7 @@ def split(prefills, decodes):
 
 
 def layout_of(fleet, replicas):
-    return Layout(fleet, MODEL.architecture, ENGINE, replicas)
+    return FleetSample(fleet, MODEL.architecture, ENGINE, replicas)
 
 
 def run_of(fleet, replicas, load, seed=0, targets=NO_TARGETS):
@@ -67,7 +67,7 @@ def run_of(fleet, replicas, load, seed=0, targets=NO_TARGETS):
 
 
 def plan_of(fleet, replicas, workload, targets=NO_TARGETS, guess=10):
-    prediction = Trial(layout_of(fleet, replicas), workload, targets, guess).confirmed
+    prediction = CapacitySearch(layout_of(fleet, replicas), workload, targets, guess).confirmed
     return Plan(
         model=MODEL,
         engine=ENGINE,
@@ -77,5 +77,5 @@ def plan_of(fleet, replicas, workload, targets=NO_TARGETS, guess=10):
         replicas=prediction.replicas,
         idle=(),
         predicted=prediction.predicted,
-        solver=SolverResult(0, 0, 0, ""),
+        solver=SolverSummary(0, 0, 0, ""),
     )

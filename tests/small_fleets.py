@@ -3,7 +3,7 @@
 import json
 from random import Random
 
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 
 DENSE = {
     "model_type": "llama",

@@ -8,8 +8,8 @@ import yaml
 
 import mixfleet
 from mixfleet.hardware_profiles.engines import engine_to_document, load_engine
-from mixfleet.hardware_profiles.fleet_document import fleet_to_document
-from mixfleet.planner.plan_file import plan_to_document
+from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
+from mixfleet.planner.plan.file import plan_to_document
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 

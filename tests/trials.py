@@ -7,10 +7,10 @@ from checkpoints import VOCAB, build_checkpoint
 from deployments import ThreadLauncher
 from transformers import PreTrainedTokenizerFast
 
-from mixfleet.api.http.tokenizer import Tokenizer
-from mixfleet.executor.prompts import Prompt, Turn
-from mixfleet.executor.validation.trial import Trial
+from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.executor.tools.validate.sample import SampleRun
 from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.workload.prompts import Prompt, Turn
 
 MARKS = ["<unknown>", "<end>", "<system>", "<user>", "<assistant>"]
 WORDS = [f"w{id}" for id in range(len(MARKS), VOCAB)]  # "w17" is token 17
@@ -43,4 +43,4 @@ def made_up_prompts(*lengths, words=WORDS):
 
 
 def trial_of(plan):
-    return Trial(plan, Tokenizer, ThreadLauncher())
+    return SampleRun(plan, Tokenizer, ThreadLauncher())

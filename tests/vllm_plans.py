@@ -4,14 +4,14 @@ from dataclasses import asdict, fields
 from itertools import accumulate, pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.cost.memory import RankMemory, Slice
-from mixfleet.planner.formats import FormatChoice, stage_formats
+from mixfleet.planner.models.formats import FormatChoice, stage_formats
+from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.placement import Limits, Rank, Replica, Stage
-from mixfleet.planner.plan import Plan, Predicted, SolverResult
-from mixfleet.planner.sharding import split_stage
-from mixfleet.planner.workload import Workload
+from mixfleet.planner.plan.placement import Limits, Rank, Replica, Stage
+from mixfleet.planner.plan.schema import Plan, Predicted, SolverSummary
+from mixfleet.planner.workload.workload import Workload
 
 CPU = {"type": "cpu", "memory": "1 GiB", "threads": 1}
 LIMITS = {"max_sequences": 8, "max_batch_tokens": 64, "max_context": 1024, "kv_tokens": 4096}
@@ -71,5 +71,5 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
         replicas=tuple(replica(f"r{n}", **each) for n, each in enumerate(pins)),
         idle=(),
         predicted=Predicted(*[1] * len(fields(Predicted))),
-        solver=SolverResult(0, 0, 0, "laid out by hand"),
+        solver=SolverSummary(0, 0, 0, "laid out by hand"),
     )

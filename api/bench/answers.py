@@ -12,7 +12,7 @@ MESSAGE_CHARS = 300
 
 
 @dataclass
-class Answer:
+class TimedAnswer:
     """Times are on the clock of `perf_counter`. Tokens that came together have the same."""
 
     sent_s: float
@@ -50,7 +50,7 @@ class _Chunk(BaseModel):
     error: Any = None
 
 
-async def read_events(pieces: AsyncIterator[bytes], answer: Answer) -> str | None:
+async def read_events(pieces: AsyncIterator[bytes], answer: TimedAnswer) -> str | None:
     """Fill in `answer` from a body of server-sent events. Returns what went wrong, if anything."""
     finished, rest = False, b""
     async for piece in pieces:
@@ -72,7 +72,7 @@ async def read_events(pieces: AsyncIterator[bytes], answer: Answer) -> str | Non
     return None if answer.token_times_s else "the answer had no tokens"
 
 
-def _count(chunk: _Chunk, now_s: float, answer: Answer) -> None:
+def _count(chunk: _Chunk, now_s: float, answer: TimedAnswer) -> None:
     """A chunk may hold several tokens, or a token with no text. Only the usage says so."""
     times_s = answer.token_times_s
     if any(choice.has_output for choice in chunk.choices or ()):

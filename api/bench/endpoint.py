@@ -10,12 +10,12 @@ from typing import Any
 
 import httpx2
 
-from mixfleet.api.bench.answers import Answer, message_in, read_events
-from mixfleet.api.bench.prompts import Prompts
-from mixfleet.hardware_profiles.errors import InputError, MixfleetError, suggestion
-from mixfleet.planner.plan import Plan
-from mixfleet.planner.plan_file import plan_from_document
-from mixfleet.planner.traces import TraceRequest
+from mixfleet.api.bench.answers import TimedAnswer, message_in, read_events
+from mixfleet.api.bench.prompts import BenchPrompts
+from mixfleet.common.errors import InputError, MixfleetError, suggestion
+from mixfleet.planner.plan.file import plan_from_document
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.workload.traces import TraceRequest
 
 CONNECT_S = 10
 SILENCE_S = 600  # a request in an overloaded queue hears nothing for a long time
@@ -32,15 +32,15 @@ class Endpoint:
     chat: bool = False
     extensions: bool = True  # vLLM's, which fix an answer's length and count each chunk's tokens
 
-    def prompts(self, prefix_hit_rate: float = 0.0) -> Prompts:
+    def prompts(self, prefix_hit_rate: float = 0.0) -> BenchPrompts:
         vocab = self.plan.model.architecture.vocab if self.plan and not self.chat else None
-        return Prompts(vocab, prefix_hit_rate)
+        return BenchPrompts(vocab, prefix_hit_rate)
 
-    async def ask(self, prompt: str | list[int], output_tokens: int) -> Answer:
+    async def ask(self, prompt: str | list[int], output_tokens: int) -> TimedAnswer:
         """A failure is in the answer, and is not raised."""
         route = "chat/completions" if self.chat else "completions"
         body = self._body(prompt, output_tokens)
-        answer = Answer(sent_s=perf_counter())
+        answer = TimedAnswer(sent_s=perf_counter())
         try:
             async with self.web.stream("POST", f"{self.url}/{route}", json=body) as response:
                 answer.status = response.status_code

@@ -8,12 +8,12 @@ from statistics import fmean
 
 import numpy as np
 
-from mixfleet.api.bench.answers import Answer
-from mixfleet.planner.cost.peaks import Peaks
+from mixfleet.api.bench.answers import TimedAnswer
+from mixfleet.planner.cost.stage import Peaks
 
 
 @dataclass(frozen=True)
-class Measurement:
+class BenchFigures:
     """Of the requests that succeeded. A figure is None where nothing gives it."""
 
     requests_per_s: float
@@ -36,11 +36,11 @@ class Measurement:
 
 
 def measure(
-    answers: Sequence[Answer],
+    answers: Sequence[TimedAnswer],
     measured_s: float,
     peaks: Peaks | None = None,
     useful_flops: float | None = None,
-) -> Measurement:
+) -> BenchFigures:
     good = [answer for answer in answers if not answer.error]
     streams = [answer.token_times_s for answer in good]
     ttft_s = [answer.token_times_s[0] - answer.sent_s for answer in good]
@@ -48,7 +48,7 @@ def measure(
     itl_s = [later - earlier for times in streams for earlier, later in pairwise(times)]
     inputs = [answer.input_tokens for answer in good if answer.input_tokens]
     tokens_per_s = sum(map(len, streams)) / measured_s
-    return Measurement(
+    return BenchFigures(
         requests_per_s=len(good) / measured_s,
         output_tokens_per_s=tokens_per_s,
         ttft_ms_p50=_ms_at(ttft_s, 50),

@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.planner.plan import Plan
+from mixfleet.common.errors import InputError
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.simulator.arrivals import TraceReplay, draw_lengths, poisson_times, replayed
 from mixfleet.planner.simulator.limits import (
     MAX_LENGTH,
     check_drawn,
     check_load_flags,
     check_replayed,
 )
-from mixfleet.planner.simulator.loads import Replay, draw_lengths, poisson_times, replayed
 from mixfleet.planner.simulator.occupancy import servable
-from mixfleet.planner.traces import Trace, TraceRequest, read_trace
-from mixfleet.planner.workload import Workload
+from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
+from mixfleet.planner.workload.workload import Workload
 
 DEFAULT_CLIENTS = 8
 DEFAULT_RUN_S = 60
@@ -61,7 +61,7 @@ class LoadFlags:
 
 
 @dataclass(frozen=True)
-class Load:
+class BenchLoad:
     requests: tuple[TraceRequest, ...]
     clients: int | None = None  # each sends when its last answer ends; None goes by `arrival_s`
     prefix_hit_rate: float = 0.0  # the share of each prompt that all have in common
@@ -72,7 +72,7 @@ class Load:
         return len(self.requests) / span_s if span_s else None
 
 
-def make_load(flags: LoadFlags, plan: Plan | None) -> Load:
+def make_load(flags: LoadFlags, plan: Plan | None) -> BenchLoad:
     """The plan gives whatever the flags leave out."""
     rng = Random(flags.seed)
     workload = plan.workload if plan else Workload()
@@ -94,10 +94,10 @@ def make_load(flags: LoadFlags, plan: Plan | None) -> Load:
     lengths = draw_lengths(workload.requests, _request_count(flags, rate, workload), rng)
     if flags.clients or not rate:
         clients = flags.clients or DEFAULT_CLIENTS
-        return Load(tuple(TraceRequest(*pair) for pair in lengths), clients, hit_rate)
+        return BenchLoad(tuple(TraceRequest(*pair) for pair in lengths), clients, hit_rate)
     times_s = poisson_times(len(lengths), rate, rng)
     requests = (TraceRequest(*pair, at_s) for pair, at_s in zip(lengths, times_s, strict=True))
-    return Load(tuple(requests), None, hit_rate)
+    return BenchLoad(tuple(requests), None, hit_rate)
 
 
 def _request_count(flags: LoadFlags, rate: float | None, workload: Workload) -> int:
@@ -120,7 +120,7 @@ def _check_span(span_s: float) -> None:
         )
 
 
-def _from_trace(trace: Trace, flags: LoadFlags, hit_rate: float) -> Load:
+def _from_trace(trace: Trace, flags: LoadFlags, hit_rate: float) -> BenchLoad:
     if (longest := max(request.input_tokens for request in trace.requests)) > MAX_LENGTH:
         raise InputError(
             f"{trace.name} has a prompt of {longest:,} tokens, and the limit is {MAX_LENGTH:,}. "
@@ -128,7 +128,9 @@ def _from_trace(trace: Trace, flags: LoadFlags, hit_rate: float) -> Load:
         )
     check_replayed(trace.requests, "Keep the trace's first rows with --requests.")
     if flags.clients:
-        return Load(tuple(replace(r, blocks=()) for r in trace.requests), flags.clients, hit_rate)
-    requests = tuple(replayed(Replay(trace, flags.rate), Random(flags.seed)))
+        return BenchLoad(
+            tuple(replace(r, blocks=()) for r in trace.requests), flags.clients, hit_rate
+        )
+    requests = tuple(replayed(TraceReplay(trace, flags.rate), Random(flags.seed)))
     _check_span(requests[-1].arrival_s)
-    return Load(requests, None, hit_rate)
+    return BenchLoad(requests, None, hit_rate)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from random import Random
 
-from mixfleet.planner.traces import BLOCK_TOKENS, TraceRequest
+from mixfleet.planner.workload.traces import BLOCK_TOKENS, TraceRequest
 
 # After a space, each is one token in the common vocabularies, so a length needs no tokenizer.
 _WORDS = """
@@ -18,7 +18,7 @@ good first last long great little old right big high small large next early youn
 WORDS = tuple(_WORDS.split())
 
 
-class Prompts:
+class BenchPrompts:
     """As token ids below `vocab`, or as text where the vocabulary is not known.
 
     They follow no seed: a run that repeated the last one's would find them in the prefix cache.

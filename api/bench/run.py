@@ -9,25 +9,25 @@ from time import perf_counter
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from mixfleet.api.bench.answers import Answer
+from mixfleet.api.bench.answers import TimedAnswer
 from mixfleet.api.bench.endpoint import Endpoint, connect
-from mixfleet.api.bench.figures import Measurement, measure
-from mixfleet.api.bench.load import Load, LoadFlags, make_load
-from mixfleet.planner.cost.peaks import peaks_of
-from mixfleet.planner.plan import Plan, Predicted
-from mixfleet.planner.simulator.layout import Layout
-from mixfleet.planner.simulator.loads import AllAtOnce, Replay
+from mixfleet.api.bench.figures import BenchFigures, measure
+from mixfleet.api.bench.load import BenchLoad, LoadFlags, make_load
+from mixfleet.planner.cost.stage import peaks_of
+from mixfleet.planner.plan.schema import Plan, Predicted
+from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay
 from mixfleet.planner.simulator.metrics import Simulation
-from mixfleet.planner.simulator.simulation import simulate_layout
-from mixfleet.planner.traces import Trace, TraceRequest, workload_of
+from mixfleet.planner.simulator.sampling import FleetSample
+from mixfleet.planner.simulator.simulate import simulate_layout
+from mixfleet.planner.workload.traces import Trace, TraceRequest, workload_of
 
 
 @dataclass(frozen=True)
 class Bench:
     url: str
     model: str
-    load: Load
-    measured: Measurement
+    load: BenchLoad
+    measured: BenchFigures
     late_s: float  # the furthest that sending fell behind the load's clock
     predicted: Simulation | None  # the same requests, from first to last
     planned: Predicted | None  # in steady state, if the load is the plan's own
@@ -62,7 +62,9 @@ async def bench(url: str, api_key: str | None, model: str | None, flags: LoadFla
     )
 
 
-async def send(endpoint: Endpoint, load: Load, on_answer: Callable[[Answer], None]) -> list[Answer]:
+async def send(
+    endpoint: Endpoint, load: BenchLoad, on_answer: Callable[[TimedAnswer], None]
+) -> list[TimedAnswer]:
     """Returns the answers in the order that they ended."""
     prompts, unsent = endpoint.prompts(load.prefix_hit_rate), iter(load.requests)
     answers = []
@@ -87,23 +89,23 @@ async def send(endpoint: Endpoint, load: Load, on_answer: Callable[[Answer], Non
     return answers
 
 
-def _simulate(plan: Plan, load: Load) -> Simulation:
+def _simulate(plan: Plan, load: BenchLoad) -> Simulation:
     """A run starts idle and ends drained, so the plan's steady-state figures are not its match."""
     trace = Trace("bench", load.requests, timed=True)
-    same: AllAtOnce | Replay = Replay(trace, None, load.prefix_hit_rate)
+    same: AllAtOnce | TraceReplay = TraceReplay(trace, None, load.prefix_hit_rate)
     if load.clients:
         workload = replace(workload_of(trace), prefix_hit_rate=load.prefix_hit_rate)
         same = AllAtOnce(workload, len(load.requests), load.clients)
-    return simulate_layout(Layout.of(plan), same, 0, plan.targets)
+    return simulate_layout(FleetSample.of(plan), same, 0, plan.targets)
 
 
 @contextmanager
-def _progress_bar(requests: int) -> Iterator[Callable[[Answer], None]]:
+def _progress_bar(requests: int) -> Iterator[Callable[[TimedAnswer], None]]:
     columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, "{task.description}", console=Console(stderr=True)) as progress:
         bar, failed = progress.add_task("", total=requests), 0
 
-        def on_answer(answer: Answer) -> None:
+        def on_answer(answer: TimedAnswer) -> None:
             nonlocal failed
             failed += bool(answer.error)
             progress.update(bar, advance=1, description=f"{failed:,} failed" if failed else "")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from mixfleet.api.cli import (
+from mixfleet.api.cli.commands import (
     bench,
     calibrate,
     cards,
@@ -25,7 +25,7 @@ from mixfleet.api.cli import (
     validate,
 )
 from mixfleet.api.cli.output import note
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.common.errors import MixfleetError
 
 
 class _PlainSwitches(TyperCommand):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.common.errors import MixfleetError
 
 SERVE_EXTRA = (
     "fastapi",

@@ -1,7 +1,10 @@
 """Arguments and options that mean the same in several commands."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,3 +41,56 @@ OutputTokens = Annotated[
     int | None, typer.Option(metavar="N", help="A fixed answer length, in place of the plan's.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="Of arrivals and lengths.")]
+
+
+# The flags that `plan` and `serve` share.
+
+_WORKLOAD, _GOAL, _CHOICES = "Workload", "Goal", "Choices left to the solver"
+
+# Each has its type, metavar, help panel and help.
+_FLAGS: dict[str, tuple[type, str, str, str]] = {
+    "model": (str, "MODEL", _WORKLOAD, "A Hugging Face id, a folder or a config.json."),
+    "input_tokens": (int, "N", _WORKLOAD, "Prompt length. 1,024 by default."),
+    "output_tokens": (int, "N", _WORKLOAD, "Answer length. 256 by default."),
+    "trace": (str, "FILE", _WORKLOAD, "Take the lengths from a CSV or JSON Lines trace."),
+    "prefix_hit_rate": (float, "F", _WORKLOAD, "The share of prompt tokens already cached."),
+    "max_context": (int, "N", _WORKLOAD, "The longest request that must be servable."),
+    "ttft": (str, "TIME", _GOAL, "Target for the time to first token, such as 5s."),
+    "tpot": (str, "TIME", _GOAL, "Target for the time per output token, such as 100ms."),
+    "percentile": (float, "P", _GOAL, "Of requests that must meet the targets. 99 by default."),
+    "objective": (str, "GOAL", _GOAL, "throughput (the default), latency or cost."),
+    "rate": (float, "N", _GOAL, "Requests a second to hold, for the cost and latency goals."),
+    "weights": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8, int4 and w8a8."),
+    "kv": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8 and int4."),
+    "speculate": (str, "DRAFT", _CHOICES, "Allow speculation, with ngram or a draft model."),
+    "acceptance": (float, "P", _CHOICES, "The chance that one more draft token is accepted."),
+    "disaggregate": (str, "WHEN", _CHOICES, "Split prefill from decode: auto, never or always."),
+    "engine": (str, "NAME|FILE", _CHOICES, "Whose speed and layout rules: native or vllm."),
+    "max_weight_share": (float, "F", _CHOICES, "The most of a card that weights may take."),
+    "advise": (bool, "", _GOAL, "Also solve what-ifs: formats, speculation, network, hosts."),
+}
+
+
+def with_planning_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `plan`. Those that the user typed arrive in `flags`."""
+
+    @wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        typed = {name: arguments.pop(name) for name in _FLAGS}
+        command(**arguments, flags={k: value for k, value in typed.items() if value is not None})
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+    parameters = [*own, *map(_parameter, _FLAGS)]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_flags
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, metavar, panel, text = _FLAGS[name]
+    flag = f"--{name.replace('_', '-')}"
+    option = typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

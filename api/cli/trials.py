@@ -10,9 +10,9 @@ import typer
 from mixfleet.api.cli.output import note
 
 if TYPE_CHECKING:
-    from mixfleet.executor.prompts import Prompt
-    from mixfleet.executor.validation.trial import Trial
-    from mixfleet.planner.plan import Plan
+    from mixfleet.executor.tools.validate.sample import SampleRun
+    from mixfleet.planner.plan.schema import Plan
+    from mixfleet.planner.workload.prompts import Prompt
 
 PromptsPath = Annotated[
     Path, typer.Option("--prompts", metavar="FILE", help="Text, JSON Lines or chat transcripts.")
@@ -31,7 +31,7 @@ def finite(value: float) -> float:
 
 
 def sample_prompts(path: Path, most: int, seed: int = 0) -> list["Prompt"]:
-    from mixfleet.executor.prompts import read_prompts
+    from mixfleet.planner.workload.prompts import read_prompts
 
     prompts = read_prompts(path)
     if len(prompts) <= most:
@@ -40,9 +40,9 @@ def sample_prompts(path: Path, most: int, seed: int = 0) -> list["Prompt"]:
     return random.Random(seed).sample(prompts, most)
 
 
-def start_trial(plan: "Plan", ray: str | None) -> "Trial":
-    from mixfleet.api.http.tokenizer import Tokenizer
-    from mixfleet.executor.cluster import launcher_for
-    from mixfleet.executor.validation.trial import Trial
+def start_trial(plan: "Plan", ray: str | None) -> "SampleRun":
+    from mixfleet.api.http.text.tokenizer import Tokenizer
+    from mixfleet.executor.launch.ray import launcher_for
+    from mixfleet.executor.tools.validate.sample import SampleRun
 
-    return Trial(plan, Tokenizer, None if ray is None else launcher_for(ray))
+    return SampleRun(plan, Tokenizer, None if ray is None else launcher_for(ray))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mixfleet.hardware_profiles.outputs import Inputs, Output, OutputKind, writing
+from mixfleet.common.outputs import Inputs, OutputFile, OutputKind, writing
 
 _MARKS = ("# Written by mixfleet for vLLM", " for mixfleet on ")  # in vLLM's files, and in Ray's
 # How each sort of file begins and ends. Its checksum, where it has one, vouches for the rest.
@@ -23,7 +23,7 @@ def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for name in files:
-            Output(folder / name, _kind_of(name), force).check(inputs)
+            OutputFile(folder / name, _kind_of(name), force).check(inputs)
         with TemporaryDirectory(dir=folder, prefix=".mixfleet-") as drafts:
             for name, text in files.items():
                 draft = Path(drafts, name)

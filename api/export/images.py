@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from mixfleet.executor.vllm.commands import VERSION
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.planner.plan import Plan
+from mixfleet.common.errors import InputError
+from mixfleet.executor.engines.vllm.commands import VERSION
+from mixfleet.planner.plan.schema import Plan
 
 NVIDIA_IMAGE = f"vllm/vllm-openai:v{VERSION}"
 

@@ -10,20 +10,20 @@ import yaml
 from mixfleet.api.export.images import images_for
 from mixfleet.api.export.names import safe_name
 from mixfleet.api.export.routes import ROUTES, routes_text
-from mixfleet.executor.vllm.commands import (
-    Node,
+from mixfleet.common.errors import InputError
+from mixfleet.common.outputs import with_checksum
+from mixfleet.executor.engines.vllm.commands import (
     Ports,
     Site,
+    VllmNode,
     command_for,
     location,
     nodes_of,
     stated_devices,
     url_of,
 )
-from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.hardware_profiles.outputs import with_checksum
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.schema import Plan
 
 PORTS = Ports(http=8000, meeting=29501, hand_off=5600)  # each pod has an address of its own
 SECRET, SECRET_KEYS = "mixfleet", ("HF_TOKEN", "VLLM_API_KEY")
@@ -67,7 +67,7 @@ def _labels(plan: Plan) -> dict[str, str]:
     return {"app.kubernetes.io/managed-by": "mixfleet", "app.kubernetes.io/instance": _name(plan)}
 
 
-def _selector(plan: Plan, node: Node) -> dict[str, str]:
+def _selector(plan: Plan, node: VllmNode) -> dict[str, str]:
     return _labels(plan) | {"mixfleet/node": _name(plan, node.replica.name, node.rank)}
 
 
@@ -76,7 +76,7 @@ def _object(plan: Plan, version: str, kind: str, name: str) -> Manifest:
     return {"apiVersion": version, "kind": kind, "metadata": metadata}
 
 
-def _services(plan: Plan, head: Node) -> Iterator[Manifest]:
+def _services(plan: Plan, head: VllmNode) -> Iterator[Manifest]:
     def service(name: str, port: int, **spec: object) -> Manifest:
         spec |= {"selector": _selector(plan, head), "ports": [{"port": port}]}
         return _object(plan, "v1", "Service", name) | {"spec": spec}
@@ -87,7 +87,7 @@ def _services(plan: Plan, head: Node) -> Iterator[Manifest]:
         yield service(name, PORTS.meeting, clusterIP="None", publishNotReadyAddresses=True)
 
 
-def _deployment(plan: Plan, node: Node, image: str) -> Manifest:
+def _deployment(plan: Plan, node: VllmNode, image: str) -> Manifest:
     folders = _model_folders(plan)
     volumes = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     volumes += [{"name": name, "hostPath": {"path": path}} for name, path in folders.items()]
@@ -113,7 +113,7 @@ def _deployment(plan: Plan, node: Node, image: str) -> Manifest:
     return _object(plan, "apps/v1", "Deployment", name) | {"spec": spec}
 
 
-def _container(plan: Plan, node: Node, image: str) -> Manifest:
+def _container(plan: Plan, node: VllmNode, image: str) -> Manifest:
     picked = stated_devices(node) if _picks_cards(node) else []
     head = _name(plan, node.replica.name, "head")
     command = command_for(
@@ -154,7 +154,7 @@ def _probe(patience_s: int, period_s: int = 5) -> Manifest:
     }
 
 
-def _picks_cards(node: Node) -> bool:
+def _picks_cards(node: VllmNode) -> bool:
     """A device plugin hands out any of a host's cards, which will not do where they differ."""
     kinds = {(c.type.name, c.free_bytes) for c in node.host.cards if c.type.device != "cpu"}
     if node.on_cpu or (len(kinds) == 1 and not node.host.topology):
@@ -167,11 +167,11 @@ def _picks_cards(node: Node) -> bool:
     return True
 
 
-def _is_amd(node: Node) -> bool:
+def _is_amd(node: VllmNode) -> bool:
     return node.cards[0].type.rocm
 
 
-def _resource(node: Node) -> str:
+def _resource(node: VllmNode) -> str:
     return "amd.com/gpu" if _is_amd(node) else "nvidia.com/gpu"
 
 

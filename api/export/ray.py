@@ -7,10 +7,10 @@ from ipaddress import IPv4Address
 from urllib.parse import quote
 
 from mixfleet.api.export.names import file_stem
-from mixfleet.executor.cluster.matching import resource_of
+from mixfleet.common.outputs import with_checksum
+from mixfleet.executor.launch.ray.matching import resource_of
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.hardware_profiles.outputs import with_checksum
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.schema import Plan
 
 HEAD_PORT = 6379
 SCRIPT = """\

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.schema import Plan
 
 ROUTES = "routes.json"
 

@@ -6,21 +6,21 @@ from shlex import join, quote
 
 from mixfleet.api.export.names import file_stem, safe_name
 from mixfleet.api.export.routes import ROUTES, routes_text
-from mixfleet.executor.vllm.commands import (
+from mixfleet.common.outputs import with_checksum
+from mixfleet.executor.engines.vllm.commands import (
     PROGRAM_VARIABLE,
     VERSION,
-    Command,
-    Node,
     Ports,
     Site,
+    VllmCommand,
+    VllmNode,
     command_for,
     nodes_of,
     stated_devices,
     url_of,
 )
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.hardware_profiles.outputs import with_checksum
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.schema import Plan
 
 FIRST_PORTS = (8100, 29600, 5600)  # in the order of `Ports`; each further replica of a host adds 1
 _RESOLVE = "import socket, sys; print(socket.gethostbyname(sys.argv[1]))"
@@ -47,12 +47,12 @@ def vllm_scripts(plan: Plan) -> dict[str, str]:
     return files | {ROUTES: with_checksum(routes_text(plan, urls), is_json=True)}
 
 
-def _file_name(node: Node) -> str:
+def _file_name(node: VllmNode) -> str:
     host = file_stem(node.host.name)
     return f"{host}.{safe_name(node.replica.name, *[node.rank] * (node.count > 1))}.sh"
 
 
-def _script(node: Node, command: Command, address: str) -> Iterator[str]:
+def _script(node: VllmNode, command: VllmCommand, address: str) -> Iterator[str]:
     """Comments hold names as Python literals, in which nothing can end the line."""
     part = f", node {node.rank + 1} of {node.count}" * (node.count > 1)
     yield "#!/bin/sh"

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 
-from mixfleet.api.http.choices import Pieces
-from mixfleet.executor.interface import UnavailableError
-from mixfleet.planner.plan import Plan
+from mixfleet.api.http.text.detokenizer import ChoiceDeltas
+from mixfleet.executor.types import UnavailableError
+from mixfleet.planner.plan.schema import Plan
 
 SHORTEST_DEFAULT = 1024
 
@@ -16,7 +16,7 @@ def default_limit(plan: Plan) -> int:
     return max(SHORTEST_DEFAULT, 2 * sum(each.limits.max_sequences for each in plan.replicas))
 
 
-class Queue:
+class AdmissionQueue:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.waiting = self.refused = 0
@@ -56,7 +56,7 @@ class Place:
     the last eighth of the queue is kept for requests with a single choice.
     """
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: AdmissionQueue) -> None:
         self._queue, self._choices, self._held = queue, 0, 0
 
     def hold(self, choices: int) -> None:
@@ -70,7 +70,7 @@ class Place:
         queue.waiting += held - self._held
         self._choices, self._held = choices, held
 
-    async def until_first(self, pieces: Pieces) -> Pieces:
+    async def until_first(self, pieces: ChoiceDeltas) -> ChoiceDeltas:
         """Pass on one choice's pieces."""
         waiting = True
         async with aclosing(pieces):

@@ -11,21 +11,20 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mixfleet.api.http.admission import Place, Queue
-from mixfleet.api.http.choices import choice, merged
+from mixfleet.api.http.admission import AdmissionQueue, Place
 from mixfleet.api.http.connection import BodyReader, RequireKey, Stream, tenant_of, while_connected
 from mixfleet.api.http.dashboard import dashboard
 from mixfleet.api.http.errors import error_response
 from mixfleet.api.http.metrics import CONTENT_TYPE, Metrics
-from mixfleet.api.http.model import Prepared, ServedModel, Submission
+from mixfleet.api.http.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from mixfleet.api.http.openai.responses import ChatReply, CompletionReply, Reply
+from mixfleet.api.http.openai.serving import Prepared, ServedModel, Submission
 from mixfleet.api.http.preprocessing import Preprocessor
-from mixfleet.api.http.recording import Recorder
-from mixfleet.api.http.replies import ChatReply, CompletionReply, Reply
-from mixfleet.api.http.requests import ChatRequest, CompletionRequest, GenerationRequest
-from mixfleet.api.http.text import Detokenizer
-from mixfleet.executor.interface import Backend, UnavailableError
-from mixfleet.hardware_profiles.errors import MixfleetError
-from mixfleet.planner.plan_file import plan_to_document
+from mixfleet.api.http.recording import TraceRecorder
+from mixfleet.api.http.text.detokenizer import Detokenizer, choice, merged
+from mixfleet.common.errors import MixfleetError
+from mixfleet.executor.types import Backend, UnavailableError
+from mixfleet.planner.plan.file import plan_to_document
 
 
 def create_app(
@@ -33,9 +32,9 @@ def create_app(
     model: ServedModel,
     preprocessor: Preprocessor,
     metrics: Metrics,
-    queue: Queue,
+    queue: AdmissionQueue,
     api_keys: Sequence[str] = (),
-    recorder: Recorder | None = None,
+    recorder: TraceRecorder | None = None,
 ) -> FastAPI:
     """Every route is a coroutine, because the backend belongs to the event loop's thread."""
     app = FastAPI(openapi_url=None)

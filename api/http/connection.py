@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mixfleet.api.http.errors import RequestError, error_response
-from mixfleet.executor.interface import UnavailableError
+from mixfleet.executor.types import UnavailableError
 
 OPEN_PATHS = ("/", "/health")
 MAX_BODY_BYTES = 32 * 2**20

@@ -7,19 +7,21 @@ from time import monotonic
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from mixfleet.api.http.admission import Queue
+from mixfleet.api.http.admission import AdmissionQueue
 from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.pages.dashboard import live, shell
 from mixfleet.api.pages.expectations import Expectations, expectations_of
 from mixfleet.api.pages.readings import History, read
-from mixfleet.executor.aside import in_process
-from mixfleet.executor.interface import Backend
-from mixfleet.planner.plan import Plan
+from mixfleet.executor.launch.process import in_process
+from mixfleet.executor.types import Backend
+from mixfleet.planner.plan.schema import Plan
 
 _HEADERS = {"Cache-Control": "no-store", "X-Frame-Options": "DENY"}
 
 
-def dashboard(backend: Backend, metrics: Metrics, queue: Queue, model_name: str) -> APIRouter:
+def dashboard(
+    backend: Backend, metrics: Metrics, queue: AdmissionQueue, model_name: str
+) -> APIRouter:
     router, history, page = APIRouter(), History(monotonic()), cache(shell)
     simulating = asyncio.Lock()
     known: tuple[Plan, Expectations] | None = None

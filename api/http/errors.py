@@ -3,8 +3,8 @@
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from mixfleet.executor.interface import UnavailableError
-from mixfleet.hardware_profiles.errors import InputError, MixfleetError
+from mixfleet.common.errors import InputError, MixfleetError
+from mixfleet.executor.types import UnavailableError
 
 RETRY_AFTER_S = 1
 LONGEST_MESSAGE = 2000  # it may quote the client's own text

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
 
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.hardware_profiles.text import read_text
+from mixfleet.common.errors import InputError
+from mixfleet.common.files import read_text
 
 KEY_VARIABLE = "MIXFLEET_API_KEY"
 

@@ -1,19 +1,91 @@
 """What /metrics shows. Requests are timed as they pass; the rest is read at each scrape."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mixfleet.api.http.admission import Queue
-from mixfleet.api.http.choices import Pieces
-from mixfleet.api.http.window import WINDOW_S, Sample, Window
-from mixfleet.executor.interface import Backend
-from mixfleet.planner.cost.peaks import peaks_of
+from mixfleet.api.http.admission import AdmissionQueue
+from mixfleet.api.http.text.detokenizer import ChoiceDeltas
+from mixfleet.executor.types import Backend, ReplicaStatus
+from mixfleet.planner.cost.stage import Peaks, peaks_of
+
+# Rates and ratios over the last half minute, for readers who have no Prometheus to take them.
+
+WINDOW_S = 30
+
+
+@dataclass(frozen=True)
+class MetricsSample:
+    at_s: float
+    output_tokens: int
+    replicas: Sequence[ReplicaStatus]
+
+
+@dataclass(frozen=True)
+class Recent:
+    """A replica is left out of a ratio that it did nothing to measure."""
+
+    mfu: float
+    mbu: float
+    tokens_per_gpu_s: float
+    card_busy: Mapping[str, float]
+    draft_acceptance: Mapping[str, float]
+    hand_off_s: Mapping[str, float]
+    step_time_ratio: Mapping[str, float]  # measured over predicted
+
+
+class Window:
+    def __init__(self, peaks: Peaks, first: MetricsSample) -> None:
+        self._peaks = peaks
+        self._samples = deque([first])
+
+    def add(self, sample: MetricsSample) -> None:
+        self._samples.append(sample)
+        while self._samples[1].at_s <= sample.at_s - WINDOW_S:
+            self._samples.popleft()
+
+    def until(self, now: MetricsSample) -> Recent:
+        then, peaks = self._samples[0], self._peaks
+        length_s = max(now.at_s - then.at_s, 1e-9)
+        # During a change of plan replicas come and go, and a name can pass to another.
+        earlier = {old.name: old for old in then.replicas}
+        pairs = [
+            (old, new)
+            for new in now.replicas
+            if (old := earlier.get(new.name))
+            and old.steps <= new.steps
+            and old.busy_s.keys() == new.busy_s.keys()
+        ]
+
+        def gains(total: str) -> dict[str, float]:
+            return {new.name: getattr(new, total) - getattr(old, total) for old, new in pairs}
+
+        def ratios(over: str, under: str) -> dict[str, float]:
+            tops = gains(over)
+            return {name: tops[name] / gain for name, gain in gains(under).items() if gain}
+
+        return Recent(
+            mfu=min(1.0, sum(gains("useful_flops").values()) / length_s / peaks.flops),
+            mbu=min(1.0, sum(gains("bytes_read").values()) / length_s / peaks.bandwidth_bytes_s),
+            tokens_per_gpu_s=(now.output_tokens - then.output_tokens) / length_s / peaks.cards,
+            # Workers report about once a second, so a window can gain more than its length.
+            card_busy={
+                card: min(1.0, (busy_s - old.busy_s[card]) / length_s)
+                for old, new in pairs
+                for card, busy_s in new.busy_s.items()
+            },
+            draft_acceptance=ratios("accepted_tokens", "drafted_tokens"),
+            hand_off_s=ratios("hand_off_s", "hand_offs"),
+            step_time_ratio=ratios("measured_step_s", "predicted_step_s"),
+        )
+
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "mixfleet:"  # before suffixes that are vLLM's, where it has the metric
@@ -53,7 +125,7 @@ _REPLICA_COUNTERS = {
 class Metrics(Collector):
     """Like the backend, it belongs to the event loop's thread."""
 
-    def __init__(self, backend: Backend, queue: Queue, model_name: str) -> None:
+    def __init__(self, backend: Backend, queue: AdmissionQueue, model_name: str) -> None:
         self._backend, self._queue, self._model_name = backend, queue, model_name
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
         self._ended = dict.fromkeys(_OUTCOMES, 0)
@@ -77,7 +149,9 @@ class Metrics(Collector):
             self._follow_plan()
             self._window.add(self._sample())
 
-    async def timed(self, pieces: Pieces, prompt_tokens: int, arrived_s: float) -> Pieces:
+    async def timed(
+        self, pieces: ChoiceDeltas, prompt_tokens: int, arrived_s: float
+    ) -> ChoiceDeltas:
         """Pass on one choice's pieces. `arrived_s` is on the clock of `perf_counter`."""
         tokens, first_s, last_s, outcome = 0, 0.0, 0.0, "abort"
         try:
@@ -132,7 +206,7 @@ class Metrics(Collector):
         yield counter("requests_refused", "With a 503, by a full queue.", self._queue.refused)
         yield self._gauge("queue_length", "Requests with no token yet.", self._queue.waiting)
 
-    def _of_replicas(self, sample: Sample) -> Iterator[Metric]:
+    def _of_replicas(self, sample: MetricsSample) -> Iterator[Metric]:
         replicas = {replica.name: replica for replica in sample.replicas}
         for family, table in ((self._gauge, _REPLICA_GAUGES), (self._counter, _REPLICA_COUNTERS)):
             for metric, (field, text) in table.items():
@@ -150,7 +224,7 @@ class Metrics(Collector):
         yield self._gauge("peak_flops_per_second", "Of those cards.", peaks.flops)
         yield self._gauge("peak_read_bytes_per_second", "Of those cards.", peaks.bandwidth_bytes_s)
 
-    def _of_window(self, sample: Sample) -> Iterator[Metric]:
+    def _of_window(self, sample: MetricsSample) -> Iterator[Metric]:
         recent, over = self._window.until(sample), f", over the last {WINDOW_S} s."
         for name, text, values in (
             ("mfu", "Useful FLOP/s as a share of the peak", recent.mfu),
@@ -163,8 +237,8 @@ class Metrics(Collector):
             yield self._gauge(name, text + over, values)
         yield self._gauge("card_busy_share", "Time in steps" + over, recent.card_busy, "card")
 
-    def _sample(self) -> Sample:
-        return Sample(perf_counter(), self._output_tokens, self._backend.status())
+    def _sample(self) -> MetricsSample:
+        return MetricsSample(perf_counter(), self._output_tokens, self._backend.status())
 
     def _histogram(self, name: str, text: str) -> Histogram:
         labels, registry = ["model_name"], self._registry

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
 
 
 def claim(host: str, port: int) -> socket.socket:

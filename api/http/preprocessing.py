@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.model import Prepared, ServedModel, Submission
+from mixfleet.api.http.openai.serving import Prepared, ServedModel, Submission
 from mixfleet.api.http.sandbox import OverrunError, Sandbox
 
 SMALL_BODY_BYTES = 128 * 2**10

@@ -6,16 +6,16 @@ import time
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-from mixfleet.api.http.choices import Pieces
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.planner.traces import RECORDED_HEADER
+from mixfleet.api.http.text.detokenizer import ChoiceDeltas
+from mixfleet.common.errors import InputError
+from mixfleet.planner.workload.traces import RECORDED_HEADER
 
 log = logging.getLogger(__name__)
 
 HEADER = RECORDED_HEADER.encode()
 
 
-class Recorder:
+class TraceRecorder:
     """The file is opened for each row, so it can be read, moved or removed at any time."""
 
     def __init__(self, path: Path) -> None:
@@ -25,7 +25,9 @@ class Recorder:
         except OSError as error:
             raise InputError(f"Cannot record to {path}: {error.strerror or error}.") from None
 
-    async def recorded(self, pieces: Pieces, prompt_tokens: int, arrived_s: float) -> Pieces:
+    async def recorded(
+        self, pieces: ChoiceDeltas, prompt_tokens: int, arrived_s: float
+    ) -> ChoiceDeltas:
         """Pass on one choice's pieces. `arrived_s` is on the clock of `perf_counter`."""
         timestamp_s, tokens = time.time() - (time.perf_counter() - arrived_s), 0
         try:

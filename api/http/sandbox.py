@@ -23,8 +23,8 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from mixfleet.executor.aside import running
-from mixfleet.hardware_profiles.errors import MixfleetError
+from mixfleet.common.errors import MixfleetError
+from mixfleet.executor.launch.process import running
 
 # Less than the 2 MiB that a thread gets under `ulimit -s unlimited`. A grammar that compiles here
 # therefore compiles in any worker, ours or vLLM's.
@@ -184,6 +184,6 @@ def _outcome(call: Callable[[Any], object], state: object) -> object:
 
 
 if __name__ == "__main__":
-    from mixfleet.api.http import sandbox  # under its own name, which its pickles must have
+    from mixfleet.api.http import sandbox
 
     sandbox._serve_forks(socket.socket(fileno=int(sys.argv[1])))

@@ -9,37 +9,36 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from mixfleet.api.http.admission import Queue, default_limit
+from mixfleet.api.http.admission import AdmissionQueue, default_limit
 from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
-from mixfleet.api.http.model import ServedModel, load_model, sampling_defaults
+from mixfleet.api.http.openai.serving import ServedModel, load_model, sampling_defaults
 from mixfleet.api.http.preprocessing import Preprocessor
-from mixfleet.api.http.recording import Recorder
+from mixfleet.api.http.recording import TraceRecorder
 from mixfleet.api.http.sandbox import Sandbox
-from mixfleet.api.http.tokenizer import Tokenizer
-from mixfleet.executor.aside import in_process
-from mixfleet.executor.cluster import launcher_for
+from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.common.errors import InputError, MixfleetError
+from mixfleet.common.threads import collect_seldom, unblocked
+from mixfleet.executor.checkpoints import fetch_tokenizer
 from mixfleet.executor.deployment import Deployment
-from mixfleet.executor.downloads import fetch_tokenizer
-from mixfleet.executor.garbage import collect_seldom
-from mixfleet.executor.prompts import Prompt, transcript_ids
-from mixfleet.executor.threads import unblocked
-from mixfleet.hardware_profiles.errors import InputError, MixfleetError
-from mixfleet.planner.plan import Plan
-from mixfleet.planner.runnable import server_of
+from mixfleet.executor.launch.process import in_process
+from mixfleet.executor.launch.ray import launcher_for
+from mixfleet.planner.engine_support import server_of
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.workload.prompts import Prompt, transcript_ids
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ServerOptions:
     name: str
     api_keys: Sequence[str]
     ray: str | None
     max_queue: int | None
     drain_s: float
-    recorder: Recorder | None
+    recorder: TraceRecorder | None
     corpus: Sequence[Sequence[int]] | None
     read_plan: Callable[[], Plan]  # at SIGHUP, in a process of its own
     hung_up_early: Callable[[], bool] = lambda: False  # whether one came before `serve` was called
@@ -51,10 +50,10 @@ def corpus_of(transcripts: Sequence[Prompt], plan: Plan) -> list[list[int]]:
 
 
 async def serve(
-    plan: Plan, claimed: socket.socket, options: Options, ready: Callable[[], None]
+    plan: Plan, claimed: socket.socket, options: ServerOptions, ready: Callable[[], None]
 ) -> None:
     """Return once SIGINT or SIGTERM has come and every worker is gone."""
-    queue = Queue(options.max_queue or default_limit(plan))
+    queue = AdmissionQueue(options.max_queue or default_limit(plan))
     listens, hung_up, terminated = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run() -> None:
@@ -115,7 +114,7 @@ async def _load_model(
     return model, Preprocessor(sandbox)
 
 
-async def _drain(queue: Queue, within_s: float) -> None:
+async def _drain(queue: AdmissionQueue, within_s: float) -> None:
     log.warning("Draining: open requests have %g s to finish. Another signal ends them.", within_s)
     with suppress(TimeoutError):
         async with asyncio.timeout(within_s):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
-from mixfleet.planner.plan import Predicted
+from mixfleet.planner.plan.schema import Predicted
 
 _MOST_INTERVALS = 5
 _WIDEST_LINEAR = 30  # from the least latency to the greatest

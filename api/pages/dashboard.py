@@ -4,13 +4,13 @@ from base64 import b64encode
 from collections.abc import Sequence
 from hashlib import sha256
 
-from mixfleet.api.http.admission import Queue
+from mixfleet.api.http.admission import AdmissionQueue
 from mixfleet.api.pages.chart import linear_axis
 from mixfleet.api.pages.expectations import Expectations
-from mixfleet.api.pages.readings import Span, Trend
+from mixfleet.api.pages.readings import MetricsSpan, Trend
 from mixfleet.api.pages.rendering import colours_of, render
-from mixfleet.executor.interface import ReplicaStatus
-from mixfleet.planner.plan import Plan
+from mixfleet.executor.types import ReplicaStatus
+from mixfleet.planner.plan.schema import Plan
 
 
 def shell() -> str:
@@ -25,8 +25,8 @@ def live(
     plan: Plan,
     expected: Expectations,
     statuses: Sequence[ReplicaStatus],
-    queue: Queue,
-    span: Span,
+    queue: AdmissionQueue,
+    span: MetricsSpan,
     trend: Trend,
 ) -> str:
     placed = {replica.name: replica for replica in plan.replicas}

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from mixfleet.planner.plan import Plan
-from mixfleet.planner.simulator.curve import run_at
-from mixfleet.planner.simulator.layout import Kind, Layout
-from mixfleet.planner.simulator.loads import Poisson
-from mixfleet.planner.simulator.simulation import running_under
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.search.curve import run_at
+from mixfleet.planner.simulator.arrivals import Poisson
+from mixfleet.planner.simulator.sampling import FleetSample, ReplicaClass
+from mixfleet.planner.simulator.simulate import running_under
 
 _EFFORT = 0.3  # of a default run's, because the dashboard's first reader waits for it
 
@@ -25,7 +25,7 @@ class Expectations:
 
 
 def expectations_of(plan: Plan) -> Expectations:
-    layout, rate = Layout.of(plan), plan.predicted.requests_per_s
+    layout, rate = FleetSample.of(plan), plan.predicted.requests_per_s
     run = run_at(plan, layout, rate, _EFFORT)
     # A large fleet is simulated by a few replicas of each kind, which stand for the others.
     places = {
@@ -33,7 +33,7 @@ def expectations_of(plan: Plan) -> Expectations:
         for replica in layout.replicas
         for index, rank in enumerate(replica.ranks)
     }
-    busy: dict[tuple[Kind, int], list[float]] = defaultdict(list)
+    busy: dict[tuple[ReplicaClass, int], list[float]] = defaultdict(list)
     for card, share in run.card_busy.items():
         busy[places[card]].append(share)
     counts = running_under(layout, Poisson(plan.workload, rate))

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from mixfleet.planner.placement import Memory, Rank, Replica, length
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.placement import Memory, Rank, Replica, length
+from mixfleet.planner.plan.schema import Plan
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Group:
+class ReplicaGroup:
     replicas: Sequence[Replica]
     bottleneck: str | None
 
@@ -47,11 +47,11 @@ class Group:
         ]
 
 
-def groups_of(plan: Plan) -> list[Group]:
+def groups_of(plan: Plan) -> list[ReplicaGroup]:
     """Those that serve the most come first. Each is a run of the plan's replicas."""
     reasons = {name: each.reason for each in plan.bottlenecks for name in each.replicas}
     runs = groupby(plan.replicas, key=lambda replica: (reasons.get(replica.name), _form(replica)))
-    groups = [Group(list(run), reason) for (reason, _), run in runs]
+    groups = [ReplicaGroup(list(run), reason) for (reason, _), run in runs]
     return sorted(groups, key=lambda group: -group.share)
 
 

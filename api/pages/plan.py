@@ -8,9 +8,9 @@ from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.groups import groups_of
 from mixfleet.api.pages.rendering import colours_of, render
 from mixfleet.api.pages.topology import thickness_px, zones_of
-from mixfleet.hardware_profiles.outputs import OutputKind
-from mixfleet.planner.plan import Plan, Predicted
-from mixfleet.planner.runnable import serving_refusal
+from mixfleet.common.outputs import OutputKind
+from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.plan.schema import Plan, Predicted
 
 _BASELINES = {
     "obvious": "Replicas of like cards inside one host, by tensor parallelism",

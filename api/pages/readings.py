@@ -16,7 +16,7 @@ Trend = Sequence[Sequence[tuple[float, float]]]
 
 
 @dataclass(frozen=True)
-class Reading:
+class MetricsReading:
     at_s: float
     metrics: Mapping[str, Mapping[str, float]]  # by name, then by its own label's value or ""
 
@@ -31,19 +31,19 @@ class Reading:
         return self.total("tokens_per_gpu_second") * self.total("cards")
 
 
-def read(exposition: str, at_s: float) -> Reading:
+def read(exposition: str, at_s: float) -> MetricsReading:
     metrics: dict[str, dict[str, float]] = defaultdict(dict)
     for family in text_string_to_metric_families(exposition):
         for sample in family.samples:
             label = "".join(value for key, value in sample.labels.items() if key != "model_name")
             metrics[sample.name.partition(":")[2]][label] = sample.value
-    return Reading(at_s, dict(metrics))
+    return MetricsReading(at_s, dict(metrics))
 
 
 @dataclass(frozen=True)
-class Span:
-    then: Reading
-    now: Reading
+class MetricsSpan:
+    then: MetricsReading
+    now: MetricsReading
 
     @property
     def length_s(self) -> float:
@@ -71,16 +71,16 @@ class History:
     """Readings are taken only while someone looks, so a span can reach back to the start."""
 
     def __init__(self, started_s: float) -> None:
-        self._readings = deque([Reading(started_s, {})])
+        self._readings = deque([MetricsReading(started_s, {})])
 
-    def add(self, now: Reading) -> Span:
+    def add(self, now: MetricsReading) -> MetricsSpan:
         readings = self._readings
         if now.at_s >= readings[-1].at_s + 1:  # however many look at once
             readings.append(now)
         while len(readings) > 1 and readings[1].at_s < now.at_s - _KEPT_S:
             readings.popleft()
         older = (each for each in reversed(readings) if each.at_s <= now.at_s - _SPAN_S)
-        return Span(next(older, readings[0]), now)
+        return MetricsSpan(next(older, readings[0]), now)
 
     def trend(self) -> Trend:
         start_s = self._readings[-1].at_s - _KEPT_S

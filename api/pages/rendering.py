@@ -8,8 +8,8 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from mixfleet.api.reports.names import card_ranges, span_of
+from mixfleet.common.units import format_bandwidth, format_bytes, format_duration
 from mixfleet.hardware_profiles.fleet import Fleet
-from mixfleet.hardware_profiles.units import format_bandwidth, format_bytes, format_duration
 
 _COLOURS = 8  # in base.css
 

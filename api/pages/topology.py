@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from math import log10
 
 from mixfleet.hardware_profiles.fleet import Host, Link
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.schema import Plan
 
 _MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
 @dataclass(frozen=True)
-class Tile:
+class HostTile:
     hosts: Sequence[Host]
     users: Sequence[str | None]  # of each card: its replica, "" if not named, or None if idle
 
@@ -20,7 +20,7 @@ class Tile:
 @dataclass(frozen=True)
 class Zone:
     name: str
-    tiles: Sequence[Tile]
+    tiles: Sequence[HostTile]
 
     @property
     def hosts(self) -> int:
@@ -43,7 +43,7 @@ def zones_of(plan: Plan) -> list[Zone]:
     for host in fleet.hosts:
         zones[host.zone][host.name if named else _look(host, user_of)].append(host)
     return [
-        Zone(name, [Tile(hosts, _users(hosts[0], user_of)) for hosts in alike.values()])
+        Zone(name, [HostTile(hosts, _users(hosts[0], user_of)) for hosts in alike.values()])
         for name, alike in zones.items()
     ]
 

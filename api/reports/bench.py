@@ -11,7 +11,7 @@ from rich.text import Text
 
 from mixfleet.api.bench.run import Bench
 from mixfleet.api.reports.tables import facts_table, figures_table
-from mixfleet.hardware_profiles.units import format_duration
+from mixfleet.common.units import format_duration
 
 MAX_CAUSES = 3
 NOTABLE_LAG_S = 0.1

@@ -10,9 +10,8 @@ from rich.text import Text
 
 from mixfleet.api.reports.tables import figures_table
 from mixfleet.hardware_profiles.engines import ErrorSpread, engine_to_document
-from mixfleet.planner.calibration.calibrate import Calibration
-from mixfleet.planner.calibration.priors import LEEWAY
-from mixfleet.planner.calibration.scores import Comparison, Score, score, scores_by
+from mixfleet.planner.calibration.calibrate import Calibration, Comparison, Score, score, scores_by
+from mixfleet.planner.calibration.fit import LEEWAY
 
 WORST_ROWS = 3
 _SUSPECT_ERROR = 0.5

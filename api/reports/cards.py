@@ -7,9 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from mixfleet.common.units import format_bandwidth, format_duration
 from mixfleet.hardware_profiles.cards import CardProfile
 from mixfleet.hardware_profiles.links import LinkProfile
-from mixfleet.hardware_profiles.units import format_bandwidth, format_duration
 
 _NOT_OF_PROFILES = ("native_speed", "mig", "rocm")
 _SHOWN_FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8")

@@ -6,8 +6,8 @@ from rich.console import Group
 from rich.text import Text
 
 from mixfleet.api.reports.tables import facts_table
-from mixfleet.hardware_profiles.units import format_bytes, format_duration
-from mixfleet.planner.estimate import Estimate
+from mixfleet.common.units import format_bytes, format_duration
+from mixfleet.planner.estimate.estimate import Estimate
 
 
 def estimate_report(estimate: Estimate) -> Group:

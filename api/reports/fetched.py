@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from rich.table import Column, Table
 
-from mixfleet.executor.downloads import Stock
-from mixfleet.hardware_profiles.units import format_bytes
+from mixfleet.common.units import format_bytes
+from mixfleet.executor.checkpoints import FetchReport
 
 
-def fetched_report(stocks: Mapping[str, Sequence[Stock]]) -> Table:
+def fetched_report(stocks: Mapping[str, Sequence[FetchReport]]) -> Table:
     figures = (Column(name, justify="right", no_wrap=True) for name in ("Files", "Size"))
     table = Table("Host", *figures, Column("Folder", overflow="fold"), box=None, pad_edge=False)
     for host, held in stocks.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group
 from rich.text import Text
 
-from mixfleet.executor.checkup.doctor import Check, Health
+from mixfleet.executor.tools.doctor.doctor import Check, Health
 
 
 def health_report(health: Health) -> Group:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mixfleet.api.reports.tables import facts_table
-from mixfleet.hardware_profiles.units import format_bytes
+from mixfleet.common.units import format_bytes
 
 Fields = Mapping[str, Any]
 

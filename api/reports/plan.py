@@ -9,8 +9,8 @@ from rich.text import Text
 
 from mixfleet.api.reports.names import card_ranges
 from mixfleet.api.reports.replicas import ReplicaMaps
-from mixfleet.hardware_profiles.units import format_duration
-from mixfleet.planner.plan import Advice, Plan
+from mixfleet.common.units import format_duration
+from mixfleet.planner.plan.schema import Advice, Plan
 
 
 def plan_report(plan: Plan) -> RenderableType:

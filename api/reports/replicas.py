@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from mixfleet.api.reports.names import card_ranges, ranges_by_host, span_of
-from mixfleet.planner.placement import Memory, Rank, Replica, Stage, length
-from mixfleet.planner.plan import Plan
+from mixfleet.planner.plan.placement import Memory, Rank, Replica, Stage, length
+from mixfleet.planner.plan.schema import Plan
 
 _MOST_MAP_CELLS, _FEWEST_MAP_CELLS, _BAR_CELLS = 16, 6, 10
 _MOST_KINDS, _MOST_ROWS = 6, 18  # shown in full; the JSON has the rest

@@ -7,9 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from mixfleet.api.reports.tables import facts_table, figures_table
-from mixfleet.hardware_profiles.units import format_duration
-from mixfleet.planner.placement import Stage
-from mixfleet.planner.plan import Plan
+from mixfleet.common.units import format_duration
+from mixfleet.planner.plan.placement import Stage
+from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.simulator.metrics import Simulation
 
 MAX_REPLICA_ROWS = 10

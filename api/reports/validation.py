@@ -9,13 +9,12 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from mixfleet.planner.payoff import WORTHWHILE_SPEEDUP
+from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP
 
 if TYPE_CHECKING:  # they import torch
-    from mixfleet.executor.tuning.tune import Tuning
-    from mixfleet.executor.validation.acceptance import Acceptance
-    from mixfleet.executor.validation.comparison import Choice
-    from mixfleet.executor.validation.validate import Kind, Validation
+    from mixfleet.executor.tools.tune_draft.tune import Tuning
+    from mixfleet.executor.tools.validate.metrics import Acceptance, Choice
+    from mixfleet.executor.tools.validate.validate import ReplicaCheck, Validation
 
 FEWEST_JUDGED = 200  # fewer leave an acceptance uncertain by more than 0.07
 NEGLIGIBLE_KL = 1e-4  # examples below it differ only by rounding
@@ -90,7 +89,7 @@ def _table(label: str, *figures: str) -> Table:
     return Table(first, *columns, box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
 
 
-def _quality(kinds: Sequence["Kind"]) -> Table:
+def _quality(kinds: Sequence["ReplicaCheck"]) -> Table:
     table = _table("Replicas", "Weights", "KV", "Top-1", "KL", "KL p99", "Perplexity", "Change")
     for kind in kinds:
         quality, others = kind.quality, len(kind.replicas) - 1
@@ -107,7 +106,7 @@ def _quality(kinds: Sequence["Kind"]) -> Table:
     return table
 
 
-def _worst(kind: "Kind") -> Iterator[RenderableType]:
+def _worst(kind: "ReplicaCheck") -> Iterator[RenderableType]:
     for example in kind.quality.worst:
         if example.kl < NEGLIGIBLE_KL:
             continue

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from mixfleet.planner.placement import PAGE_TOKENS
+from mixfleet.planner.plan.placement import PAGE_TOKENS
 
 Ints = NDArray[np.int64]
 
@@ -22,7 +22,7 @@ def runs(firsts: Ints, counts: Ints) -> Ints:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
+class ForwardBatch:
     tokens: Ints  # one for each row
     pages: Ints  # the requests' page tables, end to end
 
@@ -34,7 +34,9 @@ class Batch:
     prompt_lengths: Ints
 
     @classmethod
-    def on_own_pages(cls, starts: Ints, counts: Ints, pages_each: int, tokens: Ints) -> "Batch":
+    def on_own_pages(
+        cls, starts: Ints, counts: Ints, pages_each: int, tokens: Ints
+    ) -> "ForwardBatch":
         """For trials: request `i` has the `i`th run of pages, and one output."""
         return cls(
             tokens=tokens,

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mixfleet.executor.model.attention import Attend, Attention
-from mixfleet.executor.model.batch import Batch
+from mixfleet.executor.model.backends.base import Operations
+from mixfleet.executor.model.backends.torch.attention import Attend, Attention
+from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import upload
-from mixfleet.executor.model.operations import Operations
-from mixfleet.executor.model.rope import Rotary
-from mixfleet.executor.model.weights import Weights
+from mixfleet.executor.model.layers.rope import Rotary
+from mixfleet.executor.model.loader.weights import Weights
 from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.placement import Shard, length
+from mixfleet.planner.plan.placement import Shard, length
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ class Decoder:
     operations: Operations
     all_reduce: Callable[[Tensor], Tensor]  # the sum over the stage's ranks
 
-    def embed(self, batch: Batch) -> Tensor:
+    def embed(self, batch: ForwardBatch) -> Tensor:
         return self.embed_tokens(upload(batch.tokens, self.device))
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         """Take [rows, hidden] through the stage's layers, into a new tensor."""
         positions = upload(batch.positions, self.device)
         prompt_lengths = upload(batch.by_row(batch.prompt_lengths), self.device)
         return self.run_layers(hidden, positions, prompt_lengths, self.attention.prepare(batch))
 
-    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         """This rank's columns of the logits, for the rows that are sampled from."""
         return self.run_head(hidden.index_select(0, upload(batch.output_rows, self.device)))
 

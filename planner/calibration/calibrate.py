@@ -1,23 +1,74 @@
 """Fitting profiles to a table of measurements, and judging them on rows that they did not see."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from mixfleet.common.errors import InputError, suggestion
 from mixfleet.hardware_profiles.engines import (
-    Engine,
+    EngineProfile,
     ErrorSpread,
     Evidence,
     engine_names,
     load_engine,
 )
-from mixfleet.hardware_profiles.errors import InputError, suggestion
-from mixfleet.planner.calibration.fit import Sample, fit, predict
+from mixfleet.planner.calibration.fit import FitSample, fit, from_kernels, predict
 from mixfleet.planner.calibration.measurements import Measurement, read_measurements
-from mixfleet.planner.calibration.priors import from_kernels
-from mixfleet.planner.calibration.scores import Comparison, compare, score
+
+# Predictions beside measurements, and how far apart they are.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measurement: Measurement
+    figure: str
+    predicted: float  # 0 where the model is predicted not to fit, which counts as 100% off
+
+    @property
+    def measured(self) -> float:
+        return self.measurement.figures[self.figure]
+
+    @property
+    def error(self) -> float:
+        return abs(self.predicted / self.measured - 1)
+
+
+@dataclass(frozen=True)
+class Score:
+    values: int
+    speed: ErrorSpread | None  # of throughput, ITL, and TTFT without queueing
+    ttft_under_load: ErrorSpread | None
+
+
+def compare(measurement: Measurement, predicted: Mapping[str, float | None]) -> list[Comparison]:
+    return [Comparison(measurement, name, predicted.get(name) or 0) for name in measurement.figures]
+
+
+def score(comparisons: Iterable[Comparison]) -> Score:
+    speed: list[float] = []
+    queued: list[float] = []
+    for each in comparisons:
+        (queued if each.measurement.under_load(each.figure) else speed).append(each.error)
+    return Score(len(speed) + len(queued), _spread(speed), _spread(queued))
+
+
+def scores_by(
+    key: Callable[[Comparison], str], comparisons: Iterable[Comparison]
+) -> dict[str, Score]:
+    groups = defaultdict(list)
+    for each in comparisons:
+        groups[key(each)].append(each)
+    return {name: score(groups[name]) for name in sorted(groups)}
+
+
+def _spread(errors: list[float]) -> ErrorSpread | None:
+    return ErrorSpread(*np.percentile(errors, [50, 90]).round(3).tolist()) if errors else None
+
 
 _ROW_FOLDS = 5
 # About twice the errors of the built-in profiles on published measurements.
@@ -33,16 +84,16 @@ _MOST_OF_PEAK = 1.1  # cards do boost beyond their rated clocks
 class Study:
     """Measurements, with the profiles that a fit to them starts from."""
 
-    samples: Sequence[Sample]
-    starts: Mapping[str, Engine]  # by name
+    samples: Sequence[FitSample]
+    starts: Mapping[str, EngineProfile]  # by name
     fresh: bool  # the starts are kernel timings, and not the engines' fitted constants
 
-    def fitted(self, samples: Sequence[Sample]) -> dict[str, Engine]:
+    def fitted(self, samples: Sequence[FitSample]) -> dict[str, EngineProfile]:
         return fit(samples, self.starts, tuning=not self.fresh)
 
     def folds(
-        self, key: Callable[[Sample], Hashable]
-    ) -> Iterator[tuple[list[Sample], dict[str, Engine]]]:
+        self, key: Callable[[FitSample], Hashable]
+    ) -> Iterator[tuple[list[FitSample], dict[str, EngineProfile]]]:
         """For each key, its samples, and profiles fitted to all the others."""
         for left_out in dict.fromkeys(map(key, self.samples)):
             rest = [sample for sample in self.samples if key(sample) != left_out]
@@ -52,8 +103,8 @@ class Study:
 @dataclass(frozen=True)
 class Calibration:
     rows: int
-    starts: Mapping[str, Engine]
-    profiles: Mapping[str, Engine]  # the one asked for, or else every engine in the table
+    starts: Mapping[str, EngineProfile]
+    profiles: Mapping[str, EngineProfile]  # the one asked for, or else every engine in the table
     before: Sequence[Comparison]
     in_sample: Sequence[Comparison]
     held_out: Sequence[Comparison]  # empty if there is only one row
@@ -80,16 +131,18 @@ class Calibration:
         return warnings
 
 
-def read_study(path: str | Path, engine: Engine | None = None, *, fresh: bool = False) -> Study:
+def read_study(
+    path: str | Path, engine: EngineProfile | None = None, *, fresh: bool = False
+) -> Study:
     """Rows that name no engine are of `engine`, by default the native one."""
     measurements = read_measurements(path)
     default = engine or load_engine("native")
-    starts: dict[str, Engine] = {}
+    starts: dict[str, EngineProfile] = {}
     samples = []
     for measurement in measurements:
         named = _engine_of(measurement, default)
         start = starts.setdefault(named.name, from_kernels(named) if fresh else named)
-        samples.append(Sample.of(measurement, start))
+        samples.append(FitSample.of(measurement, start))
     if engine and engine.name not in starts:
         raise InputError(f"{path}: no row is of {engine.name}, only of {', '.join(starts)}.")
     if len({sample.device for sample in samples}) > 1:
@@ -145,7 +198,7 @@ def _beyond(comparisons: Sequence[Comparison], most: ErrorSpread) -> str | None:
     return None
 
 
-def _engine_of(measurement: Measurement, default: Engine) -> Engine:
+def _engine_of(measurement: Measurement, default: EngineProfile) -> EngineProfile:
     name = (measurement.engine or default.name).casefold().replace("_", "-")
     if name == default.name.casefold().replace("_", "-"):
         return default
@@ -155,7 +208,9 @@ def _engine_of(measurement: Measurement, default: Engine) -> Engine:
     return load_engine(name)
 
 
-def _compared(samples: Iterable[Sample], engines: Mapping[str, Engine]) -> list[Comparison]:
+def _compared(
+    samples: Iterable[FitSample], engines: Mapping[str, EngineProfile]
+) -> list[Comparison]:
     return [
         comparison
         for sample in samples
@@ -163,7 +218,7 @@ def _compared(samples: Iterable[Sample], engines: Mapping[str, Engine]) -> list[
     ]
 
 
-def _evidence(name: str, samples: Sequence[Sample], fit: Calibration, source: str) -> Evidence:
+def _evidence(name: str, samples: Sequence[FitSample], fit: Calibration, source: str) -> Evidence:
     own = [sample.measurement.card for sample in samples if sample.engine == name]
     others = [sample.measurement.card for sample in samples if sample.engine != name]
     rows = f"{len(own):,} measurement{'s' * (len(own) > 1)} of {name}"

@@ -15,18 +15,83 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from mixfleet.hardware_profiles.engines import Engine
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
+from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants
 from mixfleet.planner.calibration.measurements import FIGURES, Measurement
-from mixfleet.planner.calibration.priors import (
-    LEEWAY,
-    TUNING_LEEWAY_FACTOR,
-    TUNING_PACE_LEEWAY,
-    pace_exponent,
+from mixfleet.planner.estimate.closed_form import Mode, UniformLoad, timing
+from mixfleet.planner.estimate.options import ResolvedEstimate, pose
+from mixfleet.planner.estimate.replica import UniformReplica
+
+# What a fit believes before it sees any end-to-end measurement.
+
+# Round figures for single kernels on A100, H100, H200, L40S and RTX 4090, after the timings
+# published by aiconfigurator, Vidur and LLMServingSim. The hosts' costs are guesses.
+_KERNELS = SpeedConstants(
+    weight_efficiency=0.85,
+    kv_efficiency=0.82,
+    matmul_efficiency=0.85,
+    matmul_8bit_efficiency=0.75,
+    attention_efficiency=0.55,
+    power_limit_s=0.15,
+    roofline_sharpness=3,
+    tile_tokens=64,
+    query_tile_heads=56,
+    activation_passes=2,
+    layer_overhead_s=40e-6,
+    launch_s=50e-6,
+    prefill_launch_s=300e-6,
+    older_card_slowdown=1.5,
+    step_overhead_s=500e-6,
+    sequence_overhead_s=10e-6,
+    queue_steps=1,
+    link_efficiency=0.8,
+    all_reduce_efficiency=0.6,
+    all_reduce_overhead_s=5e-6,
+    pcie_contention=2.5,  # from none to 6, by machine
 )
-from mixfleet.planner.uniform.question import Posed, pose
-from mixfleet.planner.uniform.replica import UniformReplica
-from mixfleet.planner.uniform.timing import Load, Mode, timing
+# Without CUDA graphs, the host issues every kernel of every step.
+_BY_ENGINE = {"vllm-eager": replace(_KERNELS, launch_s=350e-6, prefill_launch_s=100e-6)}
+
+# How far each constant may stray, as standard deviations of its logarithm: in all engines
+# together, and in each by itself.
+LEEWAY = {
+    "weight_efficiency": (0.03, 0.02),
+    "kv_efficiency": (0.07, 0.07),
+    "matmul_efficiency": (0.07, 0.03),
+    "matmul_8bit_efficiency": (0.07, 0.07),
+    "attention_efficiency": (0.07, 0.07),
+    "power_limit_s": (0.3, 0.2),
+    "roofline_sharpness": (0.1, 0.03),
+    "tile_tokens": (0.3, 0.1),
+    "query_tile_heads": (0.2, 0.3),
+    "activation_passes": (0.2, 0.2),
+    "layer_overhead_s": (0.3, 0.2),
+    "launch_s": (0.1, 1.0),
+    "prefill_launch_s": (0.2, 0.7),
+    "older_card_slowdown": (0.15, 0.03),
+    "step_overhead_s": (0.3, 0.4),
+    "sequence_overhead_s": (0.2, 1.0),
+    "queue_steps": (0.2, 0.4),
+    "all_reduce_efficiency": (0.07, 0.07),
+    "all_reduce_overhead_s": (0.3, 0.4),
+    "pcie_contention": (0.01, 0.7),  # set by the machine that each engine was measured on
+}
+# Tuning a profile to one site's machines is meant to move it, so it gets more leeway, and the
+# freedom to make everything faster or slower at once.
+TUNING_LEEWAY_FACTOR = 2.0
+TUNING_PACE_LEEWAY = 0.5
+
+
+def from_kernels(engine: EngineProfile) -> EngineProfile:
+    return replace(engine, gpu=_BY_ENGINE.get(engine.name, _KERNELS))
+
+
+def pace_exponent(constant: str) -> int:
+    """The power of k by which a constant changes when everything takes k times as long."""
+    if constant.endswith("_efficiency"):
+        return -1
+    return constant.endswith("_s") or constant == "activation_passes"
+
 
 Floats = NDArray[np.float64]
 
@@ -37,15 +102,15 @@ _STEP = 1e-5  # of a logarithm, for derivatives
 
 
 @dataclass(frozen=True)
-class Sample:
+class FitSample:
     """A measurement, ready to be priced with any speed constants."""
 
     measurement: Measurement
     engine: str
-    posed: Posed
+    posed: ResolvedEstimate
 
     @classmethod
-    def of(cls, measurement: Measurement, engine: Engine) -> "Sample":
+    def of(cls, measurement: Measurement, engine: EngineProfile) -> "FitSample":
         try:
             return cls(measurement, engine.name, pose(measurement.question, engine))
         except InputError as error:
@@ -56,7 +121,7 @@ class Sample:
         return "cpu" if self.posed.replica.card.device == "cpu" else "gpu"
 
 
-def predict(sample: Sample, engine: Engine) -> dict[str, float]:
+def predict(sample: FitSample, engine: EngineProfile) -> dict[str, float]:
     """Nothing, where the model is predicted not to fit."""
     if not (load := sample.posed.load):
         return {}
@@ -65,8 +130,8 @@ def predict(sample: Sample, engine: Engine) -> dict[str, float]:
 
 
 def fit(
-    samples: Sequence[Sample], starts: Mapping[str, Engine], *, tuning: bool
-) -> dict[str, Engine]:
+    samples: Sequence[FitSample], starts: Mapping[str, EngineProfile], *, tuning: bool
+) -> dict[str, EngineProfile]:
     """The profiles, with their constants for the samples' kind of device fitted."""
     runs = _runs([sample for sample in samples if sample.posed.load])
     if not runs:
@@ -134,21 +199,21 @@ class _Runs:
     engine: str
     replica: UniformReplica
     mode: Mode
-    load: Load
+    load: UniformLoad
     places: tuple[NDArray[np.intp], ...]  # of each measured value: which figure, and which run
     logs: Floats
     noise: Floats
     weights: Floats
 
-    def errors(self, engine: Engine) -> Floats:
+    def errors(self, engine: EngineProfile) -> Floats:
         """[nudge, measured value], in units of noise."""
         figures = np.stack(_figures(self.replica, engine, self.mode, self.load), axis=1)
         figure, run = self.places
         return np.asarray((np.log(figures[:, figure, run]) - self.logs) / self.noise)
 
 
-def _runs(samples: Sequence[Sample]) -> list[_Runs]:
-    alike: dict[tuple[str, UniformReplica, Mode], list[Sample]] = defaultdict(list)
+def _runs(samples: Sequence[FitSample]) -> list[_Runs]:
+    alike: dict[tuple[str, UniformReplica, Mode], list[FitSample]] = defaultdict(list)
     for sample in samples:
         alike[sample.engine, sample.posed.replica, sample.measurement.question.mode].append(sample)
     runs = []
@@ -159,7 +224,7 @@ def _runs(samples: Sequence[Sample]) -> list[_Runs]:
             for figure, value in sample.measurement.figures.items()
         ]
         figures, indices, measured, queued = map(np.array, zip(*values, strict=True))
-        load = Load(*np.array([sample.posed.load for sample in group], dtype=float).T)
+        load = UniformLoad(*np.array([sample.posed.load for sample in group], dtype=float).T)
         noise = np.where(queued, _QUEUED_TTFT_NOISE, _NOISE)
         # A sweep on one machine repeats that machine's quirks, so n values count as their root.
         repeats = Counter(figures)
@@ -169,18 +234,20 @@ def _runs(samples: Sequence[Sample]) -> list[_Runs]:
     return runs
 
 
-def _figures(replica: UniformReplica, engine: Engine, mode: Mode, load: Load) -> list[Any]:
+def _figures(
+    replica: UniformReplica, engine: EngineProfile, mode: Mode, load: UniformLoad
+) -> list[Any]:
     ttft_s, itl_s, tokens_per_s = timing(replica, engine, mode, load)
     return [1e3 * ttft_s, 1e3 * itl_s, tokens_per_s]
 
 
-def _scaled(engine: Engine, device: str, factors: Floats) -> Engine:
+def _scaled(engine: EngineProfile, device: str, factors: Floats) -> EngineProfile:
     speed = getattr(engine, device)
     constants = {name: getattr(speed, name) * by for name, by in zip(LEEWAY, factors, strict=True)}
     return replace(engine, **{device: replace(speed, **constants)})
 
 
-def _rounded(engine: Engine, device: str) -> Engine:
+def _rounded(engine: EngineProfile, device: str) -> EngineProfile:
     speed = getattr(engine, device)
     constants = {name: float(f"{getattr(speed, name):.3g}") for name in LEEWAY}
     return replace(engine, **{device: replace(speed, **constants)})

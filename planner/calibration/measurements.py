@@ -8,14 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.files import read_text
+from mixfleet.common.tables import TableColumn, csv_rows, plain_name, read_numbers
 from mixfleet.hardware_profiles.cards import card_type, with_threads
-from mixfleet.hardware_profiles.errors import InputError, suggestion
-from mixfleet.hardware_profiles.text import read_text
-from mixfleet.planner.csv_table import csv_rows, plain_name, read_numbers
+from mixfleet.planner.estimate.options import EstimateOptions
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.trace_columns import Column
-from mixfleet.planner.uniform.question import Question
 
 FIGURES = ("ttft_ms", "itl_ms", "output_tokens_per_s")
 
@@ -37,7 +36,7 @@ _WANTED = (
 class Measurement:
     origin: str  # file:line
     engine: str | None
-    question: Question
+    question: EstimateOptions
     figures: Mapping[str, float]  # those of FIGURES that were measured
 
     @property
@@ -58,7 +57,7 @@ def read_measurements(path: str | Path) -> list[Measurement]:
     values: dict[int, dict[str, Any]] = {line: {} for line, _ in rows}
     for name, place in places.items():
         cells = [(line, row[place]) for line, row in rows if row[place].casefold() not in _BLANKS]
-        column = Column(path, header[place], cells)
+        column = TableColumn(path, header[place], cells)
         for (line, _), value in zip(cells, _read_column(name, column), strict=True):
             values[line][name] = value
     find_model = cache(lambda name: _find_model(name, path.parent))
@@ -103,7 +102,7 @@ def _require(given: Mapping[str, object], complaint: str) -> None:
             raise InputError(f"{complaint} {' or '.join(names)}. {_WANTED}")
 
 
-def _read_column(name: str, column: Column) -> list[Any]:
+def _read_column(name: str, column: TableColumn) -> list[Any]:
     if name in _WORDS:
         return [text for _, text in column.cells]
     whole = name in (*_COUNTS, "threads")
@@ -126,7 +125,7 @@ def _measurement(
     if "threads" in row and card.device == "cpu":
         card = with_threads(card, row["threads"])
     model = find_model(row.get("config") or row["model"])
-    question = Question(model=model, card=card, static=mode == "static_batch", **settings)
+    question = EstimateOptions(model=model, card=card, static=mode == "static_batch", **settings)
     figures = {name: row[name] for name in FIGURES if name in row}
     least, most = _FIGURE_RANGE
     for name, figure in figures.items():

@@ -11,11 +11,11 @@ from scipy.optimize import least_squares
 from mixfleet.hardware_profiles.engines import load_engine, quantized_constants
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
-from mixfleet.planner.cost.batch import Batch
 from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.placement import Formats
-from mixfleet.planner.sharding import split_stage
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.plan.placement import Formats
 
 Floats = NDArray[np.float64]
 
@@ -43,7 +43,7 @@ class TimedStep:
 
     architecture: Architecture
     formats: Formats
-    batch: Batch
+    batch: StepSize
     seconds: float
 
 

@@ -8,12 +8,6 @@ from typing import TYPE_CHECKING
 
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.cost.amounts import Amount, minimum
-from mixfleet.planner.formats import (
-    BYTES_PER_VALUE,
-    FLOAT_FORMATS,
-    kv_bytes_per_value,
-    weight_bytes_per_value,
-)
 from mixfleet.planner.models.architecture import (
     Architecture,
     DenseMlp,
@@ -23,12 +17,18 @@ from mixfleet.planner.models.architecture import (
     Layer,
     LinearAttention,
     Split,
-    Tensor,
+    TensorSpec,
 )
-from mixfleet.planner.placement import Formats, Limits, Memory, Shard, Span, length
+from mixfleet.planner.models.formats import (
+    BYTES_PER_VALUE,
+    FLOAT_FORMATS,
+    kv_bytes_per_value,
+    weight_bytes_per_value,
+)
+from mixfleet.planner.plan.placement import Formats, Limits, Memory, Shard, Span, length
 
 if TYPE_CHECKING:  # the decoder uses this module where there is no YAML reader
-    from mixfleet.hardware_profiles.engines import Engine
+    from mixfleet.hardware_profiles.engines import EngineProfile
 
 ATTENTION_WORKSPACE_BYTES = 64 * 2**20
 _MULTICAST_CAPABILITY = 9.0
@@ -55,7 +55,7 @@ class Slice:
             "none": 1.0,
         }
 
-    def format_of(self, tensor: Tensor) -> str:
+    def format_of(self, tensor: TensorSpec) -> str:
         weights = self.formats.weights
         if weights == self.architecture.quantization:
             return tensor.quantized or self.formats.dtype
@@ -63,10 +63,10 @@ class Slice:
         sensitive = is_router or tensor.block in ("embedding", "head") or not tensor.matrix
         return self.formats.dtype if sensitive else weights
 
-    def weights_bytes(self, tensors: Iterable[Tensor]) -> float:
+    def weights_bytes(self, tensors: Iterable[TensorSpec]) -> float:
         return sum(self._whole_bytes(tensor) * self.shares[tensor.split] for tensor in tensors)
 
-    def _whole_bytes(self, tensor: Tensor) -> float:
+    def _whole_bytes(self, tensor: TensorSpec) -> float:
         held_as = self.format_of(tensor)
         padded = self.architecture.packing == "mxfp4" and held_as == tensor.quantized
         padding = self._expert_padding if padded and tensor.block == "experts" else 1
@@ -123,7 +123,7 @@ class RankMemory:
     """A slice on a card."""
 
     slice: Slice
-    engine: "Engine"
+    engine: "EngineProfile"
     card: CardType
     free_bytes: int
 

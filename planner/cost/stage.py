@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 from math import inf, log2
 
-from mixfleet.hardware_profiles.engines import Engine, Speed, quantized_constants
-from mixfleet.hardware_profiles.fleet import CardType, Link
+from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants, quantized_constants
+from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
-from mixfleet.planner.cost.batch import Batch
 from mixfleet.planner.cost.memory import Slice
-from mixfleet.planner.cost.work import Matmuls, layer_kinds, layer_work, matmuls
-from mixfleet.planner.formats import BYTES_PER_VALUE, FLOAT_FORMATS
+from mixfleet.planner.cost.work import Matmuls, StepSize, layer_kinds, layer_work, matmuls
 from mixfleet.planner.models.architecture import Architecture, Layer
-from mixfleet.planner.placement import Formats, Shard, Span
+from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS
+from mixfleet.planner.plan.placement import Formats, Replica, Shard, Span
 
 _GRAPH_TOKENS = 512  # the largest step that engines capture in a CUDA graph
 _UNPACKING_SLOWDOWN = 1.1  # assumed, where a kernel widens its weights as it multiplies them
@@ -31,7 +31,7 @@ class _Matmuls:
     """Some matrices on one card."""
 
     def __init__(
-        self, groups: Sequence[Matmuls], engine: Engine, card: CardType, dtype: str
+        self, groups: Sequence[Matmuls], engine: EngineProfile, card: CardType, dtype: str
     ) -> None:
         self._sharpness = engine.speed(card).roofline_sharpness
         self._rooflines = [_roofline(group, engine, card, dtype) for group in groups]
@@ -54,7 +54,7 @@ class _Matmuls:
         return sum(token_s * tokens for _, token_s, _, _ in self._rooflines)
 
 
-def _roofline(group: Matmuls, engine: Engine, card: CardType, dtype: str) -> _Roofline:
+def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str) -> _Roofline:
     speed, read_bytes = engine.speed(card), group.stored_bytes
     flop_s = _flop_s(speed, card, dtype, speed.matmul_efficiency)
     efficiency = speed.weight_efficiency
@@ -74,7 +74,7 @@ def _roofline(group: Matmuls, engine: Engine, card: CardType, dtype: str) -> _Ro
     return reading_s, group.flops(1) * flop_s, tile_s, 1 - group.routed_share
 
 
-def _flop_s(speed: Speed, card: CardType, number_format: str, efficiency: float) -> Amount:
+def _flop_s(speed: SpeedConstants, card: CardType, number_format: str, efficiency: float) -> Amount:
     peak_flops = card.flops(number_format) or 0.0
     halved = number_format not in ("fp32", "int8") and _has_halved_tensor_cores(card)
     flop_s = 1 / (peak_flops * (1 + halved) * efficiency) + speed.power_limit_s * 1e-15
@@ -87,7 +87,7 @@ def _has_halved_tensor_cores(card: CardType) -> bool:
     return card.device == "cuda" and (card.int8_flops or 0) > 3 * (card.fp16_flops or inf)
 
 
-def _slowdown(speed: Speed, card: CardType) -> Amount:
+def _slowdown(speed: SpeedConstants, card: CardType) -> Amount:
     older = card.device != "cpu" and (card.compute_capability or 0) < _HOPPER
     return speed.older_card_slowdown if older else 1.0
 
@@ -95,7 +95,7 @@ def _slowdown(speed: Speed, card: CardType) -> Amount:
 class _LayerCost:
     """One rank's part of one kind of layer."""
 
-    def __init__(self, engine: Engine, card: CardType, part: Slice, layer: Layer) -> None:
+    def __init__(self, engine: EngineProfile, card: CardType, part: Slice, layer: Layer) -> None:
         speed, dtype, work = engine.speed(card), part.formats.dtype, layer_work(part, layer)
         self.projections = _Matmuls(work.projections, engine, card, dtype)
         self.mlp = _Matmuls(work.mlp, engine, card, dtype)
@@ -112,7 +112,7 @@ class _LayerCost:
         idle_share = speed.query_tile_heads / attention.queries_per_key
         self._padding_key_s = attention.decode_flops_per_pair * idle_share * self._flop_s
 
-    def attention_s(self, batch: Batch) -> Amount:
+    def attention_s(self, batch: StepSize) -> Amount:
         work, sharpness = self._attention, self._sharpness
         reading_s = work.decode_bytes(batch) * self._byte_s
         padding_s = work.keys_read(batch) * self._padding_key_s
@@ -130,7 +130,7 @@ class StageCost:
     def __init__(
         self,
         architecture: Architecture,
-        engine: Engine,
+        engine: EngineProfile,
         cards: Sequence[CardType],
         shards: Sequence[Shard],
         formats: Formats,
@@ -167,7 +167,7 @@ class StageCost:
         """(kind, how many) for a range of layers."""
         return list(Counter(self._kind_of[slice(*layers)]).items())
 
-    def layer_s(self, kind: int, batch: Batch) -> Amount:
+    def layer_s(self, kind: int, batch: StepSize) -> Amount:
         """Attention and the MLP each end in an all-reduce, so each waits for its slowest rank."""
         tokens = batch.tokens
         attention_s = mlp_s = None
@@ -184,7 +184,7 @@ class StageCost:
         host_s = launch_s + prefill_launch_s * ungraphed
         return (card_s**_HOST_OVERLAP + host_s**_HOST_OVERLAP) ** (1 / _HOST_OVERLAP)
 
-    def fixed_s(self, batch: Batch, *, last: bool) -> Amount:
+    def fixed_s(self, batch: StepSize, *, last: bool) -> Amount:
         """Taking the step in, by embedding or broadcast; on the last stage, logits and sampling."""
         speed = self._speed
         seconds = speed.step_overhead_s + self._reduce_s + self._reduce_token_s * batch.tokens
@@ -194,7 +194,7 @@ class StageCost:
         sample_s = self._gather_token_s + speed.sequence_overhead_s
         return seconds + head_s + self._reduce_s + batch.sampled * sample_s
 
-    def main_cost(self, kind: int, batch: Batch) -> str:
+    def main_cost(self, kind: int, batch: StepSize) -> str:
         """What most of a layer's time goes on."""
         rank, tokens = self._layers[kind][0], batch.tokens
         seconds = {
@@ -211,7 +211,7 @@ class StageCost:
         return tokens * model.hidden * model.residual_streams * self._value_bytes
 
 
-def _all_reduce(speed: Speed, link: Link, cards: int) -> tuple[Amount, Amount]:
+def _all_reduce(speed: SpeedConstants, link: Link, cards: int) -> tuple[Amount, Amount]:
     """Seconds for any message, and for each of its bytes, of which a card sends 2 (n - 1) / n."""
     if cards == 1:
         return 0.0, 0.0
@@ -221,3 +221,32 @@ def _all_reduce(speed: Speed, link: Link, cards: int) -> tuple[Amount, Amount]:
     # Over NVLink every card writes to all the others at once. Elsewhere they form a ring.
     turns = log2(cards) if link.kind == "nvlink" else cards
     return speed.all_reduce_overhead_s + turns * link.latency_s, byte_s
+
+
+# What a fleet could do at best: the denominators of its efficiency figures.
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Over all of the fleet's cards, idle ones included."""
+
+    cards: int
+    flops: float
+    bandwidth_bytes_s: float
+
+
+def peaks_of(fleet: Fleet, replicas: Sequence[Replica]) -> Peaks:
+    stages = (stage for replica in replicas for stage in replica.stages)
+    dtypes = {rank.id: stage.dtype for stage in stages for rank in stage.cards}
+    cards = fleet.cards.values()
+    return Peaks(
+        cards=len(cards),
+        flops=sum(_peak_flops(card.type, dtypes.get(card.id, "fp32")) for card in cards),
+        bandwidth_bytes_s=sum(card.type.bandwidth_bytes_s for card in cards),
+    )
+
+
+def _peak_flops(card: CardType, dtype: str) -> float:
+    """A CPU is slower in 16 bits than in 32, so its 16-bit rate is no peak."""
+    own = card.flops(dtype) if card.device == "cpu" else None
+    return own or card.bf16_flops or card.fp16_flops or card.fp32_flops or 0.0

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
-from mixfleet.planner.cost.batch import Batch
 from mixfleet.planner.cost.memory import Slice
-from mixfleet.planner.formats import BYTES_PER_VALUE
 from mixfleet.planner.models.architecture import (
     Architecture,
     Experts,
@@ -15,8 +14,25 @@ from mixfleet.planner.models.architecture import (
     LatentAttention,
     Layer,
     LinearAttention,
-    Tensor,
+    TensorSpec,
 )
+from mixfleet.planner.models.formats import BYTES_PER_VALUE
+
+# The size of one step, in the terms that its cost depends on.
+
+
+class StepSize(NamedTuple):
+    decodes: Amount  # requests that bring one token
+    decode_context: Amount  # the sum of their contexts
+    prefill_tokens: Amount  # brought by all the others
+    prefill_pairs: Amount  # (query, key) pairs: n * (start + (n + 1) / 2) for a chunk of n
+    sampled: Amount  # positions that get logits and a token
+    drafts: Amount = 0  # speculated tokens that follow the decodes' own
+
+    @property
+    def tokens(self) -> Amount:
+        return self.decodes + self.drafts + self.prefill_tokens
+
 
 # Two norms, four matmuls, rotation, the cache write, attention and the activation.
 _PLAIN_LAYER_KERNELS = 10
@@ -51,22 +67,22 @@ class AttentionWork:
     state_bytes: float = 0.0  # read and written by each decode
     flops_per_token: float = 0.0
 
-    def keys_read(self, batch: Batch) -> Amount:
+    def keys_read(self, batch: StepSize) -> Amount:
         keys = batch.decode_context
         return keys if self.reach == inf else minimum(keys, batch.decodes * self.reach)
 
-    def decode_bytes(self, batch: Batch) -> Amount:
+    def decode_bytes(self, batch: StepSize) -> Amount:
         return (
             self.keys_read(batch) * self.bytes_per_key
             + batch.decode_context * self.index_bytes_per_key
             + batch.decodes * 2 * self.state_bytes
         )
 
-    def decode_flops(self, batch: Batch) -> Amount:
+    def decode_flops(self, batch: StepSize) -> Amount:
         flops = self._flops(batch.decode_context, batch.decodes, self.decode_flops_per_pair)
         return flops * (1 + batch.drafts / maximum(batch.decodes, 1))
 
-    def prefill_flops(self, batch: Batch) -> Amount:
+    def prefill_flops(self, batch: StepSize) -> Amount:
         return self._flops(batch.prefill_pairs, batch.prefill_tokens, self.prefill_flops_per_pair)
 
     def _flops(self, pairs: Amount, queries: Amount, flops_per_pair: float) -> Amount:
@@ -94,7 +110,7 @@ def layer_kinds(architecture: Architecture) -> tuple[list[Layer], list[int]]:
 
 
 def layer_work(part: Slice, layer: Layer) -> LayerWork:
-    def block(name: str) -> list[Tensor]:
+    def block(name: str) -> list[TensorSpec]:
         return [tensor for tensor in layer.tensors if tensor.block == name]
 
     mlp = matmuls(part, block("mlp"))
@@ -120,8 +136,10 @@ def _extra_kernels(part: Slice, layer: Layer) -> int:
     return extra + 2 * part.architecture.sandwich_norms
 
 
-def matmuls(part: Slice, tensors: Sequence[Tensor], routed_share: float = 1) -> tuple[Matmuls, ...]:
-    by_format: dict[str, list[Tensor]] = {}
+def matmuls(
+    part: Slice, tensors: Sequence[TensorSpec], routed_share: float = 1
+) -> tuple[Matmuls, ...]:
+    by_format: dict[str, list[TensorSpec]] = {}
     for tensor in tensors:
         if tensor.matrix:
             by_format.setdefault(part.format_of(tensor), []).append(tensor)

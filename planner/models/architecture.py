@@ -9,7 +9,7 @@ Block = Literal["attention", "mlp", "experts", "embedding", "head"]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """One module's parameters, and the axis along which the ranks of a stage divide them.
 
     A fused projection is listed as its parts, which share its name. One record covers all of a
@@ -110,7 +110,7 @@ class Layer:
 
     attention: Attention
     mlp: DenseMlp | Experts
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorSpec, ...]
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ class Architecture:
     mlp_width: int
     vocab: int
     layers: tuple[Layer, ...]
-    embedding: tuple[Tensor, ...]  # on the first stage
-    head: tuple[Tensor, ...]  # on the last stage, with the final norm; listed even when tied
+    embedding: tuple[TensorSpec, ...]  # on the first stage
+    head: tuple[TensorSpec, ...]  # on the last stage, with the final norm; listed even when tied
     tied: bool
     max_context: int
     dtype: str  # fp32, bf16 or fp16: the format of whatever is not quantized

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from mixfleet.hardware_profiles.errors import InputError, suggestion
-from mixfleet.hardware_profiles.text import read_text
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.files import read_text
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
 from mixfleet.planner.models.architecture import Model, Stored
 from mixfleet.planner.models.config import Config
 from mixfleet.planner.models.reader import DTYPES, read_architecture

@@ -9,14 +9,68 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from mixfleet.planner.models import attention, mlp
-from mixfleet.planner.models.attention import AttentionPart, grouped, latent
+from mixfleet.planner.models import blocks
+from mixfleet.planner.models.blocks import AttentionPart, MlpPart, grouped, latent
 from mixfleet.planner.models.config import Config
-from mixfleet.planner.models.mlp import MlpPart
+
+# Parameters of the vision tower, with its projector, of each multimodal `model_type`.
+
+
+def _linear(inputs: int, outputs: int) -> int:
+    return (inputs + 1) * outputs
+
+
+def _encoder_layer(hidden: int, width: int) -> int:
+    return (
+        4 * _linear(hidden, hidden) + _linear(hidden, width) + _linear(width, hidden) + 4 * hidden
+    )
+
+
+def _video_patches(vision: Config, hidden: int) -> int:
+    pixels = vision.integer("temporal_patch_size", 2) * vision.integer("patch_size") ** 2
+    return _linear(vision.integer("in_channels", 3) * pixels, hidden)
+
+
+def _siglip(vision: Config, text_hidden: int) -> int:
+    hidden, patch = vision.integer("hidden_size"), vision.integer("patch_size")
+    positions = (vision.integer("image_size") // patch) ** 2
+    embedding = _linear(vision.integer("num_channels", 3) * patch**2, hidden) + positions * hidden
+    layer = _encoder_layer(hidden, vision.integer("intermediate_size"))
+    norms_and_projector = (3 + text_hidden) * hidden
+    return embedding + vision.integer("num_hidden_layers") * layer + norms_and_projector
+
+
+def _qwen(vision: Config, text_hidden: int) -> int:
+    hidden = vision.integer("hidden_size")
+    embedding = _video_patches(vision, hidden) + vision.integer("num_position_embeddings") * hidden
+    layer = _encoder_layer(hidden, vision.integer("intermediate_size"))
+    merged = hidden * vision.integer("spatial_merge_size", 2) ** 2
+    merger = 2 * hidden + _linear(merged, merged) + _linear(merged, text_hidden)
+    return embedding + vision.integer("depth") * layer + merger
+
+
+def _glm(vision: Config, text_hidden: int) -> int:
+    hidden, width = vision.integer("hidden_size"), vision.integer("intermediate_size")
+    biases = 5 * hidden + 2 * width if vision.flag("attention_bias", True) else 0
+    norms = 2 * hidden + 2 * (hidden // vision.integer("num_heads"))
+    layer = 4 * hidden**2 + 3 * hidden * width + biases + norms
+    downsample = hidden + _linear(
+        hidden * vision.integer("spatial_merge_size", 2) ** 2, text_hidden
+    )
+    merger = text_hidden * (text_hidden + 2 + 3 * vision.integer("projection_intermediate_size"))
+    return _video_patches(vision, hidden) + vision.integer("depth") * layer + downsample + merger
+
+
+TOWERS: dict[str, Callable[[Config, int], int]] = {
+    "gemma3": _siglip,
+    "qwen3_5": _qwen,
+    "qwen3_5_moe": _qwen,
+    "glm5_next": _glm,
+}
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     attention: Callable[[Config, int], AttentionPart]
     mlp: Callable[[Config, int], MlpPart]
     defaults: Mapping[str, Any]
@@ -25,7 +79,7 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)  # of the words of a tensor's name
     old_keys: Mapping[str, str] = field(default_factory=dict)  # each with its usual spelling
 
-    def but(self, defaults: Mapping[str, Any], **changes: Any) -> "Family":
+    def but(self, defaults: Mapping[str, Any], **changes: Any) -> "ModelFamily":
         return replace(self, defaults={**self.defaults, **defaults}, **changes)
 
     def renamed(self, name: str) -> str:
@@ -35,50 +89,52 @@ class Family:
 
 FUSED_MLP = dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 QKV = ("q_proj", "k_proj", "v_proj")
-UNBIASED = partial(grouped, qkv_bias=False, out_bias=False, slides=attention.always_slides)
+UNBIASED = partial(grouped, qkv_bias=False, out_bias=False, slides=blocks.always_slides)
 QWEN_WINDOWS = partial(
-    grouped, windowed="use_sliding_window", slides=attention.slides_from_max_window_layers
+    grouped, windowed="use_sliding_window", slides=blocks.slides_from_max_window_layers
 )
-ALTERNATING = partial(grouped, slides=attention.slides_by_pattern)
+ALTERNATING = partial(grouped, slides=blocks.slides_by_pattern)
 
-LLAMA = Family(grouped, partial(mlp.dense, may_have_bias=True), {"max_position_embeddings": 2048})
-MISTRAL = Family(
+LLAMA = ModelFamily(
+    grouped, partial(blocks.dense, may_have_bias=True), {"max_position_embeddings": 2048}
+)
+MISTRAL = ModelFamily(
     UNBIASED,
-    mlp.dense,
+    blocks.dense,
     {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
 )
 MIXTRAL = MISTRAL.but(
     {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    mlp=mlp.mixtral_experts,
+    mlp=blocks.mixtral_experts,
     renames={"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
 )
-PHI3 = Family(
+PHI3 = ModelFamily(
     UNBIASED,
-    mlp.dense,
+    blocks.dense,
     {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
     renames=FUSED_MLP | dict.fromkeys(QKV, "qkv_proj"),
 )
 HUNYUAN = LLAMA.but(
     {"rms_norm_eps": 1e-5},
     attention=partial(grouped, qk_norm=True),
-    mlp=mlp.dense,
+    mlp=blocks.dense,
     renames={"q_norm": "query_layernorm", "k_norm": "key_layernorm"},
 )
 
-QWEN2 = Family(
+QWEN2 = ModelFamily(
     partial(QWEN_WINDOWS, qkv_bias=True, out_bias=False),
-    mlp.dense,
+    blocks.dense,
     {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096},
 )
 QWEN3 = QWEN2.but({"head_dim": 128}, attention=partial(QWEN_WINDOWS, qk_norm=True))
 QWEN3_MOE = QWEN2.but(
     {"num_key_value_heads": 4},
-    attention=partial(QWEN_WINDOWS, qk_norm=True, slides=attention.always_slides),
-    mlp=mlp.qwen_experts,
+    attention=partial(QWEN_WINDOWS, qk_norm=True, slides=blocks.always_slides),
+    mlp=blocks.qwen_experts,
 )
-QWEN3_5 = Family(
-    attention.qwen_hybrid,
-    mlp.dense,
+QWEN3_5 = ModelFamily(
+    blocks.qwen_hybrid,
+    blocks.dense,
     {
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -91,12 +147,12 @@ QWEN3_5 = Family(
         "linear_num_value_heads": 32,
     },
 )
-QWEN3_5_MOE = QWEN3_5.but({"num_key_value_heads": 2}, mlp=partial(mlp.qwen_experts, shared=True))
-QWEN3_NEXT = QWEN3_5_MOE.but({}, attention=partial(attention.qwen_hybrid, fused=True))
+QWEN3_5_MOE = QWEN3_5.but({"num_key_value_heads": 2}, mlp=partial(blocks.qwen_experts, shared=True))
+QWEN3_NEXT = QWEN3_5_MOE.but({}, attention=partial(blocks.qwen_hybrid, fused=True))
 
-GEMMA2 = Family(
+GEMMA2 = ModelFamily(
     ALTERNATING,
-    mlp.dense,
+    blocks.dense,
     {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -119,9 +175,9 @@ GEMMA3 = GEMMA2.but(
     },
     attention=partial(ALTERNATING, qk_norm=True),
 )
-GPT_OSS = Family(
+GPT_OSS = ModelFamily(
     partial(ALTERNATING, sinks=True),
-    mlp.gpt_oss_experts,
+    blocks.gpt_oss_experts,
     {
         "num_key_value_heads": 8,
         "head_dim": 64,
@@ -132,9 +188,9 @@ GPT_OSS = Family(
         "rope_theta": 150000,
     },
 )
-DEEPSEEK_V3 = Family(
+DEEPSEEK_V3 = ModelFamily(
     latent,
-    mlp.deepseek_experts,
+    blocks.deepseek_experts,
     {
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
@@ -148,9 +204,9 @@ DEEPSEEK_V3 = Family(
     },
 )
 
-GLM = Family(
+GLM = ModelFamily(
     partial(grouped, out_bias=False),
-    mlp.dense,
+    blocks.dense,
     {
         "num_key_value_heads": 2,
         "head_dim": 128,
@@ -164,7 +220,7 @@ GLM = Family(
 )
 CHATGLM = GLM.but(
     {"num_key_value_heads": 1, "attention_bias": False},
-    attention=attention.chatglm,
+    attention=blocks.chatglm,
     renames={
         **dict.fromkeys(QKV, "query_key_value"),
         **dict.fromkeys(FUSED_MLP, "dense_h_to_4h"),
@@ -185,9 +241,9 @@ CHATGLM = GLM.but(
     },
 )
 GLM4 = GLM.but({}, sandwich_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
-GLM4_MOE = Family(
+GLM4_MOE = ModelFamily(
     partial(grouped, out_bias=False, qk_norm="use_qk_norm"),
-    mlp.deepseek_experts,
+    blocks.deepseek_experts,
     {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -230,7 +286,7 @@ GLM5_NEXT = GLM_MOE_DSA.but(
         "linear_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     },
-    attention=attention.glm_hybrid,
+    attention=blocks.glm_hybrid,
 )
 
 FAMILIES = {

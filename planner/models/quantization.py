@@ -1,14 +1,221 @@
 """Marks the tensors that a checkpoint stores quantized, and gives each its size."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import ceil, lcm, prod
 
-from mixfleet.planner.models.architecture import Architecture, Stored, Tensor
+from mixfleet.planner.models.architecture import Architecture, Stored, TensorSpec
+from mixfleet.planner.models.blocks import module_name
 from mixfleet.planner.models.config import Config
-from mixfleet.planner.models.schemes import Method, Scheme, read_method, read_packing
-from mixfleet.planner.models.tensors import module_name
+
+# Each quantization method's config, read into one rule: how a named projection is stored.
+
+BITS = {"fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One scale covers `rows` outputs by `group` inputs, where None is all of them."""
+
+    format: str
+    scale_bytes: float  # with its zero point
+    group: int | None = None
+    rows: int | None = 1
+    index_bytes: int = 0  # for each input, naming its group
+    shuffled: bool = False  # act-order: the inputs of a group are not neighbours
+
+    def scales_bytes(self, outputs: int, inputs: int) -> float:
+        scales = ceil(outputs / (self.rows or outputs)) * ceil(inputs / (self.group or inputs))
+        return scales * self.scale_bytes
+
+    def stored_bytes(self, outputs: int, inputs: int) -> int:
+        weights = outputs * inputs * BITS[self.format] / 8
+        return ceil(weights + self.scales_bytes(outputs, inputs) + inputs * self.index_bytes)
+
+
+@dataclass(frozen=True)
+class Method:
+    usual: Scheme
+    scheme_for: Callable[[str], Scheme | None]  # of a module's full name; None if it is left alone
+    quantizes_head: bool = False
+    kv_format: str | None = None
+
+
+def read_method(config: Config) -> Method:
+    name = config.text("quant_method").lower()
+    if name not in METHODS:
+        config.fail(
+            f"the quantization method '{name}' is unknown, so it cannot be sized. "
+            f"Known: {', '.join(METHODS)}."
+        )
+    return METHODS[name](config)
+
+
+def read_packing(config: Config) -> str:
+    """The method, with whatever else decides how its tensors are to be read."""
+    name = config.text("quant_method").lower()
+    if name == "awq":
+        return f"awq {config.text('version', 'gemm').lower()}"
+    if name == "gptq":
+        usual = "marlin" if config.flag("is_marlin_format") else "gptq"
+        layout = config.text("checkpoint_format", config.text("format", usual)).lower()
+        return f"gptq {layout.removeprefix('gptq').removeprefix('_') or 'v1'}"
+    if config.values.get("transform_config"):
+        return f"{name} transformed"
+    if config.section("sparsity_config").text("format", "dense") != "dense":
+        return f"{name} sparse"
+    return name
+
+
+def _fp8(config: Config) -> Method:
+    return _all_but_listed(config, _fp8_scheme(config, "weight_block_size"))
+
+
+def _fp8_scheme(config: Config, block_key: str) -> Scheme:
+    if block_key not in config:
+        return Scheme("fp8", scale_bytes=4, rows=None)
+    block = config.items(block_key, int)
+    if len(block) != 2 or min(block) < 1:
+        config.fail(f"'{block_key}' must be two positive numbers, not {block}.")
+    return Scheme("fp8", scale_bytes=4, rows=block[0], group=block[1])
+
+
+def _fbgemm_fp8(config: Config) -> Method:
+    return _all_but_listed(config, Scheme("fp8", scale_bytes=4))
+
+
+def _modelopt(config: Config) -> Method:
+    if (algorithm := config.text("quant_algo")) != "FP8":
+        config.fail(f"the ModelOpt format '{algorithm}' is unknown, so it cannot be sized.")
+    return _all_but_listed(config, Scheme("fp8", scale_bytes=4, rows=None))
+
+
+def _mxfp4(config: Config) -> Method:
+    return _all_but_listed(config, Scheme("int4", scale_bytes=1, group=32))
+
+
+def _awq(config: Config) -> Method:
+    return _all_but_listed(config, _packed(config, index_bytes=0))
+
+
+def _gptq(config: Config) -> Method:
+    """Of the `dynamic` patterns the first to match decides: "-:" skips, others override."""
+    usual, skipped = _packed(config, index_bytes=4), _listed(config)
+    dynamic = config.section("dynamic")
+    rules: list[tuple[re.Pattern[str], Scheme | None]] = []
+    for key in dynamic.values:
+        pattern = _compile(dynamic, key.removeprefix("-:").removeprefix("+:"))
+        overridden = dynamic.section(key).with_defaults(config.values)
+        rules.append((pattern, None if key.startswith("-:") else _packed(overridden, 4)))
+
+    def scheme_for(module: str) -> Scheme | None:
+        matches = (scheme for pattern, scheme in rules if pattern.match(module))
+        return None if skipped(module) else next(matches, usual)
+
+    return Method(usual, scheme_for, quantizes_head=config.flag("lm_head"))
+
+
+def _packed(config: Config, index_bytes: int) -> Scheme:
+    bits, group = config.integer("bits"), config.integer("group_size", 128, least=-1)
+    if bits not in (4, 8):
+        config.fail(f"{bits}-bit weights are unknown, so they cannot be sized.")
+    shuffled = config.flag("desc_act") and not config.flag("static_groups")
+    return Scheme(
+        f"int{bits}", 2 + bits / 8, group if group > 0 else None, 1, index_bytes, shuffled
+    )
+
+
+def _compressed_tensors(config: Config) -> Method:
+    groups = config.section("config_groups")
+    ignored = _targets(config, "ignore")
+    quantized = [group for key in groups.values if "weights" in (group := groups.section(key))]
+    if not quantized:
+        config.fail("compressed-tensors without quantized weights cannot be sized.")
+    # A group that names modules wins over one that covers their whole class.
+    quantized.sort(key=lambda group: "Linear" in group.items("targets", str))
+    rules = [(_targets(group, "targets"), _compressed_scheme(group)) for group in quantized]
+
+    def scheme_for(module: str) -> Scheme | None:
+        matches = (scheme for targets, scheme in rules if targets(module) or targets("Linear"))
+        return None if ignored(module) else next(matches, None)
+
+    return Method(rules[-1][1], scheme_for, quantizes_head=True, kv_format=_kv_format(config))
+
+
+def _compressed_scheme(group: Config) -> Scheme:
+    weights = group.section("weights")
+    kind, bits = weights.text("type", "int"), weights.integer("num_bits")
+    formats = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
+    if (name := formats.get((kind, bits))) is None:
+        weights.fail(f"{bits}-bit {kind} weights are unknown, so they cannot be sized.")
+    if name == "int8" and "input_activations" in group:
+        name = "w8a8"
+    scale_bytes = 2 + (0 if weights.flag("symmetric", True) else bits / 8)
+    strategy = weights.text("strategy", "group" if "group_size" in weights else "channel")
+    if strategy == "group":
+        shuffled = weights.values.get("actorder") in ("group", "dynamic", True)
+        return Scheme(name, scale_bytes, weights.integer("group_size"), shuffled=shuffled)
+    if strategy == "block" and name == "fp8":
+        return _fp8_scheme(weights, "block_structure")
+    if strategy not in ("channel", "tensor"):
+        weights.fail(f"the strategy '{strategy}' is unknown, so it cannot be sized.")
+    return Scheme(name, scale_bytes, rows=1 if strategy == "channel" else None)
+
+
+def _targets(config: Config, key: str) -> Callable[[str], bool]:
+    """compressed-tensors lists whole names, and patterns that start with "re:"."""
+    names = set(config.items(key, str))
+    patterns = [_compile(config, name[3:]) for name in names if name.startswith("re:")]
+    return lambda module: module in names or any(pattern.match(module) for pattern in patterns)
+
+
+def _all_but_listed(config: Config, scheme: Scheme) -> Method:
+    skipped = _listed(config)
+    return Method(
+        scheme, lambda module: None if skipped(module) else scheme, kv_format=_kv_format(config)
+    )
+
+
+def _listed(config: Config) -> Callable[[str], bool]:
+    """The other methods list parts of names, with `*` for anything."""
+    keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+    parts = [part for key in keys for part in config.items(key, str) if part]
+    pattern = re.compile("|".join(_part_patterns(parts)))
+    return lambda module: bool(parts and pattern.search(module))
+
+
+def _part_patterns(parts: Iterable[str]) -> Iterable[str]:
+    for part in parts:
+        # "layers.1" does not mean layer 10, nor does the router "mlp.gate" mean "mlp.gate_proj".
+        whole_word = part[-1].isdigit() or part.endswith("gate")
+        yield re.escape(part).replace(r"\*", ".*") + (r"\b" if whole_word else "")
+
+
+def _kv_format(config: Config) -> str | None:
+    scheme = config.section("kv_cache_scheme")
+    in_fp8 = scheme.values.get("num_bits") == 8 and scheme.values.get("type") == "float"
+    return "fp8" if in_fp8 or config.values.get("kv_cache_quant_algo") == "FP8" else None
+
+
+def _compile(config: Config, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        config.fail(f"'{pattern}' is not a regular expression: {error}.")
+
+
+METHODS: dict[str, Callable[[Config], Method]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fbgemm_fp8,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}
+
 
 # The names that quantizers see, where they are not "model.layers".
 LAYER_PREFIXES = {
@@ -48,9 +255,9 @@ def quantize(architecture: Architecture, config: Config, stored: Stored | None) 
 
 
 def _mark(
-    tensors: tuple[Tensor, ...], prefix: str, method: Method, stored_bytes: Mapping[str, int]
-) -> list[tuple[Tensor, Scheme | None]]:
-    def mark(tensor: Tensor) -> tuple[Tensor, Scheme | None]:
+    tensors: tuple[TensorSpec, ...], prefix: str, method: Method, stored_bytes: Mapping[str, int]
+) -> list[tuple[TensorSpec, Scheme | None]]:
+    def mark(tensor: TensorSpec) -> tuple[TensorSpec, Scheme | None]:
         module = module_name(tensor)
         if tensor.shape is None or stored_bytes.get(module) == 0:
             return tensor, None

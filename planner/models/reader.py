@@ -11,14 +11,12 @@ from mixfleet.planner.models.architecture import (
     LatentAttention,
     Layer,
     Stored,
-    Tensor,
+    TensorSpec,
 )
+from mixfleet.planner.models.blocks import Module, longest_context, norm, read_rope
 from mixfleet.planner.models.config import Config
-from mixfleet.planner.models.families import FAMILIES, Family
+from mixfleet.planner.models.families import FAMILIES, TOWERS, ModelFamily
 from mixfleet.planner.models.quantization import quantize
-from mixfleet.planner.models.rope import longest_context, read_rope
-from mixfleet.planner.models.tensors import Module, norm
-from mixfleet.planner.models.vision import TOWERS
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 MOST_LAYERS = 2000
@@ -59,7 +57,7 @@ def _text_model(outer: Config) -> tuple[str, Config]:
     return f"{name}_text", inner.overridden(inherited)
 
 
-def _unquantized(name: str, family: Family, config: Config) -> Architecture:
+def _unquantized(name: str, family: ModelFamily, config: Config) -> Architecture:
     hidden, vocab = config.integer("hidden_size"), config.integer("vocab_size")
     streams = config.integer("hc_mult") if "hc_mult" in family.defaults else 1
     count = config.integer("num_hidden_layers", most=MOST_LAYERS)
@@ -73,7 +71,7 @@ def _unquantized(name: str, family: Family, config: Config) -> Architecture:
         or ("rope_interleave" in family.defaults and config.flag("rope_interleave")),
     )
     dense = [layer for layer in layers if isinstance(layer.mlp, DenseMlp)]
-    lm_head = Tensor("lm_head.weight", vocab * hidden, "head", "vocab", shape=(vocab, hidden))
+    lm_head = TensorSpec("lm_head.weight", vocab * hidden, "head", "vocab", shape=(vocab, hidden))
     return Architecture(
         family=name,
         hidden=hidden,
@@ -83,7 +81,7 @@ def _unquantized(name: str, family: Family, config: Config) -> Architecture:
         vocab=vocab,
         layers=layers,
         embedding=(
-            Tensor("embed_tokens.weight", vocab * hidden, "embedding", "vocab", matrix=False),
+            TensorSpec("embed_tokens.weight", vocab * hidden, "embedding", "vocab", matrix=False),
         ),
         head=_renamed(family, [norm("norm", hidden, "head"), lm_head]),
         tied=config.flag("tie_word_embeddings"),
@@ -97,7 +95,7 @@ def _unquantized(name: str, family: Family, config: Config) -> Architecture:
     )
 
 
-def _layer(family: Family, config: Config, index: int, streams: int) -> Layer:
+def _layer(family: ModelFamily, config: Config, index: int, streams: int) -> Layer:
     hidden = config.integer("hidden_size")
     attention, attention_tensors = family.attention(config, index)
     mlp, mlp_tensors = family.mlp(config, index)
@@ -117,7 +115,7 @@ def _layer(family: Family, config: Config, index: int, streams: int) -> Layer:
     return Layer(attention, mlp, _renamed(family, tensors))
 
 
-def _renamed(family: Family, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+def _renamed(family: ModelFamily, tensors: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
     return tuple(replace(t, name=family.renamed(t.name)) if family.renames else t for t in tensors)
 
 

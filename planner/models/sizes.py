@@ -10,13 +10,13 @@ from mixfleet.planner.models.architecture import (
     LatentAttention,
     Layer,
     LinearAttention,
-    Tensor,
+    TensorSpec,
 )
 
 KV_VALUE_BYTES = 2
 
 
-def stored_tensors(architecture: Architecture) -> Iterator[Tensor]:
+def stored_tensors(architecture: Architecture) -> Iterator[TensorSpec]:
     """A tied matrix counts once."""
     yield from architecture.embedding
     for layer in architecture.layers:
@@ -41,7 +41,7 @@ def active_parameters(architecture: Architecture) -> int:
     )
 
 
-def tensor_bytes(tensor: Tensor, dtype: str) -> int:
+def tensor_bytes(tensor: TensorSpec, dtype: str) -> int:
     return tensor.quantized_bytes or tensor.parameters * (4 if dtype == "fp32" else 2)
 
 

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.config import Config, read_json
-from mixfleet.planner.models.headers import Headers, read_local_headers, read_stored
+from mixfleet.planner.models.hub import Headers, read_local_headers, read_stored
 from mixfleet.planner.models.reader import read_architecture
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
@@ -59,7 +59,7 @@ def _from_path(path: Path) -> Model:
 
 
 def _from_hub(repo: str) -> Model:
-    from mixfleet.planner.models import hub  # slow to import, and most plans do without it
+    from mixfleet.planner.models import hub
 
     snapshot = hub.fetch_snapshot(repo, (MODELOPT_FILE, GPTQ_FILE))
     config = _read_config(snapshot.folder / "config.json")

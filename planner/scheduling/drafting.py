@@ -7,8 +7,8 @@ policy.record(step, outputs)                        # beside `finish_step`
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from mixfleet.planner.placement import Speculation
-from mixfleet.planner.scheduling.records import Step
+from mixfleet.planner.plan.placement import Speculation
+from mixfleet.planner.scheduling.request import Step
 
 MEMORY = 200  # verdicts on drafts: about how many the acceptance is taken over
 PROBE_EVERY = 16  # steps, while backed off

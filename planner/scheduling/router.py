@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from mixfleet.planner.placement import PAGE_TOKENS, Replica
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
 
 # Load is counted in decoding requests. One of mean length that still awaits its first token counts

@@ -30,11 +30,11 @@ A hand-off has a `Request` at each end, made from the same arguments:
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Fleet
-from mixfleet.planner.placement import PAGE_TOKENS, Limits, Replica
-from mixfleet.planner.scheduling.pages import PagePool, extend_keys, pages_for
-from mixfleet.planner.scheduling.records import FinishReason, Request, Step, Work
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
+from mixfleet.planner.scheduling.kv_pages import PagePool, extend_keys, pages_for
+from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
 
 __all__ = ["FinishReason", "Request", "Scheduler", "Step", "Work", "longest_request", "runs_ahead"]
 

@@ -5,23 +5,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from random import Random
 
-from mixfleet.planner.placement import Replica
+from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.router import Route, Router
-from mixfleet.planner.simulator.events import Clock, Job, Wire
-from mixfleet.planner.simulator.hand_offs import HandOffs
-from mixfleet.planner.simulator.layout import Layout
-from mixfleet.planner.simulator.loads import Lengths, Prompts
-from mixfleet.planner.simulator.pipeline import TOKEN, Pipeline, Tracked
-from mixfleet.planner.topology import Channel
-from mixfleet.planner.traces import TraceRequest
+from mixfleet.planner.simulator.arrivals import Lengths, SyntheticPrompts
+from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
+from mixfleet.planner.simulator.replica import (
+    TOKEN,
+    SimulatedKvTransfers,
+    SimulatedReplica,
+    SimulatedRequest,
+)
+from mixfleet.planner.simulator.sampling import FleetSample
+from mixfleet.planner.topology import NetworkChannel
+from mixfleet.planner.workload.traces import TraceRequest
 
 
-class _Wires(dict[Channel, Wire]):
-    def __missing__(self, channel: Channel) -> Wire:
+class _Wires(dict[NetworkChannel, Wire]):
+    def __missing__(self, channel: NetworkChannel) -> Wire:
         return self.setdefault(channel, Wire(channel.bandwidth_bytes_s))
 
 
-class Cluster:
+class SimulatedCluster:
     """Runs some of a layout's replicas. The rest appear only as traffic on shared links.
 
     Where a sample has more prefill than decode replicas for its share, the surplus requests leave
@@ -29,18 +33,18 @@ class Cluster:
     """
 
     def __init__(
-        self, layout: Layout, replicas: Sequence[Replica], prefix_hit_rate: float, rng: Random
+        self, layout: FleetSample, replicas: Sequence[Replica], prefix_hit_rate: float, rng: Random
     ) -> None:
         self.layout = layout
         self.kept = layout.kept(replicas)
         self.replicas = {replica.name: replica for replica in layout.rewired(replicas)}
-        self.pipelines: dict[str, Pipeline] = {}  # those that have been sent a request
+        self.pipelines: dict[str, SimulatedReplica] = {}  # those that have been sent a request
         self.wires = _Wires(
             (channel, Wire(channel.bandwidth_bytes_s, crowding))
             for channel, crowding in layout.crowding(replicas).items()
         )
-        self.jobs: list[Job] = []  # by arrival
-        self.under_way: list[Job] = []  # already running at time 0
+        self.jobs: list[RequestRecord] = []  # by arrival
+        self.under_way: list[RequestRecord] = []  # already running at time 0
         self.rejected = 0
         self._clock, self._rng = Clock(), Random(rng.random())
         # Requests that leave add no load, so a prefill replica's share must shrink to match.
@@ -49,9 +53,11 @@ class Cluster:
             for name, r in self.replicas.items()
         )
         sampled = len(replicas) < len(layout.replicas)
-        self._hand_offs = HandOffs(layout, self._clock, self.wires, self.ended, sampled=sampled)
+        self._hand_offs = SimulatedKvTransfers(
+            layout, self._clock, self.wires, self.ended, sampled=sampled
+        )
         self._owed: dict[str | None, float] = defaultdict(float)  # requests to keep, by pool
-        self._prompts = Prompts(prefix_hit_rate)
+        self._prompts = SyntheticPrompts(prefix_hit_rate)
         self._unsent: deque[TraceRequest] = deque()
         self._unstarted = 0  # requests, sent or not, that are yet to get a first token
         self._drain = True
@@ -66,8 +72,10 @@ class Cluster:
             if (produced := max(produced, 1)) < output:
                 asked = TraceRequest(prompt, output)
                 tokens = self._prompts.of(asked) + [*TOKEN] * (produced - 1)
-                job = Job(Route(replica, 0), 0.0, prompt, output, produced, replica)
-                request = Tracked(job, tokens, output - produced + 1, self._prompts.salt(asked))
+                job = RequestRecord(Route(replica, 0), 0.0, prompt, output, produced, replica)
+                request = SimulatedRequest(
+                    job, tokens, output - produced + 1, self._prompts.salt(asked)
+                )
                 pipeline.scheduler.expect(request)
                 started[request.id] = job
         reserved = [request.id for request in pipeline.scheduler.reservations()]
@@ -102,10 +110,10 @@ class Cluster:
         jobs = self.under_way + self.jobs
         return Counter(job.decoder for job in jobs if job.decoder and job.running_at(at_s))
 
-    def reserved(self, request: Tracked) -> None:
+    def reserved(self, request: SimulatedRequest) -> None:
         self._hand_offs.reserved(request)
 
-    def chunk_issued(self, request: Tracked) -> None:
+    def chunk_issued(self, request: SimulatedRequest) -> None:
         """The first of a request that is to be handed off."""
         job, source = request.job, self.pipelines[request.job.route.replica]
         target = self._router.hand_off(job.route)
@@ -116,7 +124,7 @@ class Cluster:
         self._owed[pool] -= bool(job.decoder)
         self._hand_offs.begin(source, request, self._pipeline(target))
 
-    def chunk_done(self, request: Tracked, end: int) -> None:
+    def chunk_done(self, request: SimulatedRequest, end: int) -> None:
         job = request.job
         if request.hand_off:
             self._hand_offs.computed(request, end)
@@ -126,7 +134,7 @@ class Cluster:
             self._router.first_token(job.route)
             self._count_start()
 
-    def ended(self, job: Job) -> None:
+    def ended(self, job: RequestRecord) -> None:
         self._router.release(job.route)
         self._send_next()
 
@@ -138,9 +146,9 @@ class Cluster:
         chosen = self._rng.choices(sources, shares, k=count)
         return [self._router.assign(source, replica) for source in chosen]
 
-    def _pipeline(self, name: str) -> Pipeline:
+    def _pipeline(self, name: str) -> SimulatedReplica:
         if name not in self.pipelines:
-            self.pipelines[name] = Pipeline(
+            self.pipelines[name] = SimulatedReplica(
                 self.replicas[name], self.layout, self._clock, self.wires, self, self._rng
             )
         return self.pipelines[name]
@@ -150,11 +158,13 @@ class Cluster:
         fits = request.input_tokens + output <= self._router.max_context
         prompt = self._prompts.of(request) if fits else None
         if prompt and (route := self._router.route(prompt, output, unique=salt is None)):
-            job = Job(route, self._clock.now_s, len(prompt), output, decoder=route.replica)
+            job = RequestRecord(
+                route, self._clock.now_s, len(prompt), output, decoder=route.replica
+            )
             self.jobs.append(job)
             pipeline = self._pipeline(route.replica)
             hand_off = pipeline.replica.role == "prefill" and output > 1
-            pipeline.scheduler.add(Tracked(job, prompt, output, salt), hand_off=hand_off)
+            pipeline.scheduler.add(SimulatedRequest(job, prompt, output, salt), hand_off=hand_off)
             pipeline.wake()
         else:
             self.rejected += 1

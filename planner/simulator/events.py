@@ -70,7 +70,7 @@ class Wire:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class RequestRecord:
     """What became of one request."""
 
     route: Route

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from numbers import Integral, Real
 
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.hardware_profiles.fleet_defaults import MAX_RATE, MIN_RATE
-from mixfleet.planner.traces import TraceRequest
-from mixfleet.planner.workload import Workload
+from mixfleet.common.errors import InputError
+from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MIN_RATE
+from mixfleet.planner.workload.traces import TraceRequest
+from mixfleet.planner.workload.workload import Workload
 
 MAX_REQUESTS = 2_000_000
 MAX_LENGTH = 10_000_000  # tokens of one prompt, or of one answer

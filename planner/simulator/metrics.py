@@ -11,14 +11,14 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.planner.cost.batch import Batch
-from mixfleet.planner.cost.peaks import peaks_of
-from mixfleet.planner.plan import Predicted
-from mixfleet.planner.simulator.cluster import Cluster
-from mixfleet.planner.simulator.events import Job
-from mixfleet.planner.topology import Channel
-from mixfleet.planner.workload import Targets, Workload
+from mixfleet.common.errors import InputError
+from mixfleet.planner.cost.stage import peaks_of
+from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.plan.schema import Predicted
+from mixfleet.planner.simulator.cluster import SimulatedCluster
+from mixfleet.planner.simulator.events import RequestRecord
+from mixfleet.planner.topology import NetworkChannel
+from mixfleet.planner.workload.workload import Slo, Workload
 
 WARM_UP_SHARE = 0.15  # of the arrivals
 
@@ -34,7 +34,7 @@ class Simulation(Predicted):
     tpot_ms_mean: float
     itl_ms_p50: float
     goodput_requests_per_s: float | None  # within the targets, if any were given
-    targets: Targets
+    targets: Slo
     targets_met: bool | None  # with stable queues; None if there are no targets
     ttft_ms_at_percentile: float  # that of the targets
     tpot_ms_at_percentile: float
@@ -62,7 +62,7 @@ class _Window:
 
     start_s: float
     end_s: float
-    jobs: Sequence[Job]
+    jobs: Sequence[RequestRecord]
     steady: bool
 
     @property
@@ -79,7 +79,7 @@ class _Window:
 class Latencies:
     """Of the requests in the window, each weighing as many as it stands for."""
 
-    def __init__(self, cluster: Cluster, *, steady: bool) -> None:
+    def __init__(self, cluster: SimulatedCluster, *, steady: bool) -> None:
         if not cluster.jobs:
             raise InputError("Every request is longer than any replica of the plan can hold.")
         self.window = window = _window(cluster, steady)
@@ -95,7 +95,9 @@ class Latencies:
         )
 
 
-def measure(cluster: Cluster, targets: Targets, *, steady: bool, open_loop: bool) -> Simulation:
+def measure(
+    cluster: SimulatedCluster, targets: Slo, *, steady: bool, open_loop: bool
+) -> Simulation:
     latencies = Latencies(cluster, steady=steady)
     window, weights = latencies.window, latencies.weights
     ttft, tpot = latencies.ttft, latencies.tpot
@@ -148,7 +150,7 @@ def measure(cluster: Cluster, targets: Targets, *, steady: bool, open_loop: bool
     )
 
 
-def served_rate(cluster: Cluster, workload: Workload) -> float:
+def served_rate(cluster: SimulatedCluster, workload: Workload) -> float:
     """The steady requests a second of a cluster of one replica.
 
     Prompts prefilled and tokens decoded each give a rate. A short run's mix of the two is not quite
@@ -167,7 +169,7 @@ def served_rate(cluster: Cluster, workload: Workload) -> float:
     return float(prefill_share * prefilled + (1 - prefill_share) * decoded) / window.length_s
 
 
-def pooled_rate(cluster: Cluster, workload: Workload) -> float:
+def pooled_rate(cluster: SimulatedCluster, workload: Workload) -> float:
     """The whole fleet's steady requests a second."""
     window = _window(cluster, steady=True)
     tokens, _ = _tokens(cluster, window, _weights(cluster))
@@ -175,7 +177,7 @@ def pooled_rate(cluster: Cluster, workload: Workload) -> float:
     return tokens / workload.output_tokens / window.length_s / part
 
 
-def _window(cluster: Cluster, steady: bool) -> _Window:
+def _window(cluster: SimulatedCluster, steady: bool) -> _Window:
     """From the end of the warm-up until load begins to fall, or else the whole run."""
     jobs = cluster.jobs
     warm_s = jobs[int(WARM_UP_SHARE * len(jobs))].arrival_s
@@ -187,7 +189,7 @@ def _window(cluster: Cluster, steady: bool) -> _Window:
     return _Window(0.0, max(job.token_times_s[-1] for job in jobs), jobs, False)
 
 
-def _weights(cluster: Cluster) -> dict[str, float]:
+def _weights(cluster: SimulatedCluster) -> dict[str, float]:
     """How many replicas each simulated one stands for."""
     kinds = {name: cluster.layout.kind_of[name] for name in cluster.replicas}
     simulated = Counter(kinds.values())
@@ -195,7 +197,7 @@ def _weights(cluster: Cluster) -> dict[str, float]:
 
 
 def _tokens(
-    cluster: Cluster, window: _Window, weights: dict[str, float]
+    cluster: SimulatedCluster, window: _Window, weights: dict[str, float]
 ) -> tuple[float, "_Spread"]:
     """How many tokens fell in the window, with those decoded elsewhere; the gaps before them."""
     jobs = [job for job in cluster.under_way + cluster.jobs if job.token_times_s]
@@ -215,7 +217,7 @@ def _tpot_s(times_s: Sequence[float]) -> float:
     return (times_s[-1] - times_s[0]) / max(1, len(times_s) - 1)
 
 
-def _pace_s(job: Job, seen_s: Sequence[float]) -> float:
+def _pace_s(job: RequestRecord, seen_s: Sequence[float]) -> float:
     """The first gap may hold a hand-off, so it is spread over the whole answer, seen or not."""
     if job.produced or len(seen_s) < 3 or seen_s[0] != job.token_times_s[0]:
         return _tpot_s(seen_s)
@@ -223,7 +225,7 @@ def _pace_s(job: Job, seen_s: Sequence[float]) -> float:
     return (seen_s[1] - seen_s[0] + later_s) / (job.output_tokens - 1)
 
 
-def _paces(jobs: Sequence[Job], window: _Window) -> list[tuple[Job, float]]:
+def _paces(jobs: Sequence[RequestRecord], window: _Window) -> list[tuple[RequestRecord, float]]:
     """The TPOT, within the window, of each request that has most of its tokens there.
 
     To count only whole requests would favour short ones. A very short run counts what it has.
@@ -240,7 +242,7 @@ def _paces(jobs: Sequence[Job], window: _Window) -> list[tuple[Job, float]]:
 
 
 def _share_within(
-    targets: Targets, window: _Window, paces_s: dict[Job, float], weights: dict[str, float]
+    targets: Slo, window: _Window, paces_s: dict[RequestRecord, float], weights: dict[str, float]
 ) -> float:
     """Of the requests whose TPOT is known, or that have a single token."""
     jobs = [job for job in window.jobs if job in paces_s or job.output_tokens == 1] or window.jobs
@@ -252,7 +254,7 @@ def _share_within(
     return float(np.average(met, weights=[weights[job.route.replica] for job in jobs]))
 
 
-def _any_queue_grew(jobs: Sequence[Job], window: _Window) -> bool:
+def _any_queue_grew(jobs: Sequence[RequestRecord], window: _Window) -> bool:
     """The fleet's, or that of one replica, which may be the only one for long requests."""
     by_replica = defaultdict(list)
     for job in jobs:
@@ -261,7 +263,7 @@ def _any_queue_grew(jobs: Sequence[Job], window: _Window) -> bool:
     return any(_queue_grew(some, start_s, end_s) for some in (jobs, *by_replica.values()))
 
 
-def _queue_grew(jobs: Sequence[Job], start_s: float, end_s: float) -> bool:
+def _queue_grew(jobs: Sequence[RequestRecord], start_s: float, end_s: float) -> bool:
     """By more than chance allows: at exactly full load it would wander by about the root."""
 
     def queued(at_s: float) -> int:
@@ -295,7 +297,7 @@ class _Spread:
 class _Use:
     """Totals over the steps issued in the window, priced a replica at a time as arrays."""
 
-    def __init__(self, cluster: Cluster, window: _Window) -> None:
+    def __init__(self, cluster: SimulatedCluster, window: _Window) -> None:
         self.flops = self.bytes_read = 0.0
         self.card_s = {r.id: 0.0 for replica in cluster.replicas.values() for r in replica.ranks}
         self.link_s: dict[str, float] = defaultdict(float)
@@ -321,12 +323,12 @@ class _Use:
                 self.link_s[_name(channel)] += float(busy_s[window.holds(sent_s)].sum())
 
 
-def _batches(log: Sequence[Sequence[float]], window: _Window) -> Batch:
-    table = np.array(log, dtype=np.float64).reshape(-1, 1 + len(Batch._fields))
-    return Batch(*table[window.holds(table[:, 0]), 1:].T)
+def _batches(log: Sequence[Sequence[float]], window: _Window) -> StepSize:
+    table = np.array(log, dtype=np.float64).reshape(-1, 1 + len(StepSize._fields))
+    return StepSize(*table[window.holds(table[:, 0]), 1:].T)
 
 
-def _name(channel: Channel) -> str:
+def _name(channel: NetworkChannel) -> str:
     match channel.source, channel.target:
         case ("host", host), _:
             return f"{host} out"

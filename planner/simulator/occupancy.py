@@ -6,11 +6,11 @@ lifetimes to get there. The estimate sets only the start, which the measurement 
 
 import numpy as np
 
-from mixfleet.planner.cost.batch import Batch
-from mixfleet.planner.placement import PAGE_TOKENS, Replica
+from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
-from mixfleet.planner.simulator.layout import Kind
-from mixfleet.planner.workload import Workload
+from mixfleet.planner.simulator.sampling import ReplicaClass
+from mixfleet.planner.workload.workload import Workload
 
 
 def servable(workload: Workload, *replicas: Replica) -> Workload | None:
@@ -34,7 +34,7 @@ def most_running(workload: Workload, replica: Replica) -> int:
     return max(1, int(min(limits.max_sequences, (limits.kv_tokens - shared) / held, fed)))
 
 
-def running_at(rate: float, kind: Kind, workload: Workload) -> float:
+def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     """Little's law, with steps that either carry a whole chunk or none."""
     replica = kind.replicas[0]
     limits, steps, depth = replica.limits, decode_steps(workload, replica), _drafts(replica)
@@ -45,7 +45,7 @@ def running_at(rate: float, kind: Kind, workload: Workload) -> float:
     chunk = np.clip(limits.max_batch_tokens - tokens, 1, workload.prefill_tokens)
     chunks_a_request = workload.prefill_tokens / chunk
     with_chunk = np.minimum(1, chunks_a_request * decodes / steps) * (replica.role == "both")
-    plain = Batch(decodes, context, 0, 0, tokens, decodes * depth)
+    plain = StepSize(decodes, context, 0, 0, tokens, decodes * depth)
     mixed = plain._replace(
         prefill_tokens=chunk, prefill_pairs=workload.prefill_pairs / chunks_a_request
     )

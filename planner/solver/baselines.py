@@ -7,13 +7,18 @@ Only the shapes are narrowed.
 from collections.abc import Iterator, Sequence
 
 from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.sharding import apportion, divides_evenly
-from mixfleet.planner.solver.inventory import Group
-from mixfleet.planner.solver.moves import Moves
-from mixfleet.planner.solver.pool import Family
-from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, Shape, stages_of
-from mixfleet.planner.solver.screen import screen
-from mixfleet.planner.solver.tables import Table
+from mixfleet.planner.models.sharding import apportion, divides_evenly
+from mixfleet.planner.solver.columns import SearchSpace
+from mixfleet.planner.solver.pricing.neighbourhood import Neighbourhood
+from mixfleet.planner.solver.pricing.screen import screen
+from mixfleet.planner.solver.problem import (
+    MAX_STAGES,
+    Inventory,
+    PipelineTemplate,
+    TpGroup,
+    stages_of,
+)
+from mixfleet.planner.solver.stage_tables import StageCostTable
 
 CANNOT_RUN = {
     "obvious": "no host's like cards serve the model by tensor parallelism",
@@ -23,21 +28,21 @@ CANNOT_RUN = {
 
 
 def baseline_family(
-    name: str, architecture: Architecture, inventory: Inventory, tables: Sequence[Table]
-) -> Family:
-    def uniform(group: Group) -> bool:
+    name: str, architecture: Architecture, inventory: Inventory, tables: Sequence[StageCostTable]
+) -> SearchSpace:
+    def uniform(group: TpGroup) -> bool:
         alike = len({card.type.name for card in group.cards}) == 1
         return alike and divides_evenly(architecture, len(group.slots))
 
-    def by_memory(shape: Shape, layers: int) -> list[int]:
+    def by_memory(shape: PipelineTemplate, layers: int) -> list[int]:
         memory = [inventory.groups[group].free_bytes for group in stages_of(shape)]
         for end in (0, -1):  # they hold the embedding and the head, so they lose ties
             memory[end] -= 1
         return apportion(layers, memory)
 
-    def smallest_that_run(_: Moves) -> Iterator[Shape]:
+    def smallest_that_run(_: Neighbourhood) -> Iterator[PipelineTemplate]:
         groups = [index for index, group in enumerate(inventory.groups) if uniform(group)]
-        shapes: list[Shape] = [((group,),) for group in groups]
+        shapes: list[PipelineTemplate] = [((group,),) for group in groups]
         rates = sum(screen(table, shapes) for table in tables)
         least: dict[object, int] = {}
         for index, rate in zip(groups, rates, strict=True):  # type: ignore[arg-type]
@@ -46,7 +51,7 @@ def baseline_family(
             if rate > 0 and least.setdefault(kind, len(group.slots)) == len(group.slots):
                 yield ((index,),)
 
-    def grids(moves: Moves) -> Iterator[Shape]:
+    def grids(moves: Neighbourhood) -> Iterator[PipelineTemplate]:
         """TP x PP of one card type: packed onto hosts or spread, and across classes of host."""
         alike: dict[tuple[str, int], list[int]] = {}
         for index, group in enumerate(inventory.groups):
@@ -59,13 +64,13 @@ def baseline_family(
                     yield from (moves.chain(line[:depth], n) for n in (MAX_STAGES, 2, 1))
 
     return {
-        "obvious": Family(uniform, shapes=smallest_that_run),
-        "per_type": Family(uniform, split=even_split, shapes=grids),
-        "by_memory": Family(lambda group: len(group.slots) == 1, split=by_memory),
+        "obvious": SearchSpace(uniform, shapes=smallest_that_run),
+        "per_type": SearchSpace(uniform, split=even_split, shapes=grids),
+        "by_memory": SearchSpace(lambda group: len(group.slots) == 1, split=by_memory),
     }[name]
 
 
-def even_split(shape: Shape, layers: int) -> list[int]:
+def even_split(shape: PipelineTemplate, layers: int) -> list[int]:
     """Any remainder goes to the middle stages, since the ends have the embedding and the head."""
     stages = len(stages_of(shape))
     each, remainder = divmod(layers, stages)

@@ -1,22 +1,32 @@
 """A shape as the packing problem sees it: what one replica of it gives, and what it takes."""
 
+from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import floor
 from typing import NamedTuple
 
 import numpy as np
 
 from mixfleet.hardware_profiles.fleet import Host, Role
-from mixfleet.planner.solver.inventory import HostClass
-from mixfleet.planner.solver.layering import Layering
-from mixfleet.planner.solver.problem import Inventory, Shape, SlotKey, stages_of
-from mixfleet.planner.solver.service import Service
-from mixfleet.planner.solver.tables import Table
-from mixfleet.planner.topology import Channel, Route, Topology
-from mixfleet.planner.workload import Workload
+from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.solver.pricing.neighbourhood import Neighbourhood, is_whole
+from mixfleet.planner.solver.pricing.partition import LayerPartition, best_layering
+from mixfleet.planner.solver.pricing.screen import SplitRule, screen
+from mixfleet.planner.solver.problem import (
+    HostClass,
+    Inventory,
+    PipelineTemplate,
+    SlotKey,
+    TpGroup,
+    stages_of,
+)
+from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology
+from mixfleet.planner.workload.workload import Workload
 
 Piece = tuple[HostClass, tuple[int, ...]]  # cards by slot that must share a host
 
@@ -24,7 +34,7 @@ Piece = tuple[HostClass, tuple[int, ...]]  # cards by slot that must share a hos
 _CHANNEL_LOAD_UNDER_TARGETS = 0.75
 
 
-class Market(NamedTuple):
+class DemandClass(NamedTuple):
     """Replicas in one market can stand in for one another."""
 
     role: Role
@@ -32,7 +42,7 @@ class Market(NamedTuple):
     zone: str | None  # for split phases, where the requests decode
 
     @property
-    def other_side(self) -> "Market":
+    def other_side(self) -> "DemandClass":
         """The one that serves the other phase: itself, unless the phases are split."""
         roles: dict[Role, Role] = {"both": "both", "prefill": "decode", "decode": "prefill"}
         return self._replace(role=roles[self.role])
@@ -40,20 +50,20 @@ class Market(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    table: Table
-    market: Market
+    table: StageCostTable
+    market: DemandClass
     rate: float
     cards: Mapping[SlotKey, float]
-    traffic: Mapping[Channel, float]  # channel bytes taken for each request
-    shape: Shape = ()  # none for the fractional replicas of the bound
-    layering: Layering | None = None  # once its layers have been cut
+    traffic: Mapping[NetworkChannel, float]  # channel bytes taken for each request
+    shape: PipelineTemplate = ()  # none for the fractional replicas of the bound
+    layering: LayerPartition | None = None  # once its layers have been cut
 
     @cached_property
     def pieces(self) -> Counter[Piece]:
         return pieces_of(self.table.inventory, self.shape)
 
     @cached_property
-    def stranded(self) -> dict[Channel, float]:
+    def stranded(self) -> dict[NetworkChannel, float]:
         """What it leaves unused of the NICs of hosts that it fills. No other replica can use it."""
         nics = {}
         for (host, cards), times in self.pieces.items():
@@ -65,26 +75,28 @@ class Column:
         return nics
 
 
-def pieces_of(inventory: Inventory, shape: Shape) -> Counter[Piece]:
+def pieces_of(inventory: Inventory, shape: PipelineTemplate) -> Counter[Piece]:
     return Counter((inventory.host_of(segment), inventory.counts(segment)) for segment in shape)
 
 
-def markets(table: Table, zones: Iterable[str], decode_zones: Sequence[str]) -> list[Market]:
+def markets(
+    table: StageCostTable, zones: Iterable[str], decode_zones: Sequence[str]
+) -> list[DemandClass]:
     """Those open to a replica with cards in `zones`. A split one keeps to a single zone."""
     service, (home, *others) = table.service, set(zones)
     if service.role == "both":
-        return [Market("both", service.workload, None)]
+        return [DemandClass("both", service.workload, None)]
     served = [] if others else decode_zones if service.role == "prefill" else [home]
-    return [Market(service.role, service.workload, zone) for zone in served]
+    return [DemandClass(service.role, service.workload, zone) for zone in served]
 
 
-def channel_load(service: Service) -> float:
+def channel_load(service: ServingConfig) -> float:
     return _CHANNEL_LOAD_UNDER_TARGETS if service.targets.given else 1.0
 
 
 def hand_off_channels(
-    table: Table, topology: Topology, host: Host, market: Market
-) -> list[Channel]:
+    table: StageCostTable, topology: Topology, host: Host, market: DemandClass
+) -> list[NetworkChannel]:
     """What a request's cache crosses on this replica's side of a hand-off."""
     if market.zone is None or len(table.problem.fleet.hosts) == 1:
         return []
@@ -93,7 +105,11 @@ def hand_off_channels(
 
 
 def column_of(
-    table: Table, market: Market, shape: Shape, rate: float, layering: Layering | None = None
+    table: StageCostTable,
+    market: DemandClass,
+    shape: PipelineTemplate,
+    rate: float,
+    layering: LayerPartition | None = None,
 ) -> Column:
     inventory = table.inventory
     hosts = [inventory.groups[group].host.hosts[0] for group in stages_of(shape)]
@@ -109,17 +125,17 @@ def column_of(
 
 
 def traffic_between(
-    table: Table,
-    market: Market,
-    shape: Shape,
-    layering: Layering | None,
+    table: StageCostTable,
+    market: DemandClass,
+    shape: PipelineTemplate,
+    layering: LayerPartition | None,
     topology: Topology,
     hosts: Sequence[Host],
-    routes: Sequence[Route | None],
-) -> dict[Channel, float]:
+    routes: Sequence[NetworkPath | None],
+) -> dict[NetworkChannel, float]:
     """Channel bytes for each request, given each stage's host and the routes between them."""
     service, stages = table.service, [table.stages[group] for group in stages_of(shape)]
-    traffic: dict[Channel, float] = defaultdict(float)
+    traffic: dict[NetworkChannel, float] = defaultdict(float)
     load = channel_load(service)
     tokens = service.tokens_per_request / load
     for stage, route in zip(stages, routes, strict=False):
@@ -135,9 +151,115 @@ def traffic_between(
     return traffic
 
 
-def _layers_held(table: Table, shape: Shape, layering: Layering | None) -> np.ndarray:
+def _layers_held(
+    table: StageCostTable, shape: PipelineTemplate, layering: LayerPartition | None
+) -> np.ndarray:
     """[stage, kind]. Before the layers are cut, they are taken to follow memory."""
     if layering:
         return np.diff(table.layers.before[list(layering.cuts)], axis=0)
     free = np.array([table.inventory.groups[group].free_bytes for group in stages_of(shape)])
     return np.outer(free / free.sum(), table.layers.before[-1])
+
+
+# The shapes tried so far, of which the best is kept for each way of taking cards.
+
+# With unlike layers the screen only estimates, so the next best shapes are cut too.
+_RIVALS, _RIVALS_IF_FEW = 3, 12
+FEW_COLUMNS = 24
+
+_Key = tuple[DemandClass, frozenset[object]]
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    """The shapes that a search may use. By default, all that the engine can run."""
+
+    groups: Callable[[TpGroup], bool] = lambda _: True
+    split: SplitRule | None = None
+    shapes: Callable[[Neighbourhood], Iterable[PipelineTemplate]] | None = (
+        None  # where they can simply be listed
+    )
+
+
+class ColumnPool:
+    def __init__(self, inventory: Inventory, family: SearchSpace) -> None:
+        self.inventory, self.family = inventory, family
+        allowed = (i for i, group in enumerate(inventory.groups) if family.groups(group))
+        self.moves = Neighbourhood(inventory, allowed)
+        self._seen: set[tuple[StageCostTable, PipelineTemplate]] = set()
+        self._expanded: set[tuple[StageCostTable, PipelineTemplate]] = set()
+        self._best: dict[_Key, Column] = {}
+        self._rivals: dict[_Key, list[tuple[float, StageCostTable, PipelineTemplate]]] = (
+            defaultdict(list)
+        )
+
+    def columns(self, tables: Collection[StageCostTable]) -> list[Column]:
+        return [column for column in self._best.values() if column.table in tables]
+
+    def admits(self, column: Column) -> bool:
+        """Whether a replica that another search chose is of this family too."""
+        family, layering = self.family, column.layering
+        assert layering
+        held = [end - start for start, end in pairwise(layering.cuts)]
+        return (
+            all(family.groups(self.inventory.groups[group]) for group in stages_of(column.shape))
+            and (not family.shapes or column.shape in family.shapes(self.moves))
+            and (not family.split or held == list(family.split(column.shape, layering.cuts[-1])))
+        )
+
+    def offer(self, table: StageCostTable, shapes: Iterable[PipelineTemplate]) -> None:
+        inventory = self.inventory
+        fresh = [shape for shape in dict.fromkeys(shapes) if (table, shape) not in self._seen]
+        self._seen.update((table, shape) for shape in fresh)
+        fresh = [s for s in fresh if is_whole(s) and inventory.holds(s) and table.engine_runs(s)]
+        for shape, rate in zip(fresh, screen(table, fresh, self.family.split), strict=True):
+            if rate > 0:
+                self._consider(table, shape, float(rate))
+
+    def _consider(self, table: StageCostTable, shape: PipelineTemplate, rate: float) -> None:
+        inventory = self.inventory
+        pieces = frozenset(pieces_of(inventory, shape).items())
+        zones = (inventory.host_of(segment).zone for segment in shape)
+        for market in markets(table, zones, inventory.zones):
+            held = self._best.get(key := (market, pieces))
+            if held is None or rate > held.rate:  # a column is slow to make, and no faster
+                self.keep(column_of(table, market, shape, rate))
+            if not table.layers.alike:
+                insort(rivals := self._rivals[key], (rate, table, shape), key=lambda r: -r[0])
+                del rivals[_RIVALS_IF_FEW:]
+
+    def keep(self, column: Column) -> None:
+        held = self._best.get(key := _key(column))
+        if held is None or column.rate > held.rate * (1 + 1e-9):
+            self._best[key] = column
+
+    def is_expanded(self, column: Column) -> bool:
+        return (column.table, column.shape) in self._expanded
+
+    def expand(self, column: Column) -> None:
+        """Offers its neighbours."""
+        if not self.is_expanded(column):
+            self._expanded.add((column.table, column.shape))
+            self.offer(column.table, self.moves.neighbours(column.shape))
+
+    def cut(self, column: Column) -> Column | None:
+        """Replaces a screened column with one that has real layer ranges, if there is one."""
+        if column.layering:
+            return column
+        key, split, best = _key(column), self.family.split, None
+        count = _RIVALS_IF_FEW if len(self._best) <= FEW_COLUMNS else _RIVALS
+        rivals = [rival[1:] for rival in self._rivals.pop(key, [])[:count]]
+        for table, shape in dict.fromkeys([(column.table, column.shape), *rivals]):
+            counts = split(shape, table.layers.count) if split else None
+            if layering := best_layering(table, shape, counts):
+                cut = column_of(table, column.market, shape, layering.rate, layering)
+                best = cut if not best or cut.rate > best.rate else best
+        if self._best.get(key) is column:
+            del self._best[key]
+        if best:
+            self.keep(best)
+        return best
+
+
+def _key(column: Column) -> _Key:
+    return column.market, frozenset(column.pieces.items())

@@ -5,14 +5,93 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import networkx as nx
 from ortools.linear_solver import pywraplp
 
-from mixfleet.hardware_profiles.errors import MixfleetError
-from mixfleet.planner.solver.columns import Column, Market, Piece
-from mixfleet.planner.solver.host_packing import HostPacking
-from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, SlotKey
-from mixfleet.planner.topology import Channel
-from mixfleet.planner.workload import Workload
+from mixfleet.common.errors import MixfleetError
+from mixfleet.planner.solver.columns import Column, DemandClass, Piece
+from mixfleet.planner.solver.problem import MAX_STAGES, HostClass, Inventory, SlotKey
+from mixfleet.planner.topology import NetworkChannel
+from mixfleet.planner.workload.workload import Workload
+
+# Constraints that make counts by class real: each piece of a replica lands on a single host.
+#
+# A class's hosts flow through a graph whose nodes are the cards that a host has left, and whose
+# edges cut one piece from them. Any whole flow is then a way to cut up real hosts.
+
+Counts = tuple[int, ...]
+
+
+class HostPacking:
+    def __init__(self, solver: Any, users: Mapping[Piece, Sequence[tuple[Any, int]]]) -> None:
+        """`users` has, for each piece, the replica counts that need it and how many times."""
+        self._users = users
+        by_class: dict[HostClass, list[Counts]] = defaultdict(list)
+        for host, counts in users:
+            by_class[host].append(counts)
+        # For a lone host, the master's rows for cards already say it all.
+        self._lone = [host for host in by_class if len(host.hosts) == 1]
+        self._graphs = {
+            host: self._flow(solver, host, pieces)
+            for host, pieces in by_class.items()
+            if len(host.hosts) > 1
+        }
+
+    def _flow(self, solver: Any, host: HostClass, pieces: list[Counts]) -> "nx.DiGraph[Counts]":
+        graph: nx.DiGraph[Counts] = nx.DiGraph()
+        graph.add_node(host.counts)
+        supply: dict[Counts, list[Any]] = defaultdict(list)
+        unvisited = [host.counts]
+        while unvisited:
+            left = unvisited.pop()
+            for piece in pieces:
+                after = tuple(have - cut for have, cut in zip(left, piece, strict=True))
+                if min(after) >= 0:
+                    unvisited += [after] * (after not in graph)
+                    supply[piece].append(solver.IntVar(0, len(host.hosts), ""))
+                    graph.add_edge(left, after, piece=piece, hosts=supply[piece][-1])
+        for node in graph:
+            arriving = solver.Sum(edge["hosts"] for edge in graph.pred[node].values())
+            leaving = solver.Sum(edge["hosts"] for edge in graph.succ[node].values())
+            solver.Add(leaving <= arriving + len(host.hosts) * (node == host.counts))
+        for piece in pieces:
+            needed = solver.Sum(count * times for count, times in self._users[host, piece])
+            solver.Add(needed <= solver.Sum(supply[piece]))
+        return graph
+
+    def solution(self) -> list[list[Piece]]:
+        """The pieces of each host that is cut."""
+        hosts = [
+            [
+                piece
+                for piece, users in self._users.items()
+                if piece[0] is host
+                for _ in range(sum(round(count.solution_value()) * times for count, times in users))
+            ]
+            for host in self._lone
+        ]
+        for host, graph in self._graphs.items():
+            flow = {
+                ends: round(edge["hosts"].solution_value()) for ends, edge in graph.edges.items()
+            }
+            while path := _path(flow, graph, host.counts):
+                alike = min(flow[edge] for edge in path)
+                for edge in path:
+                    flow[edge] -= alike
+                hosts += [[(host, graph.edges[edge]["piece"]) for edge in path]] * alike
+        return [pieces for pieces in hosts if pieces]
+
+
+def _path(
+    flow: Mapping[tuple[Counts, Counts], int], graph: "nx.DiGraph[Counts]", node: Counts
+) -> list[tuple[Counts, Counts]]:
+    """Edges that still have flow, from `node` as far as they go."""
+    path = []
+    while after := next((after for after in graph[node] if flow[node, after]), None):
+        path.append((node, after))
+        node = after
+    return path
+
 
 # Each card costs this share of its part of the objective, so that one which adds nothing is idle.
 _THRIFT = 1e-4
@@ -36,9 +115,9 @@ class Demand:
 class Prices:
     """The linear program's duals."""
 
-    requests: Mapping[Market, float]
+    requests: Mapping[DemandClass, float]
     cards: Mapping[SlotKey, float]
-    channel_bytes: Mapping[Channel, float]
+    channel_bytes: Mapping[NetworkChannel, float]
 
     def cost(self, column: Column) -> float:
         cards = sum(self.cards[slot] * count for slot, count in column.cards.items())
@@ -64,7 +143,7 @@ class Packing:
     hosts: Sequence[Sequence[Piece]] = field(default=())  # what each host in use is cut into
 
 
-class Master:
+class MasterProblem:
     def __init__(
         self, inventory: Inventory, demand: Demand, columns: Sequence[Column], *, whole: bool
     ) -> None:
@@ -78,7 +157,7 @@ class Master:
         self._rate = solver.NumVar((demand.rate or 0) / self._unit, solver.infinity(), "")
         self._objective.SetCoefficient(self._rate, 1 if demand.rate is None else 0)
         self._cards = {slot: self._at_most(count) for slot, count in inventory.stock.items()}
-        self._channels: dict[Channel, Any] = {}
+        self._channels: dict[NetworkChannel, Any] = {}
         self._markets = self._market_rows()
         self._counts = {column: self._add(column) for column in columns}
         for column in demand.pinned:
@@ -87,18 +166,21 @@ class Master:
     def _at_most(self, limit: float) -> Any:
         return self._solver.Constraint(-self._solver.infinity(), limit)
 
-    def _market_rows(self) -> dict[Market, Any]:
+    def _market_rows(self) -> dict[DemandClass, Any]:
         """Each row says: what is asked of a market, less what its replicas serve, is at most 0."""
         rows = {}
         pinned_zones = (column.market.zone for column in self._demand.pinned)
         zones = dict.fromkeys([*self._inventory.zones, *filter(None, pinned_zones)])
         for workload, share in self._demand.shares.items():
-            rows[Market("both", workload, None)] = whole = self._at_most(0)
+            rows[DemandClass("both", workload, None)] = whole = self._at_most(0)
             whole.SetCoefficient(self._rate, share)
             for zone in zones:
                 split = self._solver.NumVar(0, self._solver.infinity(), "")
                 whole.SetCoefficient(split, -1)
-                for market in (Market("prefill", workload, zone), Market("decode", workload, zone)):
+                for market in (
+                    DemandClass("prefill", workload, zone),
+                    DemandClass("decode", workload, zone),
+                ):
                     rows[market] = self._at_most(0)
                     rows[market].SetCoefficient(split, 1)
         return rows
@@ -133,7 +215,7 @@ class Master:
         for channel, share in column.stranded.items():
             self._channel_row(channel).SetCoefficient(count, share)
 
-    def _channel_row(self, channel: Channel) -> Any:
+    def _channel_row(self, channel: NetworkChannel) -> Any:
         """In units of one such channel."""
         if channel not in self._channels:
             hosts = self._inventory.capacity_bytes_s(channel) / channel.bandwidth_bytes_s

@@ -4,30 +4,36 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, product
 
-from mixfleet.hardware_profiles.errors import InfeasibleError, InputError
+from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Pin
-from mixfleet.planner.brief import Brief
-from mixfleet.planner.placement import PAGE_TOKENS, Speculation
-from mixfleet.planner.sharding import level_memory, max_ranks
-from mixfleet.planner.solver.columns import Column, Market, column_of
-from mixfleet.planner.solver.inventory import Group, host_classes, shardings
-from mixfleet.planner.solver.layering import Layering, best_layering
-from mixfleet.planner.solver.problem import Inventory, Problem, Shape
-from mixfleet.planner.solver.service import Service
+from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.models.sharding import level_memory, max_ranks
+from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
+from mixfleet.planner.solver.columns import Column, DemandClass, column_of
+from mixfleet.planner.solver.pricing.partition import LayerPartition, best_layering
+from mixfleet.planner.solver.problem import (
+    Inventory,
+    PipelineTemplate,
+    Problem,
+    TpGroup,
+    host_classes,
+    shardings,
+)
 from mixfleet.planner.solver.shortfall import pin_shortfall
-from mixfleet.planner.solver.tables import Table
-from mixfleet.planner.workload import Targets
+from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.workload.workload import Slo
 
 _MOST_SHARDINGS = 27
 
 
-def pinned_column(brief: Brief, problem: Problem, pin: Pin) -> Column:
+def pinned_column(brief: PlanOptions, problem: Problem, pin: Pin) -> Column:
     _check_layers(pin, len(problem.architecture.layers))
     inventory, shapes = _shapes(problem, pin)
     counts = [stage.layers for stage in pin.stages]
-    tables = [Table(problem, inventory, service) for service in _services(brief, pin)]
+    tables = [StageCostTable(problem, inventory, service) for service in _services(brief, pin)]
 
-    def best(tables: list[Table]) -> Layering | None:
+    def best(tables: list[StageCostTable]) -> LayerPartition | None:
         layerings = (
             best_layering(table, shape, counts)
             for table, shape in product(tables, shapes)
@@ -43,12 +49,14 @@ def pinned_column(brief: Brief, problem: Problem, pin: Pin) -> Column:
         )
     if layering := best(tables):
         zone = None if pin.role == "both" else inventory.host_of(shapes[0][0]).zone
-        market = Market(pin.role, brief.workload, zone)
+        market = DemandClass(pin.role, brief.workload, zone)
         # With a short context it takes only the light requests, so each counts for less.
         own, whole = layering.table.service.workload, brief.workload
         weight = (own.input_tokens + own.output_tokens) / (whole.input_tokens + whole.output_tokens)
         return column_of(layering.table, market, layering.shape, layering.rate * weight, layering)
-    untimed = [Table(problem, inventory, replace(t.service, targets=Targets())) for t in tables]
+    untimed = [
+        StageCostTable(problem, inventory, replace(t.service, targets=Slo())) for t in tables
+    ]
     if best(untimed):
         raise InfeasibleError(f"{pin.origin}: this replica is too slow for the latency targets.")
     table = next(table for table in untimed if table.engine_runs(shapes[0]))
@@ -65,7 +73,7 @@ def _check_layers(pin: Pin, layers: int) -> None:
         )
 
 
-def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[Shape]]:
+def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
     """An inventory of the pin's own cards, and its shape under each way of cutting the shards."""
     fleet = problem.fleet
     hosts = {fleet.cards[card].host for stage in pin.stages for card in stage.cards}
@@ -74,7 +82,7 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[Shape]]:
         name: host_classes(fleet, {c for c in cards if fleet.cards[c].host == name})[0]
         for name in sorted(hosts)
     }
-    groups: list[Group] = []
+    groups: list[TpGroup] = []
     choices = []
     for stage in pin.stages:
         host = classes[fleet.cards[stage.cards[0]].host]
@@ -92,7 +100,7 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[Shape]]:
             levelled = level_memory(
                 problem.architecture, [card.free_bytes for card in cut[0].cards]
             )
-            cut += [Group(host, slots, levelled)] * all(levelled != group.shards for group in cut)
+            cut += [TpGroup(host, slots, levelled)] * all(levelled != group.shards for group in cut)
         choices.append(range(len(groups), len(groups) + len(cut)))
         groups += cut
     shapes = [
@@ -102,7 +110,7 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[Shape]]:
     return Inventory(fleet, list(classes.values()), groups), shapes
 
 
-def _services(brief: Brief, pin: Pin) -> Iterator[Service]:
+def _services(brief: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
     limits = dict(pin.limits)
     if "kv_tokens" in limits:
         limits["kv_tokens"] -= limits["kv_tokens"] % PAGE_TOKENS
@@ -121,7 +129,7 @@ def _services(brief: Brief, pin: Pin) -> Iterator[Service]:
         for weights, kv in product(brief.weights, brief.kv)
     ]
     for choice, speculation in product(dict.fromkeys(formats), _speculations(brief, pin)):
-        yield Service(
+        yield ServingConfig(
             workload,
             max_context,
             brief.targets,
@@ -133,7 +141,7 @@ def _services(brief: Brief, pin: Pin) -> Iterator[Service]:
         )
 
 
-def _speculations(brief: Brief, pin: Pin) -> list[Speculation | None]:
+def _speculations(brief: PlanOptions, pin: Pin) -> list[Speculation | None]:
     if pin.role == "prefill":
         return [None]
     if not pin.speculation:

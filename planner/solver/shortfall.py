@@ -4,14 +4,21 @@ from itertools import pairwise
 
 import numpy as np
 
+from mixfleet.common.units import format_bytes
 from mixfleet.hardware_profiles.fleet import Pin
-from mixfleet.hardware_profiles.units import format_bytes
-from mixfleet.planner.sharding import apportion
-from mixfleet.planner.solver.problem import MAX_STAGES, Shape, stages_of
-from mixfleet.planner.solver.tables import FIRST, LAST, MIDDLE, ONLY, Table, positions
+from mixfleet.planner.models.sharding import apportion
+from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
+from mixfleet.planner.solver.stage_tables import (
+    FIRST,
+    LAST,
+    MIDDLE,
+    ONLY,
+    StageCostTable,
+    positions,
+)
 
 
-def fleet_shortfall(table: Table) -> str:
+def fleet_shortfall(table: StageCostTable) -> str:
     """For a single replica over every card, with one request of the longest context."""
     inventory = table.inventory
     singles = {
@@ -55,7 +62,7 @@ def fleet_shortfall(table: Table) -> str:
     )
 
 
-def pin_shortfall(table: Table, shape: Shape, pin: Pin) -> str:
+def pin_shortfall(table: StageCostTable, shape: PipelineTemplate, pin: Pin) -> str:
     """Names the card that is furthest over, with free layers placed in proportion to memory."""
     stages = stages_of(shape)
     counts = [stage.layers or 0 for stage in pin.stages]

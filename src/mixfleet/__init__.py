@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mixfleet.hardware_profiles.errors import InfeasibleError, InputError, MixfleetError
+    from mixfleet.common.errors import InfeasibleError, InputError, MixfleetError
     from mixfleet.hardware_profiles.fleet import Fleet
-    from mixfleet.hardware_profiles.fleet_file import load_fleet
-    from mixfleet.planner.estimate import Estimate, estimate
-    from mixfleet.planner.plan import Plan
-    from mixfleet.planner.plan_file import load_plan, save_plan
+    from mixfleet.hardware_profiles.fleet_file.load import load_fleet
+    from mixfleet.planner.estimate.estimate import Estimate, estimate
+    from mixfleet.planner.plan.file import load_plan, save_plan
+    from mixfleet.planner.plan.schema import Plan
     from mixfleet.planner.planning import plan
     from mixfleet.planner.simulator.metrics import Simulation
-    from mixfleet.planner.simulator.simulation import simulate
+    from mixfleet.planner.simulator.simulate import simulate
 
 __all__ = [
     "Estimate",
@@ -35,15 +35,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "hardware_profiles.errors": ("InfeasibleError", "InputError", "MixfleetError"),
+    "common.errors": ("InfeasibleError", "InputError", "MixfleetError"),
     "hardware_profiles.fleet": ("Fleet",),
-    "hardware_profiles.fleet_file": ("load_fleet",),
-    "planner.estimate": ("Estimate", "estimate"),
-    "planner.plan": ("Plan",),
-    "planner.plan_file": ("load_plan", "save_plan"),
+    "hardware_profiles.fleet_file.load": ("load_fleet",),
+    "planner.estimate.estimate": ("Estimate", "estimate"),
+    "planner.plan.schema": ("Plan",),
+    "planner.plan.file": ("load_plan", "save_plan"),
     "planner.planning": ("plan",),
     "planner.simulator.metrics": ("Simulation",),
-    "planner.simulator.simulation": ("simulate",),
+    "planner.simulator.simulate": ("simulate",),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

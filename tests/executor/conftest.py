@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import build_checkpoint
 
-from mixfleet.executor.local import LOOPBACK
+from mixfleet.executor.launch.local import LOOPBACK
 from mixfleet.planner.models.sources import load_model
 
 

@@ -19,13 +19,13 @@ from deployments import (
     serving,
 )
 
-from mixfleet.executor import supervisor
-from mixfleet.executor.crew import Crew
+from mixfleet.common.errors import InputError
+from mixfleet.executor.control import supervisor
 from mixfleet.executor.deployment import Deployment
-from mixfleet.executor.interface import Generation, GenerationError, Sampling
-from mixfleet.executor.model.cache import KvCache
-from mixfleet.executor.worker import runner
-from mixfleet.hardware_profiles.errors import InputError
+from mixfleet.executor.engines.native.worker import model_runner
+from mixfleet.executor.engines.native.worker_group import WorkerGroup
+from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.executor.types import Generation, GenerationError, SamplingParams
 from mixfleet.planner.models.sources import load_model
 
 pytestmark = pytest.mark.slow
@@ -33,13 +33,13 @@ pytestmark = pytest.mark.slow
 
 def test_steps_are_chunked_and_overlap_within_the_limits(tiny, monkeypatch):
     model, reference = tiny()
-    sent, send = [], Crew.send
+    sent, send = [], WorkerGroup.send
 
     def record(crew, step):
         send(crew, step)
         sent.append((step, crew._steps_in_flight))
 
-    monkeypatch.setattr(Crew, "send", record)
+    monkeypatch.setattr(WorkerGroup, "send", record)
     asked = prompts(100, 3, 50, 8, 30)
     plan = plan_for(model, UNEVEN, max_batch_tokens=16, max_sequences=3)
     answers = serving(plan, lambda backend: complete(backend, asked, 8))
@@ -84,7 +84,7 @@ def test_a_prefix_goes_back_to_the_replica_that_holds_it(tiny):
 
 def test_seeded_text_survives_batching_preemption_and_layout(tiny):
     model, _ = tiny()
-    asked, sampling = prompts(20, 9, 31, 14), Sampling(1.5, 0.95, 50, seed=-(10**30))
+    asked, sampling = prompts(20, 9, 31, 14), SamplingParams(1.5, 0.95, 50, seed=-(10**30))
 
     async def one_by_one(backend):
         return [(await complete(backend, [prompt], 40, sampling))[0] for prompt in asked]
@@ -98,7 +98,7 @@ def test_seeded_text_survives_batching_preemption_and_layout(tiny):
     assert serving(tight, crowded) == serving(plan_for(model, ONE_CARD), one_by_one)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(math.inf, top_k=10**30)])
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(math.inf, top_k=10**30)])
 def test_unseeded_requests_differ(tiny, sampling):
     plan = plan_for(tiny()[0], ONE_CARD)
     first, second = serving(plan, lambda backend: complete(backend, prompts(5) * 2, 30, sampling))
@@ -173,7 +173,7 @@ def test_a_request_that_raises_in_every_worker_is_told_why(tiny, monkeypatch):
         assert backend.status()[0].state == "failed"
 
     monkeypatch.setattr(supervisor, "FIRST_PAUSE_S", 0.01)
-    monkeypatch.setattr(runner.Runner, "run", out_of_memory)
+    monkeypatch.setattr(model_runner.ModelRunner, "run", out_of_memory)
     serving(plan_for(tiny()[0], ONE_CARD), session)
 
 
@@ -196,9 +196,9 @@ def test_leaving_ends_open_streams(tiny):
         (Generation([1] * 1000, 25), "1,025 tokens, and no replica holds more than 1,024"),
         (Generation([1, VOCAB], 1), "from 0 to 210"),
         (Generation([-1], 1), "from 0 to 210"),
-        (Generation([1], 1, Sampling(temperature=math.nan)), "temperature"),
-        (Generation([1], 1, Sampling(top_p=1.5)), "top_p"),
-        (Generation([1], 1, Sampling(top_k=-(10**30))), "top_k"),
+        (Generation([1], 1, SamplingParams(temperature=math.nan)), "temperature"),
+        (Generation([1], 1, SamplingParams(top_p=1.5)), "top_p"),
+        (Generation([1], 1, SamplingParams(top_k=-(10**30))), "top_k"),
     ],
 )
 def test_a_bad_request_is_refused_by_the_call(tiny, generation, complaint):

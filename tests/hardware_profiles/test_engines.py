@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.engines import (
     ErrorSpread,
@@ -14,7 +15,6 @@ from mixfleet.hardware_profiles.engines import (
     engine_to_yaml,
     load_engine,
 )
-from mixfleet.hardware_profiles.errors import InputError
 
 
 def notes(engine, *cards):

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mixfleet.api.cli.app import app
+from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.cards import (
     builtin_cards,
     card_profiles,
@@ -12,7 +13,6 @@ from mixfleet.hardware_profiles.cards import (
     same_card,
     with_threads,
 )
-from mixfleet.hardware_profiles.errors import InputError
 from mixfleet.hardware_profiles.fleet import CardType, Link
 from mixfleet.hardware_profiles.links import link_profile, parse_network
 

@@ -8,8 +8,8 @@ from small_fleets import DENSE, EXPERTS, LENGTHS, write_model
 
 import mixfleet
 from mixfleet import InfeasibleError, InputError
-from mixfleet.hardware_profiles.fleet_file import parse_fleet
-from mixfleet.planner.plan_file import plan_to_document
+from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
+from mixfleet.planner.plan.file import plan_to_document
 
 pytestmark = pytest.mark.slow
 

@@ -6,13 +6,13 @@ from itertools import product
 import pytest
 from small_fleets import write_model
 
-from mixfleet.executor.preflight import require_runnable
-from mixfleet.hardware_profiles.errors import InputError
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document
-from mixfleet.planner.brief import make_brief
-from mixfleet.planner.formats import stage_formats
+from mixfleet.common.errors import InputError
+from mixfleet.executor.engines.preflight import require_runnable
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
+from mixfleet.planner.models.formats import stage_formats
+from mixfleet.planner.options import make_options
 from mixfleet.planner.planning import plan_for
-from mixfleet.planner.servable import servable_brief
+from mixfleet.planner.servable import servable_options
 
 CPU = {"type": "cpu", "memory": "64 GiB"}
 ON_A0 = {"stages": [{"cards": ["a/0"]}]}
@@ -20,7 +20,7 @@ ON_A0 = {"stages": [{"cards": ["a/0"]}]}
 
 def brief(pins=(), cards=("L4",), **flags):
     fleet = fleet_from_document({"hosts": [{"name": "a", "cards": list(cards)}], "pin": list(pins)})
-    return make_brief(fleet, {"model": "Qwen/Qwen3-8B", "output_tokens": 16, **flags})
+    return make_options(fleet, {"model": "Qwen/Qwen3-8B", "output_tokens": 16, **flags})
 
 
 @pytest.mark.slow
@@ -35,13 +35,13 @@ def test_a_format_that_would_win_is_left_out_with_a_note(engine, flags, left_out
     wide = brief(engine=engine, output_tokens=256, **flags)
     with pytest.raises(InputError, match="cannot be served"):
         require_runnable(plan_for(wide), engine)
-    plan = plan_for(servable_brief(wide))
+    plan = plan_for(servable_options(wide))
     require_runnable(plan, engine)
     assert any(f"{left_out} not considered" in note for note in plan.notes)
 
 
 def test_vllm_holds_float_kv_as_each_card_computes():
-    narrowed = servable_brief(brief(cards=["L4", "T4"], engine="vllm", kv="bf16,fp8"))
+    narrowed = servable_options(brief(cards=["L4", "T4"], engine="vllm", kv="bf16,fp8"))
     held = {
         (card.type.name, stage_formats(choice, "bf16", [card.type]).kv)
         for choice, card in product(narrowed.formats, narrowed.fleet.cards.values())
@@ -53,9 +53,9 @@ def test_vllm_holds_float_kv_as_each_card_computes():
 def test_vllm_gets_no_draft_that_a_tp_group_could_not_shard():
     flags = {"engine": "vllm", "model": "Qwen/Qwen2.5-7B-Instruct"}
     wide = brief(cards=["L4"] * 4, speculate=flags["model"], **flags)
-    assert servable_brief(wide).speculate
+    assert servable_options(wide).speculate
     odd = replace(wide.draft, architecture=replace(wide.draft.architecture, heads=14, kv_heads=2))
-    narrowed = servable_brief(replace(wide, draft=odd))
+    narrowed = servable_options(replace(wide, draft=odd))
     assert not narrowed.speculate
     assert any("cannot be cut in 4" in note for note in narrowed.notes)
 
@@ -78,17 +78,17 @@ def test_vllm_gets_no_draft_that_a_tp_group_could_not_shard():
 )
 def test_what_leaves_no_choice_is_refused_before_planning(asked, message):
     with pytest.raises(InputError, match=message):
-        servable_brief(brief(**asked))
+        servable_options(brief(**asked))
 
 
 def test_a_model_that_only_vllm_runs(tmp_path):
     gemma = write_model(tmp_path, model_type="gemma2", head_dim=128)
     with pytest.raises(InputError, match="Give --engine vllm"):
-        servable_brief(brief(model=gemma))
-    require_runnable(plan_for(servable_brief(brief(model=gemma, engine="vllm"))), "vllm")
+        servable_options(brief(model=gemma))
+    require_runnable(plan_for(servable_options(brief(model=gemma, engine="vllm"))), "vllm")
 
 
 @pytest.mark.parametrize(("base", "name"), [("native", "our-lab"), ("vllm", "vllm-in-our-lab")])
 def test_a_users_own_profile_runs_on_its_base_engine(tmp_path, base, name):
     (profile := tmp_path / "own.yaml").write_text(f"format: 1\nbase: {base}\nname: {name}\n")
-    require_runnable(plan_for(servable_brief(brief(engine=profile))), base)
+    require_runnable(plan_for(servable_options(brief(engine=profile))), base)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mixfleet import InfeasibleError, InputError, plan
-from mixfleet.hardware_profiles.fleet_file import fleet_from_document, parse_fleet
-from mixfleet.planner.plan_file import plan_from_document, plan_to_document
-from mixfleet.planner.runnable import serving_refusal
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, parse_fleet
+from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.plan.file import plan_from_document, plan_to_document
 
 FLAGS = {"model": "Qwen/Qwen3-14B", "output_tokens": 8, "disaggregate": "never"}  # 28 GiB
 SLICE = {"type": "A100-SXM-40GB", "mig": True, "memory": "19 GiB"}

@@ -1,0 +1,65 @@
+"""`mixfleet bench`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mixfleet.api.cli import options
+from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.http.keys import keys_in
+from mixfleet.common.errors import InputError, MixfleetError
+
+
+def command(
+    url: Annotated[
+        str, typer.Argument(metavar="URL", help="An OpenAI-compatible endpoint, ours or another.")
+    ],
+    trace: options.Trace = None,
+    rate: options.Rate = None,
+    clients: options.Clients = None,
+    requests: options.Requests = None,
+    input_tokens: options.InputTokens = None,
+    output_tokens: options.OutputTokens = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the one that it lists.")
+    ] = None,
+    # Never from the environment: the key there is one server's, and the URL may be anyone's.
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Sent to the URL as a bearer token.")
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Send the first key in this file.")
+    ] = None,
+    seed: options.Seed = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Load a running endpoint. For `mixfleet serve`, show measured beside predicted.
+
+    Another endpoint has no plan, and by default gets 8 clients with 1,024 tokens in and 256 out.
+    """
+    import asyncio
+
+    from mixfleet.api.bench.load import LoadFlags
+    from mixfleet.api.bench.run import bench
+    from mixfleet.api.reports.bench import (
+        bench_document,
+        bench_failure,
+        bench_report,
+        bench_warnings,
+    )
+
+    if api_key_file:
+        if api_key is not None:
+            raise InputError("Give --api-key or --api-key-file, not both.")
+        api_key = keys_in(api_key_file)[0]
+    flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
+    run = asyncio.run(bench(url, api_key, model, flags))
+    if as_json:
+        print_json(bench_document(run))
+    else:
+        console().print(bench_report(run))
+    for warning in bench_warnings(run):
+        note(f"warning: {warning}")
+    if run.measured.failed:
+        raise MixfleetError(bench_failure(run))

@@ -1,0 +1,1 @@
+"""OpenAI's request and response formats, and their translation to generations."""

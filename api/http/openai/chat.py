@@ -1,0 +1,175 @@
+"""A chat's messages and tools, as clients send them and as templates take them."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Annotated, Any, Final, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from mixfleet.api.http.text.tool_formats import CALL, END_CALL, TOOL_NAME, Schema
+
+# What every part of a request's body is made of.
+
+UNSUPPORTED_CODE: Final = "unsupported_parameter"
+
+
+def unsupported(message: str) -> PydanticCustomError:
+    """For a validator to raise, when the value is valid and asks for a feature that we lack."""
+    return PydanticCustomError(UNSUPPORTED_CODE, "{message}", {"message": message})
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, so 16.0 is an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+
+
+class Object(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError("should be a JSON object")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+Json = dict[str, Any]
+
+TOOL_GUIDE = f"""You can call these functions:
+<tools>
+%s
+</tools>
+
+To call one, write its name and its arguments like this, and wait for the result:
+{CALL}
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+{END_CALL}"""
+
+
+def _text(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        match part:
+            case {"type": "text", "text": str()}:
+                pass
+            case {"type": str(kind)} if kind != "text":
+                raise unsupported(f"parts of type '{kind}' are not supported, only text")
+            case _:
+                raise ValueError('each part should look like {"type": "text", "text": "..."}')
+    return "\n".join(part["text"] for part in content)
+
+
+def _decoded(arguments: object) -> object:
+    """Clients send a string of JSON, and templates want the object.
+
+    It is whatever the model wrote, and a chat must be able to go on after a broken call.
+    """
+    if not isinstance(arguments, str):
+        return arguments
+    with suppress(ValueError):
+        if isinstance(decoded := from_json(arguments.strip() or "{}"), dict):
+            return decoded
+    return {"invalid_json": arguments}
+
+
+class Function(Object):
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
+    description: str = ""
+    parameters: Schema = Field(default_factory=dict)
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _require_an_object(self) -> Self:
+        match {"type": "object", "properties": {}, "required": []} | self.parameters:
+            case {"type": "object", "properties": {}, "required": [*names]}:
+                if all(isinstance(name, str) for name in names):
+                    return self
+        raise ValueError("parameters should be the JSON Schema of an object")
+
+
+class Tool(Object):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionCall(Object):
+    name: str
+    arguments: Annotated[Json, BeforeValidator(_decoded)] = Field(default_factory=dict)
+
+
+class ToolCall(Object):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Object):
+    # A template may read `name`, `tool_call_id` or `reasoning_content`.
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text)] = ""
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _require_what_its_role_needs(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only an assistant message may have tool_calls")
+        if "function_call" in self.model_fields_set:
+            raise unsupported("function_call is not supported. Use tool_calls")
+        return self
+
+    def for_template(self) -> Json:
+        return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
+
+
+def spelled_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    """For a template without tools: they, their calls and their results become plain messages."""
+    plain = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_in_content, run)
+    if tools:
+        guide = TOOL_GUIDE % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        if plain[0]["role"] in ("system", "developer"):
+            guide = f"{plain.pop(0)['content']}\n\n{guide}"
+        plain.insert(0, {"role": "system", "content": guide})
+    return plain
+
+
+def in_turns(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    """For GLM-4's templates. The oldest of them looks for the tools in a message."""
+    turns = []
+    for message in messages:
+        if message["content"] or "tool_calls" not in message:
+            turns.append(
+                message | {"role": "observation"} if message["role"] == "tool" else message
+            )
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            turns.append({"role": "assistant", "metadata": function["name"], "content": arguments})
+    return [turns[0] | {"tools": tools}, *turns[1:]] if tools else turns
+
+
+def _with_calls_in_content(message: Json) -> Json:
+    if "tool_calls" not in message:
+        return message
+    rest = dict(message)
+    calls = [
+        f"{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{END_CALL}"
+        for call in rest.pop("tool_calls")
+    ]
+    return rest | {"content": "\n".join(filter(None, (message["content"], *calls)))}

@@ -1,0 +1,314 @@
+"""The served model, which turns a client's request into work for the backend."""
+
+import json
+import logging
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from mixfleet.api.http.errors import RequestError
+from mixfleet.api.http.openai.chat import Tool
+from mixfleet.api.http.openai.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    StreamOptions,
+)
+from mixfleet.api.http.text.grammar import Calling, GrammarWriter, require_narrow
+from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.api.http.text.tool_formats import Schema, Thinking
+from mixfleet.common.errors import InputError
+from mixfleet.executor.types import Generation, Grammar, LogitsOptions, SamplingParams
+from mixfleet.executor.vocabulary import MAX_ROW_ITEMS, json_config, matcher_for, trouble_of
+
+log = logging.getLogger(__name__)
+
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+MAX_PROMPT_LIST_TOKENS = 2**22
+MAX_GRAMMAR_BYTES = 4 * 2**20  # it is sent to every worker with each choice
+# The keys of generation_config.json that vLLM takes for defaults, and their names in a request.
+_DEFAULTS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
+    **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A request as it arrived, with the limits that were in force."""
+
+    body: bytes
+    form: type[GenerationRequest]
+    tenant: str  # stands for its API key; empty if the server has none
+    max_context: int
+    max_choices: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """All that the front needs of a request. Each prompt has `n` generations in a row."""
+
+    generations: list[Generation]
+    grammars: Mapping[str, str]  # to pass `check_grammar` first, by the parameter that it enforces
+    n: int
+    stop: list[str]
+    stream: bool
+    stream_options: StreamOptions
+    logprobs: bool
+    return_token_ids: bool
+    thinking: Thinking | None  # as the prompt leaves it
+    tools: Mapping[str, Schema]  # the parameters of each that the model may call
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    name: str
+    tokenizer: Tokenizer
+    vocab: int
+    max_context: int
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a request leaves out
+    server: str = "native"  # or "vllm"
+
+    def warmed(self) -> Self:
+        """Load what the first request would otherwise wait for."""
+        with suppress(InputError):  # the model has no tokenizer.json, which is told to who needs it
+            self.tokenizer.vocabulary()
+        with suppress(InputError):  # likewise for a chat template
+            self.tokenizer.render_chat([{"role": "user", "content": "Hello"}], {})
+        self.tokenizer.surely_exceeds("Hello", 1)
+        return self
+
+    def prepare(self, submission: Submission) -> Prepared:
+        """Validate, template and tokenize a request. Its cost is the client's to choose."""
+        request = submission.form.parse(submission.body)
+        self.check_name(request.model)
+        if request.choices > submission.max_choices:
+            raise RequestError(
+                f"The request asks for {request.choices:,} choices, "
+                f"and the queue holds {submission.max_choices:,}."
+            )
+        limited = replace(self, max_context=submission.max_context)  # a new plan may change it
+        return limited._prepare(request, _cache_salt(submission.tenant, request.cache_salt))
+
+    def check_grammar(self, param: str, lark: str) -> None:
+        """Compile it as a worker will, so that a bad one is refused before any answer starts."""
+        matcher = matcher_for(lark, self.tokenizer.vocabulary())
+        matcher.compute_bitmask()
+        if trouble := trouble_of(matcher):
+            raise RequestError(f"A schema in {param} cannot be enforced: {trouble}.", param)
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise RequestError(
+                f"The model '{name}' is not served here. Use '{self.name}'.",
+                "model",
+                code="model_not_found",
+                status=404,
+            )
+
+    def _prepare(self, request: GenerationRequest, cache_salt: str) -> Prepared:
+        thinking, calling, tools = None, None, {}
+        if isinstance(request, ChatRequest):
+            prompts = [self._chat_prompt(request)]
+            thinking, calling = self.tokenizer.thinking(prompts[0]), _calling(request)
+            tools = {tool.function.name: tool.function.parameters for tool in request.offered}
+            default_tokens = self.defaults.get("max_tokens", self.max_context)
+        else:
+            assert isinstance(request, CompletionRequest)
+            prompts, default_tokens = self._text_prompts(request), DEFAULT_COMPLETION_TOKENS
+        grammars = self._grammars(request, thinking, calling)
+        lark = grammars.get("tools") or grammars.get("response_format")
+        grammar = Grammar(lark, self.tokenizer.eos_ids, cache_salt) if lark else None
+        sampling = self._sampling(request, grammar)
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
+        stop_ids, seed = frozenset((*eos_ids, *request.stop_token_ids)), request.seed
+        parent = uuid.uuid4().hex if request.choices > 1 else None
+        generations = [
+            Generation(
+                prompt,
+                self._max_tokens(request, prompt, default_tokens),
+                sampling if seed is None else replace(sampling, seed=seed + index),
+                stop_ids,
+                open_ended=not (request.max_completion_tokens or request.max_tokens),
+                cache_salt=cache_salt,
+                parent=parent,
+            )
+            for prompt in prompts
+            for index in range(request.n)
+        ]
+        return Prepared(
+            generations=generations,
+            grammars=grammars,
+            n=request.n,
+            stop=request.stop,
+            stream=request.stream,
+            stream_options=request.stream_options,
+            logprobs=request.alternatives is not None,
+            return_token_ids=request.return_token_ids,
+            thinking=thinking,
+            tools=tools,
+        )
+
+    def _chat_prompt(self, request: ChatRequest) -> list[int]:
+        tokenizer = self.tokenizer
+        # A template may drop parts of earlier answers, but keeps what the other roles said.
+        said = (message.content for message in request.messages if message.role != "assistant")
+        self._refuse_hopeless("".join(said), "messages")
+        messages = [message.for_template() for message in request.messages]
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.offered]
+        effort = tokenizer.effort_variables(request.reasoning_effort)
+        rendered = tokenizer.render_chat(messages, effort | request.chat_template_kwargs, tools)
+        self._refuse_hopeless(tokenizer.plain(rendered), "messages")
+        ids = tokenizer.encode_chat(rendered, add_special_tokens=request.add_special_tokens)
+        return self._checked(ids, "messages")
+
+    def _text_prompts(self, request: CompletionRequest) -> list[list[int]]:
+        prompts, total, most = [], 0, max(MAX_PROMPT_LIST_TOKENS, self.max_context)
+        for prompt in request.prompt:
+            if prompt and isinstance(prompt, str):
+                self._refuse_hopeless(prompt, "prompt")
+                special = request.add_special_tokens
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=special)
+            prompts.append(self._checked(prompt if isinstance(prompt, list) else [], "prompt"))
+            if (total := total + len(prompt)) > most:
+                raise RequestError(
+                    f"The prompts come to more than {most:,} tokens. Send them in parts.", "prompt"
+                )
+        return prompts
+
+    def _refuse_hopeless(self, text: str, param: str) -> None:
+        if self.tokenizer.surely_exceeds(text, self.max_context):
+            raise self._too_long(f"the prompt has more, in {len(text)} characters", param)
+
+    def _checked(self, prompt: list[int], param: str) -> list[int]:
+        if not prompt:
+            raise RequestError("The prompt is empty.", param)
+        if len(prompt) >= self.max_context:
+            raise self._too_long(f"the prompt has {len(prompt)}, leaving none to answer", param)
+        self._check_ids(prompt, param)
+        return prompt
+
+    def _grammars(
+        self, request: GenerationRequest, thinking: Thinking | None, calling: Calling | None
+    ) -> dict[str, str]:
+        """By parameter. That of `tools` includes the other, which is kept to place a fault."""
+        schema, tokenizer = request.response_format.rules, self.tokenizer
+        if schema is None and not (calling and calling.constrains):
+            return {}
+        if request.ignore_eos or not tokenizer.eos_ids:
+            raise RequestError(
+                "Output in a fixed format has to end with an end-of-sequence token.", "ignore_eos"
+            )
+
+        def written(param: str, schemas: list[Schema], calling: Calling | None) -> str:
+            for each in schemas:
+                require_narrow(each, MAX_ROW_ITEMS[self.server], param)
+            writer = GrammarWriter(tokenizer.mark_ids, tokenizer.markup)
+            if len(lark := writer.write(thinking, schema, calling)) > MAX_GRAMMAR_BYTES:
+                raise RequestError(
+                    f"The grammar for {param} takes {len(lark):,} bytes, and the limit is "
+                    f"{MAX_GRAMMAR_BYTES:,}.",
+                    param,
+                )
+            return lark
+
+        grammars = {}
+        if schema is not None:
+            grammars["response_format"] = written("response_format", [schema], None)
+        if calling:
+            grammars["tools"] = written("tools", [f.parameters for f in calling.functions], calling)
+        return grammars
+
+    def _max_tokens(self, request: GenerationRequest, prompt: list[int], default: int) -> int:
+        room = self.max_context - len(prompt)
+        asked = request.max_completion_tokens or request.max_tokens
+        if asked and asked > room:
+            param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+            raise self._too_long(f"the prompt has {len(prompt)} and {param} is {asked}", param)
+        return asked or min(default, room)
+
+    def _sampling(self, request: GenerationRequest, grammar: Grammar | None) -> SamplingParams:
+        left_out = self.defaults.keys() - request.model_fields_set
+        request = request.model_copy(update={name: self.defaults[name] for name in left_out})
+        self._check_ids(list(request.logit_bias), "logit_bias")
+        if request.alternatives is not None:
+            self.tokenizer.vocabulary()  # refuses if there is none to give the tokens' bytes
+        steering = LogitsOptions(
+            request.presence_penalty,
+            request.frequency_penalty,
+            request.repetition_penalty,
+            request.min_p,
+            tuple(request.logit_bias.items()),
+            grammar,
+        )
+        return SamplingParams(
+            request.temperature,
+            request.top_p,
+            top_k=request.top_k if 0 < request.top_k < self.vocab else 0,
+            steering=None if steering == LogitsOptions() else steering,
+            logprobs=request.alternatives,
+        )
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        for id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= id < self.vocab:
+                raise RequestError(
+                    f"Token id {id} is outside the vocabulary, 0 to {self.vocab - 1}.", param
+                )
+
+    def _too_long(self, cause: str, param: str) -> RequestError:
+        # These are OpenAI's opening words and code, which clients match to shorten their history.
+        return RequestError(
+            f"This model's maximum context length is {self.max_context} tokens, but {cause}.",
+            param,
+            code="context_length_exceeded",
+        )
+
+
+def load_model(
+    name: str,
+    checkpoint: Path,
+    vocab: int,
+    max_context: int,
+    defaults: Mapping[str, Any],
+    server: str,
+) -> ServedModel:
+    """The model whose tokenizer is in this folder, ready to prepare requests."""
+    return ServedModel(name, Tokenizer(checkpoint), vocab, max_context, defaults, server).warmed()
+
+
+def sampling_defaults(checkpoint: Path) -> dict[str, Any]:
+    """What `generation_config.json` recommends, under the names of a request's parameters."""
+    path, defaults = checkpoint / "generation_config.json", {}
+    config = json_config(path)
+    for key, name in _DEFAULTS.items():
+        if config.get(key) is not None:
+            try:
+                checked = CompletionRequest.model_validate({"prompt": "", name: config[key]})
+                defaults[name] = getattr(checked, name)
+            except ValidationError:
+                log.warning("%s: %s cannot be %r, and is ignored.", path, key, config[key])
+    return defaults
+
+
+def _cache_salt(tenant: str, own: str | None) -> str:
+    """One name for the pair, in characters that vLLM accepts. Empty if there is neither."""
+    return sha256(json.dumps([tenant, own]).encode()).hexdigest() if tenant or own else ""
+
+
+def _calling(request: ChatRequest) -> Calling | None:
+    functions, choice = [tool.function for tool in request.offered], request.tool_choice
+    if isinstance(choice, Tool):
+        named = [function for function in functions if function.name == choice.function.name]
+        return Calling(named, required=True, parallel=False)
+    if not functions:
+        return None
+    return Calling(functions, choice == "required", request.parallel_tool_calls)

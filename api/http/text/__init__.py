@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, grammars, detokenizing and tool calls."""

@@ -1,0 +1,166 @@
+"""Text from a stream of tokens, released only once nothing that follows can take it back."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from mixfleet.executor.types import GenerationError, Logprobs, Tokens
+
+if TYPE_CHECKING:  # importing it takes seconds, which `serve` spends only on input that is sound
+    from mixfleet.api.http.text.tokenizer import Tokenizer
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
+CHARACTER_TOKENS = 4  # the most that one character spans
+MAX_PENDING_TOKENS = 16
+
+
+class Detokenizer:
+    """Decodes a short window of tokens, so that each costs the same however long the answer is.
+
+    A token's text depends on its neighbours: it may hold part of a character, and SentencePiece
+    drops a leading space from whichever token comes first. So the window is the tokens last
+    released, followed by those pending. The library's `DecodeStream` does likewise, but cannot be
+    flushed and has no bound on its window.
+    """
+
+    def __init__(self, tokenizer: "Tokenizer", after: Sequence[int] = ()) -> None:
+        """`after` is the text that the tokens continue, if they do not start their own."""
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []
+        self._set_context([])
+        tail = list(filter(tokenizer.has_text, after[-CHARACTER_TOKENS:]))
+        for start in reversed(range(len(tail))):
+            if BROKEN not in tokenizer.decode(tail[start:]):
+                self._set_context(tail[start:])
+                break
+
+    def add(self, token: int) -> str:
+        if not self._tokenizer.has_text(token):
+            return ""
+        self._pending.append(token)
+        text = self.unreleased()
+        if not text.endswith(BROKEN):
+            self._set_context(self._pending)
+            return text
+        if len(self._pending) < MAX_PENDING_TOKENS:
+            return ""
+        # Token after token has ended inside a character. Only the last one can still be finished.
+        self._set_context(self._pending[-CHARACTER_TOKENS:])
+        self._released_chars -= 1
+        return text[:-1]
+
+    def unreleased(self) -> str:
+        return self._tokenizer.decode(self._context + self._pending)[self._released_chars :]
+
+    def _set_context(self, tokens: list[int]) -> None:
+        self._context, self._pending = tokens, []
+        self._released_chars = len(self._tokenizer.decode(tokens))
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back what might begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        # The stop that ends first wins, so the answer does not depend on where tokens were cut.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.held, self.stopped = "", True
+            return text[: min(found)[1]]
+        safe = next(
+            at
+            for at in range(len(text) + 1)
+            if any(stop.startswith(text[at:]) for stop in self._stops)
+        )
+        self.held = text[safe:]
+        return text[:safe]
+
+
+# The backend's token streams as pieces of text, one choice for each generation.
+
+
+class ChoiceDelta(Struct, frozen=True):
+    """New output of one choice. Its text is empty while a character or a stop is undecided."""
+
+    index: int
+    text: str
+    token_ids: Sequence[int]
+    finish_reason: str | None
+    cached_tokens: int
+    logprobs: Sequence[Logprobs]  # if asked for: of each token, but not of a stop token
+
+
+ChoiceDeltas = AsyncGenerator[ChoiceDelta, None]
+
+
+async def choice(
+    index: int, stream: AsyncGenerator[Tokens, None], detokenizer: Detokenizer, stops: Sequence[str]
+) -> ChoiceDeltas:
+    """The backend knows nothing of stop strings: on meeting one, this closes its stream."""
+    scanner = StopScanner(stops)
+    async with aclosing(stream):
+        async for tokens in stream:
+            ids, reason, text = tokens.ids, tokens.finish_reason, ""
+            # A stop token counts as output, but is not part of the text.
+            count = 0
+            for token in ids[:-1] if reason == "stop" else ids:
+                count += 1
+                text += scanner.add(detokenizer.add(token))
+                if scanner.stopped:
+                    ids = ids[:count]
+                    break
+            if reason and not scanner.stopped:
+                text += scanner.add(detokenizer.unreleased())
+                text += scanner.held
+            ending = "stop" if scanner.stopped else reason
+            piece = ChoiceDelta(
+                index, text, ids, ending, tokens.cached_tokens, tokens.logprobs[:count]
+            )
+            if piece.finish_reason:
+                break
+            yield piece
+        else:
+            raise GenerationError("The request ended before it was finished.")
+    yield piece  # after closing, so that the pages are not held for a slow client
+
+
+def merged(choices: Sequence[ChoiceDeltas]) -> ChoiceDeltas:
+    """Run the choices at once. A failure of one, or closing the result, closes them all."""
+    return choices[0] if len(choices) == 1 else _interleaved(choices)
+
+
+async def _interleaved(choices: Sequence[ChoiceDeltas]) -> ChoiceDeltas:
+    # Bounded, so that the backend notices a client that does not keep up.
+    arrived: asyncio.Queue[ChoiceDelta | Exception] = asyncio.Queue(maxsize=2 * len(choices))
+
+    async def forward(pieces: ChoiceDeltas) -> None:
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    await arrived.put(piece)
+        except Exception as error:
+            await arrived.put(error)
+
+    tasks = [asyncio.create_task(forward(pieces)) for pieces in choices]
+    try:
+        unfinished = len(choices)
+        while unfinished:
+            piece = await arrived.get()
+            if isinstance(piece, Exception):
+                raise piece
+            unfinished -= piece.finish_reason is not None
+            yield piece
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,77 @@
+"""How a model marks its reasoning and its tool calls, as its chat template tells."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+TURN = "<|assistant|>"
+TOOL_NAME = r"[\w.:/-]{1,128}"
+NOTES = {"title", "description", "default", "examples"}  # in a schema, they constrain nothing
+JSON_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+
+Schema = dict[str, Any]
+Thinking = Literal["open", "closed", "optional"]  # as a prompt leaves it
+
+
+@dataclass(frozen=True)
+class Tags:
+    """A call that has tags around each argument, and writes its strings without quotes."""
+
+    name: tuple[str, str]
+    key: tuple[str, str]
+    value: tuple[str, str]
+    tail: str = ""
+    padding: str = ""  # on both sides of a value, and no part of it
+
+
+GLM = Tags(("", ""), ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"))
+QWEN_CODER = Tags(
+    ("<function=", ">"), ("<parameter=", ">"), ("", "</parameter>"), "</function>", "\n"
+)
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    reasons: bool
+    knows_tools: bool  # in a format that we can read back
+    # With neither of these, a call is {"name": ..., "arguments": ...}, as Qwen has it.
+    tags: Tags | None = None
+    turns: bool = False  # as in GLM-4, each call is a turn: a name, and on the next line JSON
+
+    @classmethod
+    def of(cls, template: str) -> "ToolFormat":
+        reasons = THINK in template or END_THINK in template
+        if CALL in template:
+            tags = (tags for tags in (GLM, QWEN_CODER) if tags.key[0] in template)
+            return cls(reasons, knows_tools=True, tags=next(tags, None))
+        turns = all(word in template for word in (TURN, "metadata", "tools"))
+        return cls(reasons, knows_tools=turns, turns=turns)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """Each is one token in some models, and spelled out in others."""
+        return (THINK, END_THINK, CALL, END_CALL, *GLM.key, *GLM.value) + (TURN,) * self.turns
+
+    def thinking(self, prompt_end: str) -> Thinking | None:
+        if not self.reasons:
+            return None
+        end = prompt_end.rstrip()
+        return (
+            "open" if end.endswith(THINK) else "closed" if end.endswith(END_THINK) else "optional"
+        )
+
+
+def branches(schema: object) -> list[Schema]:
+    """The alternatives that it offers for a value."""
+    match schema:
+        case {"anyOf": [*options]}:
+            return [branch for option in options for branch in branches(option)]
+        case {"type": [*types]} if isinstance(schema, dict):
+            return [schema | {"type": each} for each in JSON_TYPES if each in types] or [{}]
+    return [schema if isinstance(schema, dict) else {}]
+
+
+def is_text(branch: Schema) -> bool:
+    """Whether it is a string with no rule that would take JSON's quotes to enforce."""
+    return branch.get("type") == "string" and branch.keys() <= {"type", "enum", *NOTES}

@@ -1,0 +1,1 @@
+"""Keeps replicas running, and puts each request on one, whatever their engine."""

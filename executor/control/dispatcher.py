@@ -1,0 +1,192 @@
+"""Puts each job on the replicas that the router picks, and again if it is interrupted there.
+
+A job that no replica can take just now waits here. So does a suspect, until no other suspect runs:
+the request that kills replicas is then told apart from those that only shared a step with it.
+So do the choices of a request that has its fair share.
+"""
+
+import asyncio
+import heapq
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mixfleet.executor.control.fair_share import FairShare
+from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.control.supervisor import Supervisor
+from mixfleet.executor.engines.base import ReplicaHandle
+from mixfleet.planner.scheduling.router import Route, Router
+
+# How long a job waits with no replica to take it: while one is on its way, and otherwise.
+LONGEST_WAIT_S, HOPELESS_WAIT_S = 600.0, 90.0
+SPARE_SHARE = 1e-6  # of a replica that the plan gives no requests, for when nothing else is up
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        self._waiting: dict[
+            InflightRequest, float
+        ] = {}  # each with the last time a replica could take it
+        self._on_trial: InflightRequest | None = None
+        self._closed = self._retry_due = False
+        self._fair_share = FairShare(self._retry_soon)
+        self.arrange((), as_planned=True)
+
+    def arrange(self, supervisors: Sequence[Supervisor], *, as_planned: bool) -> None:
+        """Route among these from now on. Between two plans, no replica hands off to another."""
+        self._supervisors = {each.replica.name: each for each in supervisors}
+        self._planned = Router(each.replica for each in supervisors if as_planned)
+        # Any replica can run both phases. Those of a split do so when the other side is down.
+        self._fallback = Router(
+            replace(each.replica, role="both", hands_off_to=(), share=_capacity(each))
+            for each in supervisors
+        )
+        self._fair_share.arrange(supervisors)
+        for each in supervisors:
+            self.notice(each)
+
+    def notice(self, supervisor: Supervisor) -> None:
+        """Its replica may have gone up or down."""
+        if self._supervisors.get(name := supervisor.replica.name) is supervisor:
+            self._planned.set_up(name, supervisor.up)
+            self._fallback.set_up(name, supervisor.up)
+            self._retry_soon()
+
+    def set_speeds(self, speeds: Mapping[str, float]) -> None:
+        for name, speed in speeds.items():
+            self._planned.set_speed(name, speed)
+            self._fallback.set_speed(name, speed)
+
+    def can_take(self, tokens: int) -> bool:
+        return self._fallback.can_take(tokens)
+
+    def place(self, job: InflightRequest) -> None:
+        if job.ended:
+            return
+        if self._closed:
+            job.fail("The server has been shut down.")
+        elif self._fair_share.running_siblings(job):  # it takes turns with the others that wait
+            self._wait(job)
+            self._retry_soon()
+        elif not self._start(job):
+            self._wait(job)
+
+    def keep_shares_fair(self) -> None:
+        """Make choices wait again where they have grown past their share. Call it regularly."""
+        for job in self._fair_share.over_share():
+            job.interrupt("its request is over its share of the KV cache", suspect=False)
+
+    def give_up_on_the_stranded(self) -> None:
+        """Call it every second or so."""
+        hopeful = any(each.loading for each in self._supervisors.values())
+        limit_s = LONGEST_WAIT_S if hopeful else HOPELESS_WAIT_S
+        for job, since_s in list(self._waiting.items()):
+            if self.can_take(job.least_context):
+                self._waiting[job] = time.monotonic()
+            elif time.monotonic() - since_s > limit_s:
+                job.fail(f"No replica could take this request for {limit_s:.0f} s.")
+
+    def close(self) -> None:
+        """Each job fails from now on, instead of waiting or moving."""
+        self._closed = True
+        for job in list(self._waiting):
+            self.place(job)
+
+    def _wait(self, job: InflightRequest) -> None:
+        self._waiting[job] = time.monotonic()
+        job.holdings.callback(self._waiting.pop, job, None)
+
+    def _start(self, job: InflightRequest) -> bool:
+        """Put the job on a replica, or return False if it has to wait."""
+        if job.suspect and self._on_trial:
+            return False
+        planned, supervisors = self._planned, self._supervisors
+        route = None
+        if not (job.unsplit or job.suspect):
+            route = self._claim(planned, job)
+            if not route and planned.can_take(self._context_for(job)):
+                return False  # only its fair share holds it back
+        as_planned = route is not None
+        if not (route := route or self._claim(self._fallback, job)):
+            return False
+        supervisor = supervisors[route.replica]
+        assert supervisor.instance
+        job.context, job.can_move, job.on_interrupt = route.longest, self.can_take, self.place
+        self._fair_share.hold(supervisor, job)
+        if job.suspect:
+            self._on_trial = job
+            job.on_cleared = lambda: self._end_trial(job)
+            job.holdings.callback(self._end_trial, job)
+
+        def decoder() -> ReplicaHandle | None:
+            name = planned.hand_off(route)
+            if not (name and supervisors[name].up):
+                return None
+            job.context = route.longest
+            return supervisors[name].instance
+
+        if as_planned and supervisor.replica.role == "prefill":
+            supervisor.instance.hand_off(job, decoder)
+        else:
+            supervisor.instance.start(job)
+        return True
+
+    def _context_for(self, job: InflightRequest) -> int:
+        """The context to look for: room for its likely output, or else the most that is up."""
+        likely = job.length + job.expected_output
+        if self.can_take(likely):
+            return likely
+        return max(job.least_context, self._fallback.available_context)
+
+    def _claim(self, router: Router, job: InflightRequest) -> Route | None:
+        def has_room(name: str) -> bool:
+            return self._fair_share.has_room(self._supervisors[name], job)
+
+        while route := router.route(
+            job.prompt,
+            self._context_for(job) - len(job.prompt),
+            cache_salt=job.generation.cache_salt,
+            allowed=has_room if self._fair_share.running_siblings(job) else None,
+        ):
+            supervisor = self._supervisors[route.replica]
+            if supervisor.up:
+                job.holdings.callback(router.release, route)
+                job.on_output.append(lambda: router.first_token(route))
+                return route
+            router.release(route)  # it has failed, and its supervisor has yet to say so
+            self.notice(supervisor)
+        return None
+
+    def _end_trial(self, job: InflightRequest) -> None:
+        if self._on_trial is job:
+            self._on_trial = None
+            self._retry_soon()
+
+    def _retry_soon(self) -> None:
+        if self._waiting and not self._retry_due:  # not from inside the driver that has reported
+            self._retry_due = True
+            asyncio.get_running_loop().call_soon(self._retry)
+
+    def _retry(self) -> None:
+        """Start what can start. The request with the fewest choices running goes first."""
+        self._retry_due = False
+        by_request: defaultdict[object, deque[InflightRequest]] = defaultdict(deque)
+        for job in self._waiting:
+            if not job.ended:
+                by_request[job.generation.parent or job].append(job)
+        running = self._fair_share.running_siblings
+        turns = [(running(jobs[0]), age, jobs) for age, jobs in enumerate(by_request.values())]
+        heapq.heapify(turns)
+        while turns:
+            count, age, jobs = heapq.heappop(turns)
+            if self._start(job := jobs.popleft()):
+                self._waiting.pop(job, None)
+                if jobs:
+                    heapq.heappush(turns, (count + 1, age, jobs))
+
+
+def _capacity(supervisor: Supervisor) -> float:
+    """In requests a second, so that the replicas of two plans compare."""
+    rate = supervisor.plan.predicted.requests_per_s or 1.0
+    return max(supervisor.replica.share, SPARE_SHARE) * rate

@@ -1,0 +1,72 @@
+"""What an engine provides. Routing, replay, restarts and changes of plan are built on it."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, Self
+
+from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.types import ReplicaStatus
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.schema import Plan
+
+OnLoaded = Callable[[str, float], None]  # takes a card, and the share of its weights that it has
+
+
+class ReplicaHandle(Protocol):
+    """One life of a replica. It is never used again once it has failed: a new one is made."""
+
+    @property
+    def ready(self) -> asyncio.Event:
+        """Set once it can take jobs."""
+
+    @property
+    def up(self) -> bool:
+        """From `ready` until it fails or is stopped."""
+
+    async def run(self, on_loaded: OnLoaded) -> str:
+        """Start its processes, and serve until it fails: "the worker on a/0 was ended by...".
+
+        A death or a freeze must be noticed within 10 s. Failing to start may also raise a
+        MixfleetError. However this ends, cancelled too, `up` is then false, every process has been
+        killed, and every unfinished job has had `interrupt` called.
+        """
+
+    async def reap(self) -> None:
+        """After `run`, wait until its processes have gone and its cards are free."""
+
+    def start(self, job: InflightRequest) -> None:
+        """Generate what follows `job.prompt + job.output`, at most `job.remaining` tokens.
+
+        Report through `job.gain`, or `job.fail` if the request itself is at fault. Put the way to
+        abort it in `job.holdings`, and report nothing once that has been called.
+        """
+
+    def hand_off(self, job: InflightRequest, choose: Callable[[], Self | None]) -> None:
+        """As `start`, on a prefill replica. `choose` gives the decode replica, if one is up.
+
+        If the hand-off cannot be made, set `job.unsplit` and interrupt it.
+        """
+
+    def status(self) -> ReplicaStatus:
+        """With totals of this life alone."""
+
+
+class Engine(Protocol):
+    """An engine. The launcher that it is made with is closed by the deployment."""
+
+    def require_runnable(self, plan: Plan) -> None:
+        """Raise InputError if it could not run the plan on any cards."""
+
+    async def find_cards(self, plan: Plan) -> None:
+        """Raise InputError if a card in use is absent or too full.
+
+        This and `fetch` are called with the whole plan at first, and with a plan of one replica
+        before each later start of that replica, while the others run.
+        """
+
+    async def fetch(self, plan: Plan) -> Path:
+        """Bring the weights to the plan's hosts. Gives a local folder with the tokenizer."""
+
+    def instance(self, plan: Plan, replica: Replica) -> ReplicaHandle:
+        """Nothing starts until it is run."""

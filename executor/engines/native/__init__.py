@@ -1,0 +1,1 @@
+"""mixfleet's own engine: a driver for each replica, and a worker process for each card."""

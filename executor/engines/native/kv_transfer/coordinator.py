@@ -1,0 +1,107 @@
+"""One request's hand-off, seen from the front: reserve, send, confirm, free, or else recompute."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING
+
+from mixfleet.executor.control.request import InflightRequest, Shipment, Ticket
+from mixfleet.executor.engines.native.kv_transfer.routes import transfers
+from mixfleet.planner.plan.placement import Replica
+
+if TYPE_CHECKING:
+    from mixfleet.executor.engines.native.driver import Driver
+
+log = logging.getLogger(__name__)
+
+# Once the prompt is computed and pages are reserved, its KV has this long to arrive.
+LEASE_S, SLOWEST_BYTES_S = 30.0, 5e6
+
+_numbers = count()
+
+
+class KvTransfer:
+    """Whenever either end changes, it looks at both and does what is due."""
+
+    def __init__(
+        self, job: InflightRequest, source: "Driver", choose: Callable[[], "Driver | None"]
+    ) -> None:
+        self._job, self._source, self._choose = job, source, choose
+        self._target: tuple[Driver, Ticket] | None = None
+        self._lease: asyncio.TimerHandle | None = None
+        self._prefilled_s: float | None = None
+        self._over = False
+        self._sent = source.prefill(job, self._advance)
+        job.holdings.callback(self._end)
+
+    @property
+    def _output(self) -> list[int]:
+        request = self._sent.request
+        return request.tokens[request.prompt_tokens :]
+
+    def _advance(self) -> None:
+        if self._over or self._job.ended:
+            return
+        if trouble := self._source.error or self._sent.lost:
+            self._recompute(trouble)
+        elif self._target:
+            self._transfer(*self._target)
+        elif self._job.remaining > 1:
+            self._reserve()
+
+    def _reserve(self) -> None:
+        """Only once the prompt has pages at its source, or each end could wait for the other's."""
+        if target := self._choose():
+            self._target = target, target.reserve(self._job, self._advance)
+        else:
+            self._recompute("no decode replica that could take it is up")
+
+    def _transfer(self, target: "Driver", received: Ticket) -> None:
+        if trouble := target.error or received.lost:
+            self._recompute(trouble)
+            return
+        if received.reserved and received.hand_off is None:
+            number = next(_numbers)
+            target.expect(received, number)
+            routes = transfers(self._source.replica, target.replica)
+            shipment = Shipment(routes, target.crew.addresses, received.request.cached_tokens)
+            self._source.ship(self._sent, number, shipment)
+        if not self._output:
+            return
+        self._prefilled_s = self._prefilled_s or time.monotonic()
+        if len(received.received) == len(target.replica.ranks):
+            totals = self._source.meter.totals
+            totals.hand_offs += 1
+            totals.hand_off_s += time.monotonic() - self._prefilled_s
+            self._end()
+            target.resume(received, self._output, kv_arrived=True)
+        elif received.reserved and not self._lease:
+            lease_s = _lease_s(target.replica, received.request.prompt_tokens)
+            self._lease = asyncio.get_running_loop().call_later(
+                lease_s, self._recompute, f"its KV did not arrive within {lease_s:.0f} s"
+            )
+
+    def _recompute(self, trouble: str) -> None:
+        """On the replica that was to decode if it can, since pages may be reserved there."""
+        self._end()
+        self._source.meter.totals.hand_off_failures += 1
+        log.warning("A hand-off from %s failed: %s", self._source.replica.name, trouble)
+        if self._target and self._target[0].up and not self._sent.suspect:
+            target, ticket = self._target
+            target.resume(ticket, self._output, kv_arrived=False)
+        else:
+            self._job.unsplit = True
+            self._job.interrupt(trouble, self._sent.suspect)
+
+    def _end(self) -> None:
+        self._over = True
+        if self._lease:
+            self._lease.cancel()
+        self._source.close(self._sent)
+
+
+def _lease_s(target: Replica, prompt_tokens: int) -> float:
+    token_bytes = sum(rank.memory.kv_bytes for rank in target.ranks) / target.limits.kv_tokens
+    return LEASE_S + prompt_tokens * token_bytes / SLOWEST_BYTES_S

@@ -1,0 +1,162 @@
+"""What a driver and its workers say to each other: MessagePack, each after its length.
+
+A worker gets one `Assignment`, and then `StepMessage`s with KV transfer orders between them.
+It obeys
+them in turn. Positions and lengths always come from the driver, and a worker keeps only what a
+`Chunk` adds to: the request's page table, its tokens and its settings.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from msgspec import Struct, field, msgpack
+from pydantic import TypeAdapter
+
+from mixfleet.executor.engines.native.kv_transfer.routes import TransferRoute
+from mixfleet.executor.launch.auth_socket import Address
+from mixfleet.executor.types import Logprobs, SamplingParams
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.plan.placement import Replica, Span
+
+LENGTH = struct.Struct("!I")
+HEARTBEAT_S = 1.0
+
+# msgspec cannot tell the kinds of attention and MLP apart without tags.
+ARCHITECTURE = TypeAdapter(Architecture)
+
+
+class WorkerMessage(Struct, array_like=True):
+    """New fields go last, with a default."""
+
+
+class ModelFiles(WorkerMessage):
+    architecture_json: bytes
+    checkpoint: str  # a folder on the worker's host
+
+
+class Assignment(WorkerMessage, tag=True):
+    card: str
+    replica: Replica
+    model: ModelFiles
+    draft: ModelFiles | None  # for the one card that holds the draft model
+    devices: dict[str, str]  # the torch device of each of the replica's cards
+    rendezvous: str  # where the replica's ranks meet, as a torch.distributed URL
+    host: str  # the IP address at which other replicas reach this worker
+    secret: bytes  # which they must know
+    ahead: bool = False  # a step may come, and should start, while the one before it runs
+
+
+class Admission(WorkerMessage):
+    """Sent when a request starts to run, and again after a preemption."""
+
+    prompt_tokens: int
+    sampling: SamplingParams  # with a seed, of 64 bits
+    earlier: list[int]  # the tokens before the chunk's, if a draft model needs them
+    known: list[int] = field(default_factory=list)  # all its tokens, if it has `steering`
+
+
+class Chunk(WorkerMessage, gc=False):  # a step makes hundreds, and they hold no cycle
+    """One request's part of a step."""
+
+    request: int
+    start: int  # the position of the first token
+    tokens: list[int]  # a negative one, `~n`, stands for output n of the step before
+    outputs: int  # how many of the last tokens have a successor sampled: one, and any drafts
+    new_pages: Sequence[int]
+    admission: Admission | None = None
+
+
+class StepMessage(WorkerMessage, tag=True):
+    id: int
+    forget: list[int]  # requests that have ended or been preempted
+    chunks: list[Chunk]
+    drafts: int = 0  # how many the draft model should propose for each request's next step
+
+
+class Extent(WorkerMessage):
+    """Some of a request's positions, and the part of its page table that holds them."""
+
+    positions: Span
+    pages: list[int]
+
+
+class Ship(WorkerMessage, tag=True):
+    """Send some KV. It alone does not wait its turn, as later steps may be long."""
+
+    hand_off: int
+    step: int  # that writes the last of it
+    extent: Extent
+    transfers: list[TransferRoute]  # of all the replica's ranks
+    addresses: dict[str, Address]  # of their targets
+
+
+class Expect(WorkerMessage, tag=True):
+    """Let a hand-off write to these pages. Each has a higher number than the last."""
+
+    hand_off: int
+    extent: Extent
+
+
+class Drop(WorkerMessage, tag=True):
+    """A hand-off is over, and its pages may go to another request."""
+
+    hand_off: int
+
+
+class Heartbeat(WorkerMessage, tag=True):
+    busy_s: float = 0.0  # in steps so far, leaving out waits for the stage before
+
+
+class Starting(WorkerMessage, tag=True):
+    activity: str  # completes "It was ..."
+    loaded: float  # the share of its weights
+
+
+class Ready(WorkerMessage, tag=True):
+    address: Address | None = None  # if it takes part in hand-offs
+
+
+class Sampled(WorkerMessage, tag=True):
+    """From the last stage's leader, for every step."""
+
+    step: int
+    tokens: list[list[int]]  # for each chunk that has outputs: its accepted drafts, and one more
+    drafts: list[list[int]]  # for the same chunks, from a draft model
+    # By request, for the few that have any:
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)  # its tokens are not to be used
+
+
+class Received(WorkerMessage, tag=True):
+    """This rank has all that it expected."""
+
+    hand_off: int
+
+
+class Lost(WorkerMessage, tag=True):
+    hand_off: int
+    reason: str
+
+
+class Warned(WorkerMessage, tag=True):
+    """What the user must hear of, such as a fast kernel that is not used."""
+
+    text: str
+
+
+class Failed(WorkerMessage, tag=True):
+    reason: str
+    bad_input: bool = False
+    traceback: str = ""
+
+
+Order = Assignment | StepMessage | Ship | Expect | Drop
+Report = Heartbeat | Starting | Ready | Sampled | Received | Lost | Warned | Failed
+
+ORDERS: msgpack.Decoder[Order] = msgpack.Decoder(Order)
+REPORTS: msgpack.Decoder[Report] = msgpack.Decoder(Report)
+
+
+def frame(message: Order | Report) -> bytes:
+    body = msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body

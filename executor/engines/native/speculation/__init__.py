@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes draft tokens, from n-grams or a small model."""

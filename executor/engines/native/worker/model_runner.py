@@ -1,0 +1,245 @@
+"""One rank: builds what its assignment describes, and does its part of each step."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixfleet.executor.engines.native.messages import (
+    ARCHITECTURE,
+    Assignment,
+    ModelFiles,
+    Sampled,
+    StepMessage,
+)
+from mixfleet.executor.engines.native.speculation.draft_model import DraftModel
+from mixfleet.executor.engines.native.worker.distributed import LEADER, RankGroups
+from mixfleet.executor.engines.native.worker.logits_processors import (
+    LogitsProcessor,
+    StepProcessing,
+)
+from mixfleet.executor.engines.native.worker.requests import (
+    RequestSlice,
+    RunningRequests,
+    batch_of,
+    gained_by,
+)
+from mixfleet.executor.engines.preflight import require_memory
+from mixfleet.executor.model.batch import ForwardBatch, offsets
+from mixfleet.executor.model.cuda_graphs import fastest_forward, warmed
+from mixfleet.executor.model.devices import DTYPES, claim, download, free_bytes, upload
+from mixfleet.executor.model.loader.assembly import load_decoder
+from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.executor.model.loader.weights import WeightLoader
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.plan.placement import Shard, length
+
+# Adds up the time that a card spends on steps, without ever waiting for the card.
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._total_s = 0.0
+        self._laps: deque[tuple[torch.Event, torch.Event]] = deque()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self._device.type == "cpu":
+            start_s = time.perf_counter()
+            yield
+            self._total_s += time.perf_counter() - start_s
+        else:  # an accelerator is still at work when its calls return
+            start = self._mark()
+            yield
+            self._laps.append((start, self._mark()))
+
+    def read_s(self) -> float:
+        """One other thread may call this."""
+        claim(self._device)
+        while self._laps and self._laps[0][1].query():
+            start, end = self._laps.popleft()
+            self._total_s += start.elapsed_time(end) / 1000
+        return self._total_s
+
+    def _mark(self) -> torch.Event:
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event
+
+
+FEW_LOGIT_ROWS = 64  # not worth reading the head twice for
+
+
+@dataclass(frozen=True)
+class StartedStep:
+    """A step that the card may still be working on. The next can start before it is finished."""
+
+    step: StepMessage
+    pieces: Sequence[RequestSlice]
+    tokens: Tensor  # on the device, one for each output, as `Decoder.embed_tokens` takes them
+    on_host: Callable[[], Tensor]
+    turn: StepProcessing | None
+    finished: Event = field(default_factory=Event)
+
+
+class ModelRunner:
+    def __init__(self, assignment: Assignment, progress: Callable[[str, float], None]) -> None:
+        """`progress` is told what the rank is doing, and the share of its weights it has loaded."""
+        replica = assignment.replica
+        index, stage, rank = next(
+            (index, stage, rank)
+            for index, stage in enumerate(replica.stages)
+            for rank in stage.cards
+            if rank.id == assignment.card
+        )
+        self._stage = stage
+        self._previous = replica.stages[index - 1] if index else None
+        self._is_last = stage is replica.stages[-1]
+        self._device = device = claim(assignment.devices[rank.id])
+        self._dtype = DTYPES[stage.dtype]
+        # The plan leaves room for a row of logits for each sequence, but drafts bring more.
+        self._most_logit_rows = max(replica.limits.max_sequences, FEW_LOGIT_ROWS)
+        self._requests = RunningRequests()
+        self._latest: StartedStep | None = None
+        samples = self._is_last and rank is stage.cards[LEADER]
+        self._steerer = LogitsProcessor(Path(assignment.model.checkpoint)) if samples else None
+        self.stopwatch = Stopwatch(device)
+
+        require_memory([rank], free_bytes(device))
+        self.links = RankGroups(assignment, index, lambda activity: progress(activity, 0))
+        self._decoder = load_decoder(
+            self._loader(assignment.model, rank),
+            stage.layers,
+            stage,
+            replica.limits.kv_tokens,
+            self.links.stage.all_reduce,
+            lambda share: progress("loading weights", share),
+        )
+        progress("checking its kernels", 1)
+        drafts = replica.speculation.tokens if replica.speculation else 0
+        decode_rows = replica.limits.max_sequences * (1 + drafts)
+        self._forward = fastest_forward(
+            warmed(self._decoder), min(decode_rows, replica.limits.max_batch_tokens)
+        )
+        self.cache = self._decoder.attention.cache
+        self._draft = None
+        if assignment.draft and replica.speculation:
+            loader = self._loader(assignment.draft)
+            load = partial(
+                load_decoder,
+                loader,
+                (0, len(loader.architecture.layers)),
+                stage,
+                progress=lambda _: progress("loading the draft model", 1),
+            )
+            self._draft = DraftModel(lambda slots: warmed(load(slots)), replica.limits, drafts)
+
+    def _loader(self, files: ModelFiles, shard: Shard | None = None) -> WeightLoader:
+        """Without a shard, for a whole model in the format of its checkpoint."""
+        model = ARCHITECTURE.validate_json(files.architecture_json)
+        weights = self._stage.weights if shard else model.quantization
+        shard = shard or split_stage(model, [1])[0]
+        checkpoint = Checkpoint(Path(files.checkpoint))
+        return WeightLoader(checkpoint, model, shard, self._dtype, self._device, weights)
+
+    def run(self, step: StepMessage) -> Sampled | None:
+        """Only the last stage's leader has a result: unlike cards would round differently."""
+        started = self.start(step)
+        return self.finish(started) if started else None
+
+    @torch.inference_mode()
+    def start(self, step: StepMessage) -> StartedStep | None:
+        """Give the card all of the step's work. An accelerator is not waited for."""
+        pieces = self._requests.advance(step)
+        batch = batch_of(pieces)
+        turn = self._steerer.advance(step) if self._steerer else None
+        passed_on = self._receive(batch)
+        with self.stopwatch.running():
+            hidden = self._embed(batch) if passed_on is None else passed_on
+            hidden = self._forward(hidden, batch)
+            if turn and self._latest and self._latest.turn:
+                self._latest.finished.wait()  # masks and penalties follow from its tokens
+            tokens = self._sample(hidden, batch, pieces, turn) if self._is_last else None
+        if self.links.next:
+            self.links.next.send(hidden, rank=1)
+        if tokens is not None:
+            self._latest = StartedStep(step, pieces, tokens, download(tokens), turn)
+        return self._latest
+
+    @torch.inference_mode()
+    def finish(self, started: StartedStep) -> Sampled:
+        """Wait for the step's tokens. With no draft model, another thread may do this."""
+        step, pieces = started.step, started.pieces
+        gained = gained_by(pieces, started.on_host().numpy())
+        sampled = Sampled(step.id, gained, [])
+        if started.turn:
+            started.turn.finish(sampled)
+        started.finished.set()
+        if self._draft:
+            with self.stopwatch.running():
+                sampled.drafts = self._draft.follow(pieces, gained, step.drafts)
+        return sampled
+
+    def _embed(self, batch: ForwardBatch) -> Tensor:
+        """Tokens that the step before samples go from card to card, and never by the host."""
+        tokens = upload(batch.tokens, self._device)
+        if batch.tokens.min() < 0:
+            if self._latest:  # on the leader
+                sampled = self._latest.tokens[(~tokens).clamp_(min=0)]
+                tokens = torch.where(tokens < 0, sampled, tokens)
+            tokens = self.links.stage.broadcast(tokens)
+        return self._decoder.embed_tokens(tokens)
+
+    def _receive(self, batch: ForwardBatch) -> Tensor | None:
+        if self._previous is None:
+            return None
+        shape = (len(batch.tokens), self._decoder.architecture.hidden)
+        if self.links.previous:
+            sent = self.links.previous.receive(shape, DTYPES[self._previous.dtype], rank=0)
+            return self.links.stage.broadcast(sent.to(self._dtype))
+        room = torch.empty(shape, dtype=self._dtype, device=self._device)
+        return self.links.stage.broadcast(room)
+
+    def _sample(
+        self,
+        hidden: Tensor,
+        batch: ForwardBatch,
+        pieces: Sequence[RequestSlice],
+        turn: StepProcessing | None,
+    ) -> Tensor | None:
+        """A token for each output row, on the leader alone."""
+        widths = [length(rank.vocab) for rank in self._stage.cards]
+        tokens = [hidden.new_empty(0, dtype=torch.int64)]
+        for part in _in_parts(batch, self._most_logit_rows):
+            logits = self.links.stage.gather(self._decoder.logits(hidden, part), widths)
+            if logits is not None:
+                sampled = compress(pieces, part.outputs)
+                settings = [p.request.admission.sampling for p in sampled for _ in range(p.outputs)]
+                positions = batch.positions[part.output_rows] + 1
+                draw = partial(
+                    self._decoder.operations.sample, settings=settings, positions=positions
+                )
+                tokens.append(turn.sample(logits, part.outputs, draw) if turn else draw(logits))
+            del logits  # before the next part's are made
+        return torch.cat(tokens) if self.links.stage.rank == LEADER else None
+
+
+def _in_parts(batch: ForwardBatch, most_rows: int) -> list[ForwardBatch]:
+    """The same rows several times, each with about `most_rows` of the outputs."""
+    if len(batch.output_rows) <= most_rows:
+        return [batch] if len(batch.output_rows) else []
+    parts = offsets(batch.outputs) // most_rows
+    return [
+        replace(batch, outputs=batch.outputs * (parts == part))
+        for part in np.unique(parts[batch.outputs > 0])
+    ]

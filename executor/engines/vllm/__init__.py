@@ -1,0 +1,1 @@
+"""Runs each replica as a `vllm serve`, and talks to it over HTTP."""

@@ -1,0 +1,222 @@
+"""A replica as vLLM's command lines. `serve` and `export` differ only in the `Site` they give."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import gcd
+from pathlib import Path
+
+from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
+from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.models.formats import FLOAT_FORMATS
+from mixfleet.planner.plan.placement import NGRAM, Replica, Speculation, length
+from mixfleet.planner.plan.schema import Plan
+
+VERSION = "0.35.0"  # whose source every flag and variable was checked against
+PROGRAM_VARIABLE = "MIXFLEET_VLLM"
+
+FLOAT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+KV_NAMES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
+KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+# vLLM rounds down to whole blocks, of up to 128 tokens, and never hands out the first.
+SPARE_KV_TOKENS = 256
+
+Options = Iterator[tuple[str, object]]  # a switch has the value None
+
+
+@dataclass(frozen=True)
+class VllmNode:
+    """One `vllm serve`, for consecutive stages on one host. That of rank 0 takes the requests."""
+
+    replica: Replica
+    rank: int
+    count: int  # of the replica's nodes
+    host: Host
+    cards: tuple[Card, ...]  # in the order of vLLM's local ranks
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.cards[0].type.device == "cpu"
+
+
+@dataclass(frozen=True)
+class Ports:
+    """On the host of a replica's first node."""
+
+    http: int
+    meeting: int  # where its nodes find each other
+    hand_off: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """What the plan does not say about where a node runs."""
+
+    listen: str  # the address for HTTP
+    head: str  # the address at which the other nodes reach the first
+    ports: Ports
+    devices: Sequence[str] = ()  # a UUID or PCI-order index for each card; none takes all in sight
+    model: str | None = None  # folders on its host; without them, vLLM downloads
+    draft: str | None = None
+
+
+@dataclass(frozen=True)
+class VllmCommand:
+    arguments: Sequence[Sequence[str]]  # after the program's name: each option with its value
+    environment: Mapping[str, str]
+    own_address: Sequence[str]  # variables to set to the IP address at which other hosts reach it
+
+    @property
+    def words(self) -> list[str]:
+        return [word for option in self.arguments for word in option]
+
+
+def nodes_of(fleet: Fleet, replica: Replica) -> list[VllmNode]:
+    """vLLM starts as many workers on every node, so a host with more stages has several nodes."""
+    cards = [fleet.cards[rank.id] for rank in replica.ranks]
+    size = gcd(*(len(list(run)) for _, run in groupby(cards, key=lambda card: card.host)))
+    groups = [tuple(cards[start : start + size]) for start in range(0, len(cards), size)]
+    return [
+        VllmNode(replica, rank, len(groups), fleet.hosts_by_name[group[0].host], group)
+        for rank, group in enumerate(groups)
+    ]
+
+
+def location(model: Model) -> str:
+    """Its Hub id, or its folder. A plan may name the config file instead."""
+    source = Path(model.source)
+    return str(source.parent) if source.is_absolute() and source.suffix == ".json" else model.source
+
+
+def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
+    """The plan must have passed `serving_refusal`."""
+    replica = node.replica
+    options = [
+        *_model(plan, site),
+        *_layout(node, site),
+        *_formats(plan, replica),
+        *_limits(plan.fleet, node),
+        *_extras(plan, replica, site),
+    ]
+    arguments = [
+        ("serve", site.model or location(plan.model)),
+        *((flag,) if value is None else (flag, _text(value)) for flag, value in options),
+    ]
+    environment = {"VLLM_NO_USAGE_STATS": "1", **_card_variables(node, site)}
+    own_address = []
+    if len(replica.stages) > 1:
+        layers = (str(length(stage.layers)) for stage in replica.stages)
+        environment["VLLM_PP_LAYER_PARTITION"] = ",".join(layers)
+    if node.count > 1:
+        own_address.append("VLLM_HOST_IP")
+    else:
+        environment["VLLM_HOST_IP"] = "127.0.0.1"
+    if replica.role != "both":
+        environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(site.ports.hand_off)
+        own_address.append("VLLM_NIXL_SIDE_CHANNEL_HOST")
+    return VllmCommand(arguments, environment, own_address)
+
+
+def _text(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)
+
+
+def _model(plan: Plan, site: Site) -> Options:
+    yield "--served-model-name", plan.model.source
+    if plan.model.revision and not site.model:
+        yield "--revision", plan.model.revision
+    if plan.model.architecture.vision_parameters:
+        yield "--language-model-only", None  # the plan leaves no room to encode images
+
+
+def _layout(node: VllmNode, site: Site) -> Options:
+    stages = node.replica.stages
+    yield "--tensor-parallel-size", len(stages[0].cards)
+    yield "--pipeline-parallel-size", len(stages)
+    if len(node.replica.ranks) > 1:
+        yield "--distributed-executor-backend", "mp"  # or it may ask Ray for cards of its choosing
+    if node.count > 1:
+        yield "--nnodes", node.count
+        yield "--node-rank", node.rank
+        yield "--master-addr", site.head
+        yield "--master-port", site.ports.meeting
+    if node.rank:
+        yield "--headless", None
+    else:
+        yield "--host", site.listen
+        yield "--port", site.ports.http
+
+
+def _formats(plan: Plan, replica: Replica) -> Options:
+    model, stage = plan.model.architecture, replica.stages[0]
+    yield "--dtype", FLOAT_NAMES[stage.dtype]
+    if stage.weights not in (*FLOAT_FORMATS, model.quantization):
+        yield "--quantization", "fp8_per_tensor"  # "fp8" is only for checkpoints stored so
+    if stage.kv in KV_NAMES:
+        yield "--kv-cache-dtype", KV_NAMES[stage.kv]
+    elif model.kv_format and stage.kv != "fp32":  # or it would follow the checkpoint
+        yield "--kv-cache-dtype", FLOAT_NAMES[stage.kv]
+
+
+def _limits(fleet: Fleet, node: VllmNode) -> Options:
+    limits, ranks = node.replica.limits, node.replica.ranks
+    yield "--max-model-len", limits.max_context
+    yield "--max-num-seqs", limits.max_sequences
+    yield "--max-num-batched-tokens", max(limits.max_batch_tokens, limits.max_sequences)
+    # Every worker is cut down to the smallest block count, which is that of the largest cache.
+    largest_bytes = max(rank.memory.kv_bytes for rank in ranks)
+    spare_bytes = largest_bytes * SPARE_KV_TOKENS // limits.kv_tokens
+    yield "--kv-cache-memory-bytes", largest_bytes + spare_bytes
+    # With the cache's size given, this is only the share of each card that must be free at start.
+    percent = min(100 * r.memory.used_bytes // fleet.cards[r.id].type.memory_bytes for r in ranks)
+    yield "--gpu-memory-utilization", 0.01 if node.on_cpu else max(percent, 1) / 100
+
+
+def _extras(plan: Plan, replica: Replica, site: Site) -> Options:
+    if plan.engine.eager:
+        yield "--enforce-eager", None
+    if replica.speculation:
+        yield "--speculative-config", _speculation(replica.speculation, plan.draft_model, site)
+    if role := KV_ROLES.get(replica.role):
+        transfer = {"kv_connector": "NixlConnector", "kv_role": role}
+        yield "--kv-transfer-config", transfer | {"kv_load_failure_policy": "recompute"}
+
+
+def _speculation(speculation: Speculation, draft: Model | None, site: Site) -> dict[str, object]:
+    config: dict[str, object] = {"num_speculative_tokens": speculation.tokens}
+    if speculation.draft == NGRAM or not draft:
+        return {"method": "ngram", **config, "prompt_lookup_min": 3, "prompt_lookup_max": 8}
+    if draft.revision and not site.draft:
+        config["revision"] = draft.revision
+    return {"method": "draft_model", "model": site.draft or location(draft), **config}
+
+
+def _card_variables(node: VllmNode, site: Site) -> dict[str, str]:
+    if not node.on_cpu:
+        # On AMD's cards HIP's variable wins, and vLLM will not start if an inherited one differs.
+        names = ["CUDA_VISIBLE_DEVICES", *["HIP_VISIBLE_DEVICES"] * node.cards[0].type.rocm]
+        visible = dict.fromkeys(names, ",".join(site.devices)) if site.devices else {}
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **visible}
+    if all(card.cores for card in node.cards):
+        cores = (",".join(map(str, card.cores)) for card in node.cards)
+        return {"VLLM_CPU_OMP_THREADS_BIND": "|".join(cores)}
+    threads = min(filter(None, (card.threads for card in node.cards)), default=None)
+    pool = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **pool}  # by default it wants a socket a worker
+
+
+def stated_devices(node: VllmNode) -> list[str]:
+    """For a `Site`, from the fleet file alone. vLLM takes UUIDs for NVIDIA's cards only."""
+    # Each maker's driver numbers its own cards.
+    alike = [c for c in node.host.cards if c.type.platform == node.cards[0].type.platform]
+    return [
+        f"GPU-{card.uuid.lower().removeprefix('gpu-')}"
+        if card.uuid and not card.type.rocm
+        else str(alike.index(card))
+        for card in node.cards
+    ]
+
+
+def url_of(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

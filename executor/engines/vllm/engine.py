@@ -1,0 +1,37 @@
+"""vLLM as the engine of a deployment."""
+
+from pathlib import Path
+
+from mixfleet.common.threads import unblocked
+from mixfleet.executor.checkpoints import Checkpoints, fetch_tokenizer
+from mixfleet.executor.engines.preflight import require_runnable
+from mixfleet.executor.engines.vllm.replica import VllmProcesses, VllmReplica, users_flags
+from mixfleet.executor.launch.base import Launcher
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.schema import Plan
+
+
+class VllmEngine:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._devices: dict[str, str] = {}  # by card
+        self._checkpoints: dict[str, Checkpoints] = {}  # by host, each with the whole model
+
+    def require_runnable(self, plan: Plan) -> None:
+        require_runnable(plan, "vllm")
+        users_flags()
+
+    async def find_cards(self, plan: Plan) -> None:
+        for id, device in (await self._launcher.find_cards(plan)).items():
+            if device != "cpu":
+                self._devices[id] = self._launcher.selector(id)
+
+    async def fetch(self, plan: Plan) -> Path:
+        for host, files in (await self._launcher.fetch(plan)).items():
+            if files.draft or host not in self._checkpoints:  # another replica may draft there
+                self._checkpoints[host] = files
+        return await unblocked(lambda: fetch_tokenizer(plan.model))
+
+    def instance(self, plan: Plan, replica: Replica) -> VllmReplica:
+        servers = VllmProcesses(plan, replica, self._launcher, self._devices, self._checkpoints)
+        return VllmReplica(plan.fleet, replica, servers)

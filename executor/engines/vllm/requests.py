@@ -1,0 +1,63 @@
+"""A job as the body of a request to vLLM's `/v1/completions`."""
+
+from collections.abc import Sequence
+
+from mixfleet.common.errors import InputError
+from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.types import LogitsOptions, SamplingParams
+from mixfleet.planner.engine_support import server_of
+from mixfleet.planner.plan.schema import Plan
+
+HOTTEST, MOST_LOGPROBS = 2, 20
+
+
+def require_supported(plan: Plan, sampling: SamplingParams) -> None:
+    """What vLLM would turn down only once the request had been accepted."""
+    if server_of(plan.engine) != "vllm":
+        return
+    if sampling.temperature > HOTTEST:
+        raise InputError(f"With the vLLM engine, temperature is at most {HOTTEST}.")
+    if (sampling.logprobs or 0) > MOST_LOGPROBS:
+        raise InputError(f"With the vLLM engine, logprobs is at most {MOST_LOGPROBS}.")
+
+
+def can_resume(plan: Plan, sampling: SamplingParams) -> bool:
+    """Whether another replica can surely go on with it. vLLM cannot enter a grammar midway."""
+    return server_of(plan.engine) != "vllm" or not (sampling.steering and sampling.steering.grammar)
+
+
+def starts_over(job: InflightRequest) -> bool:
+    """Whether earlier output must be written again, as vLLM minds none that comes as prompt."""
+    steering = job.sampling.steering or LogitsOptions()
+    return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
+
+
+def body_of(job: InflightRequest, known: Sequence[int]) -> dict[str, object]:
+    """For what follows the prompt and these first tokens of the output."""
+    sampling, steering = job.sampling, job.sampling.steering or LogitsOptions()
+    stops = job.generation.stop_token_ids
+    body: dict[str, object] = {
+        "prompt": [*job.prompt, *known],
+        "max_tokens": len(job.output) + job.remaining - len(known),
+        "temperature": sampling.temperature if sampling.top_p else 0,
+        "top_p": sampling.top_p or 1,
+        "top_k": sampling.top_k,
+        "min_p": steering.min_p,
+        "presence_penalty": steering.presence_penalty,
+        "frequency_penalty": steering.frequency_penalty,
+        "repetition_penalty": steering.repetition_penalty,
+        "logit_bias": {str(token): bias for token, bias in steering.logit_bias} or None,
+        "logprobs": sampling.logprobs,
+        "ignore_eos": True,  # the job's stop tokens include those that it wants of these
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+    if job.generation.cache_salt:
+        body["cache_salt"] = job.generation.cache_salt
+    if steering.grammar:
+        body["structured_outputs"] = {"grammar": steering.grammar.lark}
+        stops |= steering.grammar.end_ids  # after one of them, vLLM would allow any text
+    if job.generation.sampling.seed is not None or starts_over(job):  # a seed slows its sampler
+        assert sampling.seed is not None
+        body["seed"] = (sampling.seed + len(known)) % 2**63  # or its first draws would come again
+    return body | {"stop_token_ids": sorted(stops)}

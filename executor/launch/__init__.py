@@ -1,0 +1,1 @@
+"""Starts processes and finds cards, on this machine or on a Ray cluster."""

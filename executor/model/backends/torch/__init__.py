@@ -1,0 +1,1 @@
+"""The reference kernels, in plain torch. Every faster kernel is compared with these."""

@@ -1,0 +1,129 @@
+"""All of a rank's experts in a few launches, with their tokens sorted on the device."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from mixfleet.executor.model.backends.torch.matmul import Dense, Hadamard, Kernel, mix
+from mixfleet.executor.model.backends.triton.matmul import Picks, Product
+from mixfleet.executor.model.backends.triton.rows import sum_parts
+from mixfleet.executor.model.backends.triton.target import Target
+from mixfleet.executor.model.layers.mlp import GatedMlp
+from mixfleet.executor.model.quantization.formats import Floats, bands
+from mixfleet.planner.cost.memory import ATTENTION_WORKSPACE_BYTES
+
+SCRATCH_BYTES = ATTENTION_WORKSPACE_BYTES // 2  # the half that attention frees
+CROWD = 16  # picks for each expert
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: Product
+    mixed: bool
+
+    def __call__(self, rows: Tensor, picks: Picks, out: Tensor | None = None) -> Tensor:
+        out = rows.new_empty(len(picks.order), self.product.outputs) if out is None else out
+        return self.product.for_picks(mix(rows) if self.mixed else rows, picks, out)
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for those that can be stacked."""
+        held = vars(self.product.matrix).values()
+        return self.mixed, *((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in held)
+
+
+@dataclass(frozen=True)
+class _Bank:
+    """Neighbouring experts of one shape. A rank has whole ones, and a part at each end."""
+
+    first: int
+    count: int
+    gate_up: tuple[_Projection, ...]
+    down: _Projection
+
+    @property
+    def width(self) -> int:
+        return sum(part.product.outputs for part in self.gate_up) // 2
+
+
+@dataclass(frozen=True)
+class GroupedExperts:
+    banks: tuple[_Bank, ...]
+    count: int  # over all ranks
+    gate: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def of(cls, experts: Sequence[GatedMlp | None], target: Target) -> "GroupedExperts | None":
+        """None if one has a bias, or a kernel that cannot be grouped."""
+        held = {index: expert for index, expert in enumerate(experts) if expert}
+        parts = {index: _projections(expert, target) for index, expert in held.items()}
+        if not all(parts.values()):
+            return None
+        banks = []
+        for kind, run in groupby(range(len(experts)), lambda i: [p.kind for p in parts.get(i, [])]):
+            if kind:
+                alike = list(run)
+                *gate_up, down = map(_stacked, zip(*(parts[i] for i in alike), strict=True))
+                banks.append(_Bank(alike[0], len(alike), tuple(gate_up), down))
+        return cls(tuple(banks), len(experts), next(iter(held.values())).gate)
+
+    def __call__(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
+        """Scratch has a row for every pick, but the plan charges only for this rank's share."""
+        widest = max(bank.width for bank in self.banks)
+        row_bytes = picked.shape[1] * (3 * widest + rows.shape[1]) * rows.itemsize
+        share = sum(bank.count * bank.width for bank in self.banks) / (self.count * widest)
+        size = max(SCRATCH_BYTES // row_bytes, round(len(rows) * share))
+        if size >= len(rows):
+            return self._band(rows, picked, weights)
+        total = torch.empty_like(rows)
+        for band in bands(len(rows), size):
+            # Copies are aligned, as the kernels were compiled to expect.
+            total[band] = self._band(rows[band].clone(), picked[band], weights[band].clone())
+        return total
+
+    def _band(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
+        experts, order = picked.flatten().sort()
+        bounds = torch.searchsorted(experts, torch.arange(self.count + 1, device=rows.device))
+        updates = rows.new_zeros(len(order), rows.shape[1])
+        for bank in self.banks:
+            crowded = len(order) > CROWD * self.count
+            picks = Picks(order, bounds[bank.first :], picked.shape[1], crowded)
+            bank.down(self._inner(bank, rows, picks), replace(picks, per_row=1), updates)
+        return sum_parts(updates.view(*picked.shape, -1), weights.contiguous(), rows.dtype)
+
+    def _inner(self, bank: _Bank, rows: Tensor, picks: Picks) -> Tensor:
+        if len(bank.gate_up) == 1:
+            return self.gate(bank.gate_up[0](rows, picks))
+        return self.gate(torch.cat([part(rows, picks) for part in bank.gate_up], 1))
+
+
+def _projections(expert: GatedMlp, target: Target) -> list[_Projection]:
+    """Gate and up, together or apart, and then down. Empty if they cannot be grouped."""
+    found = [_projection(kernel, target) for kernel in expert.gate_up.kernels + expert.down.kernels]
+    biased = expert.gate_up.bias is not None or expert.down.bias is not None
+    return [] if biased or not all(found) else [each for each in found if each]
+
+
+def _projection(kernel: Kernel, target: Target, mixed: bool = False) -> _Projection | None:
+    match kernel:
+        case Hadamard(kernel=inner):
+            return _projection(inner, target, mixed=True)
+        case Dense(weight=weight):
+            return _Projection(Product(Floats(weight.T), False, target), mixed)
+        case Product():
+            return _Projection(kernel, mixed)
+    return None
+
+
+def _stacked(alike: Sequence[_Projection]) -> _Projection:
+    first = alike[0].product
+    tensors = {
+        field.name: torch.stack([getattr(each.product.matrix, field.name) for each in alike])
+        for field in fields(first.matrix)
+        if isinstance(getattr(first.matrix, field.name), Tensor)
+    }
+    matrix = replace(first.matrix, **tensors)  # type: ignore[arg-type]
+    return _Projection(replace(first, matrix=matrix), alike[0].mixed)

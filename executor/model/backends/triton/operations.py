@@ -1,0 +1,61 @@
+"""The decoder's operations on an NVIDIA card. Unquantized matrices stay with cuBLAS."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mixfleet.executor.model.backends.base import Operations
+from mixfleet.executor.model.backends.torch.attention import Attention
+from mixfleet.executor.model.backends.torch.matmul import Kernel
+from mixfleet.executor.model.backends.triton.attention import TritonAttention
+from mixfleet.executor.model.backends.triton.experts import GroupedExperts
+from mixfleet.executor.model.backends.triton.matmul import Product
+from mixfleet.executor.model.backends.triton.rows import add_norm, gate
+from mixfleet.executor.model.backends.triton.sampling import sample
+from mixfleet.executor.model.backends.triton.target import Target
+from mixfleet.executor.model.batch import Ints
+from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts
+from mixfleet.executor.model.quantization.formats import Matrix, Quantized
+from mixfleet.executor.types import SamplingParams
+
+
+class CudaOperations(Operations):
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # or later Tritons turn it off
+
+    def norm(self, rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return add_norm(rows, None, weight, eps)[0]
+
+    def add_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return add_norm(update, residual, weight, eps)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        return gate(gate_up)
+
+    def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
+        return sample(logits, settings, positions)
+
+    def kernel(self, matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
+        if not isinstance(matrix, Quantized):
+            return super().kernel(matrix, held_as, dtype)
+        # Without int8 tensor cores, rounding the rows would lose precision and gain nothing.
+        rounds_rows = held_as == "w8a8" and matrix.by_channel and self._target.tensor_cores
+        return Product(matrix, rounds_rows, self._target)
+
+    def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
+        if not any(experts):
+            return no_experts
+        return GroupedExperts.of(experts, self._target) or super().experts(experts, hidden)
+
+    def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
+        return TritonAttention(cache, windows, heads, self._target)
+
+
+def no_experts(rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
+    return torch.zeros_like(rows)

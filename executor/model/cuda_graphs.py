@@ -1,0 +1,203 @@
+"""Records a stage's decode step once for each of a few sizes, and replays it with padding.
+
+A recording reads fixed buffers. It is cut at each all-reduce, which runs between the cuts on the
+real rows alone, so the ranks of a stage need not agree on whether they use graphs.
+"""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mixfleet.executor.model.backends.self_check import TOLERANCES, error_of, examine, warn
+from mixfleet.executor.model.backends.torch.attention import Attend
+from mixfleet.executor.model.backends.triton.recorder import CudaRecorder
+from mixfleet.executor.model.batch import ForwardBatch, Ints
+from mixfleet.executor.model.decoder import Decoder
+from mixfleet.executor.model.devices import upload
+from mixfleet.executor.model.layers.mlp import EachExpert, MoE
+from mixfleet.executor.types import SamplingParams
+from mixfleet.planner.plan.placement import length
+
+GRAPH_BYTES = 256 * 2**20  # of the workspace, out of the native profile's `runtime_bytes`
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+MOST_PAGES = 2**18  # in one step's tables
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """An attention that can take a step from buffers of fixed size."""
+
+    def lay_out(self, batch: ForwardBatch, rows: int) -> Ints | None: ...
+
+    def bind(self, slots: Tensor, pages: Tensor, table: Tensor) -> Attend: ...
+
+
+class GraphRecorder(Protocol):
+    """Its recordings share their temporaries, so none may expect them to last."""
+
+    def session(self) -> AbstractContextManager[None]: ...
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], None]: ...
+
+    def free_bytes(self) -> int: ...
+
+
+class DecodeGraphs:
+    @torch.inference_mode()
+    def __init__(self, decoder: Decoder, sizes: Sequence[int], recorder: GraphRecorder) -> None:
+        assert isinstance(decoder.attention, Replayable)
+        self._decoder, self._attention, self._recorder = decoder, decoder.attention, recorder
+        self.sizes = sorted(sizes)
+        nothing = np.zeros(0, np.int64)
+        self._idle = ForwardBatch.on_own_pages(nothing, nothing, 0, nothing)  # all padding
+        most, device = self.sizes[-1], decoder.device
+        numbers = sum(map(len, self._lay_out(self._idle, most) or ())) + MOST_PAGES
+        self._numbers = torch.zeros(numbers, dtype=torch.int64, device=device)
+        shape, dtype = (most, decoder.architecture.hidden), decoder.attention.cache.dtype
+        self._hidden = torch.zeros(shape, dtype=dtype, device=device)
+        self._exchange = torch.zeros_like(self._hidden)
+        with recorder.session():  # the largest first, so that the others reuse its memory
+            self._replays = {size: self._record(size) for size in reversed(self.sizes)}
+
+    @torch.inference_mode()
+    def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        """As the decoder's, which takes any step that no recording fits."""
+        return self._forward(hidden, batch, self._decoder)
+
+    @torch.inference_mode()
+    def error(self) -> float:
+        """Against the same kernels unrecorded, with no other rank. It writes to the first page."""
+        rows = self.sizes[min(1, len(self.sizes) - 1)]
+        batch = ForwardBatch.on_own_pages(
+            np.array([0]), np.array([rows]), 1, np.zeros(rows, np.int64)
+        )
+        noise = torch.randn(self._hidden[:rows].shape, generator=torch.Generator().manual_seed(0))
+        hidden, alone = noise.to(self._hidden), replace(self._decoder, all_reduce=lambda part: part)
+        return error_of(self._forward(hidden, batch, alone), alone.forward(hidden, batch))
+
+    def _forward(self, hidden: Tensor, batch: ForwardBatch, decoder: Decoder) -> Tensor:
+        rows = len(hidden)
+        size = next((size for size in self.sizes if size >= rows), None)
+        if not size or len(batch.pages) > MOST_PAGES or not (arrays := self._lay_out(batch, size)):
+            return decoder.forward(hidden, batch)
+        self._fill(*arrays, batch.pages)
+        self._hidden[:rows] = hidden
+        *cuts, last = self._replays[size]
+        part = self._exchange[:rows]
+        for replay in cuts:
+            replay()
+            part.copy_(decoder.all_reduce(part))
+        last()
+        return self._exchange[:rows].clone()  # it may still be on its way when the next step runs
+
+    def _lay_out(self, batch: ForwardBatch, size: int) -> list[Ints] | None:
+        """Positions, prompt lengths, slots and attention's table, each aligned to 16 bytes."""
+        if (table := self._attention.lay_out(batch, size)) is None:
+            return None
+        by_row = np.zeros((3, size + size % 2), np.int64)
+        by_row[2] = -1
+        rows = len(batch.tokens)
+        by_row[:, :rows] = batch.positions, batch.by_row(batch.prompt_lengths), batch.slots
+        return [*by_row, table, np.zeros(len(table) % 2, np.int64)]
+
+    def _fill(self, *arrays: Ints) -> None:
+        numbers = np.concatenate(arrays)
+        self._numbers[: len(numbers)] = upload(numbers, self._numbers.device)
+
+    def _record(self, size: int) -> list[Callable[[], None]]:
+        arrays, replays = self._lay_out(self._idle, size) or [], []
+        self._fill(*arrays)
+        cuts = np.cumsum([len(array) for array in arrays]).tolist()
+        positions, prompt_lengths, slots, table, _, pages = self._numbers.tensor_split(cuts)
+        attend = self._attention.bind(slots[:size], pages, table)
+        exchange = self._exchange[:size]
+
+        def run(all_reduce: Callable[[Tensor], Tensor]) -> None:
+            decoder = replace(self._decoder, all_reduce=all_reduce)
+            inputs = self._hidden[:size], positions[:size], prompt_lengths[:size]
+            exchange.copy_(decoder.run_layers(*inputs, attend))
+
+        def cut(part: Tensor) -> Tensor:
+            if length(self._decoder.shard.heads) == self._decoder.architecture.heads:
+                return part
+            exchange.copy_(part)
+            replays.append(self._recorder.end())
+            self._recorder.begin()
+            return exchange.clone()
+
+        run(lambda part: part)  # whatever compiles or loads on first use cannot be recorded
+        self._recorder.begin()
+        try:
+            run(cut)
+        finally:
+            replays.append(self._recorder.end())
+        return replays
+
+
+def record_decodes(
+    decoder: Decoder, most_rows: int, new_recorder: Callable[[], GraphRecorder]
+) -> DecodeGraphs | None:
+    """For as many rows as fit `GRAPH_BYTES`. None if the decoder has a part that needs the host."""
+    mixtures = [layer.mlp for layer in decoder.weights.layers if isinstance(layer.mlp, MoE)]
+    waits = any(isinstance(mixture.experts, EachExpert) for mixture in mixtures)
+    if waits or not isinstance(decoder.attention, Replayable):
+        return None
+    kept: list[DecodeGraphs] = []
+
+    def record_and_compare() -> float:
+        sizes = SIZES[: int(np.searchsorted(SIZES, most_rows)) + 1]
+        while sizes:
+            recorder = new_recorder()
+            free_bytes = recorder.free_bytes()
+            kept.append(DecodeGraphs(decoder, sizes, recorder))
+            if free_bytes - recorder.free_bytes() <= GRAPH_BYTES:
+                return kept[0].error()
+            warn(decoder.device, f"graphs for decodes of {sizes[-1]} rows take too much memory")
+            sizes = sizes[: len(sizes) * 2 // 3]
+            kept.clear()
+            gc.collect()  # a graph must not be destroyed while another is being recorded
+        return 0.0
+
+    tolerance = TOLERANCES[decoder.attention.cache.dtype]
+    finding = examine("the graph of a decode step", record_and_compare, tolerance)
+    if finding.problem:
+        warn(decoder.device, f"{finding.subject} {finding.problem}")
+    return kept[0] if kept and not finding.problem else None
+
+
+# Does at start-up whatever would otherwise hold up a decoder's first steps.
+
+Forward = Callable[[Tensor, ForwardBatch], Tensor]
+
+
+@torch.inference_mode()
+def warmed(decoder: Decoder) -> Decoder:
+    """One token with no other rank, so that every kernel is compared, and compiled."""
+    zero, model = np.zeros(1, np.int64), decoder.architecture
+    hidden = torch.zeros(
+        1, model.hidden, dtype=decoder.attention.cache.dtype, device=decoder.device
+    )
+    alone = replace(decoder, all_reduce=lambda part: part)
+    alone.forward(hidden, ForwardBatch.on_own_pages(zero, zero + 1, 1, zero))
+    if decoder.weights.head:
+        logits = hidden.new_zeros(1, model.vocab)
+        for each in (logits, logits.float()):  # as steering leaves them
+            decoder.operations.sample(each, [SamplingParams(seed=0)], zero)
+    return decoder
+
+
+def fastest_forward(decoder: Decoder, most_decode_rows: int) -> Forward:
+    """`decoder.forward`, through graphs where the card has them."""
+    graphs = None
+    if decoder.device.type == "cuda":
+        graphs = record_decodes(decoder, most_decode_rows, partial(CudaRecorder, decoder.device))
+    return (graphs or decoder).forward

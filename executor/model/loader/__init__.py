@@ -1,0 +1,1 @@
+"""Loads one rank's slice of a checkpoint."""

@@ -1,0 +1,115 @@
+"""Reads a projection from a checkpoint, into the format that the plan gives it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mixfleet.common.errors import InputError
+from mixfleet.executor.model.backends.base import Operations
+from mixfleet.executor.model.backends.torch.matmul import TILE_VALUES, Kernel, mix
+from mixfleet.executor.model.devices import DTYPES
+from mixfleet.executor.model.layers.mlp import Linear
+from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.executor.model.quantization.checkpoint_formats import Cut, read_quantized
+from mixfleet.executor.model.quantization.formats import (
+    Floats,
+    Matrix,
+    Quantized,
+    bands,
+    quantize,
+    stack,
+)
+from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.plan.placement import length
+
+
+@dataclass(frozen=True)
+class ProjectionReader:
+    checkpoint: Checkpoint
+    slice: Slice
+    device: torch.device
+    operations: Operations
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.slice.formats.dtype]
+
+    def linear(self, *cuts: Cut, biased: bool = False) -> Linear:
+        """Matrices that take the same input, side by side."""
+        if not biased:
+            return Linear(self._kernels(cuts))
+        biases = [
+            self.checkpoint.read(f"{cut.module}.bias", cut.shape[:1], slice(*cut.outputs))
+            for cut in cuts
+        ]
+        return Linear(self._kernels(cuts), self.keep(torch.cat(biases)))
+
+    def matrix(self, cut: Cut) -> Matrix:
+        held_as = self.slice.format_of(cut.record)
+        return self._published(cut) if self._as_published(cut) else self._convert([cut], held_as)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.keep(self.checkpoint.read(name, (size,)))
+
+    def keep(self, part: Tensor) -> Tensor:
+        return torch.empty(part.shape, dtype=self.dtype, device=self.device).copy_(part)
+
+    def _kernels(self, cuts: Sequence[Cut]) -> tuple[Kernel, ...]:
+        held_as, published = self.slice.format_of(cuts[0].record), self._as_published(cuts[0])
+        if len({(self.slice.format_of(cut.record), self._as_published(cut)) for cut in cuts}) > 1:
+            return tuple(kernel for cut in cuts for kernel in self._kernels([cut]))
+        if published:
+            parts = [self._published(cut) for cut in cuts]
+            matrices = [whole] if (whole := stack(parts)) else parts
+            return tuple(self.operations.kernel(matrix, held_as, self.dtype) for matrix in matrices)
+        mixed = held_as == "w8a8"
+        kernel = self.operations.kernel(self._convert(cuts, held_as, mixed), held_as, self.dtype)
+        return (self.operations.mixing(kernel, length(cuts[0].inputs)) if mixed else kernel,)
+
+    def _as_published(self, cut: Cut) -> bool:
+        return self.slice.format_of(cut.record) == cut.record.quantized
+
+    def _published(self, cut: Cut) -> Quantized:
+        packing = self.slice.architecture.packing
+        assert packing
+        return read_quantized(self.checkpoint, packing, cut, self.device)
+
+    def _convert(self, cuts: Sequence[Cut], held_as: str, mixed: bool = False) -> Matrix:
+        """A tile at a time, so that no matrix is ever whole in a wider format."""
+        tiles = (tile for cut in cuts for tile in self._tiles(cut))
+        if held_as not in DTYPES:
+            floats = (tile.to(self.device, torch.float32) for tile in tiles)
+            whole = stack([quantize(mix(tile) if mixed else tile, held_as) for tile in floats])
+            assert whole
+            return whole
+        outputs, inputs = sum(length(cut.outputs) for cut in cuts), length(cuts[0].inputs)
+        # Inputs first: at small batches torch multiplies by that up to twice as fast on a CPU.
+        strides = (1, outputs) if self.device.type == "cpu" else (inputs, 1)
+        weight = torch.empty_strided(
+            (outputs, inputs), strides, dtype=DTYPES[held_as], device=self.device
+        )
+        filled = 0
+        for tile in tiles:
+            weight[filled : filled + len(tile)] = tile
+            filled += len(tile)
+        return Floats(weight)
+
+    def _tiles(self, cut: Cut) -> Iterator[Tensor]:
+        source = self._published(cut) if cut.record.quantized else self._floats(cut)
+        for band in bands(length(cut.outputs), TILE_VALUES // length(cut.inputs)):
+            yield (
+                source.weight[band]
+                if isinstance(source, Floats)
+                else source.band(band, torch.float32)
+            )
+
+    def _floats(self, cut: Cut) -> Floats:
+        name = f"{cut.module}.weight"
+        weight = self.checkpoint.read(name, cut.shape, slice(*cut.outputs), slice(*cut.inputs))
+        if weight.dtype not in DTYPES.values():
+            raise InputError(
+                f"{name} is stored as {weight.dtype}, but the plan's model has it unquantized."
+            )
+        return Floats(weight)

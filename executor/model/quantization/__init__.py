@@ -1,0 +1,1 @@
+"""Number formats for weights, as held in memory and as published."""

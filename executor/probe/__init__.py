@@ -1,1 +1,0 @@
-"""Finding and measuring a host's cards and links, for its entry in a fleet file."""

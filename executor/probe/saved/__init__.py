@@ -1,1 +1,0 @@
-"""Reading what `nvidia-smi` printed on some host. It needs no torch."""

@@ -1,0 +1,107 @@
+"""Decoders with a real model's shape and random weights, which are made on the card."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from mixfleet.common.errors import InputError
+from mixfleet.executor.model.cuda_graphs import warmed
+from mixfleet.executor.model.decoder import Decoder
+from mixfleet.executor.model.devices import DTYPES, cuda_capability
+from mixfleet.executor.model.loader.assembly import load_decoder
+from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.executor.model.loader.weights import WeightLoader
+from mixfleet.planner.models import catalogue
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.reader import QUANTIZATION_KEYS, read_architecture
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.models.support import native_refusal
+from mixfleet.planner.plan.placement import Formats
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    config: dict[str, Any]
+
+    @classmethod
+    def named(cls, name: str) -> "ModelShape":
+        """From a config, its folder or the catalogue. Nothing is downloaded."""
+        path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
+        if path.is_file():
+            try:
+                shape = cls(str(path.resolve()), dict(json.loads(path.read_bytes())))
+            except (OSError, ValueError, TypeError) as error:
+                raise InputError(f"{path} is not a model's config: {error}") from None
+        elif found := catalogue.look_up(name):
+            shape = cls(*found)
+        else:
+            raise InputError(
+                f"'{name}' is neither a config.json nor a built-in model.{catalogue.hint(name)}"
+            )
+        if any(shape.config.get(key) for key in QUANTIZATION_KEYS):
+            raise InputError(f"{name} is quantized. Name the model that it was made from.")
+        if refusal := native_refusal(shape.architecture):
+            raise InputError(f"{name} cannot be run: {refusal}.")
+        return shape
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.config, self.name)
+
+    def last_layer(self) -> Architecture:
+        """Where only some layers have experts, this one does."""
+        return replace(self.architecture, layers=self.architecture.layers[-1:])
+
+    def in_transformers(self, dtype: torch.dtype, device: torch.device) -> Any:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.for_model(**self.config)
+        with device:
+            return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+
+
+class RandomCheckpoint(Checkpoint):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, shape: Sequence[int] | None, *index: slice) -> Tensor:
+        assert shape
+        return random_weights(name, shape, self._device)[index or ...]
+
+
+def random_weights(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Each product keeps its input's size. Zeros would draw less power, and so run faster."""
+    generator = torch.Generator(device).manual_seed(crc32(name.encode()))
+    noise = torch.randn(tuple(shape), generator=generator, device=device)
+    return noise.div_(4).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
+
+
+def dtypes_of(device: torch.device) -> tuple[str, ...]:
+    """Those in which a plan has the card compute, the usual one first."""
+    if device.type == "cpu":
+        return ("fp32",)
+    return ("fp16",) if (0, 0) < cuda_capability(device) < (8, 0) else ("bf16", "fp16")
+
+
+def whole_decoder(
+    model: Architecture,
+    formats: Formats,
+    kv_tokens: int,
+    device: torch.device,
+    checkpoint: Checkpoint | None = None,
+) -> Decoder:
+    """As a worker would load it, so each of its kernels has been compared with the reference."""
+    checkpoint, (whole,) = checkpoint or RandomCheckpoint(device), split_stage(model, [1])
+    loader = WeightLoader(checkpoint, model, whole, DTYPES[formats.dtype], device, formats.weights)
+    return warmed(load_decoder(loader, (0, len(model.layers)), formats, kv_tokens))

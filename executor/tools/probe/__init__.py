@@ -1,0 +1,1 @@
+"""`mixfleet probe`: finds and times cards and links, and writes a fleet file."""

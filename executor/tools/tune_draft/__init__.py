@@ -1,0 +1,1 @@
+"""`mixfleet tune-draft`: trains a draft model on the served model's answers."""

@@ -1,0 +1,1 @@
+"""`mixfleet validate`: compares a plan's answers with the unquantized model's."""

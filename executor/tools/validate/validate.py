@@ -1,0 +1,166 @@
+"""Compares a plan with the unquantized model, and gives the verdict."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from mixfleet.common.errors import InputError
+from mixfleet.executor.tools.validate.metrics import (
+    Acceptance,
+    Compared,
+    Quality,
+    compare,
+    model_acceptance,
+    ngram_acceptance,
+    served_agreement,
+    summarize,
+)
+from mixfleet.executor.tools.validate.replay import LayerLayout, LayerwiseReplay, layouts_of
+from mixfleet.executor.tools.validate.sample import Example, SampleRun, require_companion, tracked
+from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.models.sharding import max_ranks, split_stage
+from mixfleet.planner.plan.placement import Formats, Replica
+from mixfleet.planner.workload.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_agreement: float
+    max_kl: float
+    max_perplexity_rise: float
+
+
+@dataclass(frozen=True)
+class ReplicaCheck:
+    """Replicas that compute alike: the same types of card, with the same shards and formats."""
+
+    replicas: tuple[str, ...]
+    weights: tuple[str, ...]  # the formats among its stages
+    kv: tuple[str, ...]
+    quality: Quality
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    model: str
+    reference: str
+    prompts: int
+    answer_tokens: int
+    served_agreement: float
+    kinds: tuple[ReplicaCheck, ...]
+    drafts: tuple[Acceptance, ...]
+    thresholds: Thresholds
+    failures: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def validate(
+    trial: SampleRun,
+    prompts: Sequence[Prompt],
+    thresholds: Thresholds,
+    *,
+    answer_tokens: int,
+    reference: Model | None = None,
+    draft: Model | None = None,
+) -> Validation:
+    plan = trial.plan
+    if reference is None and (published := plan.model.architecture.quantization):
+        raise InputError(
+            f"{plan.model.source} is published in {published}. "
+            "Name the model that it was made from with --reference."
+        )
+    reference, draft = reference or plan.model, draft or plan.draft_model
+    for purpose, model in {"reference": reference, "draft model": draft}.items():
+        if model:
+            require_companion(plan, model, purpose)
+            trial.fetch(model)  # so that missing weights are refused before the long part
+    examples, notes = trial.encode(prompts)
+    if published := reference.architecture.quantization:
+        notes.append(f"The reference is itself in {published}, and that loss is not measured.")
+
+    examples = trial.answer(examples, answer_tokens)
+    expected = _replay_reference(trial, reference, examples)
+    kinds = []
+    for alike in _group(plan.replicas):
+        compared = _compare(trial, alike[0], examples, expected)
+        kinds.append(
+            ReplicaCheck(
+                tuple(replica.name for replica in alike),
+                tuple(dict.fromkeys(stage.weights for stage in alike[0].stages)),
+                tuple(dict.fromkeys(stage.kv for stage in alike[0].stages)),
+                summarize(compared, trial.tokenizer),
+            )
+        )
+    served = served_agreement(compared)
+    drafts = [ngram_acceptance(plan, examples)]
+    if draft:
+        drafts.append(model_acceptance(trial, examples, draft))
+    return Validation(
+        model=plan.model.source,
+        reference=reference.source,
+        prompts=len(examples),
+        answer_tokens=sum(len(example.answer) for example in examples),
+        served_agreement=served,
+        kinds=tuple(kinds),
+        drafts=tuple(drafts),
+        thresholds=thresholds,
+        failures=tuple(_failures(kinds, served, thresholds)),
+        notes=tuple(notes),
+    )
+
+
+def _replay_reference(
+    trial: SampleRun, reference: Model, examples: Sequence[Example]
+) -> LayerwiseReplay:
+    """Over the roomiest stage's cards. Weights stay as published, and all sums are in float32."""
+    model = reference.architecture
+    stages = (stage for replica in trial.plan.replicas for stage in replica.stages)
+    stage = max(stages, key=lambda each: sum(rank.memory.usable_bytes for rank in each.cards))
+    cards = stage.cards[: max_ranks(model)]
+    shards = split_stage(model, [rank.memory.usable_bytes for rank in cards])
+    layout = LayerLayout(
+        Formats(dtype="fp32", weights=model.quantization or model.dtype, kv="fp32"),
+        tuple(zip(shards, (trial.devices[rank.id] for rank in cards), strict=True)),
+    )
+    layouts = [layout] * len(model.layers)
+    return LayerwiseReplay(
+        model, trial.fetch(reference), layouts, examples, "Running the reference"
+    )
+
+
+def _group(replicas: Sequence[Replica]) -> list[list[Replica]]:
+    groups: dict[object, list[Replica]] = {}
+    for replica in replicas:
+        stages = tuple(replace(stage, cards=()) for stage in replica.stages)
+        ranks = tuple((r.type, r.heads, r.kv_heads, r.mlp, r.vocab) for r in replica.ranks)
+        groups.setdefault((stages, ranks), []).append(replica)
+    return list(groups.values())
+
+
+def _compare(
+    trial: SampleRun, replica: Replica, examples: Sequence[Example], expected: LayerwiseReplay
+) -> list[Compared]:
+    model, layouts = trial.plan.model, layouts_of(replica, trial.devices)
+    found = LayerwiseReplay(
+        model.architecture, trial.fetch(model), layouts, examples, f"Running {replica.name}"
+    )
+    return [
+        compare(examples[index], expected.logits(index), found.logits(index))
+        for index in tracked(range(len(examples)), "Comparing")
+    ]
+
+
+def _failures(kinds: Sequence[ReplicaCheck], served: float, limits: Thresholds) -> Iterator[str]:
+    too_few = f"below --min-agreement {limits.min_agreement:g}"
+    if served < limits.min_agreement:
+        yield f"{served:.1%} of the served tokens are the reference's choice, {too_few}."
+    for kind in kinds:
+        name, quality = kind.replicas[0], kind.quality
+        if quality.top1_agreement < limits.min_agreement:
+            yield f"{name}: top-1 agreement is {quality.top1_agreement:.1%}, {too_few}."
+        if quality.kl > limits.max_kl:
+            yield f"{name}: KL divergence is {quality.kl:.3g}, above --max-kl {limits.max_kl:g}."
+        if quality.perplexity_change > limits.max_perplexity_rise:
+            yield (
+                f"{name}: perplexity rises by {quality.perplexity_change:.1%}, "
+                f"above --max-perplexity-rise {limits.max_perplexity_rise:g}."
+            )

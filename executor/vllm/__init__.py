@@ -1,1 +1,0 @@
-"""vLLM as the engine: one of its servers for each replica. Nothing here imports vLLM."""

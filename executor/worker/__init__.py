@@ -1,1 +1,0 @@
-"""The process that drives one card. A launcher starts it with `python -m`."""

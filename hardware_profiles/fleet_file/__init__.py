@@ -1,0 +1,1 @@
+"""Reads, writes and edits the YAML file that describes a fleet."""

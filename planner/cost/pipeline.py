@@ -1,0 +1,182 @@
+"""The cost of a step through a placed replica."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mixfleet.hardware_profiles.engines import EngineProfile
+from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Link
+from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.plan.placement import NGRAM, Formats, Replica, Span, Stage
+from mixfleet.planner.topology import NetworkPath, Topology, inside
+
+# The cost of a draft model. It lives whole on the card that samples: the last stage's leader.
+
+
+class DraftCost:
+    def __init__(
+        self, draft: Architecture, engine: EngineProfile, card: CardType, stage: Formats, link: Link
+    ) -> None:
+        formats = Formats(dtype=stage.dtype, weights=draft.quantization or stage.dtype, kv=stage.kv)
+        whole = split_stage(draft, [1])
+        part = Slice(draft, whole[0], formats)
+        self._cost = StageCost(draft, engine, [card], whole, formats, link)
+        self._counts = self._cost.layer_counts((0, len(draft.layers)))
+        self.weights_bytes = part.ends_bytes(first=True, last=True) + sum(
+            part.weights_bytes(layer.tensors) for layer in draft.layers
+        )
+        self.kv_bytes_per_token = sum(map(part.kv_bytes_per_token, draft.layers))
+
+    def step_s(self, batch: StepSize, tokens: int) -> Amount:
+        """One pass that catches up with the target's step, then one for each further draft."""
+        decodes = StepSize(batch.decodes, batch.decode_context, 0, 0, batch.decodes)
+        catch_up = batch._replace(drafts=0, sampled=batch.decodes)
+        return self._pass_s(catch_up) + (tokens - 1) * self._pass_s(decodes) * (batch.decodes > 0)
+
+    def _pass_s(self, batch: StepSize) -> Amount:
+        layers_s = sum(count * self._cost.layer_s(kind, batch) for kind, count in self._counts)
+        return layers_s + self._cost.fixed_s(batch, last=True)
+
+
+class PlacedStage:
+    """A stage with its layers."""
+
+    def __init__(
+        self, fleet: Fleet, architecture: Architecture, engine: EngineProfile, stage: Stage
+    ):
+        cards = [fleet.cards[rank.id] for rank in stage.cards]
+        link = fleet.host_of(cards[0].id).link_among(card.index for card in cards)
+        types = [card.type for card in cards]
+        self.link = link
+        self._parts = [Slice(architecture, rank, stage) for rank in stage.cards]
+        self._layers = architecture.layers
+        shards = [(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]
+        # Stages that are equal in this take the same time for a layer.
+        self.build = (
+            stage.dtype,
+            stage.weights,
+            stage.kv,
+            *types,
+            *shards,
+            len(cards) > 1 and link,
+        )
+        self.cost = StageCost(architecture, engine, types, stage.cards, stage, link)
+        self.link_efficiency = engine.speed(types[0]).link_efficiency
+        self.counts = self.cost.layer_counts(stage.layers)
+        self._last = stage.layers[1] == len(architecture.layers)
+        whole = Slice(architecture, split_stage(architecture, [1])[0], stage)
+        layers = Counter(architecture.layers[slice(*stage.layers)])
+        self._work = [(layer_work(whole, layer), count) for layer, count in layers.items()]
+        self._head = matmuls(whole, architecture.head) if self._last else ()
+
+    def step_s(self, batch: StepSize) -> Amount:
+        layers_s = sum(count * self.cost.layer_s(kind, batch) for kind, count in self.counts)
+        return layers_s + self.cost.fixed_s(batch, last=self._last)
+
+    def cache_bytes(self, layers: Span) -> tuple[float, float]:
+        """What its ranks hold of these layers for each token, and for each sequence."""
+        held = [(part, layer) for part in self._parts for layer in self._layers[slice(*layers)]]
+        return (
+            sum(part.kv_bytes_per_token(layer) for part, layer in held),
+            sum(part.state_bytes_per_sequence(layer) for part, layer in held),
+        )
+
+    def flops(self, batch: StepSize) -> Amount:
+        """The model's own arithmetic, without what ranks repeat."""
+        return sum(group.flops(batch.sampled) for group in self._head) + sum(
+            count
+            * (
+                sum(group.flops(batch.tokens) for group in work.projections + work.mlp)
+                + work.attention.decode_flops(batch)
+                + work.attention.prefill_flops(batch)
+            )
+            for work, count in self._work
+        )
+
+    def bytes_read(self, batch: StepSize) -> Amount:
+        """Weights and cache, without what ranks repeat."""
+        head = sum(group.stored_bytes * group.touched_share(batch.sampled) for group in self._head)
+        return head + sum(
+            count
+            * (
+                sum(
+                    group.stored_bytes * group.touched_share(batch.tokens)
+                    for group in work.projections + work.mlp
+                )
+                + work.attention.decode_bytes(batch)
+            )
+            for work, count in self._work
+        )
+
+
+@dataclass(frozen=True)
+class Hop:
+    """From one stage to the next. It takes `wire_bytes` / bandwidth, plus the route's latency."""
+
+    route: NetworkPath
+    wire_bytes_per_token: float  # grossed up for protocol overhead
+
+
+class ReplicaCost:
+    def __init__(
+        self,
+        fleet: Fleet,
+        architecture: Architecture,
+        engine: EngineProfile,
+        replica: Replica,
+        draft: Architecture | None = None,
+    ) -> None:
+        """`draft` is the plan's draft model, which costs nothing unless this replica uses it."""
+        self.stages = [PlacedStage(fleet, architecture, engine, stage) for stage in replica.stages]
+        leaders = [fleet.cards[stage.cards[0].id] for stage in replica.stages]
+        topology = Topology(fleet, [fleet.host_of(card.id) for card in leaders])
+
+        def route(source: Card, target: Card) -> NetworkPath:
+            if source.host == target.host:
+                return inside(fleet.host_of(source.id), (source.index, target.index))
+            return topology.between(fleet.host_of(source.id), fleet.host_of(target.id))
+
+        self.hops = [
+            Hop(route(*ends), stage.cost.output_bytes(1) / stage.link_efficiency)
+            for stage, ends in zip(self.stages, pairwise(leaders), strict=False)
+        ]
+        # Sampled tokens go back to the driver, which sits beside the first stage.
+        self.return_s = route(leaders[-1], leaders[0]).latency_s if self.hops else 0.0
+        self.draft = None
+        if draft and replica.speculation and replica.speculation.draft != NGRAM:
+            last = replica.stages[-1]
+            self.draft = DraftCost(draft, engine, leaders[-1].type, last, self.stages[-1].link)
+        self._microbatches = replica.limits.microbatches
+        builds = [stage.build for stage in self.stages]
+        self._twins = [builds.index(build) for build in builds]
+
+    def stages_s(self, batch: StepSize, depth: int = 0) -> list[Amount]:
+        """Each stage's time, with that for drafting `depth` tokens. Like layers are priced once."""
+        layer_s: dict[tuple[int, int], Amount] = {}
+        stages_s, last = [], self.stages[-1]
+        for stage, twin in zip(self.stages, self._twins, strict=True):
+            seconds = stage.cost.fixed_s(batch, last=stage is last)
+            for kind, count in stage.counts:
+                if (each_s := layer_s.get((twin, kind))) is None:
+                    each_s = layer_s[twin, kind] = stage.cost.layer_s(kind, batch)
+                seconds = seconds + count * each_s
+            stages_s.append(seconds)
+        if self.draft and depth:
+            stages_s[-1] = stages_s[-1] + self.draft.step_s(batch, depth)
+        return stages_s
+
+    def decode_s(self, decodes: int, depth: int, context: float = 1024) -> float:
+        """The round trip of steps of decodes alone, each with `depth` drafts."""
+        batch = StepSize(decodes, decodes * context, 0, 0, decodes * (1 + depth), decodes * depth)
+        stages_s: list[float] = self.stages_s(batch, depth)
+        hops_s = sum(
+            hop.route.latency_s
+            + float(batch.tokens) * hop.wire_bytes_per_token / hop.route.bandwidth_bytes_s
+            for hop in self.hops
+        )
+        return max(sum(stages_s) + hops_s + self.return_s, self._microbatches * max(stages_s))

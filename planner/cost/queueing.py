@@ -1,0 +1,255 @@
+"""The analytic model: the requests a second that a replica serves, given its round trip.
+
+A replica at its limits has `microbatches` equal steps in flight, each with `decodes` requests
+and `prefill_tokens` of prompt. One such choice is an operating point. The hardware enters through
+a single number, the time for a step to come round again, and the rate only falls as it grows.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from math import inf, log
+from statistics import NormalDist
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixfleet.hardware_profiles.fleet import Role
+from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.models.formats import FormatChoice
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
+from mixfleet.planner.workload.workload import Slo, Workload
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+MAX_DECODES = 512
+_DECODES = np.unique(np.round(np.geomspace(1, MAX_DECODES, 64)))
+_MICROBATCHES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 28, 32])
+_CHUNKS = np.round(np.geomspace(128, 8192, 13))
+# Under a latency target a step may take more prompt than its decodes need, so that queues drain.
+_PREFILL_BOOSTS = np.array([1, 1.4, 2, 4, 8, 16, 64])
+# A step's limit is just what the point needs. With any more, steps would be unequal, and the
+# longest would set the pace of a whole pipeline. Only very small ones are raised, for TTFT's sake.
+_LEAST_CHUNK = 64
+# A router that sees load evens out arrivals; this is the share of their variance that is left.
+_POOLED_VARIANCE = 0.3
+# Steps last longer than the mean one when they hold long prompts or contexts: by this share of
+# the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
+_STEP_SPREAD = 0.04
+_HAND_OFF_QUEUEING = 1.7  # a hand-off's delay at the tail, over its own time on the wire
+
+
+@dataclass(frozen=True)
+class OperatingPoints:
+    """Operating points, as parallel arrays."""
+
+    microbatches: Floats
+    decodes: Floats  # in each step
+    prefill_tokens: Floats  # in each step
+    max_sequences: Floats
+    max_batch_tokens: Floats
+    kv_tokens: Floats  # the least pool that holds it
+
+    def __len__(self) -> int:
+        return len(self.decodes)
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(*(getattr(self, column.name)[index] for column in fields(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class ServingConfig:
+    """Everything about a replica except its cards."""
+
+    workload: Workload
+    max_context: int
+    targets: Slo = field(default_factory=Slo)
+    role: Role = "both"
+    formats: FormatChoice = field(default_factory=FormatChoice)
+    speculation: Speculation | None = None
+    latency_s: float = inf  # the most that a mean request may take, queueing aside
+    limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
+    hand_off_token_s: float = 0.0  # for one token's whole cache to cross a NIC
+
+    @cached_property
+    def _drafts(self) -> int:
+        return self.speculation.tokens if self.speculation else 0
+
+    @cached_property
+    def _steps_per_request(self) -> float:
+        """Decode steps. The first token comes with the prefill."""
+        gain = self.speculation.tokens_per_step if self.speculation else 1
+        return max((self.workload.output_tokens - 1) / gain, 1)
+
+    @property
+    def tokens_per_request(self) -> float:
+        """That pass through the replica's stages."""
+        prefill = self.workload.prefill_tokens * (self.role != "decode")
+        return prefill + self._steps_per_request * (1 + self._drafts) * (self.role != "prefill")
+
+    def points(self) -> OperatingPoints:
+        workload, limits = self.workload, self.limits
+        depths = [limits["microbatches"]] if "microbatches" in limits else _MICROBATCHES
+        steps = self._steps()
+        microbatches = np.repeat(np.asarray(depths, dtype=float), len(steps))
+        decodes, prefill_tokens = np.tile(steps, (len(depths), 1)).T
+        decoding = microbatches * decodes
+        prefilling = microbatches * prefill_tokens / workload.prefill_tokens
+        step_tokens = decodes * (1 + self._drafts) + prefill_tokens
+        if self.role == "prefill":
+            # A prompt stays until its cache has been handed off.
+            waiting = 2 * prefilling + 2
+        else:
+            waiting = (self.role == "both") * (decoding > 1) * np.maximum(prefilling, 1)
+            if self.targets.tpot_s is None:
+                step_tokens = np.maximum(step_tokens, _LEAST_CHUNK)
+        shared = workload.input_tokens - workload.prefill_tokens  # one prefix, as in the simulator
+        held = shared + decoding * (workload.context_in_flight - shared + PAGE_TOKENS / 2)
+        held += waiting * workload.prefill_tokens
+        # Requests of unlike lengths end in bunches. Spare places keep the steps full meanwhile.
+        slack = np.floor(np.sqrt(decoding) - 1).clip(0) * (
+            self.role == "both" and bool(workload.lengths)
+        )
+        needed = {
+            "max_sequences": decoding + np.ceil(waiting) + slack,
+            "max_batch_tokens": np.ceil(step_tokens),
+            "kv_tokens": _round_up(np.maximum(held, self.max_context), PAGE_TOKENS),
+        }
+        at_least = needed | {
+            "max_sequences": np.maximum(decoding, 1),
+            "max_batch_tokens": decodes * (1 + self._drafts) + prefill_tokens,
+        }
+        allowed = np.ones(len(decodes), dtype=bool)
+        for name in needed.keys() & limits.keys():
+            allowed &= at_least[name] <= limits[name]
+            needed[name] = np.full(len(decodes), float(limits[name]))
+        allowed[0] = True  # however tight the user's limits, one request at a time still runs
+        return self._undominated(
+            OperatingPoints(microbatches, decodes, prefill_tokens, **needed)[allowed]
+        )
+
+    def _undominated(self, points: OperatingPoints) -> OperatingPoints:
+        """More prefill than the point before is no use, if it adds no rate even when slowest."""
+        if self.longest_round_trip_s == inf:
+            return points
+        slowest_s = np.full(len(points), self.longest_round_trip_s)
+        rate = self.rate(points, np.arange(len(points)), slowest_s)
+        same = (np.diff(points.decodes) == 0) & (np.diff(points.microbatches) == 0)
+        return points[np.append(True, ~(same & (np.diff(rate) <= 0) & (rate[:-1] > 0)))]
+
+    def _steps(self) -> Floats:
+        """Rows of (decodes, prefill tokens), the smallest first."""
+        if self.role == "prefill":
+            return np.column_stack([np.zeros_like(_CHUNKS), _CHUNKS])
+        if self.role == "decode":
+            return np.column_stack([_DECODES, np.zeros_like(_DECODES)])
+        in_a_hurry = self.targets.ttft_s is not None or self.latency_s < inf
+        balanced = _DECODES * self.workload.prefill_tokens / self._steps_per_request
+        boosts = _PREFILL_BOOSTS if in_a_hurry else _PREFILL_BOOSTS[:1]
+        steps = np.array(
+            [(d, p * boost) for d, p in zip(_DECODES, balanced, strict=True) for boost in boosts]
+        )
+        # With very long prompts or very short answers, even one decode outruns the largest chunk.
+        small = np.column_stack([np.ones_like(_CHUNKS), _CHUNKS])[balanced[0] > _CHUNKS]
+        return np.concatenate([small, steps[steps[:, 1] <= _CHUNKS[-1]]])
+
+    def batch(self, points: OperatingPoints) -> StepSize:
+        workload = self.workload
+        prompts = points.prefill_tokens / workload.prefill_tokens
+        drafts = points.decodes * self._drafts
+        return StepSize(
+            decodes=points.decodes,
+            decode_context=points.decodes * workload.context_in_flight,
+            prefill_tokens=points.prefill_tokens,
+            prefill_pairs=prompts * workload.prefill_pairs,
+            sampled=points.decodes + drafts + prompts,
+            drafts=drafts,
+        )
+
+    @cached_property
+    def longest_round_trip_s(self) -> float:
+        """Full steps must keep the TPOT target, so that it holds even while queues drain."""
+        if self.targets.tpot_s is None or self.role == "prefill":
+            return inf
+        prompts, outputs = np.array(self.workload.requests, dtype=float).T
+        gaps = np.maximum(outputs - 1, 1)
+        allowed_s = self.targets.tpot_s
+        if self.role == "decode":  # the wait for its cache counts among a request's gaps
+            tail = np.percentile(prompts / gaps, self.targets.percentile)
+            allowed_s -= _HAND_OFF_QUEUEING * self.hand_off_token_s * float(tail)
+        else:
+            allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
+        return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
+
+    def _steps_per_gap(self, gaps: Floats) -> float:
+        """For an unlucky request, at the percentile. Short answers vary most."""
+        if not self.speculation:
+            return 1.0
+        gain = self.speculation.tokens_per_step
+        acceptance = self.speculation.acceptance
+        square = sum((2 * depth + 1) * acceptance**depth for depth in range(self._drafts + 1))
+        # A renewal count is about normal, and the last step's drafts are partly in vain.
+        mean = 1 / gain + (square - gain) / (2 * gain**2) / gaps
+        deviation = np.sqrt(max(square - gain**2, 0) / gain**3 / gaps)
+        scores = [NormalDist().inv_cdf((index + 0.5) / 500) for index in range(500)]
+        order = np.argsort(gaps)[:: max(1, len(gaps) // 250)]
+        ratios = mean[order, None] + deviation[order, None] * scores
+        return float(np.clip(np.percentile(ratios, self.targets.percentile), 1 / gain, 1))
+
+    def rate(self, points: OperatingPoints, index: Ints, round_trip_s: Floats) -> Floats:
+        """Requests a second at `points[index]`; zero where a target is missed."""
+        workload, targets = self.workload, self.targets
+        steps_s = points.microbatches[index] / round_trip_s
+        rate = np.full(np.shape(steps_s), inf)
+        latency_s = np.zeros_like(rate)
+        if self.role != "prefill":
+            decodes = points.decodes[index]
+            rate = steps_s * decodes / self._steps_per_request
+            latency_s += round_trip_s * self._steps_per_request
+            if targets.ttft_s is not None:
+                rate /= 1 + self._spare_places(points.microbatches[index] * decodes, rate)
+        if self.role != "decode":
+            tokens_s = steps_s * points.prefill_tokens[index]
+            capacity = tokens_s / workload.prefill_tokens
+            latency_s += round_trip_s + 1 / capacity
+            if targets.ttft_s is not None:
+                capacity *= self._utilization(capacity, targets.ttft_s - round_trip_s)
+            rate = np.minimum(rate, capacity)
+        in_time = (round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
+        return np.asarray(rate * in_time)
+
+    def _spare_places(self, places: Floats, rate: Floats) -> Floats:
+        """As a share of those in use. Requests in flight vary by their square root.
+
+        One with no place may wait for a while, unless it has already had its first token.
+        """
+        if self.role == "decode":
+            return np.asarray(1 / np.sqrt(places))
+        waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * self._rarity)
+        return np.asarray(1 / (np.sqrt(places) + waiting))
+
+    @cached_property
+    def _rarity(self) -> float:
+        return -log(1 - self.targets.percentile / 100)
+
+    def _utilization(self, capacity: Floats, allowed_s: Floats) -> Floats:
+        """The load at which a single queue's waits keep the percentile, by Kingman's tail."""
+        longest, long, variance = self._prompt_shape
+        wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
+        load = 1 / (1 + _POOLED_VARIANCE * (1 + variance) * self._rarity / (2 * capacity * wait_s))
+        return np.where(longest / capacity < allowed_s, load, 0.0)
+
+    @cached_property
+    def _prompt_shape(self) -> tuple[float, float, float]:
+        """In mean prompts: one at the percentile, one that is merely long, and their variance."""
+        prompts = np.array([prompt for prompt, _ in self.workload.requests], dtype=float)
+        prompts /= prompts.mean()
+        percentile = self.targets.percentile
+        longest, long = np.percentile(prompts, [percentile, max(100 - 8 * (100 - percentile), 0)])
+        return float(longest), float(long), float(prompts.var())
+
+
+def _round_up(values: Floats, multiple: int) -> Floats:
+    return np.ceil(values / multiple) * multiple

@@ -1,0 +1,53 @@
+"""Whether drafts that are accepted so often would be worth their time, by the cost model."""
+
+from dataclasses import replace
+from math import inf
+
+from mixfleet.planner.cost.pipeline import ReplicaCost
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.plan.placement import Replica, Speculation
+from mixfleet.planner.plan.schema import Plan
+
+WORTHWHILE_SPEEDUP = 1.05  # a smaller gain is within the cost model's error
+
+
+def best_speedup(
+    plan: Plan, speculation: Speculation, draft: Architecture | None, most_tokens: float = inf
+) -> float | None:
+    """Of decoding: at the best replica and count of drafts, for a lone request or a full batch.
+
+    None if no replica has room for the draft. No step is taken to gain over `most_tokens`.
+    """
+    context = plan.workload.input_tokens + plan.workload.output_tokens / 2
+    speedups = []
+    for replica in (each for each in plan.replicas if each.role != "prefill"):
+        cost = _cost(plan, replace(replica, speculation=speculation), draft)
+        if _draft_bytes(cost, replica) > _spare_bytes(plan, replica):
+            continue
+        full = max(replica.limits.max_sequences // replica.limits.microbatches, 1)
+        speedups += [
+            min(replace(speculation, tokens=tokens).tokens_per_step, most_tokens)
+            * float(cost.decode_s(decodes, 0, context) / cost.decode_s(decodes, tokens, context))
+            for decodes in (1, full)
+            for tokens in range(1, speculation.tokens + 1)
+        ]
+    return max(speedups, default=None)
+
+
+def _cost(plan: Plan, replica: Replica, draft: Architecture | None) -> ReplicaCost:
+    return ReplicaCost(plan.fleet, plan.model.architecture, plan.engine, replica, draft)
+
+
+def _draft_bytes(cost: ReplicaCost, replica: Replica) -> float:
+    if not cost.draft:
+        return 0
+    return cost.draft.weights_bytes + cost.draft.kv_bytes_per_token * replica.limits.max_context
+
+
+def _spare_bytes(plan: Plan, replica: Replica) -> float:
+    """Over all its cards, were it to hold one request of its longest and no draft of its own."""
+    kept = min(replica.limits.max_context / replica.limits.kv_tokens, 1)
+    memories = (rank.memory for rank in replica.ranks)
+    spare = sum(m.usable_bytes - m.used_bytes + (1 - kept) * m.kv_bytes for m in memories)
+    own = plan.draft_model.architecture if plan.draft_model else None
+    return max(spare, 0) + _draft_bytes(_cost(plan, replica, own), replica)

@@ -1,0 +1,1 @@
+"""`mixfleet estimate`: the speed and memory of one uniform TP x PP replica."""

@@ -1,0 +1,141 @@
+"""The speed and memory of one uniform TP x PP replica, with no fleet file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mixfleet.common.units import format_bandwidth
+from mixfleet.hardware_profiles.cards import card_type
+from mixfleet.hardware_profiles.engines import EngineProfile, accuracy_notes, load_engine
+from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.estimate.closed_form import Mode, timing
+from mixfleet.planner.estimate.options import EstimateOptions, ResolvedEstimate, pose
+from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.models.support import native_refusal
+from mixfleet.planner.plan.placement import length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Every figure is predicted. The three speeds are None where memory is short."""
+
+    fits: bool  # in memory, with one request of `max_context`, and within the model's context
+    reason: str | None  # why it does not
+    ttft_ms: float | None  # the mean, with queueing; of a static batch, its whole prefill
+    itl_ms: float | None  # the mean, with stalls for other requests' prompts
+    output_tokens_per_s: float | None  # of the whole replica, prefill time included
+    kv_tokens: int
+    weights_bytes_per_rank: tuple[int, ...]  # one for each stage
+    layers_per_stage: tuple[int, ...]
+    tp: int
+    mode: Mode
+    requests: int  # in the batch or the queue, or the number of clients
+    running: int  # of those, at once
+    kv_limited: bool  # the pool holds fewer requests than are offered
+    max_context: int
+    model: str
+    card: str
+    engine: str
+    weights: str
+    kv: str
+    notes: tuple[str, ...]
+
+
+def estimate(
+    *,
+    model: str | Path | Model,
+    card: str | CardType,
+    tp: int = 1,
+    pp: int = 1,
+    hosts: int = 1,
+    link: str | None = None,
+    network: str | None = None,
+    engine: str | Path | EngineProfile = "native",
+    weights: str | None = None,
+    kv: str | None = None,
+    input_tokens: int = 1024,
+    output_tokens: int = 256,
+    concurrency: int | None = None,
+    static: bool = False,
+    memory_utilization: float | None = None,
+    max_context: int | None = None,
+    max_batch_tokens: int | None = None,
+) -> Estimate:
+    """Predict one replica of `tp` x `pp` like cards, spread evenly over `hosts`.
+
+    `concurrency` is closed-loop clients, or with `static` one batch started together. Without it,
+    everything is queued at once. Whatever else is left out is the engine's, the card's or the
+    checkpoint's own; `max_context` is by default one request's length.
+    """
+    engine = engine if isinstance(engine, EngineProfile) else load_engine(engine)
+    question = EstimateOptions(
+        model=model if isinstance(model, Model) else load_model(str(model)),
+        card=card_type(card) if isinstance(card, str) else card,
+        tp=tp,
+        pp=pp,
+        hosts=hosts,
+        link=link,
+        network=network,
+        weights=weights,
+        kv=kv,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        concurrency=concurrency,
+        static=static,
+        memory_utilization=memory_utilization,
+        max_context=max_context,
+        max_batch_tokens=max_batch_tokens,
+    )
+    posed = pose(question, engine)
+    replica, load = posed.replica, posed.load
+    speed = timing(replica, engine, question.mode, load) if load else None
+    reason = _misfit(question, posed)
+    return Estimate(
+        fits=reason is None,
+        reason=reason,
+        ttft_ms=1e3 * float(speed.ttft_s) if speed else None,
+        itl_ms=1e3 * float(speed.itl_s) if speed else None,
+        output_tokens_per_s=float(speed.output_tokens_per_s) if speed else None,
+        kv_tokens=posed.room.kv_tokens,
+        weights_bytes_per_rank=posed.room.weights_bytes,
+        layers_per_stage=tuple(map(length, replica.layers(engine))),
+        tp=tp,
+        mode=question.mode,
+        requests=load.requests if load else 0,
+        running=load.running if load else 0,
+        kv_limited=posed.kv_limited,
+        max_context=posed.max_context,
+        model=question.model.source,
+        card=replica.card.name,
+        engine=engine.name,
+        weights=replica.formats.weights,
+        kv=replica.formats.kv,
+        notes=(*_caveats(question, posed, engine), *accuracy_notes(engine, [replica.card])),
+    )
+
+
+def _misfit(question: EstimateOptions, posed: ResolvedEstimate) -> str | None:
+    request_tokens = question.input_tokens + question.output_tokens
+    longest, limit = max(request_tokens, posed.max_context), question.model.architecture.max_context
+    if not posed.load:
+        return f"no room for a request of {longest:,} tokens"
+    if longest > limit:
+        return f"a request of {longest:,} tokens is longer than the model's context of {limit:,}"
+    if request_tokens > posed.max_context:
+        return f"a request of {longest:,} tokens is longer than --max-context"
+    return None
+
+
+def _caveats(
+    question: EstimateOptions, posed: ResolvedEstimate, engine: EngineProfile
+) -> Iterator[str]:
+    replica, model = posed.replica, question.model.architecture
+    if engine.is_native and (refusal := native_refusal(model)):
+        yield f"This cannot be served: {refusal}."
+    if replica.hosts > 1:
+        crossing = (
+            "Every all-reduce crosses" if replica.stage_link.kind == "network" else "Stages cross"
+        )
+        bandwidth = format_bandwidth(replica.network.bandwidth_bytes_s, bits=True)
+        yield f"{crossing} a network of {bandwidth}."

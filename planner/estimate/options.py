@@ -1,0 +1,156 @@
+"""From the flags of `estimate`, or a row of measurements, to a replica and its load."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.hardware_profiles.engines import EngineProfile
+from mixfleet.hardware_profiles.fleet import CardType, Link
+from mixfleet.hardware_profiles.fleet_file.defaults import KV_FORMATS, WEIGHT_FORMATS
+from mixfleet.hardware_profiles.links import (
+    DEFAULT_NETWORK,
+    default_link_name,
+    link_profile,
+    parse_network,
+)
+from mixfleet.planner.estimate.closed_form import ROUNDS, Mode, UniformLoad
+from mixfleet.planner.estimate.replica import KvCapacity, UniformReplica, room
+from mixfleet.planner.models.architecture import Architecture, Model
+from mixfleet.planner.models.formats import FormatChoice, stage_formats
+from mixfleet.planner.models.sharding import max_ranks
+from mixfleet.planner.plan.placement import Formats, Limits
+
+MAX_CARDS = 1024
+MAX_COUNT = 100_000_000  # of tokens or requests
+_LARGE_CARD_BYTES = 70 * 2**30
+# Of its answer, that a running request holds in an engine that preempts: half on average if the
+# requests are out of step, and all of it at the end if they are in step.
+_OUTPUT_HELD = 0.75
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimateOptions:
+    """None stands for the default of the engine, the card or the checkpoint."""
+
+    model: Model
+    card: CardType
+    tp: int = 1
+    pp: int = 1
+    hosts: int = 1
+    link: str | None = None
+    network: str | None = None
+    weights: str | None = None
+    kv: str | None = None
+    input_tokens: int = 1024
+    output_tokens: int = 256
+    concurrency: int | None = None
+    static: bool = False
+    memory_utilization: float | None = None
+    max_context: int | None = None
+    max_batch_tokens: int | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return "static" if self.static else "clients" if self.concurrency else "queued"
+
+
+@dataclass(frozen=True)
+class ResolvedEstimate:
+    replica: UniformReplica
+    room: KvCapacity
+    max_context: int
+    load: UniformLoad | None  # None if the longest request does not fit
+    kv_limited: bool  # the pool holds fewer requests than are offered
+
+
+def pose(question: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
+    _check_counts(question)
+    replica, batching = _replica(question, engine), engine.batching
+    prompt, answer = question.input_tokens, question.output_tokens
+    if question.memory_utilization is not None:
+        rules = replace(engine.memory, utilization=question.memory_utilization)
+        engine = replace(engine, memory=rules)
+    factor = batching.large_card_factor if replica.card.memory_bytes >= _LARGE_CARD_BYTES else 1
+    batch_tokens = question.max_batch_tokens or batching.max_batch_tokens * factor
+    sequences = min(batching.max_sequences * factor, batch_tokens)
+    max_context = question.max_context or prompt + answer
+    held = room(replica, engine, Limits(sequences, batch_tokens, max_context, 0, question.pp))
+    if held.kv_tokens < max(max_context, prompt + answer) + held.state_tokens:
+        return ResolvedEstimate(replica, held, max_context, None, kv_limited=True)
+
+    each = prompt + answer * (1 if batching.reserves_output else _OUTPUT_HELD) + held.state_tokens
+    offered = min(question.concurrency or sequences, sequences)
+    running = min(offered, int(held.kv_tokens / each))
+    load = UniformLoad(
+        question.concurrency or ROUNDS * running, running, prompt, answer, batch_tokens
+    )
+    return ResolvedEstimate(replica, held, max_context, load, kv_limited=running < offered)
+
+
+def _check_counts(question: EstimateOptions) -> None:
+    limits = dict.fromkeys(("tp", "pp", "hosts"), MAX_CARDS) | dict.fromkeys(
+        ("input_tokens", "output_tokens", "concurrency", "max_context", "max_batch_tokens"),
+        MAX_COUNT,
+    )
+    for name, most in limits.items():
+        if (count := getattr(question, name)) is not None and not 1 <= count <= most:
+            raise InputError(f"{name.replace('_', '-')} must be from 1 to {most:,}, not {count}.")
+    for name in ("tp", "pp", "hosts"):
+        if not isinstance(count := getattr(question, name), Integral):
+            raise InputError(f"{name} must be a whole number, not {count}.")
+    if (share := question.memory_utilization) is not None and not 0 < share <= 1:
+        raise InputError(f"memory-utilization must be above 0 and at most 1, not {share}.")
+    if question.static and not question.concurrency:
+        raise InputError("a static batch needs a concurrency, which is its size.")
+
+
+def _replica(question: EstimateOptions, engine: EngineProfile) -> UniformReplica:
+    model, tp, pp, hosts = question.model.architecture, question.tp, question.pp, question.hosts
+    card = question.card
+    if tp * pp % hosts:
+        raise InputError(f"{tp * pp} cards (tp {tp} x pp {pp}) do not divide among {hosts} hosts.")
+    if pp > len(model.layers):
+        raise InputError(f"pp {pp} is more than the model's {len(model.layers)} layers.")
+    _check_tp(model, tp, engine)
+    network = parse_network(question.network) if question.network else DEFAULT_NETWORK
+    link = _link(question.link, card, min(tp, tp * pp // hosts))
+    return UniformReplica(model, card, tp, pp, hosts, link, network, _formats(question, card))
+
+
+def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
+    if tp > max_ranks(model):
+        raise InputError(f"tp {tp} is too many: the model splits at most {max_ranks(model)} ways.")
+    even = [
+        degree
+        for degree in range(1, model.heads + 1)
+        if model.heads % degree == 0 and 0 in (model.kv_heads % degree, degree % model.kv_heads)
+    ]
+    if engine.layout == "uniform" and tp not in even:
+        raise InputError(
+            f"{engine.name} cannot split {model.heads} heads and {model.kv_heads} KV heads "
+            f"{tp} ways. Choose tp from {', '.join(map(str, even))}, or the native engine."
+        )
+
+
+def _link(name: str | None, card: CardType, cards: int) -> Link:
+    """By default NVLink on a board that always has it, and else the card's own PCIe."""
+    if name is None:
+        name = "nvlink" if card.nvlink_bytes_s and not card.nvlink_pairs_only else "pcie"
+    if name.strip().casefold() == "pcie":
+        name = default_link_name([card])
+    return link_profile(name, [card] * cards)
+
+
+def _formats(question: EstimateOptions, card: CardType) -> Formats:
+    model = question.model.architecture
+    weights = _format("weights", question.weights, WEIGHT_FORMATS) or model.quantization
+    kv = _format("kv", question.kv, KV_FORMATS) or model.kv_format
+    if formats := stage_formats(FormatChoice(weights, kv), model.dtype, [card]):
+        return formats
+    raise InputError(f"{card.name} has no {weights} arithmetic. Choose other weights.")
+
+
+def _format(what: str, typed: str | None, known: tuple[str, ...]) -> str | None:
+    if typed is None or (name := typed.strip().casefold()) in known:
+        return typed and name
+    raise InputError(f"unknown {what} format '{typed}'. {suggestion(typed, known)}")

@@ -1,0 +1,137 @@
+"""Why a placement is as it is: what limits each replica, and why a card is idle."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mixfleet.common.units import format_bandwidth, format_bytes
+from mixfleet.planner.cost.queueing import MAX_DECODES
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.schema import Bottleneck, IdleCard
+from mixfleet.planner.solver.columns import Column
+from mixfleet.planner.solver.pricing.neighbourhood import tidy
+from mixfleet.planner.solver.pricing.partition import stage_times_s
+from mixfleet.planner.solver.pricing.screen import screen
+from mixfleet.planner.solver.problem import HostClass, stages_of
+from mixfleet.planner.solver.solver import Solver, SolverResult
+from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable
+from mixfleet.planner.workload.workload import Slo
+
+
+def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
+    alike: dict[Column, list[Replica]] = defaultdict(list)
+    for column, replica in zip(placement.columns, placement.replicas, strict=True):
+        alike[column].append(replica)
+    return tuple(
+        Bottleneck(tuple(replica.name for replica in replicas), _bottleneck(column, replicas[0]))
+        for column, replicas in alike.items()
+    )
+
+
+def _bottleneck(column: Column, replica: Replica) -> str:
+    layering = column.layering
+    assert layering
+    table, service, point = (
+        layering.table,
+        layering.table.service,
+        layering.table.points[layering.point],
+    )
+    if column.market.zone and column.rate < layering.rate * 0.99:
+        return "the network, which carries the KV hand-offs"
+    stage_s = stage_times_s(table, layering.shape, layering.cuts)[:, layering.point]
+    all_s, slowest_s, latency_s = table.links_s(layering.shape)
+    tokens = table.tokens[layering.point]
+    if tokens * slowest_s >= stage_s.max() or tokens * all_s + latency_s >= stage_s.sum():
+        narrowest = min(route.bandwidth_bytes_s for route in table.inventory.hops(layering.shape))
+        return f"the {format_bandwidth(narrowest, bits=True)} link between its stages"
+    slowest = int(stage_s.argmax())
+    start, end = layering.cuts[slowest : slowest + 2]
+    kind = int(np.argmax(table.layers.before[end] - table.layers.before[start]))
+    cost = table.stages[stages_of(layering.shape)[slowest]].cost
+    cards = "+".join(dict.fromkeys(rank.type for rank in replica.stages[slowest].cards))
+    speed = f"{cost.main_cost(kind, service.batch(point))} on {cards}"
+    if service.role == "prefill" or point.decodes >= MAX_DECODES:
+        return speed
+    if service.limits.keys() - {"microbatches"}:
+        return f"{speed}, within the pinned limits"
+    if layering.round_trip_s > 0.9 * service.longest_round_trip_s:
+        return f"{speed}; the TPOT target caps the batch"
+    if replica.limits.kv_tokens < 1.2 * point.kv_tokens:
+        return f"{speed}; KV memory caps the batch"
+    return speed
+
+
+def idle_cards(solver: Solver, placement: SolverResult) -> tuple[IdleCard, ...]:
+    idle = []
+    for host in solver.inventory.classes:
+        for slot in range(len(host.slots)):
+            cards = [c for held in host.cards for c in held[slot] if c.id not in placement.cards]
+            if cards:
+                reason = _idle_reason(solver, placement, host, slot)
+                idle += [IdleCard(card.id, reason) for card in cards]
+    order = {card: index for index, card in enumerate(solver.brief.fleet.cards)}
+    return tuple(sorted(idle, key=lambda card: order[card.id]))
+
+
+def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot: int) -> str:
+    brief, inventory = solver.brief, solver.inventory
+    group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
+    tables = solver.tables("both", brief.workload, brief.max_context)
+    if not (able := [table for table in tables if group in table.stages]):
+        return "it lacks the formats that were asked for"
+    if all(table.memory_units[group, MIDDLE, 0] < 1 for table in able):
+        stage = able[0].stages[group]
+        needed = format_bytes(able[0].layers.mean(stage.layer_bytes)[0, 0])
+        free = format_bytes(max(stage.room_bytes[0, MIDDLE, 0], 0))
+        return f"one layer needs {needed}, and it has {free} after workspace"
+    if brief.objective == "cost":
+        how = "without it" if brief.fleet.pins else "for less"
+        return f"the other cards hold {brief.rate:g} requests/s {how}"
+    alone = "too small to serve alone"
+    untimed = replace(able[0].service, targets=Slo(), latency_s=np.inf)
+    if screen(StageCostTable(solver.problem, inventory, untimed), [((group,),)])[0] > 0:
+        alone = "too slow to serve alone"
+        if brief.objective == "latency":
+            alone = "by itself it would raise the latency"
+    if host.slots[slot].type.mig:
+        return f"{alone}, and a MIG slice cannot join other cards"
+    if not (changes := list(_changes_with(solver, placement, group))):
+        if brief.engine.layout == "uniform":
+            return f"{alone}, and {brief.engine.name}'s layout rules keep it out of every replica"
+        return f"{alone}, and there is no unpinned replica that it could join"
+    change, name = max(changes)
+    if change <= -1:
+        return f"{alone}, and any replica that took it would miss its latency or memory limits"
+    if change < -0.005:
+        return f"{alone}, and as a further stage it would slow {name} by {-change:.0%}"
+    return f"{alone}, and as a further stage it would add next to nothing to the fleet's rate"
+
+
+def _changes_with(
+    solver: Solver, placement: SolverResult, group: int
+) -> Iterator[tuple[float, str]]:
+    """The change in each replica's rate, were this card added to it as one more stage."""
+    names = dict(zip(placement.columns, (r.name for r in placement.replicas), strict=True))
+    for column, name in names.items():
+        if column.table.inventory is solver.inventory and column.layering:
+            shape, stage = column.shape, (group,)
+            longer = [(stage, *shape), (*shape, stage), tidy((*shape[:-1], stage, shape[-1]))]
+            for index, segment in enumerate(shape):
+                if solver.inventory.fits_a_host(joined := (group, *segment)):
+                    longer.append((*shape[:index], joined, *shape[index + 1 :]))
+            if runnable := [shape for shape in longer if column.table.engine_runs(shape)]:
+                yield float(screen(column.table, runnable).max()) / column.layering.rate - 1, name
+
+
+def describe(placement: SolverResult) -> str:
+    """Such as "6 x (TP2 L40S), 1 x (L4 > A10 x2)". Like stages are counted together."""
+
+    def layout(replica: Replica) -> str:
+        stages = (Counter(rank.type for rank in stage.cards) for stage in replica.stages)
+        names = ["+".join(f"TP{n} {t}" if n > 1 else t for t, n in s.items()) for s in stages]
+        return " > ".join(name + f" x{n}" * (n > 1) for name, n in Counter(names).items())
+
+    kinds = Counter(map(layout, placement.replicas))
+    return ", ".join(f"{count} x ({name})" for name, count in kinds.items())

@@ -1,0 +1,135 @@
+"""When there is no plan: why not, and the nearest request that has one.
+
+Every remedy is solved before it is offered.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import ceil
+
+from mixfleet.common.errors import InfeasibleError
+from mixfleet.common.units import format_duration
+from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.planner.explain.what_if import host_kinds, with_more_hosts, with_whole_pins
+from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.solver.column_generation import Effort
+from mixfleet.planner.solver.shortfall import fleet_shortfall
+from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
+from mixfleet.planner.workload.workload import Slo
+
+_MOST_HOSTS = 64
+_MOST_STRETCH = 4096.0
+_MARGINS = (1.04, 1.15, 1.4, 2.0, 4.0)
+
+
+def refusal(brief: PlanOptions) -> InfeasibleError:
+    """Why no placement holds any rate at all."""
+    untimed = replace(brief, targets=Slo(), latency_s=float("inf"))
+    together = replace(untimed, disaggregate="never", fleet=with_whole_pins(brief.fleet))
+    if not quick_rate(together):
+        return InfeasibleError(_does_not_fit(together))
+    if not quick_rate(untimed):
+        return InfeasibleError(
+            "Split phases need room for two replicas, one to prefill and one to decode, and this "
+            "fleet has it for one. Use --disaggregate auto, and pin no replica to a single phase."
+        )
+    return InfeasibleError(_targets_missed(brief))
+
+
+def out_of_reach(brief: PlanOptions, most: float) -> str:
+    return f"The whole fleet holds about {most:.3g} requests/s, and {brief.rate:g} were asked for."
+
+
+def quick_rate(brief: PlanOptions) -> float:
+    placement = _quick(brief)
+    return placement.rate if placement else 0.0
+
+
+def _quick(brief: PlanOptions) -> SolverResult | None:
+    try:
+        return Solver(brief).solve(ROLES[brief.disaggregate], Effort.QUICK)
+    except InfeasibleError:  # a pin
+        return None
+
+
+def least(works: Callable[[float], bool], low: float, high: float, ratio: float) -> float | None:
+    """The least value from `low` to `high` that works, to within `ratio`."""
+    if not works(high):
+        return None
+    while high > low * ratio:
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if works(middle) else (middle, high)
+    return high
+
+
+def _does_not_fit(brief: PlanOptions) -> str:
+    tables = Solver(brief).tables("both", brief.workload, brief.max_context)
+    table = min(tables, key=lambda t: (not t.stages, t.service.speculation is not None))
+    lines = [f"{brief.model.source} does not fit on {brief.fleet.name}: {fleet_shortfall(table)}."]
+    if remedies := list(_memory_remedies(brief)):
+        lines += ["Any one of these would make it fit:", *(f"  {remedy}" for remedy in remedies)]
+    return "\n".join(lines)
+
+
+def _memory_remedies(brief: PlanOptions) -> Iterator[str]:
+    if brief.max_weight_share < 1 and quick_rate(replace(brief, max_weight_share=1.0)):
+        yield "no --max-weight-share"
+    if not brief.engine.is_native and quick_rate(replace(brief, engine=load_engine("native"))):
+        yield "--engine native, which allows uneven stages and shards"
+
+    def fits_shortened(factor: float) -> bool:
+        return quick_rate(replace(brief, max_context=ceil(brief.max_context / factor))) > 0
+
+    most_factor = brief.max_context / brief.workload.longest
+    if most_factor > 1 and (factor := least(fits_shortened, 1, most_factor, 1.05)):
+        yield f"--max-context {ceil(brief.max_context / factor)}"
+    if "fp8" not in brief.kv and quick_rate(replace(brief, kv=("fp8",))):
+        yield "--kv fp8"
+    if not brief.model.architecture.quantization:
+        for weights in (None, "int8", "int4"):
+            if weights not in brief.weights and quick_rate(replace(brief, weights=(weights,))):
+                yield f"--weights {weights}" if weights else "no --weights"
+                break
+    hosts = host_kinds(brief.fleet)
+    label, host = max(hosts.items(), key=lambda kind: sum(c.free_bytes for c in kind[1].cards))
+
+    def enough(count: float) -> bool:
+        return quick_rate(replace(brief, fleet=with_more_hosts(brief.fleet, host, int(count)))) > 0
+
+    if count := least(enough, 1, _MOST_HOSTS, 1.02):
+        yield f"{int(count)} more host{'s' * (count >= 2)} with {label}"
+
+
+def _targets_missed(brief: PlanOptions) -> str:
+    asked = brief.targets
+
+    def nearest(ttft: bool, tpot: bool) -> str | None:
+        """Stretches these targets until the solver finds a placement and the simulator agrees."""
+
+        def at(factor: float) -> PlanOptions:
+            return replace(brief, targets=asked.scaled(factor**ttft, factor**tpot))
+
+        factor = least(lambda factor: quick_rate(at(factor)) > 0, 1, _MOST_STRETCH, 1.04)
+        for margin in _MARGINS if factor else ():
+            eased = at((factor or 1) * margin)
+            if (placement := _quick(eased)) and Evaluator(eased).held_rate(placement):
+                return _flags(eased.targets.scaled(1.01**ttft, 1.01**tpot))  # for rounding
+        return None
+
+    options = [asked.ttft_s and nearest(True, False), asked.tpot_s and nearest(False, True)]
+    if not any(options) and asked.ttft_s and asked.tpot_s:
+        options = [nearest(True, True)]
+    lines = [f"No placement on {brief.fleet.name} meets {_flags(asked)}."]
+    if any(options):
+        lines += ["The nearest targets that can be met:", *(f"  {o}" for o in options if o)]
+    return "\n".join(lines)
+
+
+def _flags(targets: Slo) -> str:
+    given = {"ttft": targets.ttft_s, "tpot": targets.tpot_s}
+    return " ".join(
+        f"--{flag} {format_duration(seconds).replace(' ', '')}"
+        for flag, seconds in given.items()
+        if seconds
+    )

@@ -1,0 +1,77 @@
+"""What a plan's reader should know besides its figures."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from mixfleet.common.units import format_duration
+from mixfleet.hardware_profiles.engines import accuracy_notes
+from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP, best_speedup
+from mixfleet.planner.options import DRAFT_TOKENS, PlanOptions
+from mixfleet.planner.plan.placement import Speculation
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.search.objectives import Optimum
+
+
+def plan_notes(outcome: Optimum, judge: Evaluator) -> Iterator[str]:
+    brief, chosen = outcome.solver.brief, outcome.chosen
+    yield from brief.notes
+    if brief.objective == "cost" and brief.fleet.hosts[0].cards[0].price_per_hour is None:
+        yield "No card has a price, so the cheapest plan is the one with the fewest cards."
+    if brief.objective == "cost" and brief.rate:
+        held = judge.held_rate(chosen)
+        yield (
+            f"The figures are for full load, {held:.3g} requests/s. At the {brief.rate:g} asked "
+            f"for, latency is lower and a token costs {held / brief.rate:,.1f} times as much."
+        )
+    if brief.objective == "latency":
+        most = judge.held_rate(chosen)
+        yield f"The figures are for {outcome.rate:.3g} requests/s. It holds up to {most:.3g}."
+    yield from _changed_formats(outcome)
+    yield from _phases(outcome, judge)
+    yield from brief.fleet.assumptions
+    used = (card.type for card in brief.fleet.cards.values() if card.id in chosen.cards)
+    yield from accuracy_notes(brief.engine, sorted(set(used), key=lambda card: card.name))
+
+
+def _changed_formats(outcome: Optimum) -> Iterator[str]:
+    own, chosen = outcome.solver.problem.architecture.dtype, outcome.chosen
+    changed: dict[str, set[str]] = defaultdict(set)
+    for column, replica in dict(zip(chosen.columns, chosen.replicas, strict=True)).items():
+        for stage in replica.stages:
+            if stage.dtype not in (own, column.table.service.formats.weights):
+                changed[stage.dtype] |= {rank.type for rank in stage.cards}
+    for dtype, cards in changed.items():
+        yield f"Stages on {', '.join(sorted(cards))} compute in {dtype}, for lack of fast {own}."
+
+
+def _phases(outcome: Optimum, judge: Evaluator) -> Iterator[str]:
+    """Why the phases were split or kept together, where there was a choice."""
+    brief, chosen, together = outcome.solver.brief, outcome.chosen, outcome.together
+    if brief.disaggregate != "auto" or not together or not outcome.solver.inventory.groups:
+        return
+    if chosen is outcome.split:
+        if held := judge.held_rate(together):
+            yield f"Splitting prefill from decode gains {judge.held_rate(chosen) / held - 1:.0%}."
+        return
+    if chosen.is_split or len(chosen.cards) == len(brief.fleet.cards) == 1:
+        return
+    reason = "splitting them would not serve more"
+    if token_s := brief.hand_off_token_s(chosen.replicas[0].kv):
+        busy = format_duration(token_s * brief.workload.input_tokens)
+        reason += f", when each hand-off keeps a NIC busy for {busy}"
+    yield f"Prefill and decode stay together: {reason}."
+
+
+def unused_speculation(plan: Plan, brief: PlanOptions) -> str | None:
+    """Why drafts that were allowed are in no replica."""
+    if not brief.speculate or any(replica.speculation for replica in plan.replicas):
+        return None
+    deepest = Speculation(brief.speculate, max(DRAFT_TOKENS), brief.acceptance)
+    draft = brief.draft.architecture if brief.draft else None
+    if (speedup := best_speedup(plan, deepest, draft)) is None:
+        return "No replica speculates, as none has room for the draft model."
+    reason = f"No replica speculates: at {brief.acceptance:g} acceptance, drafts would not pay"
+    if speedup >= WORTHWHILE_SPEEDUP and brief.objective != "latency":
+        return f"{reason} at full load. For a light one, try --objective latency."
+    return f"{reason}."

@@ -1,0 +1,238 @@
+"""What the user asks for: the flags of `plan`, checked and completed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import inf
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.yaml import YamlNode
+from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
+from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
+from mixfleet.planner.models.architecture import LinearAttention, Model
+from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
+from mixfleet.planner.models.sizes import kv_bytes_per_token, state_bytes_per_sequence
+from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.plan.placement import NGRAM, PAGE_TOKENS, Speculation
+from mixfleet.planner.workload.traces import workload_from_trace
+from mixfleet.planner.workload.workload import Slo, Workload
+
+Objective = Literal["throughput", "latency", "cost"]
+Disaggregate = Literal["auto", "never", "always"]
+
+DEFAULT_CONTEXT = 8192
+MAX_MEAN_OUTPUT_TOKENS = 131_072  # planning simulates hundreds of answers, token by token
+ASSUMED_ACCEPTANCE = 0.6
+DRAFT_TOKENS = (1, 2, 4)
+_PASSED_ON = {"objective", "rate", "weights", "kv", "speculate", "acceptance", "disaggregate"}
+_PASSED_ON |= {"max_weight_share", "advise"}
+
+
+class PlanFlags(TypedDict, total=False):
+    """The flags of `mixfleet plan`. Each overrides the fleet file's `defaults`, unless None."""
+
+    model: str | Path | None
+    input_tokens: int | None
+    output_tokens: int | None
+    trace: str | Path | None
+    prefix_hit_rate: float | None
+    max_context: int | None
+    ttft: float | str | None  # seconds, or text with a unit
+    tpot: float | str | None
+    percentile: float | None
+    objective: Objective | None
+    rate: float | None
+    weights: Sequence[str] | str | None
+    kv: Sequence[str] | str | None
+    speculate: str | Path | None
+    acceptance: float | None
+    disaggregate: Disaggregate | None
+    engine: str | Path | None
+    max_weight_share: float | None
+    advise: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions:
+    fleet: Fleet
+    model: Model
+    engine: EngineProfile
+    workload: Workload
+    max_context: int
+    targets: Slo
+    objective: Objective = "throughput"
+    rate: float | None = None
+    weights: tuple[str | None, ...] = (None,)  # None is the checkpoint's own
+    kv: tuple[str | None, ...] = (None,)
+    speculate: str | None = None
+    acceptance: float = ASSUMED_ACCEPTANCE
+    draft: Model | None = None
+    disaggregate: Disaggregate = "auto"
+    max_weight_share: float = 1.0
+    latency_s: float = inf  # the most that a mean request may take, for the latency objective
+    advise: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def formats(self) -> list[FormatChoice]:
+        return [self.format_choice(*pair) for pair in product(self.weights, self.kv)]
+
+    def format_choice(self, weights: str | None, kv: str | None) -> FormatChoice:
+        own = self.model.architecture
+        return FormatChoice(weights or own.quantization, kv or own.kv_format)
+
+    def hand_off_token_s(self, kv: str | None) -> float:
+        """For one token's cache to cross the fleet's fastest NIC; nothing on a single host."""
+        if len(self.fleet.hosts) == 1:
+            return 0.0
+        model = self.model.architecture
+        sixteen_bit: float = kv_bytes_per_token(model) + kv_bytes_per_token(model, sliding=True)
+        sixteen_bit += state_bytes_per_sequence(model) / self.workload.input_tokens
+        bandwidth = max(host.nic.bandwidth_bytes_s for host in self.fleet.hosts)
+        sent_bytes = sixteen_bit * BYTES_PER_VALUE[kv or model.dtype] / 2
+        return sent_bytes / (bandwidth * self.engine.gpu.link_efficiency)
+
+    @property
+    def speculations(self) -> list[Speculation | None]:
+        depths = DRAFT_TOKENS if self.speculate else ()
+        return [None, *(Speculation(self.speculate or "", n, self.acceptance) for n in depths)]
+
+
+def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
+    given = _checked(flags)
+    defaults = dict(fleet.defaults)
+    # A flag wins, also over a default that describes the workload in the other way.
+    for flag, rival in product(("input_tokens", "output_tokens"), ["trace"]):
+        if flag in given:
+            defaults.pop(rival, None)
+        if rival in given:
+            defaults.pop(flag, None)
+    chosen: dict[str, Any] = defaults | given
+    if "model" not in chosen:
+        raise InputError(
+            "Which model? Give --model, or 'model' under 'defaults' in the fleet file."
+        )
+    if chosen.get("objective") == "cost" and "rate" not in chosen:
+        raise InputError("--objective cost needs --rate, the requests a second to hold.")
+    if chosen.get("objective", "throughput") == "throughput" and "rate" in given:
+        raise InputError("--rate goes with --objective cost or --objective latency.")
+    if chosen.get("percentile") == 100:
+        raise InputError("--percentile must be below 100: random arrivals have no worst case.")
+    for pin in fleet.pins:
+        if pin.role != "both" and chosen.get("disaggregate") == "never":
+            raise InputError(
+                f"{pin.origin}: a {pin.role} replica needs split phases, but disaggregate is never."
+            )
+    model = load_model(chosen["model"])
+    workload, max_context, notes = _workload(fleet, model, chosen)
+    if workload.output_tokens > MAX_MEAN_OUTPUT_TOKENS:
+        raise InputError(
+            f"Answers average {workload.output_tokens:,.0f} tokens, and planning can simulate at "
+            f"most {MAX_MEAN_OUTPUT_TOKENS:,}. Plan for shorter ones, with a --max-context that "
+            "holds the longest."
+        )
+    brief = PlanOptions(
+        fleet=fleet,
+        model=model,
+        engine=load_engine(chosen.get("engine", "native")),
+        workload=workload,
+        max_context=max_context,
+        targets=Slo(chosen.get("ttft"), chosen.get("tpot"), chosen.get("percentile", 99.0)),
+        notes=notes,
+        **{name: value for name, value in chosen.items() if name in _PASSED_ON},
+    )
+    _check_formats(brief)
+    return _with_draft(brief, measured="acceptance" in chosen)
+
+
+def _checked(flags: Mapping[str, object]) -> dict[str, object]:
+    """Flags pass through the reader of the fleet file's `defaults`, so both follow one rule."""
+    nodes = {}
+    for name, value in flags.items():
+        if name not in PlanFlags.__annotations__:
+            raise InputError(
+                f"Unknown flag '{name}'. {suggestion(name, PlanFlags.__annotations__)}"
+            )
+        if value is not None:
+            seconds = name in DURATION_KEYS and not isinstance(value, str)
+            text = f"{value:.9f} s" if seconds else value
+            nodes[name] = YamlNode.from_data(text, f"--{name.replace('_', '-')}", name)
+    return read_defaults(YamlNode(nodes, "flags"), folder=None)
+
+
+def _workload(
+    fleet: Fleet, model: Model, chosen: Mapping[str, Any]
+) -> tuple[Workload, int, tuple[str, ...]]:
+    """The workload, the context limit, and what the user should know about them."""
+    lengths = {name: chosen[name] for name in ("input_tokens", "output_tokens") if name in chosen}
+    if "trace" in chosen and lengths:
+        raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
+    workload = workload_from_trace(chosen["trace"]) if "trace" in chosen else Workload(**lengths)
+    workload = replace(workload, prefix_hit_rate=chosen.get("prefix_hit_rate", 0.0))
+
+    most = model.architecture.max_context
+    max_context = chosen.get("max_context") or min(max(DEFAULT_CONTEXT, workload.longest), most)
+    if max_context > most:
+        raise InputError(f"--max-context is {max_context:,}, but the model's limit is {most:,}.")
+    if max_context < PAGE_TOKENS:
+        raise InputError(f"--max-context must be at least {PAGE_TOKENS}.")
+    if "trace" not in chosen and not lengths:
+        pinned = (
+            pin.limits.get(name) for pin in fleet.pins for name in ("max_context", "kv_tokens")
+        )
+        room = min([max_context, *filter(None, pinned)])
+        if workload.longest > room:
+            workload = replace(workload, input_tokens=room // 2, output_tokens=max(room // 8, 1))
+        whose = "a pinned replica's" if room < max_context else "a"
+        assumed = f"{workload.input_tokens:,} tokens in and {workload.output_tokens:,} out"
+        assumed += f", to fit {whose} context of {room:,}" * (workload.longest < Workload().longest)
+        return workload, max_context, (f"No workload was given, so it assumes {assumed}.",)
+    if workload.longest <= max_context:
+        return workload, max_context, ()
+    if not (fitting := workload.between(0, max_context)):
+        limit = "the model's limit" if max_context == most else "--max-context"
+        raise InputError(
+            f"Requests of {min(map(sum, workload.requests)):,} tokens are longer than "
+            f"{limit}, {max_context:,}."
+        )
+    share = 1 - len(fitting.requests) / len(workload.requests)
+    note = f"{share:.1%} of the trace's requests exceed {max_context:,} tokens, and are left out."
+    return fitting, max_context, (note,)
+
+
+def _check_formats(brief: PlanOptions) -> None:
+    own = brief.model.architecture.quantization
+    asked = [*brief.weights, *(pin.weights for pin in brief.fleet.pins)]
+    if own and (other := next((name for name in asked if name not in (None, own)), None)):
+        raise InputError(
+            f"{brief.model.source} is stored in {own}, and cannot be held in {other}. "
+            "Name the unquantized model to choose its format."
+        )
+
+
+def _with_draft(brief: PlanOptions, *, measured: bool) -> PlanOptions:
+    pinned = [str(pin.speculation["draft"]) for pin in brief.fleet.pins if pin.speculation]
+    sources = set(filter(None, [brief.speculate, *pinned]))
+    if not sources:
+        return brief
+    architecture = brief.model.architecture
+    if architecture.has(LinearAttention):
+        raise InputError(
+            f"{brief.model.source} cannot speculate: the state of its linear attention "
+            "cannot be taken back when a draft is rejected."
+        )
+    if len(models := sorted(sources - {NGRAM})) > 1:
+        raise InputError(f"A plan has one draft model, not both {models[0]} and {models[1]}.")
+    draft = load_model(models[0]) if models else None
+    if draft and draft.architecture.vocab != architecture.vocab:
+        raise InputError(
+            f"The draft model has a vocabulary of {draft.architecture.vocab:,}, "
+            f"and {brief.model.source} one of {architecture.vocab:,}. They must be the same."
+        )
+    note = f"Draft acceptance is assumed to be {brief.acceptance}; give yours with --acceptance."
+    stated = ("acceptance" in pin.speculation for pin in brief.fleet.pins if pin.speculation)
+    assumed = not measured and bool(brief.speculate or not all(stated))
+    return replace(brief, draft=draft, notes=brief.notes + (note,) * assumed)

@@ -1,0 +1,1 @@
+"""The plan: its data, its JSON file, and a check that shares nothing with the solver."""

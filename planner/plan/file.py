@@ -1,0 +1,164 @@
+"""The plan as one JSON document that stands alone."""
+
+import json
+import re
+from collections.abc import Mapping
+from math import isfinite
+from pathlib import Path
+from typing import Any, Literal, NotRequired
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from mixfleet.common.errors import InputError, invalid_json
+from mixfleet.common.files import later_format, read_text
+from mixfleet.common.outputs import OutputFile, OutputKind
+from mixfleet.hardware_profiles.engines import engine_from_document, engine_to_document
+from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
+from mixfleet.planner.models.document import model_from_document, model_to_document
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.schema import (
+    Advice,
+    Baseline,
+    Bottleneck,
+    IdleCard,
+    Plan,
+    Predicted,
+    Price,
+    SolverSummary,
+)
+from mixfleet.planner.plan.verify import faults
+from mixfleet.planner.workload.workload import Slo, Workload
+
+PLAN_FORMAT = 1
+_FAULTS_SHOWN = 5
+_PLAN_KEYS = re.compile(r'"replicas"\s*:|"format"\s*:\s*[0-9]+\s*,\s*"model"')
+_NOT_A_PLAN = "it is not a plan, which `mixfleet plan FLEET -o FILE` writes."
+
+
+class _Records(TypedDict):
+    """The fields of a plan that are written just as they are.
+
+    Saved plans lack any field that is added, so it must be `NotRequired` or have a default.
+    """
+
+    workload: Workload
+    objective: Literal["throughput", "latency", "cost"]
+    rate: NotRequired[float | None]
+    targets: Slo
+    replicas: tuple[Replica, ...]
+    idle: tuple[IdleCard, ...]
+    predicted: Predicted
+    solver: SolverSummary
+    baselines: Mapping[str, Baseline]
+    max_weight_share: float
+    price: Price | None
+    advice: Advice | None
+    bottlenecks: tuple[Bottleneck, ...]
+    notes: tuple[str, ...]
+
+
+_RECORDS = TypeAdapter(_Records)
+
+
+def plan_to_document(plan: Plan) -> dict[str, Any]:
+    records: Any = {name: getattr(plan, name) for name in _Records.__annotations__}
+    return {
+        "format": PLAN_FORMAT,
+        "model": model_to_document(plan.model),
+        "engine": plan.engine.name,
+        "fleet": fleet_to_document(plan.fleet),
+        **_RECORDS.dump_python(records, mode="json"),
+        "draft_model": model_to_document(plan.draft_model) if plan.draft_model else None,
+        "engine_profile": engine_to_document(plan.engine),
+    }
+
+
+def plan_to_json(plan: Plan) -> str:
+    return to_json(plan_to_document(plan), indent=2).decode() + "\n"
+
+
+def plan_from_document(document: object) -> Plan:
+    """Raises InputError unless it is a plan, and one that passes the checker."""
+    if not isinstance(document, dict):
+        raise InputError(_NOT_A_PLAN)
+    if type(version := document.get("format")) is not int or version < 1 or "hosts" in document:
+        raise InputError(_NOT_A_PLAN)
+    if version > PLAN_FORMAT:
+        raise InputError(later_format("plan", version, PLAN_FORMAT))
+    if missing := [key for key in ("model", "fleet", "engine_profile") if key not in document]:
+        raise InputError(f"'{missing[0]}' is missing.")
+    try:
+        records = _RECORDS.validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    draft = document.get("draft_model")
+    plan = Plan(
+        model=model_from_document(document["model"]),
+        engine=engine_from_document(document["engine_profile"]),
+        fleet=fleet_from_document(document["fleet"]),
+        draft_model=model_from_document(draft) if draft else None,
+        **records,
+    )
+    if document.get("engine") != plan.engine.name:
+        raise InputError(f"'engine' must be '{plan.engine.name}', which the plan was made for.")
+    if found := faults(plan):
+        more = [f"and {len(found) - _FAULTS_SHOWN} more"] * (len(found) > _FAULTS_SHOWN)
+        raise InputError("\n  ".join(["the plan is not valid:", *found[:_FAULTS_SHOWN], *more]))
+    return plan
+
+
+def load_plan(path: str | Path) -> Plan:
+    """Read a plan file, and check it."""
+    text = read_text(path)
+    try:
+        document = json.loads(text, parse_constant=_float, parse_float=_float, parse_int=_integer)
+        return plan_from_document(document)
+    except json.JSONDecodeError as error:
+        if not text.lstrip().startswith("{"):
+            raise InputError(
+                f"{path}: not a plan. For a fleet file, run `mixfleet plan` first."
+            ) from None
+        raise invalid_json(path, error) from None
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply to be a plan.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _float(text: str) -> float:
+    if not isfinite(number := float(text)):
+        raise InputError(f"{text:.20} is not a number that a plan can have.")
+    return number
+
+
+def _integer(text: str) -> int:
+    _float(text)
+    return int(text)
+
+
+def is_plan_file(path: str | Path) -> bool:
+    """A fleet file may be JSON too, and have a format. It has no replicas, nor a model next."""
+    text = read_text(path).lstrip()
+    return text.startswith("{") and bool(_PLAN_KEYS.search(text))
+
+
+def _is_saved_plan(text: str) -> bool:
+    """Whether it has a plan's keys. It need not pass the checker to be replaced by a better one."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    keys = {"format", "model", "fleet", "replicas", "engine_profile"}
+    return isinstance(document, dict) and document.keys() >= keys
+
+
+PLAN_FILE = OutputKind("a plan", _is_saved_plan)
+
+
+def save_plan(plan: Plan, path: str | Path, *, force: bool = False) -> None:
+    """Write a plan file atomically. Without `force`, it replaces no file but another plan."""
+    OutputFile(Path(path), PLAN_FILE, force).write(plan_to_json(plan))

@@ -1,0 +1,103 @@
+"""A plan: all that serving and simulating need, and what the solver says about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mixfleet.hardware_profiles.engines import EngineProfile
+from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.workload.workload import Slo, Workload
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """Simulated, under Poisson arrivals at `requests_per_s`."""
+
+    requests_per_s: float
+    output_tokens_per_s: float
+    ttft_ms_p50: float
+    ttft_ms_p99: float
+    tpot_ms_p50: float
+    tpot_ms_p99: float
+    itl_ms_p99: float
+    mfu: float
+    tokens_per_gpu_s: float
+
+
+@dataclass(frozen=True)
+class SolverSummary:
+    """In requests a second, under the solver's analytic model."""
+
+    objective: float
+    bound: float
+    seconds: float
+    family: str  # the placements that `bound` covers
+
+
+@dataclass(frozen=True)
+class IdleCard:
+    id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    replicas: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A simpler placement, simulated as the plan is. One that cannot run scores 0."""
+
+    output_tokens_per_s: float
+    requests_per_s: float
+    layout: str | None = None
+    reason: str | None = None  # why it cannot run
+    curve: tuple[Predicted, ...] = ()  # at rising rates up to its own, if that was asked for
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    move: str
+    kind: Literal["tuning", "hardware"]
+    gain: float  # as a share of the fleet's highest rate, under the solver's analytic model
+    extra_price_per_hour: float | None = None
+
+
+@dataclass(frozen=True)
+class Advice:
+    what_ifs: tuple[WhatIf, ...]
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Price:
+    """Of the cards in use."""
+
+    per_hour: float
+    per_million_output_tokens: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    model: Model
+    engine: EngineProfile
+    fleet: Fleet
+    workload: Workload
+    objective: Literal["throughput", "latency", "cost"] = "throughput"
+    rate: float | None = None  # the requests a second that the objective was asked to hold
+    targets: Slo = field(default_factory=Slo)
+    replicas: tuple[Replica, ...]
+    idle: tuple[IdleCard, ...]
+    predicted: Predicted
+    solver: SolverSummary
+    baselines: Mapping[str, Baseline] = field(default_factory=dict)
+    draft_model: Model | None = None
+    max_weight_share: float = 1.0
+    price: Price | None = None
+    advice: Advice | None = None
+    bottlenecks: tuple[Bottleneck, ...] = ()
+    notes: tuple[str, ...] = ()  # assumptions, changed formats, and where the figures come from

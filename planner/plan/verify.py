@@ -1,0 +1,237 @@
+"""Verifies a plan from its own numbers.
+
+It shares no code with the search or with the cost model, so that a mistake in either shows here.
+The arithmetic is therefore written a second time on purpose.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from math import isclose
+
+from mixfleet.hardware_profiles.fleet_file.pins import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
+from mixfleet.planner.models.architecture import (
+    Architecture,
+    Experts,
+    GroupedAttention,
+    LatentAttention,
+    LinearAttention,
+    TensorSpec,
+)
+from mixfleet.planner.plan.placement import NGRAM, PAGE_TOKENS, Rank, Replica, Span, Stage
+from mixfleet.planner.plan.schema import Plan
+
+_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
+_FLOATS = ("fp32", "bf16", "fp16")
+
+
+def faults(plan: Plan) -> list[str]:
+    """Everything that is wrong with the plan; empty if it is sound."""
+    found = [*_fleet_faults(plan), *_workload_faults(plan)]
+    if found:
+        return found
+    found += _routing_faults(plan.replicas)
+    sound = set()  # a large fleet repeats a few replicas thousands of times
+    for replica in plan.replicas:
+        found += (f"{replica.name}: {fault}" for fault in _host_faults(plan, replica))
+        if (key := _likeness(plan, replica)) not in sound:
+            if own := [f"{replica.name}: {fault}" for fault in _replica_faults(plan, replica)]:
+                found += own
+            else:
+                sound.add(key)
+    return found
+
+
+def _likeness(plan: Plan, replica: Replica) -> object:
+    def rank_key(rank: Rank) -> object:
+        card = plan.fleet.cards[rank.id]
+        spans = (rank.heads, rank.kv_heads, rank.mlp, rank.vocab)
+        return id(card.type), card.reserved_bytes, rank.type, spans, rank.memory
+
+    stages = ((s.layers, s.dtype, s.weights, s.kv, *map(rank_key, s.cards)) for s in replica.stages)
+    return replica.limits, replica.speculation, replica.weights, replica.kv, *stages
+
+
+def _fleet_faults(plan: Plan) -> Iterator[str]:
+    if not plan.replicas:
+        yield "there are no replicas"
+    listed = Counter(rank.id for replica in plan.replicas for rank in replica.ranks)
+    listed.update(card.id for card in plan.idle)
+    for card, times in listed.items():
+        if card not in plan.fleet.cards:
+            yield f"card {card} is not in the fleet"
+        elif times > 1:
+            yield f"card {card} is listed {times} times"
+    yield from (f"card {c} is neither used nor idle" for c in plan.fleet.cards if c not in listed)
+
+
+def _workload_faults(plan: Plan) -> Iterator[str]:
+    workload, targets = plan.workload, plan.targets
+    lengths = [workload.input_tokens, workload.output_tokens, *map(min, workload.lengths)]
+    if min(lengths) < 1 or not 0 <= workload.prefix_hit_rate <= 1:
+        yield "the workload needs lengths of at least 1, and a prefix hit rate from 0 to 1"
+    if not 0 < targets.percentile < 100 or plan.predicted.requests_per_s <= 0:
+        yield "the percentile must be between 0 and 100, and the predicted rate above 0"
+
+
+def _routing_faults(replicas: Sequence[Replica]) -> Iterator[str]:
+    roles = {replica.name: replica.role for replica in replicas}
+    if len(roles) < len(replicas):
+        yield "two replicas have the same name"
+    arriving = sum(replica.share for replica in replicas if replica.role != "decode")
+    if not isclose(arriving, 1, abs_tol=1e-3) or any(replica.share < 0 for replica in replicas):
+        yield f"the shares of arriving requests add up to {arriving:.3f}, not 1"
+    fed = {name for replica in replicas for name in replica.hands_off_to}
+    for replica in replicas:
+        if (replica.role == "prefill") != bool(replica.hands_off_to):
+            yield f"{replica.name}: prefill replicas, and only they, must hand off to others"
+        if any(roles.get(name) != "decode" for name in replica.hands_off_to):
+            yield f"{replica.name}: it hands off to something that is not a decode replica"
+        if replica.role == "decode" and replica.name not in fed:
+            yield f"{replica.name}: nothing hands off to it"
+
+
+def _host_faults(plan: Plan, replica: Replica) -> Iterator[str]:
+    for stage in replica.stages:
+        cards = [plan.fleet.cards[rank.id] for rank in stage.cards]
+        if len({(card.host, card.type.platform) for card in cards}) > 1:
+            yield f"the cards of {_name(stage)} differ in host or in device type"
+
+
+def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
+    model, limits = plan.model.architecture, replica.limits
+    if not _tiles([stage.layers for stage in replica.stages], len(model.layers)):
+        yield f"its stages do not hold each of the {len(model.layers)} layers once, in order"
+        return
+    if min(vars(limits).values()) < 1 or limits.kv_tokens % PAGE_TOKENS:
+        yield f"its limits must be positive, and kv_tokens a multiple of {PAGE_TOKENS}"
+    if limits.max_context > min(limits.kv_tokens, model.max_context):
+        yield f"max_context is more than kv_tokens, or than the model's {model.max_context:,}"
+    if limits.microbatches > MAX_MICROBATCHES:
+        yield f"it has {limits.microbatches:,} microbatches, and the limit is {MAX_MICROBATCHES:,}"
+    if speculation := replica.speculation:
+        if speculation.tokens > MAX_DRAFT_TOKENS:
+            yield f"it drafts {speculation.tokens:,} tokens, and the limit is {MAX_DRAFT_TOKENS}"
+        if speculation.tokens < 1 or not 0 <= speculation.acceptance <= 1:
+            yield "speculation needs at least one token, and an acceptance from 0 to 1"
+        if speculation.draft != NGRAM and not plan.draft_model:
+            yield "it speculates with a model that the plan does not describe"
+    for stage in replica.stages:
+        if not {stage.weights, stage.kv} <= _BITS.keys() or stage.dtype not in _FLOATS:
+            yield f"{_name(stage)} has an unknown format"
+        elif any(
+            held != chosen and not (held == stage.dtype and chosen == model.dtype)
+            for held, chosen in ((stage.weights, replica.weights), (stage.kv, replica.kv))
+        ):
+            yield f"{_name(stage)} does not have the replica's formats"
+        elif shard_faults := list(_shard_faults(model, stage)):
+            yield from shard_faults
+        else:
+            for rank in stage.cards:
+                yield from (f"{rank.id} {f}" for f in _memory_faults(plan, replica, stage, rank))
+
+
+def _name(stage: Stage) -> str:
+    return f"the stage with layers {stage.layers[0]} to {stage.layers[1]}"
+
+
+def _tiles(spans: Sequence[Span], total: int) -> bool:
+    edges = [0, *(end for _, end in spans)]
+    starts_match = [start for start, _ in spans] == edges[:-1]
+    return starts_match and edges[-1] == total and all(start < end for start, end in spans)
+
+
+def _shard_faults(model: Architecture, stage: Stage) -> Iterator[str]:
+    for axis, total in (("heads", model.heads), ("mlp", model.mlp_width), ("vocab", model.vocab)):
+        if not _tiles([getattr(rank, axis) for rank in stage.cards], total):
+            yield f"the cards of {_name(stage)} do not divide '{axis}' from 0 to {total}"
+    queries = model.heads // model.kv_heads
+    for rank in stage.cards:
+        (low, high), (kv_low, kv_high) = rank.heads, rank.kv_heads
+        whole_groups = (low, high) == (kv_low * queries, kv_high * queries)
+        inside_one = low // queries == kv_low == (high - 1) // queries == kv_high - 1
+        if not (whole_groups or inside_one):
+            yield f"{rank.id} does not hold the KV heads that its query heads read"
+        if rank.mlp[0] % model.quantization_group:
+            yield f"{rank.id} cuts the MLP inside a quantization group"
+
+
+def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> Iterator[str]:
+    card, memory, limits = plan.fleet.cards[rank.id], rank.memory, replica.limits
+    model = plan.model.architecture
+    if rank.type != card.type.name or not card.type.flops(stage.dtype):
+        yield f"is not of type {rank.type}, or cannot compute in {stage.dtype}"
+    if memory.usable_bytes > card.free_bytes:
+        yield f"is given {memory.usable_bytes:,} bytes, but has {card.free_bytes:,}"
+    if memory.used_bytes > memory.usable_bytes:
+        yield f"is {memory.used_bytes - memory.usable_bytes:,} bytes over its memory"
+    if memory.weights_bytes > plan.max_weight_share * card.type.memory_bytes:
+        yield "holds more weights than max_weight_share allows"
+
+    shares = {"none": 1.0, "vocab": _size(rank.vocab) / model.vocab}
+    shares |= {"heads": _size(rank.heads) / model.heads, "mlp": _size(rank.mlp) / model.mlp_width}
+    shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads}
+    weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
+    cache = _cache_bytes(model, stage.layers, stage.kv, shares, replica)
+    last = stage.layers[1] == len(model.layers)
+    drafts = replica.speculation and replica.speculation.draft != NGRAM
+    if drafts and plan.draft_model and last and rank is stage.cards[0]:
+        draft, whole = plan.draft_model.architecture, dict.fromkeys(shares, 1.0)
+        span = (0, len(draft.layers))
+        weights += _weights_bytes(
+            draft, span, draft.quantization or stage.dtype, stage.dtype, whole
+        )
+        cache += _cache_bytes(draft, span, stage.kv, whole, replica)
+    # Gate, up and their product, beside the residual stream and its normalised copies.
+    mlps = [layer.mlp for layer in model.layers[slice(*stage.layers)]]
+    width = max(mlp.width * (mlp.active if isinstance(mlp, Experts) else 1) for mlp in mlps)
+    values = 4 * model.hidden + 3 * width * shares["mlp"]
+    workspace = limits.max_batch_tokens * values * _BITS[stage.dtype] / 8
+    workspace += plan.engine.memory.runtime_bytes * (card.type.device != "cpu")
+    workspace += last * min(limits.max_sequences, limits.max_batch_tokens) * model.vocab * 4
+    for what, charged, needed in (
+        ("weights", memory.weights_bytes, weights),
+        ("KV", memory.kv_bytes, cache),
+        ("workspace", memory.workspace_bytes, workspace),
+    ):
+        if charged < needed - 2:
+            yield f"is charged {charged:,} bytes for {what}, but needs at least {needed:,.0f}"
+
+
+def _size(span: Span) -> int:
+    return span[1] - span[0]
+
+
+def _weights_bytes(
+    model: Architecture, layers: Span, weights: str, dtype: str, shares: dict[str, float]
+) -> float:
+    """Without the scales of formats that are made while loading."""
+    first, last = layers[0] == 0, layers[1] == len(model.layers)
+    ends: Iterable[TensorSpec] = model.head * last + model.embedding * (
+        first and not (last and model.tied)
+    )
+    total = 0.0
+    for tensor in [*ends, *(t for layer in model.layers[slice(*layers)] for t in layer.tensors)]:
+        if tensor.quantized:
+            size = float(tensor.quantized_bytes)
+        else:
+            in_layer = tensor.block not in ("embedding", "head")
+            shrinks = in_layer and tensor.matrix and not model.quantization
+            size = tensor.parameters * _BITS[weights if shrinks else dtype] / 8
+        total += size * shares[tensor.split]
+    return total
+
+
+def _cache_bytes(
+    model: Architecture, layers: Span, kv: str, shares: dict[str, float], replica: Replica
+) -> float:
+    values = state_bytes = 0.0
+    for layer in model.layers[slice(*layers)]:
+        match layer.attention:
+            case GroupedAttention() as grouped:
+                values += 2 * grouped.kv_heads * grouped.head_dim * shares["kv_heads"]
+            case LatentAttention() as latent:
+                values += latent.kv_rank + latent.rope_dim
+            case LinearAttention() as linear:
+                state_bytes += linear.state_bytes * shares["heads"]
+    limits = replica.limits
+    return values * _BITS[kv] / 8 * limits.kv_tokens + state_bytes * limits.max_sequences

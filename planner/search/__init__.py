@@ -1,0 +1,1 @@
+"""Chooses among the solver's candidates, by simulating them."""

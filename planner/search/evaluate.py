@@ -1,0 +1,281 @@
+"""The rate that replicas can hold, and the figures that a plan prints for it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, inf, log
+from random import Random
+
+import numpy as np
+
+from mixfleet.common.errors import InfeasibleError
+from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.plan.placement import Limits, Replica
+from mixfleet.planner.plan.schema import Predicted
+from mixfleet.planner.scheduling.scheduler import longest_request
+from mixfleet.planner.simulator.arrivals import ClosedLoop, Poisson
+from mixfleet.planner.simulator.cluster import SimulatedCluster
+from mixfleet.planner.simulator.metrics import (
+    Latencies,
+    Simulation,
+    as_predicted,
+    pooled_rate,
+    served_rate,
+)
+from mixfleet.planner.simulator.occupancy import most_running, servable
+from mixfleet.planner.simulator.sampling import FleetSample, ReplicaClass
+from mixfleet.planner.simulator.simulate import (
+    run_steady,
+    run_until_settled,
+    running_under,
+    sample_for,
+    simulate_layout,
+)
+from mixfleet.planner.solver.solver import SolverResult
+from mixfleet.planner.workload.workload import Slo, Workload
+
+# How near a short run comes to its latency targets, and the rate at which it just meets them.
+
+# A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
+# the share that may miss, and averaged: a little further out, since short runs read it low.
+_TAIL = np.geomspace(0.35, 2, 16)
+_WORST = 4.0  # times the target; those that miss by more say nothing further
+_FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that misses
+_NARROW = 1.3  # rates this near each other can be interpolated between
+
+
+def strain(cluster: SimulatedCluster, targets: Slo) -> float:
+    """The greater of the two tail latencies, each over its target."""
+    latencies = Latencies(cluster, steady=True)
+    percentiles = np.clip(100 - (100 - targets.percentile) * _TAIL, 0, 100)
+    return max(
+        float(np.clip(spread.at(percentiles) / target_s, 1e-6, _WORST).mean())
+        for spread, target_s in ((latencies.ttft, targets.ttft_s), (latencies.tpot, targets.tpot_s))
+        if target_s
+    )
+
+
+def rate_at_full_strain(strain_at: Callable[[float], float], ceiling: float) -> float:
+    """The rate, up to `ceiling`, at which the strain is 1; zero if it is over 1 however low.
+
+    Probes are dear, so it starts from the top: most placements need only that one.
+    """
+    high, high_strain = ceiling, strain_at(ceiling)
+    if high_strain <= 1:
+        return ceiling
+    for fall in _FALLS:
+        low = high * fall
+        if (low_strain := strain_at(low)) <= 1:
+            break
+        high, high_strain = low, low_strain
+    else:
+        return 0.0
+    while high > _NARROW * low:
+        middle = (low * high) ** 0.5
+        if (middle_strain := strain_at(middle)) <= 1:
+            low, low_strain = middle, middle_strain
+        else:
+            high, high_strain = middle, middle_strain
+    return low + (high - low) * log(low_strain) / log(low_strain / high_strain)
+
+
+# The requests a second that a layout serves when it always has a queue.
+
+_MIN_ROUND_TRIPS = 100
+_FEWEST_SPLIT = 300  # requests
+_OVERLOAD = 1.15  # of a guessed rate
+
+
+def saturate(
+    layout: FleetSample, workload: Workload, guess: float
+) -> tuple[float, dict[str, float]]:
+    """The fleet's rate, and shares that fill every replica together."""
+    if layout.is_split:
+        return _split_rate(layout, workload, guess), layout.shares
+    rates = saturated_rates(layout, workload)
+    total = sum(rates.values())
+    limits = list(_long_request_limits(layout, workload))
+    if limits:  # the given shares know which requests each replica is for
+        return min(total, *limits), layout.shares
+    return total, {name: rate / total for name, rate in rates.items()}
+
+
+def saturated_rates(layout: FleetSample, workload: Workload, seed: int = 0) -> dict[str, float]:
+    """Each replica's own. One of each kind is simulated, with its share of the links."""
+    rates = {kind: _saturated_rate(layout, kind, workload, Random(seed)) for kind in layout.kinds}
+    return {replica.name: rates[layout.kind_of[replica.name]] for replica in layout.replicas}
+
+
+def _long_request_limits(layout: FleetSample, workload: Workload) -> Iterator[float]:
+    """For each context limit, the fleet's rate at which longer requests fill their replicas."""
+    for limit in sorted({longest_request(replica.limits) for replica in layout.replicas}):
+        if longer := workload.between(limit, inf):
+            rates = saturated_rates(layout, longer)
+            yield sum(rates.values()) * len(workload.requests) / len(longer.requests)
+
+
+def _saturated_rate(layout: FleetSample, kind: ReplicaClass, whole: Workload, rng: Random) -> float:
+    replica = kind.replicas[0]
+    if not (workload := servable(whole, replica)):
+        return 0.0
+    running = most_running(workload, replica)
+    clients = min(replica.limits.max_sequences, 2 * running)
+    clients += 2 * _prefilling(workload, replica.limits) + 4
+    load = ClosedLoop(workload, clients, _requests(workload, running))
+    return served_rate(run_steady(layout, [replica], {replica.name: running}, load, rng), workload)
+
+
+def _split_rate(layout: FleetSample, workload: Workload, guess: float) -> float:
+    """Phases hold each other up, so they run together."""
+    offered = Poisson(workload, guess * _OVERLOAD)
+    sample, running = sample_for(layout, offered), running_under(layout, offered)
+    under_way = round(sum(running[replica.name] for replica in sample))
+    queued = sum(2 * _prefilling(workload, r.limits) + 4 for r in sample if r.role != "decode")
+    clients = round(_OVERLOAD * under_way) + queued
+    requests = max(_FEWEST_SPLIT, under_way) / min(layout.kept(sample).values())
+    load = ClosedLoop(workload, clients, round(requests))
+    return pooled_rate(run_steady(layout, sample, running, load, Random(0)), workload)
+
+
+def _prefilling(workload: Workload, limits: Limits) -> int:
+    prompts = limits.microbatches * limits.max_batch_tokens / workload.prefill_tokens
+    return min(limits.max_sequences, ceil(prompts))
+
+
+def _requests(workload: Workload, running: int) -> int:
+    """Requests of one length are all alike; varied ones must be sampled well."""
+    round_trips = round(_MIN_ROUND_TRIPS * running / workload.output_tokens)
+    return max(round_trips, max(120, running) if workload.lengths else 8)
+
+
+LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
+_PROBE_EFFORT = 0.5  # of a default run's
+_CONFIRMATIONS = 5
+_PROBE_SEED = 2**32  # none that a user is likely to check the plan with
+_STEP_DOWN = 0.95
+_SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
+_WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
+
+
+@dataclass(frozen=True)
+class Prediction:
+    predicted: Predicted
+    replicas: tuple[Replica, ...]  # with the shares that were simulated
+    simulation: Simulation  # the run at `predicted.requests_per_s`
+
+
+class CapacitySearch:
+    """One layout under one workload. Requests that no replica holds are left out.
+
+    `guess` is a rate that it may hold. `effort` scales the runs that search for the rate.
+    """
+
+    def __init__(
+        self, layout: FleetSample, workload: Workload, targets: Slo, guess: float, effort: float = 1
+    ) -> None:
+        if not (fitting := servable(workload, *layout.replicas)):
+            raise InfeasibleError("Every request is longer than any replica can hold.")
+        self._workload, self._targets, self._guess, self._effort = fitting, targets, guess, effort
+        self._capacity, shares = saturate(layout, fitting, guess)
+        # Under targets the given shares stay: they know which replicas must be spared.
+        self._layout = layout if targets.given else layout.with_shares(shares)
+
+    @cached_property
+    def estimate(self) -> float:
+        """The requests a second that it holds, from short runs; 0 if no rate meets the targets."""
+        if not self._targets.given:
+            return LOAD_FACTOR * self._capacity
+        return LOAD_FACTOR * rate_at_full_strain(self._strain, self._ceiling())
+
+    @cached_property
+    def confirmed(self) -> Prediction | None:
+        """At the estimate, or as far below it as a full run needs to be stable and on target."""
+        rate = self.estimate
+        for attempt in range(_CONFIRMATIONS if rate else 0):
+            prediction = self.at(rate)
+            run = prediction.simulation
+            if run.stable and run.targets_met is not False:
+                return prediction
+            rate *= _STEP_DOWN ** (attempt + 1)
+            if not run.stable:
+                rate = min(rate, LOAD_FACTOR * run.requests_per_s)
+        return None
+
+    def at(self, rate: float) -> Prediction:
+        layout, tokens_per_s = self._layout, rate * self._workload.output_tokens
+        run = simulate_layout(layout, Poisson(self._workload, rate), 0, self._targets)
+        # With stable queues, what is offered is served. The run's own count has sampling noise.
+        predicted = replace(
+            as_predicted(run),
+            requests_per_s=rate,
+            output_tokens_per_s=tokens_per_s,
+            tokens_per_gpu_s=tokens_per_s / len(layout.fleet.cards),
+        )
+        replicas = tuple(replace(r, share=layout.shares.get(r.name, 0.0)) for r in layout.given)
+        return Prediction(predicted, replicas, run)
+
+    def _ceiling(self) -> float:
+        """Near capacity a queue builds more slowly than a short run shows, so theory caps the load.
+
+        This is Kingman's tail, for the replicas that are simulated taken as one server.
+        """
+        if (ttft_s := self._targets.ttft_s) is None:
+            return self._capacity
+        sample = sample_for(self._layout, Poisson(self._workload, self._guess))
+        served = self._capacity * self._layout.share_of(sample) * ttft_s * _WAITING_SHARE
+        work = np.sum(self._workload.requests, axis=1)
+        variance = 1 + float(work.var() / work.mean() ** 2)
+        rarity = -log(1 - self._targets.percentile / 100)
+        return self._capacity * max(1 / (1 + variance * rarity / (2 * served)), _SLOW_TO_SHOW)
+
+    def _strain(self, rate: float) -> float:
+        load, effort = Poisson(self._workload, rate), _PROBE_EFFORT * self._effort
+        run = run_until_settled(self._layout, load, Random(_PROBE_SEED), effort)
+        return strain(run, self._targets)
+
+
+# The simulator's verdict on a placement. The solver ranks; every published figure is from here.
+
+# The further a placement is behind the leader, the shorter the runs that are precise enough.
+_EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
+
+
+class Evaluator:
+    """Remembers its verdicts, since a baseline may be the very placement that the solver found.
+
+    Every placement's rate is estimated alike. Only one that takes the lead must also pass a full
+    run, which can lower its rate and never raises it. So ask about the likeliest winner first.
+    """
+
+    def __init__(self, brief: PlanOptions) -> None:
+        self._brief = brief
+        self._verdicts: dict[object, tuple[CapacitySearch, float]] = {}
+        self._leading_rate = 0.0
+
+    def held_rate(self, placement: SolverResult) -> float:
+        """The requests a second that it holds within the targets; 0 if none."""
+        return self._verdict(placement)[1]
+
+    def prediction(self, placement: SolverResult, rate: float | None = None) -> Prediction:
+        """Its figures at `rate`, by default the most that it holds."""
+        trial, held = self._verdict(placement)
+        if rate:
+            return trial.at(rate)
+        return trial.confirmed or trial.at(held)
+
+    def _verdict(self, placement: SolverResult) -> tuple[CapacitySearch, float]:
+        brief, key = self._brief, tuple(placement.replicas)
+        if (verdict := self._verdicts.get(key)) is None:
+            draft = brief.draft.architecture if brief.draft else None
+            layout = FleetSample(brief.fleet, brief.model.architecture, brief.engine, key, draft)
+            effort = max(
+                effort
+                for share, effort in _EFFORT_ABOVE.items()
+                if placement.rate >= share * self._leading_rate
+            )
+            trial = CapacitySearch(layout, brief.workload, brief.targets, placement.rate, effort)
+            if (held := trial.estimate) > self._leading_rate:
+                held = trial.confirmed.predicted.requests_per_s if trial.confirmed else 0.0
+                self._leading_rate = max(self._leading_rate, held)
+            verdict = self._verdicts[key] = trial, held
+        return verdict

@@ -1,0 +1,172 @@
+"""Each objective's finalists, and the choice among them by simulation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+
+from mixfleet.common.errors import InfeasibleError, InputError
+from mixfleet.planner.cost.queueing import MAX_DECODES
+from mixfleet.planner.explain.infeasible import least, out_of_reach, quick_rate, refusal
+from mixfleet.planner.explain.what_if import with_whole_pins
+from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.solver.baselines import CANNOT_RUN
+from mixfleet.planner.solver.column_generation import Effort
+from mixfleet.planner.solver.problem import MAX_STAGES
+from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
+
+_LATENCY_RANGE_S = (1e-3, 1e5)
+_LATENCY_SLACK = 1.1  # at the very least latency a replica could run only one request at a time
+_BUSIEST_LOAD = 0.7  # of capacity; above it, queues would undo the latency that was gained
+_LIGHT_LOAD = 0.3  # at which a latency plan with no rate is shown
+_HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation says more
+_WORTH_SPLITTING = 1.03  # a smaller analytic gain does not pay for the hand-offs' risks
+_WORTH_SIMULATING = 0.8  # of the best analytic rate
+_LIVES_UP = 0.8  # of its analytic rate, that a placement holds in simulation
+_TRIES = 5
+_ON_MISSED_TARGETS = 1.5  # times the rate is asked for next, where cards hold none in simulation
+
+
+@dataclass(frozen=True)
+class Optimum:
+    solver: Solver
+    chosen: SolverResult
+    bound: float
+    exhaustive: bool
+    baselines: Mapping[str, SolverResult | None]
+    together: SolverResult | None = None  # the best with no split phases
+    split: SolverResult | None = None  # the best with them, if it was worth simulating
+    rate: float | None = None  # that the user asked for
+
+    @property
+    def family(self) -> str:
+        how = "by trying every one" if self.exhaustive else "by a linear relaxation"
+        return (
+            f"All packings of pipelines of up to {MAX_STAGES} stages, each stage inside a host, "
+            f"at the solver's grid of batch limits (up to {MAX_DECODES} decodes a step), {how}."
+        )
+
+
+def optimize(brief: PlanOptions, judge: Evaluator) -> Optimum:
+    if brief.objective == "cost":
+        return _least_cost(brief, judge)
+    if brief.objective == "latency":
+        return _least_latency(brief, judge)
+    return _most_requests(Solver(brief), judge)
+
+
+def _most_requests(solver: Solver, judge: Evaluator) -> Optimum:
+    if not (outcome := _best_held(solver, judge)):
+        raise refusal(solver.brief)
+    return outcome
+
+
+def _best_held(solver: Solver, judge: Evaluator) -> Optimum | None:
+    """None if no placement holds any rate within the targets."""
+    brief = solver.brief
+    pinned_split = any(pin.role != "both" for pin in brief.fleet.pins)
+    # Baselines never split, so for them every pin serves both phases.
+    plain = Solver(replace(brief, fleet=with_whole_pins(brief.fleet))) if pinned_split else solver
+    simple = {name: plain.baseline(name) for name in CANNOT_RUN}
+    may_join = brief.disaggregate != "always" and not pinned_split
+    starts = [*filter(None, simple.values())] if may_join else []
+
+    together = solver.solve(ROLES["never"], Effort.FULL, starts=starts) if may_join else None
+    widest = solver.solve(ROLES[brief.disaggregate], Effort.PROVEN, starts=filter(None, [together]))
+    gain = widest.rate / together.rate if widest and together else inf
+    split = widest if widest and widest.is_split and gain > _WORTH_SPLITTING else None
+    if widest and not widest.is_split and gain > 1:
+        together = widest
+    by_length = solver.solve_by_length(Effort.PROVEN) if may_join else None
+
+    solved = sorted(filter(None, [together, split, by_length]), key=lambda p: -p.rate)
+    finalists = [p for p in solved if p.rate >= _WORTH_SIMULATING * solved[0].rate]
+    if together and not any(_lives_up(judge, finalist) for finalist in finalists):
+        retry = partial(_shallower_together, solver)
+        finalists.append(together := _simulated_best(judge, together, retry))
+    baselines = {
+        name: found and _simulated_best(judge, found, partial(plain.baseline, name))
+        for name, found in simple.items()
+    }
+    known = [*filter(None, baselines.values()), *(finalists if plain is solver else [])]
+    for name, found in baselines.items():  # no baseline may lose to a placement of its own kind
+        kin = [p for p in known if p is found or plain.is_baseline(name, p)]
+        baselines[name] = max(kin, key=judge.held_rate, default=None)
+    finalists += filter(None, baselines.values()) if may_join else []
+    chosen = max(finalists, key=judge.held_rate, default=None)
+    if not chosen or not judge.held_rate(chosen):
+        return None
+
+    proven = [placement.solution for placement in (widest, by_length) if placement]
+    bound = max(solution.bound for solution in proven)
+    exhaustive = all(solution.exhaustive for solution in proven)
+    if exhaustive:  # real hosts can share their NICs a little better than the packer assumes
+        bound = max(bound, chosen.rate)
+    return Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
+
+
+def _shallower_together(solver: Solver, most_stages: int) -> SolverResult | None:
+    return solver.solve(ROLES["never"], Effort.FULL, most_stages=most_stages)
+
+
+def _lives_up(judge: Evaluator, placement: SolverResult) -> bool:
+    return judge.held_rate(placement) >= _LIVES_UP * placement.rate
+
+
+def _simulated_best(
+    judge: Evaluator, first: SolverResult, shallower: Callable[[int], SolverResult | None]
+) -> SolverResult:
+    """The analytic model is most hopeful about a few deep replicas. Where simulation shows that,
+    the search runs again with half the stages."""
+    best = last = first
+    while last.depth > 1 and not _lives_up(judge, last):
+        retry = shallower(last.depth // 2)
+        if not retry or retry.depth >= last.depth or retry.rate < judge.held_rate(best):
+            break
+        best, last = max(best, retry, key=judge.held_rate), retry
+    return best
+
+
+def _least_latency(brief: PlanOptions, judge: Evaluator) -> Optimum:
+    """Caps a request's latency at about the least that serves the rate, then serves the most."""
+    pinned_split = any(pin.role != "both" for pin in brief.fleet.pins)
+    if brief.disaggregate == "auto" and not pinned_split:  # a hand-off only adds latency
+        brief = replace(brief, disaggregate="never")
+    needed = (brief.rate or 0) / _BUSIEST_LOAD
+
+    def works(latency_s: float) -> bool:
+        return quick_rate(replace(brief, latency_s=latency_s)) > needed
+
+    latency_s = (least(works, *_LATENCY_RANGE_S, ratio=1.03) or inf) * _LATENCY_SLACK
+    outcome = _most_requests(Solver(replace(brief, latency_s=latency_s)), judge)
+    held = judge.held_rate(outcome.chosen)
+    if held < (brief.rate or 0):
+        raise InfeasibleError(out_of_reach(brief, held))
+    return replace(outcome, rate=brief.rate or held * _LIGHT_LOAD)
+
+
+def _least_cost(brief: PlanOptions, judge: Evaluator) -> Optimum:
+    """Asks the solver for more until the cheapest answer holds the rate in simulation too."""
+    assert brief.rate
+    unpriced = [card.id for card in brief.fleet.cards.values() if card.price_per_hour is None]
+    if 0 < len(unpriced) < len(brief.fleet.cards):
+        raise InputError(
+            f"--objective cost needs a price on every card or on none, and {unpriced[0]} has none. "
+            "Write 'price: 0' for a card that costs nothing."
+        )
+    solver, roles, needed = Solver(brief), ROLES[brief.disaggregate], brief.rate * _HEADROOM
+    for _ in range(_TRIES):
+        if not (cheapest := solver.solve(roles, Effort.FULL, rate=needed)):
+            break
+        # The cards are paid for, so they may as well serve all that they can.
+        if not (outcome := _best_held(Solver(brief, cheapest.cards), judge)):
+            needed = cheapest.rate * _ON_MISSED_TARGETS
+            continue
+        if (held := judge.held_rate(outcome.chosen)) >= brief.rate:
+            return replace(outcome, solver=solver)
+        needed = max(outcome.chosen.rate * brief.rate / held, cheapest.rate) * 1.02
+    everything = _most_requests(solver, judge)
+    if (held := judge.held_rate(everything.chosen)) < brief.rate:
+        raise InfeasibleError(out_of_reach(brief, held))
+    return everything

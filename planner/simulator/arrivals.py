@@ -1,0 +1,150 @@
+"""What is asked of a simulated fleet, and the requests that this comes to."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import isqrt
+from random import Random
+
+from mixfleet.common.errors import InputError
+from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest
+from mixfleet.planner.workload.workload import Workload
+
+Lengths = tuple[int, int]  # input and output
+
+_STRATIFIED_RUN = 256  # requests
+_MAX_SPAN_YEARS = 1000  # much later, a step is too short to move the clock
+_YEAR_S = 365 * 86400
+
+
+@dataclass(frozen=True)
+class Poisson:
+    """Random arrivals, measured in steady state."""
+
+    workload: Workload
+    rate: float  # requests a second
+    requests: int | None = None  # by default, what takes a second or two to simulate
+
+
+@dataclass(frozen=True)
+class ClosedLoop:
+    """Clients that each send a request when their last one ends, measured in steady state."""
+
+    workload: Workload
+    clients: int
+    requests: int | None = None
+
+
+@dataclass(frozen=True)
+class AllAtOnce:
+    """Requests given to an idle fleet, and timed from first to last as a benchmark tool does."""
+
+    workload: Workload
+    requests: int
+    clients: int | None = None  # at most this many are sent at a time
+
+
+@dataclass(frozen=True)
+class TraceReplay:
+    """A trace given to an idle fleet, and timed from first to last."""
+
+    trace: Trace
+    rate: float | None = None  # the mean to rescale its time stamps to
+    prefix_hit_rate: float = 0.0  # for requests whose blocks the trace does not name
+
+
+Load = Poisson | ClosedLoop | AllAtOnce | TraceReplay
+
+
+def replayed(load: TraceReplay, rng: Random) -> Sequence[TraceRequest]:
+    requests, span_s = load.trace.requests, load.trace.requests[-1].arrival_s
+    if load.rate is None:
+        if not load.trace.timed:
+            raise InputError(f"{load.trace.name} has no time stamps. Give --rate or --clients.")
+        if span_s > _MAX_SPAN_YEARS * _YEAR_S:
+            raise InputError(
+                f"{load.trace.name} spans {span_s / _YEAR_S:.3g} years, and the limit is "
+                f"{_MAX_SPAN_YEARS:,}. Check its time stamps, or rescale them with --rate."
+            )
+        return requests
+    if span_s:
+        stretch = len(requests) / load.rate / span_s
+        times = [request.arrival_s * stretch for request in requests]
+    else:
+        times = poisson_times(len(requests), load.rate, rng)
+    return [replace(request, arrival_s=at) for request, at in zip(requests, times, strict=True)]
+
+
+def poisson_times(count: int, rate: float, rng: Random) -> list[float]:
+    """A Poisson process given its count, so that every seed offers exactly this rate."""
+    times = list(accumulate(rng.expovariate(1) for _ in range(count)))
+    return [at * count / rate / times[-1] for at in times]
+
+
+def draw_lengths(lengths: Sequence[Lengths], count: int, rng: Random) -> list[Lengths]:
+    """In random order, but each run covers the distribution, so that short simulations agree."""
+    ordered = _neighbours_alike(lengths)
+    runs = -(-count // _STRATIFIED_RUN)
+    offset = rng.random()
+    evenly = [ordered[int((index + offset) * len(ordered) / count)] for index in range(count)]
+    drawn = []
+    for index in range(runs):
+        run = evenly[index::runs]
+        rng.shuffle(run)
+        drawn += run
+    return drawn
+
+
+def draw_under_way(
+    lengths: Sequence[Lengths], count: int, rng: Random
+) -> list[tuple[Lengths, int]]:
+    """Requests as a glance at a busy replica finds them, each with the tokens it has produced.
+
+    Long answers are found more often, and progress is even. The furthest along come first.
+    """
+    ordered = _neighbours_alike(lengths)
+    ends = list(accumulate(output for _, output in ordered))
+    offset = rng.random()
+    places = [(index + offset) / count for index in range(count)]
+    found = [ordered[bisect(ends, place * ends[-1])] for place in places]
+    rng.shuffle(found)
+    return [(pair, int(pair[1] * at)) for pair, at in zip(found, reversed(places), strict=True)]
+
+
+def _neighbours_alike(lengths: Sequence[Lengths]) -> list[Lengths]:
+    """Bands of like output, each sorted by input: an even sample is then even in both."""
+    by_output = sorted(lengths, key=lambda pair: pair[::-1])
+    band = 2 * isqrt(len(lengths))
+    return [
+        pair
+        for index, start in enumerate(range(0, len(lengths), band))
+        for pair in sorted(by_output[start : start + band], reverse=index % 2 == 1)
+    ]
+
+
+class SyntheticPrompts:
+    """Token ids that are equal just where prompts are meant to share a prefix."""
+
+    def __init__(self, prefix_hit_rate: float) -> None:
+        self._shared_share = prefix_hit_rate
+        self._block_tokens: dict[object, int] = {}
+        self._last_token = 0  # token 0 is the prefix that all share
+
+    def _new_token(self) -> int:
+        self._last_token += 1
+        return self._last_token
+
+    def salt(self, request: TraceRequest) -> int | None:
+        """None where it can share nothing, which spares the scheduler from hashing it."""
+        return 0 if request.blocks or self._shared_share else None
+
+    def common_prefix(self, length: int) -> list[int]:
+        return [0] * round(length * self._shared_share)
+
+    def of(self, request: TraceRequest) -> list[int]:
+        length = request.input_tokens
+        tokens = [] if request.blocks else self.common_prefix(length)
+        for block in request.blocks:
+            tokens += [self._block_tokens.setdefault(block, self._new_token())] * BLOCK_TOKENS
+        return tokens[:length] + [self._new_token()] * (length - len(tokens))

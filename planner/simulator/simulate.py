@@ -1,0 +1,279 @@
+"""Running a load against a plan, or against any replicas."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import inf, sqrt
+from pathlib import Path
+from random import Random
+
+from mixfleet.common.errors import InputError
+from mixfleet.common.units import parse_duration
+from mixfleet.common.yaml import YamlNode
+from mixfleet.planner.plan.file import load_plan
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
+from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.scheduling.scheduler import longest_request
+from mixfleet.planner.simulator.arrivals import (
+    AllAtOnce,
+    ClosedLoop,
+    Load,
+    Poisson,
+    TraceReplay,
+    draw_lengths,
+    draw_under_way,
+    poisson_times,
+    replayed,
+)
+from mixfleet.planner.simulator.cluster import SimulatedCluster
+from mixfleet.planner.simulator.limits import check_drawn, check_load_flags, check_replayed
+from mixfleet.planner.simulator.metrics import Simulation, measure
+from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
+from mixfleet.planner.simulator.sampling import FleetSample
+from mixfleet.planner.workload.traces import (
+    TraceRequest,
+    read_trace,
+    workload_from_trace,
+    workload_of,
+)
+from mixfleet.planner.workload.workload import Slo, Workload
+
+# A fleet of more replicas is simulated by a few of each kind, running at most so many requests.
+MAX_REPLICAS = 16
+MAX_RUNNING = 1000
+MAX_CLIENTS = 100_000_000  # of the whole fleet; those simulated count among a run's requests
+# What a run of default length may cost, in units of one simulated token.
+EFFORT = 1_000_000
+_STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
+_MAX_RUNS = 3
+_FEWEST_REQUESTS = 200
+
+
+def simulate(
+    plan: Plan | str | Path,
+    *,
+    trace: str | Path | None = None,
+    rate: float | None = None,
+    clients: int | None = None,
+    concurrency: int | None = None,
+    requests: int | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    ttft: float | str | None = None,
+    tpot: float | str | None = None,
+    seed: int = 0,
+) -> Simulation:
+    """Run load through a plan or a plan file: by default its own workload, at its own rate.
+
+    A `trace` is replayed at its time stamps, rescaled if `rate` is given. With `clients`, or
+    its other name `concurrency`, the load is closed-loop, and a trace gives only the lengths.
+    `ttft` and `tpot` replace the plan's targets, in seconds or as text with a unit.
+    """
+    if clients is not None and concurrency is not None:
+        raise InputError("Give clients or concurrency, not both: they are one setting.")
+    clients = concurrency if clients is None else clients
+    ttft_s, tpot_s = _seconds("--ttft", ttft), _seconds("--tpot", tpot)
+    check_load_flags(
+        rate=rate,
+        clients=clients,
+        requests=requests,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        max_clients=MAX_CLIENTS,
+    )
+    if rate and clients:
+        raise InputError("Give --rate or --clients, not both: closed-loop clients set the rate.")
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    workload = plan.workload
+    if input_tokens or output_tokens:
+        if trace:
+            raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
+        workload = Workload(
+            input_tokens or workload.input_tokens,
+            output_tokens or workload.output_tokens,
+            workload.prefix_hit_rate,
+        )
+
+    load: Poisson | ClosedLoop | TraceReplay
+    if clients:
+        if trace:
+            workload = replace(workload_from_trace(trace), prefix_hit_rate=workload.prefix_hit_rate)
+        load = ClosedLoop(workload, clients, requests)
+    elif trace:
+        read = read_trace(trace)
+        load = TraceReplay(
+            replace(read, requests=read.requests[:requests]), rate, workload.prefix_hit_rate
+        )
+    elif rate:
+        load = Poisson(workload, rate, requests)
+    else:  # the plan's rate counts only the requests that it can hold
+        workload = servable(workload, *plan.replicas) or workload
+        load = Poisson(workload, plan.predicted.requests_per_s, requests)
+    own = plan.targets
+    targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
+    layout = FleetSample.of(plan)
+    _check_size(layout, load)
+    return simulate_layout(layout, load, seed, targets)
+
+
+def _check_size(layout: FleetSample, load: Poisson | ClosedLoop | TraceReplay) -> None:
+    """Refuse a run that is too large. Requests that no replica holds cost nothing."""
+    if isinstance(load, TraceReplay):
+        longest = max(longest_request(replica.limits) for replica in layout.replicas)
+        fitting = [r for r in load.trace.requests if r.input_tokens + r.output_tokens <= longest]
+        check_replayed(fitting, "Keep the trace's first rows with --requests.")
+        return
+    workload = servable(load.workload, *layout.replicas) or Workload(0, 0)
+    count, flags = float(load.requests or _FEWEST_REQUESTS), "--requests"
+    if isinstance(load, ClosedLoop):
+        sample = _sample(layout, load.workload, running_under(layout, load))
+        count += load.clients * layout.share_of(sample, "prefill")
+        flags = "--clients or --requests"
+    check_drawn(count, workload, f"Give fewer {flags}, or shorter lengths.")
+
+
+def _seconds(flag: str, value: float | str | None) -> float | None:
+    seconds = YamlNode(value, flag).parse(parse_duration) if isinstance(value, str) else value
+    if seconds is not None and not 0 < seconds < inf:
+        raise InputError(f"{flag} must be a number above zero, not {seconds}.")
+    return seconds
+
+
+def simulate_layout(layout: FleetSample, load: Load, seed: int, targets: Slo) -> Simulation:
+    """Requests go to replicas with a share above zero. The same arguments give the same result."""
+    rng = Random(seed)
+    if isinstance(load, TraceReplay):
+        cluster = _replay(layout, load, rng)
+    elif isinstance(load, AllAtOnce):
+        cluster = SimulatedCluster(layout, layout.replicas, load.workload.prefix_hit_rate, rng)
+        requests, first = _drawn(load.workload, load.requests, rng), load.clients or load.requests
+        cluster.run(requests[:first], requests[first:])
+    else:
+        cluster = run_until_settled(layout, load, rng)
+    return measure(
+        cluster,
+        targets,
+        steady=isinstance(load, Poisson | ClosedLoop),
+        open_loop=isinstance(load, Poisson | TraceReplay),
+    )
+
+
+def run_steady(
+    layout: FleetSample,
+    replicas: Sequence[Replica],
+    running: dict[str, float],
+    load: Poisson | ClosedLoop,
+    rng: Random,
+    effort: float = 1,
+) -> SimulatedCluster:
+    """Give the whole load to these replicas, with `running` requests already under way."""
+    workload = load.workload
+    cluster = SimulatedCluster(layout, replicas, workload.prefix_hit_rate, rng)
+    # Rounding the running total keeps it right when most replicas have less than one.
+    totals = accumulate((running[replica.name] for replica in replicas), initial=0.0)
+    for replica, (before, after) in zip(replicas, pairwise(map(round, totals)), strict=True):
+        if after > before and (fitting := servable(workload, replica)):
+            under_way = draw_under_way(fitting.requests, after - before, rng)
+            cluster.start_under_way(replica.name, under_way)
+
+    count = load.requests or round(
+        _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
+    )
+    drain = count < _FEWEST_REQUESTS and not cluster.under_way  # else a drain measures nothing
+    if isinstance(load, Poisson):
+        times = poisson_times(count, load.rate, rng)
+        timed = zip(_drawn(workload, count, rng), times, strict=True)
+        cluster.run([replace(request, arrival_s=at) for request, at in timed], drain=drain)
+    else:
+        waiting = max(0, load.clients - len(cluster.under_way))
+        cluster.run(_drawn(workload, waiting, rng), _drawn(workload, count, rng), drain=drain)
+    return cluster
+
+
+def _replay(layout: FleetSample, load: TraceReplay, rng: Random) -> SimulatedCluster:
+    """Given a rate, a sample of a large fleet gets the whole trace at its share of that rate."""
+    replicas: Sequence[Replica] = layout.replicas
+    if load.rate:
+        replicas = sample_for(layout, Poisson(workload_of(load.trace), load.rate))
+        load = replace(load, rate=load.rate * layout.share_of(replicas))
+    cluster = SimulatedCluster(layout, replicas, load.prefix_hit_rate, rng)
+    cluster.run(replayed(load, rng))
+    return cluster
+
+
+def run_until_settled(
+    layout: FleetSample, load: Poisson | ClosedLoop, rng: Random, effort: float = 1
+) -> SimulatedCluster:
+    """If a run ends with many more or fewer running than it began with, start again from there."""
+    running = running_under(layout, load)
+    replicas = _sample(layout, load.workload, running)
+    if isinstance(load, Poisson):
+        load = replace(load, rate=load.rate * layout.share_of(replicas))
+    else:
+        load = replace(load, clients=round(load.clients * layout.share_of(replicas, "prefill")))
+    for _ in range(_MAX_RUNS):
+        cluster = run_steady(layout, replicas, running, load, rng, effort)
+        began, ended = len(cluster.under_way), cluster.running_at_last_arrival()
+        if abs(ended.total() - began) <= began / 10 + 3 * sqrt(began + 1):
+            break
+        running = {replica.name: ended[replica.name] for replica in replicas}
+    return cluster
+
+
+def _drawn(workload: Workload, count: int, rng: Random) -> list[TraceRequest]:
+    return [TraceRequest(*lengths) for lengths in draw_lengths(workload.requests, count, rng)]
+
+
+def sample_for(layout: FleetSample, load: Poisson) -> Sequence[Replica]:
+    return _sample(layout, load.workload, running_under(layout, load))
+
+
+def running_under(layout: FleetSample, load: Poisson | ClosedLoop) -> dict[str, float]:
+    """About how many requests each replica will be decoding."""
+    running: dict[str, float] = {}
+    for kind in layout.kinds:
+        first = kind.replicas[0]
+        share = layout.share_of(kind.replicas, "prefill") / len(kind.replicas)
+        if not share or not (workload := servable(load.workload, first)):
+            each = 0.0
+        elif isinstance(load, Poisson):
+            each = running_at(load.rate * share, kind, workload)
+        else:
+            each = min(load.clients * share, most_running(workload, first))
+        running |= {replica.name: each for replica in kind.replicas}
+    return running
+
+
+def _sample(
+    layout: FleetSample, workload: Workload, running: dict[str, float]
+) -> Sequence[Replica]:
+    """All the replicas, or in a large and busy fleet the first few of each kind."""
+    total = sum(running.values())
+    if len(layout.replicas) <= MAX_REPLICAS or not total:
+        return layout.replicas
+    part = min(MAX_RUNNING / total, EFFORT / _turnover_effort(workload, layout.replicas, running))
+    return layout.sample(part) if part < 1 else layout.replicas
+
+
+def _turnover_effort(
+    workload: Workload, replicas: Sequence[Replica], running: dict[str, float]
+) -> float:
+    """What it costs to simulate as many requests as are running."""
+    effort = 0.0
+    for replica in replicas:
+        decodes = running[replica.name] * (_DRAFT_EFFORT if replica.speculation else 1)
+        steps = min(running[replica.name], replica.limits.microbatches)
+        round_trip = decodes + steps * (_STEP_EFFORT + _STAGE_EFFORT * len(replica.stages))
+        effort += decode_steps(workload, replica) * round_trip
+    return effort
+
+
+def _default_requests(
+    workload: Workload, replicas: Sequence[Replica], running: dict[str, float], effort: float
+) -> float:
+    """As many as the effort allows. At full effort, enough to replace all those running."""
+    total = sum(running[replica.name] for replica in replicas)
+    each = _turnover_effort(workload, replicas, running) / (total or 1)
+    each += 2 * workload.input_tokens / PAGE_TOKENS
+    least = max(_FEWEST_REQUESTS * effort, total * (0.25 + effort))
+    return max(least, effort * min(3000, EFFORT / each))

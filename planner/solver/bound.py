@@ -1,0 +1,325 @@
+"""The cheapest relaxed replica for an operating point and a round trip.
+
+A relaxed replica may have a fraction of a stage, and is charged the least for everything that
+depends on order or position, so no real replica is cheaper. What is left is a linear program:
+cover the layers, within the round trip and within the fleet's cards. With a price on time it is
+a fractional knapsack, and the best such price is found by walking the hull of its solutions.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mixfleet.planner.cost.queueing import Floats, Ints
+from mixfleet.planner.plan.placement import length
+from mixfleet.planner.solver.columns import (
+    Column,
+    DemandClass,
+    channel_load,
+    hand_off_channels,
+    markets,
+)
+from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
+from mixfleet.planner.solver.problem import Inventory, SlotKey
+from mixfleet.planner.solver.stage_tables import LAST, MIDDLE, StageCostTable
+from mixfleet.planner.topology import NetworkChannel
+
+_HULL_STEPS = 4
+_NEVER = 1e30
+
+
+class Member(NamedTuple):
+    """A group's cards from one slot. The relaxation lets each slot choose its groups alone."""
+
+    group: int
+    slot: SlotKey
+    cards: int
+    share: float  # of the group's layers, that these cards are credited with
+
+
+class _Cover(NamedTuple):
+    cost: Floats
+    time_s: Floats
+    units: Floats  # [row, member]
+
+    def where(self, rows: np.ndarray, other: "_Cover") -> "_Cover":
+        return _Cover(*(np.where(rows, a.T, b.T).T for a, b in zip(self, other, strict=True)))
+
+
+class RelaxedReplicas:
+    def __init__(self, table: StageCostTable, groups: list[int]) -> None:
+        self._table, self._groups, self._units = table, groups, table.layers.units
+        self.members = [member for group in groups for member in self._members(group)]
+        self._tabulate()
+        slots = list(dict.fromkeys(member.slot for member in self.members))
+        by_slot = [[i for i, m in enumerate(self.members) if m.slot == slot] for slot in slots]
+        widest = max(map(len, by_slot))
+        self._by_slot = np.array([np.resize(members, widest) for members in by_slot])
+        self._stock = np.array([table.inventory.stock[slot] for slot in slots])
+        self._share_per_card = np.array([member.share / member.cards for member in self.members])
+
+    def _members(self, index: int) -> list[Member]:
+        group, width = (
+            self._table.inventory.groups[index],
+            self._table.problem.architecture.mlp_width,
+        )
+        held = list(zip(group.slots, group.shards, strict=True))
+        return [
+            Member(
+                index,
+                (group.host, slot),
+                group.slots.count(slot),
+                sum(length(shard.mlp) for own, shard in held if own == slot) / width,
+            )
+            for slot in dict.fromkeys(group.slots)
+        ]
+
+    def _tabulate(self) -> None:
+        """Arrays are [point, member]. A stage of n units costs at least fixed + n x unit."""
+        table, layers = self._table, self._table.layers
+        self._layer_s = np.array([table.stages[member.group].layer_s for member in self.members])
+        # Every pipeline has the same layers. So in a sum over its stages, what one kind of layer
+        # takes beyond the mean on any cards cancels, and no stage can save it.
+        common_s = self._layer_s.min(axis=0)
+        common_s -= layers.lower_line(common_s)[0]
+        columns = {}
+        for group in self._groups:
+            stage = table.stages[group]
+            unit_s, saving_s = layers.lower_line(stage.layer_s)
+            unit_bytes, saving_bytes = layers.lower_line(stage.layer_bytes)
+            room = ((stage.room_bytes[:, MIDDLE] + saving_bytes) / unit_bytes).min(axis=0)
+            columns[group] = (
+                unit_s,
+                stage.fixed_s[MIDDLE] - saving_s,
+                stage.fixed_s[MIDDLE] - layers.lower_line(stage.layer_s - common_s)[1],
+                np.clip(np.floor(room), 0, self._units),
+                self._least_hop_s(group),
+                stage.fixed_s[LAST] - stage.fixed_s[MIDDLE],
+                layers.light(stage.layer_s),
+            )
+        stacked = np.array([columns[member.group] for member in self.members]).transpose(1, 2, 0)
+        self._unit_s, self._fixed_s, summed_s, self._room, hop_s, head_s, light_s = stacked.copy()
+        # The last stage makes no hop, and it may be any member. So that a slow NIC's hop is not
+        # forgiven to every replica, no hop is charged more than the fastest stage's.
+        forgiven_s = np.take_along_axis(hop_s, self._unit_s.argmin(axis=1)[:, None], axis=1)
+        self._overhead_s = summed_s + np.minimum(hop_s, forgiven_s)
+        # A negative overhead would favour many tiny stages, so it is granted to each unit.
+        self._least_unit_s = self._unit_s + np.minimum(self._overhead_s, 0)
+        self._overhead_s = np.maximum(self._overhead_s, 0)
+        self._spare_s = forgiven_s[:, 0] - head_s.min(axis=1) - light_s.min(axis=1)
+
+        slowest_s = (self._fixed_s + self._room * self._unit_s).max(axis=1)
+        serial_s = self._units * (self._unit_s + self._overhead_s).max(axis=1)
+        serial_s += np.maximum(-self._spare_s, 0)
+        self.shortest_s = np.maximum(
+            self._units * self._least_unit_s.min(axis=1) - self._spare_s, 1e-6
+        )
+        self.longest_s = np.minimum(
+            np.maximum(table.points.microbatches * slowest_s, serial_s),
+            table.service.longest_round_trip_s,
+        )
+
+    def _least_hop_s(self, group: int) -> Floats:
+        inventory = self._table.inventory
+        routes = [
+            inventory.route(group, other, same_host=same_host)
+            for other in self._groups
+            for same_host in (False, True)
+            if not same_host or inventory.fits_a_host((group, other))
+        ]
+        sent_bytes = self._table.tokens * self._table.stages[group].wire_bytes_per_token
+        bandwidth = max(route.bandwidth_bytes_s for route in routes)
+        return sent_bytes / bandwidth + min(route.latency_s for route in routes)
+
+    def cheapest(
+        self, point: Ints, round_trip_s: Floats, card_price: Floats, toll: Floats
+    ) -> tuple[Floats, Floats, Floats]:
+        """For each row: a lower bound on the cost, and each member's units and cards.
+
+        `card_price` is by member, and `toll` by row and member, for each unit held.
+        """
+        unit_s = self._unit_s[point]
+        ceiling_s = round_trip_s / self._table.points.microbatches[point]
+        room = np.floor((ceiling_s[:, None] - self._fixed_s[point]) / unit_s)
+        room = np.maximum(np.minimum(self._room[point], room), 0)
+        per_card = room * self._share_per_card
+        supply = per_card[:, self._by_slot].max(axis=2) * self._stock
+        cost = np.where(room > 0, card_price / np.maximum(per_card, 1e-9) + toll, _NEVER)
+        time_s = self._least_unit_s[point] + self._overhead_s[point] / np.maximum(room, 1)
+        time_s[room == 0] = _NEVER
+        allowed_s = round_trip_s + self._spare_s[point]
+
+        def cover(merit: Floats) -> _Cover:
+            units = self._fill(merit, supply)
+            return _Cover((units * cost).sum(axis=1), (units * time_s).sum(axis=1), units)
+
+        slow, fast = cover(cost), cover(time_s)
+        feasible = (supply.sum(axis=1) >= self._units - 1e-6) & (fast.time_s <= allowed_s)
+        fast, least = slow.where(slow.time_s <= allowed_s, fast), slow.cost
+        for _ in range(_HULL_STEPS):
+            slope = np.maximum(fast.cost - slow.cost, 0) / np.maximum(
+                slow.time_s - fast.time_s, 1e-12
+            )
+            corner = cover(cost + slope[:, None] * time_s)
+            least = np.maximum(least, corner.cost + slope * (corner.time_s - allowed_s))
+            too_slow = corner.time_s > allowed_s
+            slow, fast = corner.where(too_slow, slow), fast.where(too_slow, corner)
+        lean = (allowed_s - fast.time_s) / np.maximum(slow.time_s - fast.time_s, 1e-12)
+        units = fast.units + np.clip(lean, 0, 1)[:, None] * (slow.units - fast.units)
+        cards = units / np.maximum(per_card, 1e-9)
+        rent = (cards * card_price).sum(axis=1)
+        busy_rent = self._priced_work(card_price)[point] / ceiling_s
+        cards *= np.maximum(busy_rent / np.maximum(rent, 1e-30), 1)[:, None]
+        return np.where(feasible, np.maximum(least, busy_rent), np.inf), units, cards
+
+    def _priced_work(self, card_price: Floats) -> Floats:
+        """[point]: each layer's seconds, times the price of the cards that do it cheapest.
+
+        Rounding lets every stage seem to hold the model's quicker layers. This does not.
+        """
+        priced = self._layer_s * (card_price / self._share_per_card)[:, None, None]
+        return np.asarray(self._table.layers.before[-1] @ priced.min(axis=0))
+
+    def _fill(self, merit: Floats, supply: Floats) -> Floats:
+        """Each slot offers its supply through its best member; the best slots go first."""
+        row, slots = np.arange(len(merit))[:, None], np.arange(len(self._by_slot))
+        member = self._by_slot[slots, merit[:, self._by_slot].argmin(axis=2)]
+        order = merit[row, member].argsort(axis=1, kind="stable")
+        offered = supply[row, order]
+        wanted = self._units - (np.cumsum(offered, axis=1) - offered)
+        units = np.zeros_like(merit)
+        units[row, member[row, order]] = np.clip(wanted, 0, offered)
+        return units
+
+
+# An upper bound on the rate of every packing of every shape: the best mix of relaxed replicas.
+
+_CELL_WIDTH = 1.004  # round trips are told apart to this ratio, always in the bound's favour
+_CONVERGED = 1.003
+_MOST_ROUNDS = 30
+_COLUMNS_A_ROUND = 3
+
+
+@dataclass(frozen=True)
+class Bound:
+    rate: float
+    prices: Prices
+    sketches: Sequence[
+        tuple[StageCostTable, dict[int, float]]
+    ]  # stages of each group, in its replicas
+
+
+def upper_bound(
+    inventory: Inventory, tables: Sequence[StageCostTable], demand: Demand, start: Sequence[Column]
+) -> Bound:
+    """Column generation. Prices scaled by the best return that any column makes on them are
+    feasible duals, so every round gives a true bound, converged or not."""
+    pricers = [pricer for table in tables for pricer in _pricers(table)]
+    columns, bound = list(start), np.inf
+    sketches: dict[Column, dict[int, float]] = {}
+    for _ in range(_MOST_ROUNDS):
+        master = MasterProblem(inventory, demand, columns, whole=False)
+        solved = master.relax()
+        assert solved  # serving nothing is always feasible
+        packing, prices = solved
+        best_return = 1.0
+        for pricer in pricers:
+            returned, found = pricer.best(prices)
+            best_return = max(best_return, returned)
+            sketches |= found
+            columns += found
+        bound = min(bound, best_return * (packing.value + master.thrift()))
+        if best_return < _CONVERGED or bound < _CONVERGED * packing.value:
+            break
+    used = [(column.table, sketches[column]) for column in packing.counts if column in sketches]
+    return Bound(float(bound), prices, used)
+
+
+def _pricers(table: StageCostTable) -> Iterator["_Pricer"]:
+    inventory = table.inventory
+    by_zone = defaultdict(list)
+    for group in table.stages:
+        by_zone[inventory.groups[group].host.zone].append(group)
+    if table.service.role == "both" and by_zone:
+        yield _Pricer(table, list(table.stages), markets(table, by_zone, ()))
+        return
+    for zone, groups in by_zone.items():
+        yield _Pricer(table, groups, markets(table, [zone], inventory.zones))
+
+
+class _Pricer:
+    """Finds the relaxed replicas that return the most on the price of what they take."""
+
+    def __init__(
+        self, table: StageCostTable, groups: list[int], open_markets: list[DemandClass]
+    ) -> None:
+        self._table, self._markets = table, open_markets
+        self._relaxed = RelaxedReplicas(table, groups)
+        self._members = self._relaxed.members
+        sent = [table.stages[member.group].hand_off_bytes[:, None] for member in self._members]
+        self._hand_off_bytes = table.layers.least(np.array(sent))[:, 0] / channel_load(
+            table.service
+        )
+
+    def _channels(self, market: DemandClass) -> list[list[NetworkChannel]]:
+        hosts = (member.slot[0].hosts[0] for member in self._members)
+        topology = self._table.inventory.topology
+        return [hand_off_channels(self._table, topology, host, market) for host in hosts]
+
+    def best(self, prices: Prices) -> tuple[float, dict[Column, dict[int, float]]]:
+        """The greatest return, and a few columns that make more than 1, each with its stages."""
+        card_price = np.array([prices.cards[member.slot] for member in self._members])
+        best_return, found = 0.0, {}
+        for market in self._markets:
+            if (worth := prices.requests[market]) <= 0:
+                continue
+            channels = self._channels(market)
+            tolls = np.array([sum(prices.channel_bytes.get(c, 0) for c in on) for on in channels])
+            cells = self._search(card_price / worth, tolls * self._hand_off_bytes / worth)
+            for returned, rate, units, cards in cells:
+                best_return = max(best_return, returned)
+                column, sketch = self._column(market, rate, units, cards)
+                found[column] = sketch
+        return best_return, found
+
+    def _search(
+        self, card_price: Floats, toll: Floats
+    ) -> list[tuple[float, float, Floats, Floats]]:
+        """Branch and bound over ranges of round trip. A range is credited with the rate of its
+        short end and the cost of its long end."""
+        service, points, relaxed = self._table.service, self._table.points, self._relaxed
+        point = np.flatnonzero(relaxed.shortest_s <= relaxed.longest_s)
+        low_s, high_s = relaxed.shortest_s[point], relaxed.longest_s[point]
+        floor, leaves = 1.0, []
+        while len(point):
+            rate = service.rate(points, point, low_s)
+            cost, units, cards = relaxed.cheapest(point, high_s, card_price, np.outer(rate, toll))
+            hope = rate / cost
+            floor = max(floor, (service.rate(points, point, high_s) / cost).max())
+            narrow = high_s <= low_s * _CELL_WIDTH
+            done = np.flatnonzero((hope >= floor) & narrow)
+            done = done[np.argsort(-hope[done], kind="stable")[:_COLUMNS_A_ROUND]]
+            leaves += [(hope[i], rate[i], units[i], cards[i]) for i in done]
+            wide = (hope >= floor) & ~narrow
+            middle_s = np.sqrt(low_s * high_s)[wide]
+            point = np.tile(point[wide], 2)
+            low_s, high_s = np.append(low_s[wide], middle_s), np.append(middle_s, high_s[wide])
+        return sorted(leaves, key=lambda leaf: -leaf[0])[:_COLUMNS_A_ROUND]
+
+    def _column(
+        self, market: DemandClass, rate: float, units: Floats, cards: Floats
+    ) -> tuple[Column, dict[int, float]]:
+        taken: dict[SlotKey, float] = defaultdict(float)
+        traffic: dict[NetworkChannel, float] = defaultdict(float)
+        sketch: dict[int, float] = defaultdict(float)
+        channels = self._channels(market)
+        for index in np.flatnonzero(units > 1e-9):
+            member = self._members[index]
+            taken[member.slot] += cards[index]
+            sketch[member.group] += cards[index] / member.cards * member.share
+            for channel in channels[index]:
+                traffic[channel] += units[index] * self._hand_off_bytes[index]
+        return Column(self._table, market, float(rate), taken, traffic), sketch

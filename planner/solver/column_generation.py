@@ -1,0 +1,216 @@
+"""Column generation: grow a pool of shapes by what the prices favour, then pack whole replicas.
+
+All effort is counted in shapes and nodes, never in seconds, so the result is deterministic.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from heapq import nlargest
+from itertools import combinations_with_replacement, islice
+from math import inf
+
+from mixfleet.planner.solver.bound import upper_bound
+from mixfleet.planner.solver.columns import FEW_COLUMNS, Column, ColumnPool
+from mixfleet.planner.solver.master import Demand, MasterProblem, Packing, Prices
+from mixfleet.planner.solver.pricing.neighbourhood import tidy
+from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
+from mixfleet.planner.solver.stage_tables import StageCostTable
+
+_MOST_TO_ENUMERATE = 2500  # shapes, over all services
+_MOST_TO_PACK = 150  # columns in one integer program
+_ENTERING = 80
+_EXPANSIONS_A_ROUND = 4
+_SMALL_FLEET = 48  # cards
+_SPREADS = 3
+_ROUNDS = 7
+_POLISH_ROUNDS = 4
+_RECUTS = 3
+
+
+class Effort(Enum):
+    QUICK = auto()  # the starting shapes alone: enough to tell what is possible
+    FULL = auto()
+    PROVEN = auto()  # with a bound
+
+
+@dataclass(frozen=True)
+class Solution:
+    packing: Packing  # every column in it has a layering
+    bound: float
+    exhaustive: bool  # every shape was tried, so the bound is the integer program's own
+
+
+class ColumnGeneration:
+    def __init__(self, pool: ColumnPool, tables: Sequence[StageCostTable], demand: Demand) -> None:
+        self._pool, self._inventory, self._demand = pool, pool.inventory, demand
+        self._tables = [table for table in tables if table.stages]
+        self._active: dict[Column, None] = {}  # the columns in the linear program
+        # A large fleet has more to gain from a longer search, and its owner will wait for one.
+        self._patience = 1 if sum(pool.inventory.stock.values()) <= _SMALL_FLEET else 1.5
+        shapes, self._listed = self._starting_shapes()
+        for table in self._tables:
+            pool.offer(table, shapes)
+
+    def _starting_shapes(self) -> tuple[list[PipelineTemplate], bool]:
+        """They, and whether they are the whole family."""
+        moves, stock = self._pool.moves, self._inventory.stock
+        if self._pool.family.shapes:
+            return list(self._pool.family.shapes(moves)), True
+        # Each order of the slots is a shape, so with many of them there is no need to count.
+        if len(stock) <= 4 and sum(stock.values()) <= 8:
+            most = _MOST_TO_ENUMERATE // max(len(self._tables), 1)
+            if len(shapes := list(islice(moves.every_shape(), most + 1))) <= most:
+                return shapes, True
+        return [*moves.uniform(), *moves.using_up(stock)], False
+
+    @property
+    def _columns(self) -> list[Column]:
+        columns, most = self._pool.columns(set(self._tables)), self._demand.most_stages
+        return [c for c in columns if most == MAX_STAGES or len(stages_of(c.shape)) <= most]
+
+    def solve(self, effort: Effort, starts: Sequence[Packing] = ()) -> Solution | None:
+        """None if no replica was found, or the demanded rate is out of reach.
+
+        `starts` are other searches' results, which this one will at least equal.
+        """
+        for column in (column for start in starts for column in start.counts):
+            self._pool.offer(column.table, [column.shape])
+            self._pool.keep(column)
+        most = replace(self._demand, rate=None)
+        if not self._columns and not most.pinned:
+            return None
+        alike = all(table.layers.alike for table in self._tables)
+        exhaustive = self._listed and alike
+        bound = self._bound(most) if effort is Effort.PROVEN and not exhaustive else inf
+        grow = effort is not Effort.QUICK and not self._listed
+        if grow:
+            self._generate(most)
+        if self._demand.rate is not None:
+            if self._relax(most)[0].rate < self._demand.rate:
+                return None
+            if grow:
+                self._generate(self._demand)
+        if effort is not Effort.QUICK and not alike and len(self._columns) <= FEW_COLUMNS:
+            for column in self._columns:
+                self._cut(column)
+        packed = self._pack(max(starts, key=lambda start: start.value, default=None))
+        if packed and grow:
+            packed = self._polish(*packed)
+        if packed is None or packed[0].rate <= 0:
+            return None
+        packing, proven = packed
+        if exhaustive and self._demand.rate is None:
+            bound = packing.rate + max(proven - packing.value, 0)
+        return Solution(packing, bound, exhaustive)
+
+    def _bound(self, demand: Demand) -> float:
+        """The relaxed replicas that give it are also good places to look for real ones."""
+        start = list(self._relax(demand)[0].counts)
+        relaxed = upper_bound(self._inventory, self._tables, demand, start)
+        for table, sketch in relaxed.sketches:
+            self._pool.offer(table, self._pool.moves.rounded(sketch))
+        roles = {table.service.role for table, _ in relaxed.sketches}
+        if roles | {pin.market.role for pin in demand.pinned} == {"both"} and not self._listed:
+            # Not even a fraction of a split replica pays, so spend no effort on whole ones.
+            self._tables = [table for table in self._tables if table.service.role == "both"]
+            self._active = {c: None for c in self._active if c.market.role == "both"}
+        return relaxed.rate
+
+    def _relax(self, demand: Demand) -> tuple[Packing, Prices]:
+        """The linear program over the pool, letting in only the columns that pay."""
+        while True:
+            solved = MasterProblem(self._inventory, demand, list(self._active), whole=False).relax()
+            if not solved:  # cutting real layers lowered some rates, and the demand is now missed
+                return self._relax(replace(demand, rate=None))
+            gains = {c: solved[1].gain(c) for c in self._columns if c not in self._active}
+            paying = [column for column, gain in gains.items() if gain > 1 + 1e-3]
+            if not paying:
+                return solved
+            self._active |= dict.fromkeys(nlargest(_ENTERING, paying, key=gains.__getitem__))
+
+    def _generate(self, demand: Demand) -> None:
+        for _ in range(_ROUNDS):
+            prices = self._relax(demand)[1]
+            unexpanded = (column for column in self._columns if not self._pool.is_expanded(column))
+            self._expand(
+                nlargest(int(_EXPANSIONS_A_ROUND * self._patience), unexpanded, key=prices.gain)
+            )
+
+    def _expand(self, columns: Sequence[Column]) -> None:
+        for column in columns:
+            self._pool.expand(column)
+        for table in self._tables:  # the same cards may do better in another format or role
+            self._pool.offer(table, [column.shape for column in columns])
+
+    def _polish(self, packing: Packing, proven: float) -> tuple[Packing, float]:
+        for _ in range(_POLISH_ROUNDS):
+            self._offer_around(packing)
+            better, before = self._pack(packing), packing.value
+            if better and better[0].value > before:
+                packing, proven = better
+            if packing.value <= before + 3e-3 * abs(before):
+                break
+        return packing, proven
+
+    def _offer_around(self, packing: Packing) -> None:
+        """Changes to the chosen replicas, and uses for the cards that they leave over."""
+        pool, left = self._pool, Counter(self._inventory.stock)
+        for column, count in packing.counts.items():
+            left.subtract({slot: round(cards * count) for slot, cards in column.cards.items()})
+        leftovers = [shape for shape in pool.moves.using_up(+left) if shape]
+        for table in self._tables:
+            pool.offer(table, leftovers)
+        self._expand(list(packing.counts))
+        for column in packing.counts:
+            pool.offer(column.table, (tidy(column.shape + shape) for shape in leftovers))
+            if +left:
+                pool.offer(column.table, pool.moves.neighbours(column.shape, leave_zone=True))
+        for one, other in combinations_with_replacement(packing.counts, 2):
+            pool.offer(one.table, [tidy(one.shape + other.shape)])
+
+    def _pack(self, hint: Packing | None) -> tuple[Packing, float] | None:
+        """Packs, cuts the chosen shapes on real layers, and packs again if that changed them."""
+        relaxed, prices = self._relax(self._demand)
+        columns = self._candidates(prices, [*relaxed.counts, *(hint.counts if hint else ())])
+        for attempts_left in reversed(range(_RECUTS + 1)):
+            master = MasterProblem(self._inventory, self._demand, columns, whole=True)
+            if not (packed := master.pack(hint, exactly=self._listed)):
+                return None
+            packing, proven = packed
+            cut = {old: new for old in packing.counts if (new := self._cut(old))}
+            if all(old in cut and cut[old].rate > old.rate * 0.995 for old in packing.counts):
+                break
+            columns = [cut.get(c, c) for c in columns if c in cut or c not in packing.counts]
+            if attempts_left == 1:
+                columns = [column for column in columns if column.layering]
+        columns = list(dict.fromkeys([*cut.values(), *(hint.counts if hint else ())]))
+        final = MasterProblem(self._inventory, self._demand, columns, whole=True).pack(exactly=True)
+        return (final[0], proven) if final else None
+
+    def _candidates(self, prices: Prices, needed: Sequence[Column]) -> list[Column]:
+        """The columns that lose least at these prices, and for each slot, the best that use it."""
+        pool = sorted(self._columns, key=lambda c: prices.cost(c) - prices.revenue(c))
+        chosen = [*needed, *pool]
+        if self._listed:
+            return list(dict.fromkeys(chosen))
+        # Many differ only in how they spread the same cards over hosts. A few of those will do.
+        seen: Counter[object] = Counter()
+        varied = []
+        for column in pool:
+            seen[cards := (column.market, frozenset(column.cards.items()))] += 1
+            if seen[cards] <= _SPREADS:
+                varied.append(column)
+        chosen, pool = [*needed, *varied[: int(_MOST_TO_PACK * self._patience)]], varied
+        for slot in self._inventory.stock:
+            chosen += islice((column for column in pool if slot in column.cards), 10)
+        for pinned in self._demand.pinned:
+            chosen += islice((c for c in pool if c.market == pinned.market.other_side), 10)
+        return list(dict.fromkeys(chosen))
+
+    def _cut(self, column: Column) -> Column | None:
+        self._active.pop(column, None)
+        if cut := self._pool.cut(column):
+            self._active[cut] = None
+        return cut

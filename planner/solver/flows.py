@@ -1,0 +1,105 @@
+"""What bound replicas carry once they share real NICs, and who hands off to whom."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from scipy.sparse import coo_array, vstack
+
+from mixfleet.planner.cost.queueing import Floats
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.solver.assignment import Placed, replica_of
+from mixfleet.planner.solver.columns import DemandClass, traffic_between
+from mixfleet.planner.solver.problem import Problem
+from mixfleet.planner.topology import Topology
+from mixfleet.planner.workload.workload import Workload
+
+# Hand-offs stay inside cells of about this many replicas: enough to even out the load.
+_CELL_REPLICAS = 16
+
+
+class Flows:
+    """The requests a second that each replica can take, and that all serve together."""
+
+    def __init__(
+        self, problem: Problem, placed: Sequence[Placed], shares: Mapping[Workload, float]
+    ) -> None:
+        self._placed, self._shares = placed, shares
+        self._members: dict[DemandClass, list[int]] = defaultdict(list)
+        for index, replica in enumerate(placed):
+            self._members[replica.column.market].append(index)
+        self._rates = np.array([replica.column.rate for replica in placed])
+        loads = self._channel_loads(problem)
+        self._capacities = self._throttled(loads) if loads.sum(axis=1).max() > 1 else self._rates
+        supply = {market: self._capacities[own].sum() for market, own in self._members.items()}
+        self._served = {
+            market: min(supply.get(side, 0.0) for side in (market, market.other_side))
+            for market in supply
+        }
+        self.rate = float(min(self._total(part) / share for part, share in shares.items()))
+
+    def _total(self, workload: Workload) -> float:
+        arriving = (m for m in self._served if m.workload == workload and m.role != "decode")
+        return sum(self._served[market] for market in arriving)
+
+    def _channel_loads(self, problem: Problem) -> coo_array:
+        """[channel, replica]: the share of the channel that the replica takes at its full rate."""
+        fleet, topology = problem.fleet, Topology(problem.fleet)
+        rows: dict[Hashable, int] = {None: 0}
+        entries = [(0.0, 0, 0)]
+        for index, replica in enumerate(self._placed):
+            column = replica.column
+            hosts = [fleet.host_of(cards[0].id) for cards in replica.stages]
+            routes = [topology.between(a, b) if a is not b else None for a, b in pairwise(hosts)]
+            traffic = traffic_between(
+                column.table, column.market, column.shape, column.layering, topology, hosts, routes
+            )
+            entries += [
+                (column.rate * sent / c.bandwidth_bytes_s, rows.setdefault(c, len(rows)), index)
+                for c, sent in traffic.items()
+            ]
+        return _matrix(entries, len(self._placed))
+
+    def _throttled(self, loads: coo_array) -> Floats:
+        """A linear program over how busy each replica is, for the most requests in all."""
+        from scipy.optimize import linprog  # slow to import, and seldom needed
+
+        # No more is prefilled in a market than is decoded there, and no less.
+        balance = [(0.0, 0, 0)]
+        for row, market in enumerate(m for m in self._members if m.role == "prefill"):
+            for side, sign in ((market, 1), (market.other_side, -1)):
+                balance += [(sign * self._rates[i], row, i) for i in self._members.get(side, [])]
+        matched = _matrix(balance, len(self._rates))
+        arriving = [replica.column.market.role != "decode" for replica in self._placed]
+        crowded = loads.tocsr()[loads.sum(axis=1) > 1]
+        limits = np.append(np.ones(crowded.shape[0]), np.zeros(matched.shape[0]))
+        busy = linprog(-self._rates * arriving, vstack([crowded, matched]), limits, bounds=(0, 1)).x
+        # The program starves replicas that it does not need, so let them use what is left.
+        room = np.maximum(1 - crowded @ busy, 0) / np.maximum(crowded @ (1 - busy), 1e-9)
+        spare = np.ones(len(busy))
+        channel, replica = crowded.nonzero()
+        np.minimum.at(spare, replica, room[channel])
+        return np.asarray(self._rates * (busy + (1 - busy) * spare))
+
+    def replicas(self) -> list[Replica]:
+        replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
+        for market, own in self._members.items():
+            part = self._shares[market.workload] * self._served[market]
+            part /= self._total(market.workload) * self._capacities[own].sum() or 1
+            decoders = self._members.get(market._replace(role="decode"), [])
+            cells = min(len(own), len(decoders), (len(own) + len(decoders)) // _CELL_REPLICAS) or 1
+            for turn, index in enumerate(own):
+                targets = decoders[turn % cells :: cells] if market.role == "prefill" else []
+                replicas[index] = replace(
+                    replicas[index],
+                    share=float(part * self._capacities[index]),
+                    hands_off_to=tuple(replicas[target].name for target in targets),
+                )
+        return replicas
+
+
+def _matrix(entries: Sequence[tuple[float, int, int]], columns: int) -> coo_array:
+    values, rows, indices = zip(*entries, strict=True)
+    return coo_array((values, (rows, indices)), shape=(max(rows) + 1, columns))

@@ -1,0 +1,134 @@
+"""One shape's real layer ranges and operating point, with every layer costed by itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from mixfleet.planner.cost.queueing import Floats
+from mixfleet.planner.solver.pricing.screen import promising_points
+from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
+from mixfleet.planner.solver.stage_tables import StageCostTable, positions
+
+Cuts = tuple[int, ...]  # where each stage starts, then the number of layers
+
+_SHORTLIST = 4  # operating points to cut for, when the screen's estimate is not exact
+
+
+@dataclass(frozen=True)
+class LayerPartition:
+    table: StageCostTable
+    shape: PipelineTemplate
+    cuts: Cuts
+    point: int
+    round_trip_s: float
+    rate: float
+
+
+def best_layering(
+    table: StageCostTable, shape: PipelineTemplate, counts: Sequence[int | None] | None = None
+) -> LayerPartition | None:
+    """`counts` fixes the number of layers on some or all of the stages."""
+    stages = stages_of(shape)
+    if not all(group in table.stages for group in stages):
+        return None
+    counts = counts or [None] * len(stages)
+    candidates: list[Cuts | None]
+    if None not in counts:
+        candidates = [(0, *accumulate(count or 0 for count in counts))]
+    else:
+        exact = table.layers.alike and not any(counts)
+        points = promising_points(table, shape, 1 if exact else _SHORTLIST)
+        if not exact:
+            points += [0]
+        if any(counts):  # the screen knows nothing of them, so look more widely
+            suited = np.flatnonzero(table.depth_suits(len(stages)))
+            points += suited[:: len(suited) // 48 + 1].tolist()
+        candidates = [_best_cuts(table, shape, point, counts) for point in points]
+    layerings = [evaluate(table, shape, cuts) for cuts in dict.fromkeys(candidates) if cuts]
+    return max(filter(None, layerings), key=lambda layering: layering.rate, default=None)
+
+
+def stage_times_s(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) -> Floats:
+    """[stage, point]; infinite where the stage's layers do not fit."""
+    stages = stages_of(shape)
+    held = np.diff(table.layers.before[list(cuts)], axis=0)
+    times = []
+    for group, position, kinds in zip(stages, positions(len(stages)), held, strict=True):
+        stage = table.stages[group]
+        fits = (kinds @ stage.layer_bytes <= stage.room_bytes[:, position]).all(axis=0)
+        times.append(np.where(fits, stage.fixed_s[position] + kinds @ stage.layer_s, np.inf))
+    return np.array(times)
+
+
+def evaluate(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) -> LayerPartition | None:
+    """These layer ranges at their best operating point."""
+    stage_s = stage_times_s(table, shape, cuts)
+    usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
+    all_s, slowest_s, latency_s = table.links_s(shape)
+    round_trip_s = np.maximum(
+        stage_s.sum(axis=0) + table.tokens * all_s + latency_s,
+        table.points.microbatches * np.maximum(stage_s.max(axis=0), table.tokens * slowest_s),
+    )[usable]
+    rates = table.service.rate(table.points, usable, round_trip_s)
+    if not rates.any():
+        return None
+    best = rates.argmax()
+    return LayerPartition(
+        table, shape, cuts, int(usable[best]), float(round_trip_s[best]), float(rates[best])
+    )
+
+
+def _best_cuts(
+    table: StageCostTable, shape: PipelineTemplate, point: int, counts: Sequence[int | None]
+) -> Cuts | None:
+    """The least round trip. A lower ceiling on the stages' times can only raise their sum."""
+    costs = _range_costs_s(table, shape, point, counts)
+    all_s, _, latency_s = table.links_s(shape)
+    hops_s = table.tokens[point] * all_s + latency_s
+    depth = table.points.microbatches[point]
+    ceilings = np.unique(costs[np.isfinite(costs)].round(12)) + 1e-12
+    best_s, best = np.inf, None
+    low, high = 0, len(ceilings)
+    while low < high:
+        middle = (low + high) // 2
+        cuts, times_s = _cheapest_chain(np.where(costs <= ceilings[middle], costs, np.inf))
+        sum_s = times_s.sum() + hops_s
+        if (round_trip_s := max(sum_s, depth * times_s.max())) < best_s:
+            best_s, best = round_trip_s, cuts
+        low, high = (middle + 1, high) if sum_s > depth * ceilings[middle] else (low, middle)
+    return best
+
+
+def _range_costs_s(
+    table: StageCostTable, shape: PipelineTemplate, point: int, counts: Sequence[int | None]
+) -> Floats:
+    """[stage, first layer, end]; infinite for a range that is empty, too big or not as pinned."""
+    before, stages = table.layers.before, stages_of(shape)
+    held = before[None, :] - before[:, None]  # [first, end, kind]
+    size = held.sum(axis=2)
+    costs = []
+    for group, position, count in zip(stages, positions(len(stages)), counts, strict=True):
+        stage = table.stages[group]
+        allowed = size == count if count else size >= 1
+        needed = held @ stage.layer_bytes[:, :, point].T
+        allowed &= (needed <= stage.room_bytes[:, position, point]).all(axis=2)
+        seconds = stage.fixed_s[position, point] + held @ stage.layer_s[:, point]
+        costs.append(np.where(allowed, seconds, np.inf))
+    return np.array(costs)
+
+
+def _cheapest_chain(costs: Floats) -> tuple[Cuts, Floats]:
+    """Dynamic programming over layers. The times are infinite if no chain covers them all."""
+    reached = np.where(np.arange(costs.shape[1]) == 0, 0.0, np.inf)
+    starts = []
+    for stage in costs:
+        through = reached[:, None] + stage
+        starts.append(through.argmin(axis=0))
+        reached = through.min(axis=0)
+    cuts = [costs.shape[1] - 1]
+    for start in reversed(starts):
+        cuts.insert(0, int(start[cuts[0]]))
+    times_s = costs[np.arange(len(costs)), cuts[:-1], cuts[1:]]
+    return tuple(cuts), times_s if np.isfinite(reached[-1]) else np.full(len(costs), np.inf)

@@ -1,0 +1,174 @@
+"""Rates of many shapes at once, each with its best operating point and layer split.
+
+Layers count as equal units here, which is exact for a model whose layers are alike. A split takes
+max(sum of stages and hops, microbatches x the slowest of them) to go round. Whether some split
+achieves a given round trip is a greedy question: cap each stage by time and by memory, and fill
+the fastest first. Bisection then finds the least round trip.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from mixfleet.planner.cost.queueing import Floats, Ints
+from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
+from mixfleet.planner.solver.stage_tables import StageCostTable, positions
+
+SplitRule = Callable[
+    [PipelineTemplate, int], Sequence[int]
+]  # how many of so many layers each stage takes
+
+_TOLERANCE = 1e-4
+_SAMPLE = 12
+_CHUNK_CELLS = 300_000  # bounds the temporary arrays
+
+
+def screen(
+    table: StageCostTable, shapes: Sequence[PipelineTemplate], rule: SplitRule | None = None
+) -> Floats:
+    """Requests a second for each shape; zero if it cannot hold the model or keep the targets."""
+    rates = np.zeros(len(shapes))
+    by_depth = defaultdict(list)
+    for index, shape in enumerate(shapes):
+        stages = stages_of(shape)
+        if len(stages) <= table.layers.units and all(group in table.stages for group in stages):
+            by_depth[len(stages)].append(index)
+    for indices in by_depth.values():
+        size = max(1, _CHUNK_CELLS // len(table.points))
+        for start in range(0, len(indices), size):
+            chunk = indices[start : start + size]
+            rates[chunk] = _Shapes(table, [shapes[index] for index in chunk], rule).best_rates()
+    return rates
+
+
+def promising_points(table: StageCostTable, shape: PipelineTemplate, count: int) -> list[int]:
+    shapes = _Shapes(table, [shape], None)
+    trials = _Trials(shapes, shapes.hopes() > 0)
+    trials.narrow(np.zeros(1), keep_within=0.8)
+    order = np.argsort(-trials.rates(trials.high_s), kind="stable")
+    return [int(point) for point in trials.point[order[:count]]]
+
+
+class _Shapes:
+    """Shapes with the same number of stages."""
+
+    def __init__(
+        self, table: StageCostTable, shapes: Sequence[PipelineTemplate], rule: SplitRule | None
+    ) -> None:
+        self.table = table
+        self.groups = np.array([stages_of(shape) for shape in shapes])
+        self.positions = positions(self.groups.shape[1])
+        self.points = np.flatnonzero(table.depth_suits(len(self.positions)))
+        self.links_s = np.array([table.links_s(shape) for shape in shapes])
+        self.split = np.array([rule(s, table.layers.units) for s in shapes]) if rule else None
+
+    def best_rates(self) -> Floats:
+        """A sample of the points gives each shape a rate to beat, which few of the rest could."""
+        hopes, best = self.hopes(), np.zeros(len(self.groups))
+        possible = hopes > 0
+        rank = np.cumsum(possible, axis=1)
+        sample = possible & (rank % (rank[:, -1:] // _SAMPLE + 1) == 0)
+        sample |= possible & (hopes == hopes.max(axis=1, keepdims=True, initial=0))
+        _Trials(self, sample).narrow(best, tolerance=0.05)
+        _Trials(self, possible & (hopes >= best[:, None])).narrow(best)
+        return best
+
+    def hopes(self) -> Floats:
+        """[shape, point]: a rate that cannot be beaten, from sums over the stages."""
+        table, points, units = self.table, self.points, self.table.layers.units
+        kinds, kind = np.unique(self.groups * 4 + self.positions, return_inverse=True)
+        kind, (shapes, stages) = kind.reshape(self.groups.shape), self.groups.shape
+        # Sparse, because a dense product this small is slower on BLAS's threads than on one.
+        rows = np.arange(shapes + 1) * stages
+        counts = csr_array((np.ones(kind.size), kind.ravel(), rows), shape=(shapes, len(kinds)))
+        group, position = np.divmod(kinds, 4)
+        room = table.room_units[group, position][:, points]
+        fixed_s, unit_s = table.fixed_s[group, position][:, points], table.unit_s[group][:, points]
+        shape, column = np.nonzero(counts @ np.where(room >= 1, room, -1e6) >= units)
+
+        def total(values: Floats) -> Floats:
+            return np.asarray((counts @ values)[shape, column])
+
+        point = points[column]
+        balanced_s = (units + total(fixed_s / unit_s)) / total(1 / unit_s)
+        # No split is faster in sum than all stages full, less the surplus at the slowest's pace.
+        slowest_s = unit_s[kind].max(axis=1)[shape, column]
+        fastest_s = unit_s[kind].min(axis=1)[shape, column]
+        layers_s = total(room * unit_s) - (total(room) - units) * slowest_s
+        sum_s = total(fixed_s) + np.maximum(layers_s, units * fastest_s)
+        sum_s += table.tokens[point] * self.links_s[shape, 0] + self.links_s[shape, 2]
+        least_s = np.maximum(sum_s, table.points.microbatches[point] * balanced_s)
+        hopes = np.zeros((shapes, len(points)))
+        hopes[shape, column] = table.service.rate(table.points, point, least_s * (1 - _TOLERANCE))
+        return hopes
+
+
+class _Trials:
+    """Pairs of a shape and an operating point, with bounds on each pair's least round trip."""
+
+    def __init__(self, shapes: _Shapes, pairs: np.ndarray) -> None:
+        self._table = table = shapes.table
+        shape, column = np.nonzero(pairs)
+        self.shape: Ints = shape
+        self.point: Ints = shapes.points[column]
+        at = self.point[:, None]
+        fastest_first = np.argsort(table.unit_s[shapes.groups[shape], at], axis=1, kind="stable")
+        groups, where = (
+            shapes.groups[shape[:, None], fastest_first],
+            shapes.positions[fastest_first],
+        )
+        self._unit_s = table.unit_s[groups, at]
+        self._fixed_s = table.fixed_s[groups, where, at]
+        self._room = table.room_units[groups, where, at]
+        self._depth = table.points.microbatches[self.point]
+        all_s, slowest_s, latency_s = shapes.links_s[shape].T
+        self._hops_s = table.tokens[self.point] * all_s + latency_s
+        self._link_limit_s = table.tokens[self.point] * slowest_s * self._depth
+        if shapes.split is not None:
+            units = shapes.split[shape[:, None], fastest_first]
+            self.low_s = self.high_s = self._round_trip_s(units)[0]
+            self._keep((units <= self._room).all(axis=1))
+            return
+        self.high_s, least_sum_s = self._round_trip_s(self._fill(self._room))
+        shared = table.layers.units + (self._fixed_s / self._unit_s).sum(axis=1)
+        balanced_s = shared / (1 / self._unit_s).sum(axis=1)
+        self.low_s = np.maximum.reduce([least_sum_s, self._depth * balanced_s, self._link_limit_s])
+
+    def rates(self, round_trip_s: Floats) -> Floats:
+        return self._table.service.rate(self._table.points, self.point, round_trip_s)
+
+    def narrow(self, best: Floats, keep_within: float = 1.0, tolerance: float = _TOLERANCE) -> None:
+        """Raises each shape's `best`, and drops a pair as soon as it cannot be the one."""
+        while True:
+            np.maximum.at(best, self.shape, self.rates(self.high_s))
+            hope = self.rates(self.low_s)
+            self._keep((hope > 0) & (hope >= best[self.shape] * keep_within * (1 - _TOLERANCE)))
+            if not (self.high_s > self.low_s * (1 + tolerance)).any():
+                return
+            middle_s = np.sqrt(self.low_s * self.high_s)
+            by_time = np.floor(((middle_s / self._depth)[:, None] - self._fixed_s) / self._unit_s)
+            room = np.minimum(self._room, by_time)
+            fits = (room.min(axis=1) >= 1) & (room.sum(axis=1) >= self._table.layers.units)
+            reached_s = np.where(fits, self._round_trip_s(self._fill(room))[0], np.inf)
+            self.low_s = np.where(reached_s <= middle_s, self.low_s, middle_s)
+            self.high_s = np.minimum(self.high_s, reached_s)
+
+    def _keep(self, rows: np.ndarray) -> None:
+        for name, values in vars(self).items():
+            if isinstance(values, np.ndarray):
+                setattr(self, name, values[rows])
+
+    def _fill(self, room: Floats) -> Floats:
+        """A unit for each stage, and the rest to the fastest."""
+        extra = room - 1
+        left = self._table.layers.units - room.shape[1] - (np.cumsum(extra, axis=1) - extra)
+        return np.asarray(1 + np.minimum(np.maximum(left, 0), extra))
+
+    def _round_trip_s(self, units: Floats) -> tuple[Floats, Floats]:
+        """The round trip, and the plain sum of stages and hops."""
+        stage_s = self._fixed_s + units * self._unit_s
+        sum_s = stage_s.sum(axis=1) + self._hops_s
+        slowest_s = np.maximum(self._depth * stage_s.max(axis=1), self._link_limit_s)
+        return np.maximum(sum_s, slowest_s), sum_s

@@ -1,0 +1,275 @@
+"""Time and memory of every possible stage at every operating point of one service."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+import numpy as np
+
+from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.pipeline import DraftCost
+from mixfleet.planner.cost.queueing import Floats, Ints, OperatingPoints, ServingConfig
+from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.formats import stage_formats
+from mixfleet.planner.plan.placement import NGRAM, Formats
+from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
+
+MIDDLE, FIRST, LAST, ONLY = range(4)  # a stage's position; FIRST | LAST is ONLY
+
+
+def positions(stages: int) -> Ints:
+    where = np.zeros(stages, dtype=np.int64)
+    where[0] |= FIRST
+    where[-1] |= LAST
+    return where
+
+
+def _portable(seconds: list[Floats]) -> Floats:
+    """Rounded to seven digits, on which processors agree.
+
+    NumPy's powers differ in their last bit with AVX-512 and without. The search meets many ties,
+    and one that breaks the other way leads it to another plan.
+    """
+    return np.array(seconds, dtype=np.float32).astype(np.float64)
+
+
+class Layers:
+    """A model's layers by kind, and as a number of equal units for the quick estimates.
+
+    A unit is a layer of ordinary weight. The few light ones, such as the dense layers that open
+    a mixture of experts, are spread over the units.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.kinds = list(dict.fromkeys(architecture.layers))
+        sequence = np.array([self.kinds.index(layer) for layer in architecture.layers])
+        self.count = len(sequence)
+        # before[i, k] is how many of the first i layers are of kind k.
+        self.before = np.zeros((self.count + 1, len(self.kinds)))
+        self.before[1:] = np.cumsum(sequence[:, None] == np.arange(len(self.kinds)), axis=0)
+        weight = np.array([sum(t.parameters for t in kind.tensors) for kind in self.kinds])
+        self._ordinary = weight >= median(weight[sequence]) / 2
+        self.units = int(self._ordinary[sequence].sum())
+        self._ordinary_before = self.before * self._ordinary
+
+    @property
+    def alike(self) -> bool:
+        return len(self.kinds) == 1
+
+    def mean(self, by_kind: Floats) -> Floats:
+        """Of a unit, from an array whose last two axes are (kind, point)."""
+        return np.asarray(self.before[-1] @ by_kind / self.units)
+
+    def lower_line(self, by_kind: Floats) -> tuple[Floats, Floats]:
+        """(unit, saving), such that any range of n units costs at least n x unit - saving."""
+        unit = self._ordinary_before[-1] @ by_kind / self.units
+        drift = self._ordinary_before @ (by_kind - unit[..., None, :])
+        return unit, np.ptp(drift, axis=-2)
+
+    def light(self, by_kind: Floats) -> Floats:
+        """Of all the layers that are not units."""
+        return np.asarray((self.before[-1] * ~self._ordinary) @ by_kind)
+
+    def least(self, by_kind: Floats) -> Floats:
+        return np.asarray(by_kind[..., self._ordinary, :].min(axis=-2))
+
+
+@dataclass(frozen=True)
+class StageTable:
+    """One group's costs. Memory has a row for each limit: every rank's bytes, and its weights."""
+
+    formats: Formats
+    cost: StageCost
+    ranks: tuple[RankMemory, ...]
+    draft: DraftCost | None  # charged if this is the last stage
+    layer_s: Floats  # [kind, point]
+    fixed_s: Floats  # [position, point]
+    layer_bytes: Floats  # [row, kind, point]
+    room_bytes: Floats  # [row, position, point], for layers
+    wire_bytes_per_token: float
+    hand_off_bytes: Floats  # [kind], on the wire for one request
+
+
+class StageCostTable:
+    def __init__(self, problem: Problem, inventory: Inventory, service: ServingConfig) -> None:
+        self.problem, self.inventory, self.service = problem, inventory, service
+        self.layers = Layers(problem.architecture)
+        self._fill(service.points())
+        if self.stages and not (useful := self._useful_points()).all():
+            useful[0] = True  # the least demanding one explains why a model does not fit
+            self._fill(self.points[useful])
+
+    def _fill(self, points: OperatingPoints) -> None:
+        self.points = points
+        self.tokens: Floats = self.service.batch(points).tokens
+        tables = map(self._tabulate, self.inventory.groups)
+        # Groups that lack the service's formats are left out.
+        self.stages = {group: table for group, table in enumerate(tables) if table}
+
+    def _useful_points(self) -> np.ndarray:
+        """Leaves out those that no placement could reach, or hold in memory."""
+        fastest_s = np.min([self.layers.least(s.layer_s) for s in self.stages.values()], axis=0)
+        rate = self.service.rate(
+            self.points, np.arange(len(self.points)), fastest_s * self.layers.units
+        )
+        least_bytes = np.min(
+            [self.layers.mean(s.layer_bytes[: len(s.ranks)].sum(0)) for s in self.stages.values()],
+            axis=0,
+        )
+        stock = self.inventory.stock
+        free_bytes = sum(host.slots[slot].free_bytes * n for (host, slot), n in stock.items())
+        return np.asarray(
+            (rate > 0)
+            & (least_bytes * self.layers.units <= free_bytes)
+            & (
+                (self.points.microbatches <= 2 * sum(stock.values()))
+                | ("microbatches" in self.service.limits)
+            )
+        )
+
+    def _tabulate(self, group: TpGroup) -> StageTable | None:
+        problem, service, points = self.problem, self.service, self.points
+        model, engine = problem.architecture, problem.engine
+        types = [card.type for card in group.cards]
+        formats = stage_formats(service.formats, model.dtype, types)
+        if formats is None:
+            return None
+        link = group.host.link_among(group.slots)
+        cost = StageCost(model, engine, types, group.shards, formats, link)
+        ranks = tuple(
+            RankMemory(Slice(model, shard, formats), engine, card.type, card.free_bytes)
+            for card, shard in zip(group.cards, group.shards, strict=True)
+        )
+        batch = service.batch(points)
+        last_s = cost.fixed_s(batch, last=True)
+        draft = None
+        if problem.draft and service.speculation and service.speculation.draft != NGRAM:
+            draft = DraftCost(problem.draft, engine, types[0], formats, link)
+            last_s = last_s + draft.step_s(batch, service.speculation.tokens)
+        earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
+        efficiency = engine.speed(types[0]).link_efficiency
+        hand_off_bytes = [
+            sum(
+                rank.slice.kv_bytes_per_token(kind) * service.workload.input_tokens
+                + rank.slice.state_bytes_per_sequence(kind)
+                for rank in ranks
+            )
+            for kind in self.layers.kinds
+        ]
+        return StageTable(
+            formats,
+            cost,
+            ranks,
+            draft,
+            _portable([cost.layer_s(kind, batch) for kind in range(len(cost.kinds))]),
+            _portable([earlier_s, earlier_s, last_s, last_s]),
+            *self._memory_rows(ranks, draft),
+            wire_bytes_per_token=cost.output_bytes(1) / efficiency,
+            hand_off_bytes=np.array(hand_off_bytes) / efficiency,
+        )
+
+    def _memory_rows(
+        self, ranks: tuple[RankMemory, ...], draft: DraftCost | None
+    ) -> tuple[Floats, Floats]:
+        points, share = self.points, self.problem.max_weight_share
+        ones = np.ones(len(points))
+        totals, weight_limits = [], []
+        for rank in ranks:
+            part = rank.slice
+            weights = np.outer([part.weights_bytes(k.tensors) for k in self.layers.kinds], ones)
+            cache = [
+                part.kv_bytes_per_token(kind) * points.kv_tokens
+                + part.state_bytes_per_sequence(kind) * points.max_sequences
+                for kind in self.layers.kinds
+            ]
+            ends = [part.ends_bytes(first=bool(p & FIRST), last=bool(p & LAST)) for p in range(4)]
+            end_weights = np.outer(ends, ones)
+            other = np.repeat(
+                [self.workspace_bytes(rank, points, last) for last in (False, True)], 2, axis=0
+            )
+            if draft and rank is ranks[0]:
+                end_weights[LAST:] += draft.weights_bytes
+                other[LAST:] += draft.kv_bytes_per_token * points.kv_tokens
+            # A plan's figures are whole bytes, so leave room for rounding them.
+            totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
+            weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
+        rows = totals + weight_limits * (share < 1)
+        return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
+
+    def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> Floats:
+        speculation = self.service.speculation
+        sampled = points.max_sequences * (1 + (speculation.tokens if speculation else 0))
+        return np.asarray(
+            rank.workspace_bytes(
+                points.max_batch_tokens, sampled, self.service.max_context, last=last
+            )
+        )
+
+    def _stacked(self, arrays: dict[int, Floats], missing: float) -> Floats:
+        shape = next(iter(arrays.values())).shape
+        absent = np.full(shape, missing)
+        return np.array([arrays.get(group, absent) for group in range(len(self.inventory.groups))])
+
+    @cached_property
+    def unit_s(self) -> Floats:
+        """[group, point]"""
+        return self._stacked({g: self.layers.mean(s.layer_s) for g, s in self.stages.items()}, 1)
+
+    @cached_property
+    def fixed_s(self) -> Floats:
+        """[group, position, point]"""
+        return self._stacked({g: stage.fixed_s for g, stage in self.stages.items()}, 1)
+
+    @cached_property
+    def memory_units(self) -> Floats:
+        """[group, position, point]: the most units that fit in memory."""
+        rooms = {
+            group: (stage.room_bytes / self.layers.mean(stage.layer_bytes)[:, None]).min(axis=0)
+            for group, stage in self.stages.items()
+        }
+        return np.clip(np.floor(self._stacked(rooms, 0)), 0, self.layers.units)
+
+    @cached_property
+    def room_units(self) -> Floats:
+        """The same, within the time that the targets leave a stage."""
+        ceiling_s = self.service.longest_round_trip_s / self.points.microbatches
+        in_time = np.floor((ceiling_s - self.fixed_s) / self.unit_s[:, None])
+        return np.clip(in_time, 0, self.memory_units)
+
+    def links_s(self, shape: PipelineTemplate) -> tuple[float, float, float]:
+        """Seconds a token on all its hops and on the slowest, and their latency, there and back."""
+        routes = list(self.inventory.hops(shape))
+        each = [
+            self.stages[group].wire_bytes_per_token / route.bandwidth_bytes_s
+            for group, route in zip(stages_of(shape), routes, strict=False)
+        ]
+        latency_s = sum(route.latency_s for route in routes) + self.inventory.return_s(shape)
+        return sum(each), max(each, default=0.0), latency_s
+
+    @cached_property
+    def _slices(self) -> set[int]:
+        """The stages on a MIG slice, which NCCL cannot join to another card."""
+        return {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
+
+    def engine_runs(self, shape: PipelineTemplate) -> bool:
+        stages = stages_of(shape)
+        if not all(group in self.stages for group in stages):
+            return False
+        if len(stages) > 1 and not self._slices.isdisjoint(stages):
+            return False
+        if self.problem.engine.layout == "free":
+            return True
+        kinds = {
+            (len(s.ranks), s.formats, s.ranks[0].card.platform)
+            for s in map(self.stages.__getitem__, stages)
+        }
+        # vLLM starts as many workers on every host, and receives a cache only without a pipeline.
+        same_on_each_host = len({len(segment) for segment in shape}) == 1
+        pipelined_decode = self.service.role == "decode" and len(stages) > 1
+        return len(kinds) == 1 and same_on_each_host and not pipelined_decode
+
+    def depth_suits(self, stages: int) -> np.ndarray:
+        """More steps in flight than stages and hops would only queue."""
+        pinned = "microbatches" in self.service.limits
+        return np.asarray((self.points.microbatches < 2 * stages) | pinned)

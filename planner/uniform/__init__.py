@@ -1,1 +1,0 @@
-"""One replica of like cards with one TP degree: the layout that every engine runs."""

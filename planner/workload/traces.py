@@ -1,0 +1,209 @@
+"""Request traces: Azure, BurstGPT, Mooncake, and any table whose columns say what they hold."""
+
+import json
+import logging
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+from mixfleet.common.errors import InputError, invalid_json
+from mixfleet.common.files import read_text
+from mixfleet.common.tables import (
+    TableColumn,
+    csv_rows,
+    plain_name,
+    read_counts,
+    read_times,
+    without_remarks,
+)
+from mixfleet.planner.workload.workload import Workload
+
+BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
+SAMPLED_LENGTHS = 2000
+RECORDED_HEADER = "timestamp_s,input_tokens,output_tokens\n"  # of `serve --record-trace`
+
+# Matched against a column's `plain_name`.
+_COUNT = "(tokens?(count)?|toks|len|length|size)"
+_ROLES = {
+    "input": re.compile(f"(n|num)?(input|prompt|context|request|prefill){_COUNT}|isl|tokensin"),
+    "output": re.compile(
+        f"(n|num)?(output|completion|generated|generation|response|decode){_COUNT}|osl|tokensout"
+    ),
+    "time": re.compile(
+        "(time|timestamp|ts|datetime|created|createdat|arrivedat|(arrival|start|request)(time)?)"
+        "(?P<unit>s|sec|seconds|ms|us|ns|days)?(utc)?"
+    ),
+    "date": re.compile("date(utc)?"),
+    "blocks": re.compile("hashids"),
+}
+_MOONCAKE_NAMES = ["timestamp", "inputlength"]
+_UNITS_S = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86400}
+_CLOCK_ALONE = re.compile(r"\d{1,2}:\d\d")
+_COLUMNS_WANTED = (
+    "A trace needs columns such as input_tokens and output_tokens, and may have a timestamp."
+)
+
+Row = tuple[int, dict[str, object]]  # its line, and its values by column name
+
+
+@dataclass(frozen=True, slots=True)
+class TraceRequest:
+    input_tokens: int
+    output_tokens: int
+    arrival_s: float = 0.0
+    blocks: tuple[Hashable, ...] = ()  # equal ids are equal runs of BLOCK_TOKENS prompt tokens
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    requests: tuple[TraceRequest, ...]  # by arrival, the first at 0
+    timed: bool  # false if the file gives lengths alone
+
+
+def read_trace(path: str | Path) -> Trace:
+    """Read CSV, JSON Lines or a JSON list. Rows of zero tokens are skipped, with a warning."""
+    path = Path(path)
+    text = without_remarks(_without_torn_row(path, read_text(path)))
+    is_json = text.lstrip().startswith(("{", "["))
+    rows = list(_json_rows(path, text) if is_json else _csv_rows(path, text))
+    if not rows:
+        raise InputError(f"{path}: the trace has no requests.")
+    names = _names_by_role(rows[0][1], f"{path}:{rows[0][0]}")
+    if missing := [role for role in ("input", "output") if role not in names]:
+        raise InputError(f"{path}:{rows[0][0]}: no {missing[0]} length. {_COLUMNS_WANTED}")
+
+    def column(role: str) -> TableColumn:
+        cells = [(line, row.get(names[role])) for line, row in rows]
+        texts = [(line, "" if value is None else str(value).strip()) for line, value in cells]
+        return TableColumn(path, names[role], texts)
+
+    inputs, outputs = read_counts(column("input")), read_counts(column("output"))
+    stamps = _stamps(*(column(role) if role in names else None for role in ("date", "time")))
+    times = read_times(stamps, _time_unit_s(names)) if stamps else [0.0] * len(rows)
+    kept = [index for index in range(len(rows)) if inputs[index] and outputs[index]]
+    if not kept:
+        raise InputError(f"{path}: every request in the trace has zero input or output tokens.")
+    if skipped := len(rows) - len(kept):
+        logging.getLogger(__name__).warning(
+            f"{path}: skipped {skipped:,} of {len(rows):,} rows with zero input or output tokens."
+        )
+    kept.sort(key=times.__getitem__)
+    requests = (
+        TraceRequest(
+            inputs[index],
+            outputs[index],
+            round(times[index] - times[kept[0]], 9),  # a tinier span would overflow a rate
+            _blocks(path, rows[index], names["blocks"]) if "blocks" in names else (),
+        )
+        for index in kept
+    )
+    return Trace(path.name, tuple(requests), timed=bool(stamps))
+
+
+def workload_from_trace(path: str | Path) -> Workload:
+    return workload_of(read_trace(path))
+
+
+def workload_of(trace: Trace) -> Workload:
+    """The trace's true mean lengths, and an even sample of its requests that keeps the longest."""
+    pairs = [(request.input_tokens, request.output_tokens) for request in trace.requests]
+    sample = sorted(pairs, key=lambda pair: (sum(pair), pair))
+    if len(sample) > SAMPLED_LENGTHS:
+        stride = len(sample) / SAMPLED_LENGTHS
+        middles = (int((stratum + 0.5) * stride) for stratum in range(SAMPLED_LENGTHS - 1))
+        sample = [*(sample[index] for index in middles), sample[-1]]
+    return Workload(
+        input_tokens=fmean(prompt for prompt, _ in pairs),
+        output_tokens=fmean(output for _, output in pairs),
+        trace=trace.name,
+        lengths=tuple(sample),
+    )
+
+
+def _without_torn_row(path: Path, text: str) -> str:
+    """Drop a recording's last row if it has no line end: 12.5,100,2 may be half of 12.5,100,256."""
+    whole, line_end, torn = text.rpartition("\n")
+    if not text.startswith(RECORDED_HEADER) or not torn.strip():
+        return text
+    logging.getLogger(__name__).warning(
+        f"{path}: skipped the last row, which may be cut short. If it is whole, end its line."
+    )
+    return whole + line_end
+
+
+def _names_by_role(names: Iterable[str], where: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name in names:
+        for role, pattern in _ROLES.items():
+            if not pattern.fullmatch(plain_name(name)):
+                continue
+            if role in found:
+                raise InputError(
+                    f"{where}: both '{found[role]}' and '{name}' look like the {role} column. "
+                    "Rename or remove one."
+                )
+            found[role] = name
+    return found
+
+
+def _stamps(date: TableColumn | None, time: TableColumn | None) -> TableColumn | None:
+    """The date may have a column of its own, or that column may have the time too."""
+    if not time:
+        return date if date and ":" in date.cells[0][1] else None
+    if not date or not _CLOCK_ALONE.match(time.cells[0][1]):
+        return time
+    pairs = zip(date.cells, time.cells, strict=True)
+    return replace(time, cells=[(line, f"{day} {clock}") for (_, day), (line, clock) in pairs])
+
+
+def _time_unit_s(names: dict[str, str]) -> float | None:
+    """What the names say a numeric time stamp counts, if they say."""
+    if "time" not in names:
+        return None
+    match = _ROLES["time"].fullmatch(plain_name(names["time"]))
+    if match and match["unit"]:
+        return _UNITS_S[match["unit"]]
+    mooncake = [plain_name(names[role]) for role in ("time", "input")] == _MOONCAKE_NAMES
+    return _UNITS_S["ms"] if mooncake else None
+
+
+def _blocks(path: Path, row: Row, name: str) -> tuple[Hashable, ...]:
+    line, value = row[0], row[1].get(name) or []
+    try:
+        ids = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        ids = None
+    if not isinstance(ids, list) or not all(isinstance(each, int | float | str) for each in ids):
+        raise InputError(f"{path}:{line}: {name} must be a list of numbers or strings.")
+    return tuple(ids)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    """Objects one after another, alone or in a list. An OpenAI `usage` object is opened up."""
+    decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
+    line, start, end = 1, 0, 0
+    while (gap := between.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise invalid_json(path, error) from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}:{line}: a value is too long or too deeply nested.") from None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}:{line}: each request must be a JSON object.")
+        usage = record.get("usage")
+        yield line, record | usage if isinstance(usage, dict) else record
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+    def is_header(names: list[str], where: str) -> bool:
+        return _names_by_role(names, where).keys() >= {"input", "output"}
+
+    rows = csv_rows(path, text, is_header, _COLUMNS_WANTED)
+    _, header = next(rows)
+    return ((line, dict(zip(header, cells, strict=True))) for line, cells in rows)

@@ -1,0 +1,1 @@
+"""What every package needs: errors, units, and reading and writing the user's files."""

@@ -1,0 +1,311 @@
+"""A value from a user's file that knows where it came from, so that every error can say so."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import yaml
+
+from mixfleet.common.errors import InputError, invalid_json, suggestion
+
+T = TypeVar("T")
+Choice = TypeVar("Choice", bound=str)
+
+_WHOLE = re.compile(r"[+-]?([0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5})(\.0)?")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# What people write for a key, where the nearest spelling would be no help or the wrong key.
+_OTHER_WORDS = {
+    "hosts": ("nodes", "machines", "servers"),
+    "cards": ("gpu", "gpus", "devices", "accelerators"),
+    "address": ("ip", "hostname", "addr"),
+    "nic": ("network", "ethernet"),
+    "type": ("name", "model", "gpu", "card"),
+    "memory": ("vram", "ram"),
+    "price": ("cost",),
+}
+# What would steer a terminal, or reorder the text around a name. Quoted YAML can spell them all.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True, slots=True)
+class YamlNode:
+    """Scalars stay text until a reader asks for a type, so a host may be called `no` or `007`."""
+
+    value: "str | list[YamlNode] | dict[str, YamlNode] | None"
+    origin: str  # file:line
+    key: str = ""  # the key that it, or the list that holds it, stands under
+
+    def __post_init__(self) -> None:
+        typed = " ".join(self.value) if isinstance(self.value, dict) else self.value
+        if isinstance(typed, str) and (found := _CONTROL.search(typed)):
+            raise self.error(f"remove the control character U+{ord(found[0]):04X}.")
+
+    @classmethod
+    def from_data(cls, data: object, origin: str, key: str = "") -> "YamlNode":
+        """Wrap JSON-like data. It has no lines, so each origin is a path into it."""
+        if isinstance(data, Mapping):
+            entries = {str(k): cls.from_data(v, f"{origin}.{k}", str(k)) for k, v in data.items()}
+            return cls(entries, origin, key)
+        if isinstance(data, list | tuple):
+            items = [cls.from_data(v, f"{origin}[{i}]", key) for i, v in enumerate(data)]
+            return cls(items, origin, key)
+        if isinstance(data, bool):
+            return cls("true" if data else "false", origin, key)
+        return cls(None if data is None else str(data), origin, key)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.origin}: {message}")
+
+    def mismatch(self, expected: str) -> InputError:
+        shapes = {list: "a list", dict: "keys and values", type(None): "nothing"}
+        found = shapes.get(type(self.value), f"'{self.value}'")
+        subject = f"'{self.key}' needs" if self.key else "expected"
+        return self.error(f"{subject} {expected}, but found {found}.")
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.value, dict)
+
+    def entries(self) -> "dict[str, YamlNode]":
+        """A mapping whose keys the user chooses."""
+        if not isinstance(self.value, dict):
+            raise self.mismatch("keys and values")
+        return self.value
+
+    def fields(
+        self, what: str, required: Collection[str] = (), optional: Collection[str] = ()
+    ) -> "dict[str, YamlNode]":
+        """A mapping with known keys, in any case and with dashes. An empty value is left out."""
+        known = [*required, *optional]
+        if not isinstance(self.value, dict):
+            raise self.mismatch(f"the keys of {what} ({', '.join(required or optional)})")
+        found: dict[str, YamlNode] = {}
+        for typed, node in self.value.items():
+            key = re.sub(r"[-\s]", "_", typed.casefold())
+            if key not in known:
+                raise node.error(f"unknown key '{typed}' in {what}. {_key_hint(node, known)}")
+            if key in found:
+                raise node.error(f"'{key}' is given twice; the first is at {found[key].origin}.")
+            if node.value is not None:
+                found[key] = node
+        if missing := [key for key in required if key not in found]:
+            raise self.error(f"{what} needs '{missing[0]}'.")
+        return found
+
+    def items(self) -> "list[YamlNode]":
+        """A list, where a single value stands for a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    def words(self, separator: str = ",") -> "list[YamlNode]":
+        """A list, which may also be typed as text. The separator is a regular expression."""
+        if not isinstance(self.value, str):
+            return self.items()
+        words = re.split(separator, self.value)
+        return [YamlNode(word, self.origin, self.key) for word in words if word.strip()]
+
+    def text(self) -> str:
+        """On one line, so that it cannot leave a comment in a file that we write."""
+        if not isinstance(self.value, str) or not self.value.strip():
+            raise self.mismatch("a single value")
+        return " ".join(self.value.strip().splitlines())
+
+    def parse(self, parser: Callable[[str], T]) -> T:
+        """Apply a parser that raises InputError, adding this value's place to its message."""
+        text = self.text()
+        try:
+            return parser(text)
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def choice(self, what: str, choices: Collection[Choice]) -> Choice:
+        text = self.text()
+        for choice in choices:
+            if choice == text.casefold():
+                return choice
+        raise self.error(f"unknown {what} '{text}'. {suggestion(text, choices)}")
+
+    def flag(self) -> bool:
+        if self.text().casefold() not in _FLAGS:
+            raise self.mismatch("true or false")
+        return _FLAGS[self.text().casefold()]
+
+    def integer(self, most: float = math.inf) -> int:
+        if _WHOLE.fullmatch(text := self.text()):
+            number = int(re.sub(r"[,_]|\.0$", "", text))
+            if 1 <= number <= most:
+                return number
+        raise self.mismatch(f"a whole number of at least 1{_up_to(most)}")
+
+    def number(self, most: float = math.inf, *, zero: bool = False, least: float = 0) -> float:
+        """A number above zero, or from zero if `zero`, or from `least`; and up to `most`."""
+        try:
+            number = float(self.text())
+        except ValueError:
+            number = math.nan
+        if 0 < number < least:
+            raise self.mismatch(f"a number from {least:g}{_up_to(most)}")
+        if math.isfinite(number) and (0 < number <= most or (zero and number == 0)):
+            return number
+        raise self.mismatch(f"a number {'from' if zero else 'above'} 0{_up_to(most)}")
+
+
+def _up_to(most: float) -> str:
+    return f", up to {most:,.0f}" if math.isfinite(most) else ""
+
+
+def _key_hint(node: YamlNode, known: Collection[str]) -> str:
+    if node.value is None and node.key[:1].isdigit():
+        return "Inside { }, a comma ends a value: put a list in [ ], and no comma in a number."
+    if ":" in node.key:
+        return "Put a space after the colon."
+    for key in known:
+        if node.key.casefold() in _OTHER_WORDS.get(key, ()):
+            return f"Did you mean '{key}'?"
+    return suggestion(node.key, known)
+
+
+# YAML text to nodes.
+#
+# This reads PyYAML's events, not its composed tree, because the composer recurses without limit
+# and lets a few aliases stand for billions of values.
+
+MAX_DEPTH = 20
+MAX_VALUES = 1_000_000  # counting each alias as all that it stands for
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = {"", "~", "null", "Null", "NULL"}
+# What word processors and web pages put in place of plain spaces and quotes.
+_ODD_SPACES = str.maketrans("\u00a0\u202f", "  ", "\ufeff\u200b")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+
+
+def parse_yaml(text: str, file_name: str) -> YamlNode:
+    text = text.translate(_ODD_SPACES)
+    try:
+        return _Reader(yaml.parse(text, _LOADER), file_name).document()
+    except yaml.MarkedYAMLError as error:
+        raise _json_error(text, file_name) or _syntax_error(error, text, file_name) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        raise InputError(
+            f"{file_name}:{line}: YAML does not allow the character U+{error.character:04X}."
+        ) from None
+
+
+def _json_error(text: str, file_name: str) -> InputError | None:
+    """JSON is YAML too, but whoever wrote it wants to hear what is wrong with it as JSON."""
+    if file_name.casefold().endswith(".json") or "".join(text[:99].split()).startswith('{"'):
+        try:
+            json.loads(text, parse_int=str)
+        except json.JSONDecodeError as error:
+            return invalid_json(file_name, error)
+        except RecursionError:
+            return None
+    return None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, file_name: str) -> InputError:
+    lines = text.rstrip("\n").split("\n")
+    line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    cause = error.problem
+    if "\t" in lines[line - 1]:
+        cause = "it has a tab, and YAML is indented with spaces"
+    elif lines[line - 1].startswith("```"):
+        cause = "remove this Markdown fence"
+    elif error.context_mark and "parsing a block" in (error.context or ""):
+        cause = f"check its indentation and quotes against line {error.context_mark.line + 1}"
+    elif error.context_mark:
+        cause = f"{cause} {error.context} that starts on line {error.context_mark.line + 1}"
+    return InputError(f"{file_name}:{line}: not valid YAML: {cause}.")
+
+
+def _scalar(event: yaml.ScalarEvent) -> str | None:
+    text: str = event.value
+    if event.style:  # quoted
+        return text
+    return None if text in _NULLS else text.strip(_CURLY_QUOTES)
+
+
+class _Reader:
+    def __init__(self, events: Iterator[yaml.Event], file_name: str) -> None:
+        self._events = events
+        self._file_name = file_name
+        self._anchors: dict[str, tuple[YamlNode, int]] = {}  # with the number of values in each
+        self._values = 0
+
+    def document(self) -> YamlNode:
+        nodes = [
+            self._node(event, self._origin(event), key="", depth=0)
+            for event in self._events
+            if isinstance(event, yaml.NodeEvent)
+        ]
+        documents = [node for node in nodes if node.value is not None]
+        if not documents:
+            raise InputError(f"{self._file_name}: the file is empty.")
+        if len(documents) > 1:
+            raise documents[1].error("a second YAML document starts here. Remove the '---'.")
+        return documents[0]
+
+    def _origin(self, event: yaml.Event) -> str:
+        return f"{self._file_name}:{event.start_mark.line + 1 if event.start_mark else 1}"
+
+    def _children(self) -> Iterator[yaml.NodeEvent]:
+        while isinstance(event := next(self._events), yaml.NodeEvent):
+            yield event
+
+    def _node(self, event: yaml.NodeEvent, origin: str, key: str, depth: int) -> YamlNode:
+        if depth > MAX_DEPTH:
+            raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep.")
+        if isinstance(event, yaml.AliasEvent):
+            return YamlNode(self._alias(event.anchor or "", origin).value, origin, key)
+        if (tag := getattr(event, "tag", None)) and tag.startswith("!"):
+            raise InputError(f"{origin}: tags such as '{tag}' are not supported. Write the value.")
+        values_before = self._values
+        self._count(1, origin)
+        if isinstance(event, yaml.ScalarEvent):
+            node = YamlNode(_scalar(event), origin, key)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = [self._node(e, self._origin(e), key, depth + 1) for e in self._children()]
+            node = YamlNode(items, origin, key)
+        else:
+            node = YamlNode(self._mapping(depth + 1), origin, key)
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._values - values_before
+        return node
+
+    def _mapping(self, depth: int) -> dict[str, YamlNode]:
+        own: dict[str, YamlNode] = {}
+        merged: dict[str, YamlNode] = {}
+        for event in self._children():
+            origin = self._origin(event)
+            if not isinstance(event, yaml.ScalarEvent):
+                raise InputError(f"{origin}: a key must be a plain name.")
+            key = event.value.strip()
+            node = self._node(next(self._children()), origin, key, depth)
+            if key == "<<":
+                for source in node.items():
+                    merged = source.entries() | merged
+            elif key in own:
+                raise node.error(f"'{key}' is given twice; the first is at {own[key].origin}.")
+            else:
+                own[key] = node
+        return merged | own
+
+    def _alias(self, anchor: str, origin: str) -> YamlNode:
+        if anchor not in self._anchors:
+            hint = suggestion(anchor, self._anchors) if self._anchors else ""
+            raise InputError(f"{origin}: no anchor '&{anchor}' ends before this. {hint}".strip())
+        node, values = self._anchors[anchor]
+        self._count(values, origin)
+        return node
+
+    def _count(self, values: int, origin: str) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise InputError(
+                f"{origin}: more than {MAX_VALUES:,} values, with aliases expanded. "
+                "Fold like hosts with 'count'."
+            )

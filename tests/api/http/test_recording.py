@@ -1,0 +1,122 @@
+"""`serve --record-trace` on a full disk: no torn row stays, and none is read as a true one."""
+
+import asyncio
+import resource
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from serving import PATIENCE_S, ServeProcess, small_plan, wait_for
+
+from mixfleet import InputError, save_plan
+from mixfleet.api.http.recording import HEADER, TraceRecorder
+from mixfleet.planner.workload.traces import read_trace
+
+ROW = b"12.500,7,9\n"
+# For each size at which the disk fills: one request then, and one when there is room again.
+ON_A_FULL_DISK = """
+import asyncio, resource, sys, time
+from pathlib import Path
+from types import SimpleNamespace
+from mixfleet.api.http.recording import Recorder
+
+async def request(recorder, prompt_tokens):
+    async def pieces():
+        yield SimpleNamespace(token_ids=[0] * 256)
+    passed_on = recorder.recorded(pieces(), prompt_tokens, time.perf_counter())
+    assert [piece async for piece in passed_on]
+
+usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+for room in range(70):
+    recorder = Recorder(path := Path(sys.argv[1], f"{room}.csv"))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+    asyncio.run(request(recorder, 100))
+    resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    path.with_suffix(".full").write_bytes(path.read_bytes())
+    asyncio.run(request(recorder, 200))
+"""
+
+
+def lengths(path):
+    return [(each.input_tokens, each.output_tokens) for each in read_trace(path).requests]
+
+
+def record(recorder):
+    async def pieces():
+        yield SimpleNamespace(token_ids=[0, 0])
+
+    async def request():
+        return [piece async for piece in recorder.recorded(pieces(), 5, 0.0)]
+
+    assert asyncio.run(request())
+
+
+def test_wherever_the_disk_fills_only_whole_rows_stay(tmp_path):
+    command = [sys.executable, "-c", ON_A_FULL_DISK, tmp_path]
+    subprocess.run(command, check=True, capture_output=True)
+    whole = set()
+    for path in tmp_path.glob("*.csv"):
+        when_full = path.with_suffix(".full").read_bytes()
+        fitted = when_full.endswith(b",100,256\n")
+        assert fitted or when_full in (b"", HEADER)
+        assert lengths(path) == ([(100, 256), (200, 256)] if fitted else [(200, 256)])
+        whole.add(fitted)
+    assert whole == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("left", "kept"),
+    [
+        (HEADER + ROW + b"12.5,100,2", [(7, 9)]),
+        (HEADER + ROW + b"\0" * 5000, [(7, 9)]),
+        (HEADER + b"1", []),
+        (HEADER[:-1], []),
+        (HEADER[:12], []),
+    ],
+    ids=["row", "zeros", "first row", "line end", "header"],
+)
+@pytest.mark.parametrize("at_start", [True, False])
+def test_what_another_run_left_torn_is_cut_off(tmp_path, left, kept, at_start):
+    recorder = TraceRecorder(path := tmp_path / "trace.csv")
+    path.write_bytes(left)
+    record(TraceRecorder(path) if at_start else recorder)
+    assert lengths(path) == [*kept, (5, 2)]
+
+
+def test_the_reader_takes_no_torn_row_for_a_true_one(tmp_path, caplog):
+    path, last = tmp_path / "trace.csv", b"12.5,100,256"
+    for end in range(1, len(last) + 1):
+        path.write_bytes(HEADER + ROW + last[:end])
+        assert lengths(path) == [(7, 9)]
+    assert "skipped the last row" in caplog.text
+    path.write_bytes(b"time,input_tokens,output_tokens\n" + ROW + last)  # no recording
+    assert lengths(path) == [(7, 9), (100, 256)]
+
+
+def test_another_kind_of_file_is_neither_cut_nor_added_to(tmp_path):
+    recorder = TraceRecorder(path := tmp_path / "trace.csv")
+    path.write_text("my\nnotes")
+    record(recorder)
+    with pytest.raises(InputError, match="not a recorded trace"):
+        TraceRecorder(path)
+    assert path.read_text() == "my\nnotes"
+
+
+@pytest.mark.slow
+def test_a_real_server_records_again_once_there_is_room(tmp_path):
+    save_plan(small_plan(), tmp_path / "plan.json")
+    earlier = HEADER + ROW * 10_000  # larger than the log, which the limit must spare
+    (trace := tmp_path / "trace.csv").write_bytes(earlier + b"12.5,100,2")
+    with ServeProcess(tmp_path, tmp_path / "plan.json", "--record-trace", trace) as server:
+        url = f"{server.wait_until_ready().url}/v1/completions"
+        body = {"prompt": [7] * 3, "max_tokens": 2, "ignore_eos": True}
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (len(earlier) + 9, usual[1]))
+        assert httpx.post(url, json=body, timeout=PATIENCE_S).is_success
+        wait_for(lambda: "Cannot record" in server.log)
+        assert trace.read_bytes() == earlier
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, usual)
+        assert httpx.post(url, json=body, timeout=PATIENCE_S).is_success
+    assert lengths(trace) == [(7, 9)] * 10_000 + [(3, 2)]

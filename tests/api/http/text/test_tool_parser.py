@@ -1,0 +1,126 @@
+"""Reasoning, content and calls come out the same wherever the model's text is cut."""
+
+import json
+import random
+from itertools import pairwise
+
+import pytest
+from markups import MARKS, PARAMETERS, TEMPLATES, TURN, parsed, served, written
+
+from mixfleet.api.http.text.tool_parser import MessageParser
+
+AWKWARD = ["a", "007", "é🍮", " ", "\n", '"', "\\", "{", "}", "<", "</", "<tool", "</arg_", "true"]
+FRAGMENTS = [
+    *(*MARKS, *AWKWARD, *PARAMETERS, TURN, ">", ":", ",", "city", "days", "5"),
+    *('{"name": "weather", "arguments": {', '{"arguments": {}, "name": "f"}', '"name"'),
+    *("<function=weather>", "</function>", "<parameter=", "</parameter>", "<tool_call>\n"),
+]
+
+
+def cuts(text, rng):
+    """Whole, letter by letter, and at random with some pieces empty."""
+    places = sorted(rng.choices(range(len(text) + 1), k=len(text) // 4))
+    return [text], [*text, ""], [text[a:b] for a, b in pairwise([0, *places, len(text)])]
+
+
+def random_call(rng):
+    def text():
+        return "".join(rng.choices(AWKWARD, k=rng.randrange(5)))
+
+    arguments = {
+        "city": text(),
+        "days": rng.randrange(10),
+        "note": rng.choice([None, f"{text()}.", "12"]),
+        "hours": [1, {"a": text()}],
+        "exact": rng.random() < 0.5,
+    }
+    chosen = dict(rng.sample([*arguments.items()], rng.randrange(6)))
+    return rng.choice([("weather", chosen), ("weather", chosen), ("weather.now", {})])
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_what_a_template_writes_is_read_back(family):
+    model, rng = served(family), random.Random(0)
+    for _ in range(100):
+        reasoning, content = (f"A{''.join(rng.choices(AWKWARD, k=4))}." for _ in range(2))
+        calls = [random_call(rng) for _ in range(rng.randrange(3))]
+        if not model.tokenizer.markup.reasons or (family != "glm-4.7" and rng.random() < 0.3):
+            reasoning = ""
+        content *= not calls or rng.random() < 0.5
+        for pieces in cuts(written(model, reasoning, content, calls), rng):
+            *texts, heard, called = parsed(model, pieces)
+            assert (texts, called) == ([reasoning, content], bool(calls))
+            assert [(name, json.loads(arguments)) for name, arguments in heard] == calls
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_broken_markup_is_read_the_same_however_it_is_cut(family):
+    model, rng, with_calls = served(family), random.Random(0), 0
+    for _ in range(150):
+        text = written(model, "Hm", "", [random_call(rng), random_call(rng)])
+        for _ in range(rng.randrange(5)):
+            at = rng.randrange(len(text) + 1)
+            text = text[:at] + rng.choice(FRAGMENTS) + text[at + rng.choice([0, 0, 5, 999]) :]
+        whole, *others = (parsed(model, pieces) for pieces in cuts(text, rng))
+        assert others == [whole, whole], text
+        with_calls += bool(whole[2])
+    assert 50 < with_calls < 150
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("qwen3", "<think>\nStill going", ("Still going", "", [], False)),
+        ("qwen3", "Write <think> first.\n", ("", "Write <think> first.\n", [], False)),
+        ("qwen3", "<think>a <tool_call></think>b", ("a <tool_call>", "b", [], False)),
+        ("qwen3", "A <tool_call> tag, <tool", ("", "A <tool_call> tag, <tool", [], False)),
+        (
+            "qwen3",
+            "<tool_call>{oops}</tool_call>",
+            ("", "<tool_call>{oops}</tool_call>", [], False),
+        ),
+        (
+            "qwen3",
+            '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "f"}</tool_call>',
+            ("", "", [("f", '{"a": 1}')], True),
+        ),
+        ("qwen3", '<tool_call>{"name": "f"}', ("", "", [("f", "{}")], True)),
+        (
+            "qwen3",
+            '<tool_call>{"name": "f", "arguments": {"a": "</tool_call>"}}</tool_call>',
+            ("", "", [("f", '{"a": "</tool_call>"}')], True),
+        ),
+        (
+            "qwen3",
+            '<tool_call>\n{"name": "f", "arguments": {"a": "cut',
+            ("", "", [("f", '{"a": "cut')], False),
+        ),
+        (
+            "qwen3-coder",
+            "<tool_call>\n<function=weather>\n<parameter=exact>\nTrue\n</parameter>\n"
+            "<parameter=days>\nmany\n</parameter>\n</function>\n</tool_call>",
+            ("", "", [("weather", '{"exact": true, "days": "many"}')], True),
+        ),
+        ("glm-4.7", "Hm</think><tool_call>f</tool_call>", ("Hm", "", [("f", "{}")], True)),
+        ("glm-4", 'weather \n{"a": 1}', ("", "", [("weather", '{"a": 1}')], True)),
+        ("glm-4", "\nweather is nice", ("", "weather is nice", [], False)),
+        ("glm-4", "json\n{}", ("", "json\n{}", [], False)),
+    ],
+)
+def test_what_models_write_by_mistake_or_leave_unfinished(family, text, expected):
+    for pieces in cuts(text, random.Random(0)):
+        assert parsed(served(family), pieces) == expected
+
+
+def test_without_tools_nothing_is_a_call():
+    text = written(model := served("qwen3"), calls=[("weather.now", {})])
+    assert parsed(model, [text], offered={}) == ("", text, [], False)
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_string_is_passed_on_before_it_ends(family):
+    model = served(family)
+    text = written(model, "Hm", "", [("weather", {"city": "Llanfair pwll"})])
+    parser = MessageParser(None, model.tokenizer.markup, PARAMETERS)
+    (call,) = parser.add(text.partition(" pwll")[0], last=False).calls
+    assert (call.name, call.arguments) == ("weather", '{"city": "Llanfair')

@@ -1,0 +1,54 @@
+"""The analytic model's form, which the solver relies on, and its TPOT allowances."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.plan.placement import Speculation
+from mixfleet.planner.workload.workload import Slo, Workload
+
+_rng = Random(0)
+_lengths = tuple((_rng.randint(10, 2000), _rng.randint(20, 400)) for _ in range(500))
+VARIED = Workload(*np.mean(_lengths, axis=0).tolist(), lengths=_lengths)
+TARGETS = Slo(5, 0.1)
+
+
+@pytest.mark.parametrize("role", ["both", "prefill", "decode"])
+@pytest.mark.parametrize("speculation", [None, Speculation("ngram", 2, 0.6)])
+def test_the_rate_only_falls_as_the_round_trip_grows(role, speculation):
+    service = ServingConfig(VARIED, 8192, TARGETS, role, speculation=speculation)
+    points, round_trips_s = service.points(), np.geomspace(1e-3, 20, 60)
+    index = np.arange(len(points))
+    rates = np.array([service.rate(points, index, np.full(len(points), s)) for s in round_trips_s])
+    assert rates[0].max() > 0
+    assert (np.diff(rates, axis=0) <= 0).all()
+    assert not rates[round_trips_s > service.longest_round_trip_s].any()
+
+
+@pytest.mark.parametrize(("tokens", "acceptance"), [(1, 0.6), (2, 0.6), (4, 0.8)])
+def test_the_longest_round_trip_allows_for_unlucky_drafts(tokens, acceptance):
+    rng, steps_per_gap = Random(0), []
+    for _, output in _lengths * 4:
+        steps, produced = 0, 1
+        while produced < output:
+            steps += 1
+            produced += next((n for n in range(tokens) if rng.random() > acceptance), tokens) + 1
+        steps_per_gap.append(steps / (output - 1))
+    plain, speculating = (
+        ServingConfig(VARIED, 8192, TARGETS, speculation=speculation).longest_round_trip_s
+        for speculation in (None, Speculation("ngram", tokens, acceptance))
+    )
+    assert plain / speculating == approx(np.percentile(steps_per_gap, 99), rel=0.05)
+
+
+def test_a_slow_hand_off_leaves_less_time_for_steps():
+    quick, slow, hopeless = (
+        ServingConfig(
+            VARIED, 8192, TARGETS, "decode", hand_off_token_s=token_s
+        ).longest_round_trip_s
+        for token_s in (0, 2e-4, 1)
+    )
+    assert quick == 0.1 > slow > 0.05 > 1e-3 > hopeless

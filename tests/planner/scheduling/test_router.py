@@ -1,0 +1,131 @@
+import random
+from collections import Counter
+
+import pytest
+
+from mixfleet.planner.plan.placement import Limits, Replica
+from mixfleet.planner.scheduling import router as router_module
+from mixfleet.planner.scheduling.router import Router
+
+
+def replica(name, share, context=4096, **roles):
+    limits = Limits(64, 512, context, 65536, 1)
+    return Replica(
+        name=name, share=share, weights="bf16", kv="bf16", limits=limits, stages=(), **roles
+    )
+
+
+def test_requests_follow_the_shares():
+    router = Router([replica("fast", 0.85), replica("slow", 0.15), replica("none", 0)])
+    counts = Counter(router.route([i] * 100, 10).replica for i in range(200))
+    assert counts == pytest.approx({"fast": 170, "slow": 30}, abs=1)
+
+
+def split_fleet():
+    return Router(
+        [
+            replica("both", 0.2),
+            replica("prefill", 0.8, role="prefill", hands_off_to=("big", "small")),
+            replica("big", 0.6, role="decode"),
+            replica("small", 0.2, 1024, role="decode"),
+        ]
+    )
+
+
+def test_both_phases_follow_the_shares():
+    router, counts = split_fleet(), Counter()
+    for index in range(1000):
+        route = router.route([index] * 100, 10)
+        counts.update([route.replica, router.hand_off(route)])
+        router.first_token(route)
+    expected = {"both": 200, None: 200, "prefill": 800, "big": 600, "small": 200}
+    assert counts == pytest.approx(expected, abs=12)
+
+
+def test_hand_offs_avoid_replicas_that_are_down_or_too_small():
+    router = split_fleet()
+    short, long = router.route([1] * 100, 10), router.route([2] * 2000, 10)
+    assert [router.hand_off(long), router.hand_off(short)] == ["big", "big"]
+    router.set_up("big", False)
+    assert [router.hand_off(long), router.hand_off(short)] == [None, "small"]
+    router.release(short)
+    router.release(long)
+    router.set_up("small", False)
+    assert router.route([1] * 100, 10).replica == "both"
+    router.set_up("big", True)
+    assert router.route([3] * 100, 10).replica == "prefill"
+
+
+def test_a_stalled_replica_stops_getting_requests():
+    router = Router([replica("stalled", 0.6), replica("well", 0.4)])
+    routes = []
+    for index in range(50):
+        routes.append(route := router.route([index] * 100, 10))
+        if route.replica == "well":
+            router.release(route)
+    assert Counter(route.replica for route in routes) == {"stalled": 1, "well": 49}
+
+
+def test_a_queue_weighs_more_than_running_decodes():
+    router = Router([replica("a", 0.5), replica("b", 0.5)])
+    queued = router.route([0] * 100, 10)
+    for index in range(1, 9):
+        route = router.route([index] * 100, 10)
+        assert route.replica != queued.replica
+        router.first_token(route)
+
+
+def test_long_requests_go_only_where_they_fit():
+    router = Router([replica("short", 0.9, 1024), replica("long", 0.1, 8192)])
+    router.release(router.route([1] * 1000, 24))  # "short" now holds this prefix
+    assert router.route([1] * 1000, 25).replica == "long"
+    assert router.route([1] * 8000, 193) is None
+    router.set_up("long", False)
+    assert router.route([1] * 1000, 25) is None
+    assert router.max_context == 8192
+
+
+def test_a_prefix_returns_to_its_replica_until_that_is_overloaded_or_down():
+    router = Router([replica(name, 0.25) for name in "abcd"])
+    prompt = list(range(500))
+    router.release(first := router.route(prompt, 10))
+    routes = [router.route([*prompt, turn], 10) for turn in range(40)]
+    assert routes[0].replica == first.replica
+    assert max(Counter(route.replica for route in routes).values()) <= 13
+    router.set_up(routes[-1].replica, False)
+    assert router.route(prompt, 10).replica != routes[-1].replica
+
+
+def test_the_choice_equals_a_full_scan_and_memory_stays_bounded(monkeypatch):
+    monkeypatch.setattr(router_module, "REMEMBERED_PREFIXES", 50)
+    rng = random.Random(0)
+    replicas = [replica(f"r{i}", rng.random(), rng.choice([64, 128])) for i in range(20)]
+    router, routes, down = Router(replicas), [], set()
+    for index in range(2000):
+        name = rng.choice(replicas).name
+        down ^= {name}
+        router.set_up(name, name not in down)
+        length = rng.choice([40, 100])
+        costs = {
+            r.name: (sum(x.load for x in routes if x.replica == r.name) + 17) / r.share
+            for r in replicas
+            if r.name not in down and r.limits.max_context > length
+        }
+        route = router.route([index] * length, 1)
+        assert (route and route.replica) == min(costs, key=costs.get, default=None)
+        routes += [route] if route else []
+        router.first_token(rng.choice(routes))
+        if len(routes) > 30:
+            router.release(ended := routes.pop(rng.randrange(30)))
+            router.release(ended)
+    assert len(router._holders) <= 50
+    assert all(len(heap) <= 80 for heap in router._heaps.values())
+
+
+def test_a_prompt_is_drawn_only_to_the_prefixes_of_its_own_salt():
+    def goes_where_the_first_went(salt):
+        router, prompt = Router([replica("a", 0.5), replica("b", 0.5)]), list(range(500))
+        router.release(first := router.route(prompt, 10, cache_salt="alice"))
+        return router.route(prompt, 10, cache_salt=salt).replica == first.replica
+
+    assert [*map(goes_where_the_first_went, ("alice", "bob", ""))] == [True, False, False]
