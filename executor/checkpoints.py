@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.model.loader.weight_index import SINGLE_FILE, weight_map
-from mixfleet.planner.engine_support import server_of
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.plan.schema import Plan
 
@@ -48,20 +48,20 @@ class FetchReport:
 
 
 def files_by_host(plan: Plan) -> dict[str, HostFiles]:
-    """For each host in use. vLLM opens every file, whichever layers it keeps."""
+    """What each host that the plan uses has to load."""
     layers: defaultdict[str, set[int]] = defaultdict(set)
-    drafting, cards, native = set[str](), plan.fleet.cards, server_of(plan.engine) == "native"
+    drafting, cards, engine = set[str](), plan.fleet.cards, capabilities_of(plan.engine)
     for replica in plan.replicas:
         for stage in replica.stages:
             for rank in stage.cards:
                 layers[cards[rank.id].host].update(range(*stage.layers))
         if replica.uses_draft_model:
-            drafters = replica.stages[-1].cards[:1] if native else replica.ranks
+            drafters = replica.ranks if engine.shards_draft_model else replica.stages[-1].cards[:1]
             drafting.update(cards[rank.id].host for rank in drafters)
     return {
         host: HostFiles(
             plan.model,
-            frozenset(held) if native else None,
+            None if engine.loads_whole_checkpoint else frozenset(held),
             plan.draft_model if host in drafting else None,
         )
         for host, held in layers.items()

@@ -22,11 +22,11 @@ from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
 from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.registry import engine_for
-from mixfleet.executor.engines.vllm.requests import can_resume, require_supported
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.process import in_process
 from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.replanning import replan
 
@@ -100,9 +100,9 @@ class Deployment:
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         vocab = self.plan.model.architecture.vocab
-        require_valid(generation, vocab, self.max_context)
-        require_supported(self.plan, generation.sampling)
-        resumable = can_resume(self.plan, generation.sampling)
+        capabilities, steering = capabilities_of(self.plan.engine), generation.sampling.steering
+        require_valid(generation, capabilities, vocab, self.max_context)
+        resumable = capabilities.resumes_grammars or not (steering and steering.grammar)
         job = InflightRequest(
             generation, vocab, self.plan.workload.output_tokens, resumable=resumable
         )

@@ -9,12 +9,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.engines.native import NativeCapabilities
 
-# The Earley items that llguidance's parser may hold at one place in a grammar. vLLM leaves it at
-# the library's default, and the native engine raises it, with the items of one step.
-MAX_ROW_ITEMS = {"vllm": LLParserLimits().max_items_in_row, "native": 5000}
 _LIMITS = LLParserLimits(
-    max_items_in_row=MAX_ROW_ITEMS["native"], step_max_items=250_000, verbose_errors=False
+    max_items_in_row=NativeCapabilities.max_grammar_items,
+    step_max_items=250_000,
+    verbose_errors=False,
 )
 
 # llguidance's words, where they are of no use to a client.

@@ -11,7 +11,7 @@ from typing import Unpack
 from mixfleet.common.errors import MixfleetError
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.hardware_profiles.fleet_file.load import load_fleet
-from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
 from mixfleet.planner.explain.what_if import advise
@@ -79,7 +79,7 @@ def plan_for(brief: PlanOptions, *, curves: bool = False) -> Plan:
         made = _with_curves(made, outcome, judge)
     if note := unused_speculation(made, brief):
         made = replace(made, notes=(note, *made.notes))
-    if reason := serving_refusal(made):
+    if reason := capabilities_of(made.engine).plan_refusal(made):
         made = replace(made, notes=(f"This plan cannot be served: {reason}.", *made.notes))
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 

@@ -19,7 +19,7 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{MIXFLEET.parent}{os.pathsep}{os.environ['PATH']}",
     "COLUMNS": "100",
 }
-ENTRY_POINTS = {"benchmarks/gpu.py": "executor/checkup/__main__.py"}
+ENTRY_POINTS = {"benchmarks/gpu.py": "executor/tools/doctor/__main__.py"}
 THROUGHPUT = re.compile(r"Predicted ([\d,]+) tokens/s")
 
 

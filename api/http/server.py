@@ -24,7 +24,7 @@ from mixfleet.executor.checkpoints import fetch_tokenizer
 from mixfleet.executor.deployment import Deployment
 from mixfleet.executor.launch.process import in_process
 from mixfleet.executor.launch.ray import launcher_for
-from mixfleet.planner.engine_support import server_of
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import Prompt, transcript_ids
 
@@ -102,12 +102,12 @@ async def _load_model(
 ) -> tuple[ServedModel, Preprocessor]:
     """Load the tokenizer here, for replies, and in the sandbox, for requests."""
     plan, checkpoint = backend.plan, backend.checkpoint
-    vocab, server = plan.model.architecture.vocab, server_of(plan.engine) or "native"
+    vocab, items = plan.model.architecture.vocab, capabilities_of(plan.engine).max_grammar_items
     if defaults := sampling_defaults(checkpoint):
         listed = ", ".join(f"{key} {value}" for key, value in defaults.items())
         log.warning("Requests default to the model's generation_config.json: %s.", listed)
-    model = ServedModel(name, Tokenizer(checkpoint), vocab, backend.max_context, defaults, server)
-    load = partial(load_model, name, checkpoint, vocab, backend.max_context, defaults, server)
+    model = ServedModel(name, Tokenizer(checkpoint), vocab, backend.max_context, defaults, items)
+    load = partial(load_model, name, checkpoint, vocab, backend.max_context, defaults, items)
     sandbox = await until.enter_async_context(Sandbox(load))
     with suppress(InputError):  # the model has no tokenizer.json, and so gives no logprobs
         await unblocked(model.tokenizer.vocabulary)

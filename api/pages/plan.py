@@ -9,7 +9,7 @@ from mixfleet.api.pages.groups import groups_of
 from mixfleet.api.pages.rendering import colours_of, render
 from mixfleet.api.pages.topology import thickness_px, zones_of
 from mixfleet.common.outputs import OutputKind
-from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan, Predicted
 
 _BASELINES = {
@@ -32,7 +32,7 @@ def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
         "plan.html",
         plan=plan,
         model_name=_short_name(plan.model.source),
-        refusal=serving_refusal(plan),
+        refusal=capabilities_of(plan.engine).plan_refusal(plan),
         colours=colours_of(plan.fleet),
         zones=zones_of(plan),
         thickness_px=thickness_px,

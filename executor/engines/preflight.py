@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from mixfleet.common.errors import InputError
 from mixfleet.common.units import format_bytes
 from mixfleet.executor.types import Generation
-from mixfleet.planner.engine_support import server_of, serving_refusal
+from mixfleet.planner.engines.capabilities import EngineCapabilities
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Rank
 from mixfleet.planner.plan.schema import Plan
 
 
 def require_runnable(plan: Plan, server: str = "native") -> None:
-    reason = serving_refusal(plan)
-    if server_of(plan.engine) not in (server, None):
+    reason = capabilities_of(plan.engine).plan_refusal(plan)
+    if plan.engine.server not in (server, "none"):
         reason = f"it is for the {plan.engine.name} engine, and this takes a plan for {server}"
     if reason:
         raise InputError(f"This plan cannot be served: {reason}.")
@@ -30,8 +31,10 @@ def require_memory(ranks: Sequence[Rank], free_bytes: int) -> None:
         )
 
 
-def require_valid(generation: Generation, vocab: int, max_context: int) -> None:
-    """One request that a worker could not run would fail all the others on its replica."""
+def require_valid(
+    generation: Generation, engine: EngineCapabilities, vocab: int, max_context: int
+) -> None:
+    """Refuse a request that a worker could not run, as it would fail all others on its replica."""
     prompt, sampling = generation.prompt, generation.sampling
     if not prompt or generation.max_tokens < 1:
         raise InputError("A request needs at least one prompt token and one output token.")
@@ -51,3 +54,9 @@ def require_valid(generation: Generation, vocab: int, max_context: int) -> None:
             raise InputError("min_p is from 0 to 1.")
     if not 0 <= (sampling.logprobs or 0) <= vocab:
         raise InputError(f"logprobs must be from 0 to {vocab:,}.")
+    for name, value, most in (
+        ("temperature", sampling.temperature, engine.max_temperature),
+        ("logprobs", sampling.logprobs or 0, engine.max_logprobs),
+    ):
+        if value > most:
+            raise InputError(f"With the {engine.title} engine, {name} is at most {most}.")

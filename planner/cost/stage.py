@@ -11,6 +11,7 @@ from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
 from mixfleet.planner.cost.memory import Slice
 from mixfleet.planner.cost.work import Matmuls, StepSize, layer_kinds, layer_work, matmuls
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, Layer
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS
 from mixfleet.planner.plan.placement import Formats, Replica, Shard, Span
@@ -59,11 +60,10 @@ def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str)
     flop_s = _flop_s(speed, card, dtype, speed.matmul_efficiency)
     efficiency = speed.weight_efficiency
     if group.format not in FLOAT_FORMATS:
-        needed = engine.fused_weights.get(group.format)
         reading, multiplying = (getattr(speed, n, 0) for n in quantized_constants(group.format))
         if reading and multiplying and dtype == "fp32":
             efficiency, flop_s = reading, _flop_s(speed, card, dtype, multiplying)
-        elif needed is None or card.device == "cpu" or (card.compute_capability or needed) < needed:
+        elif not capabilities_of(engine).has_fused_kernel(card, group.format):
             read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
         elif (narrow := _8BIT_ARITHMETIC.get(group.format)) and card.flops(narrow):
             flop_s = _flop_s(speed, card, narrow, speed.matmul_8bit_efficiency)

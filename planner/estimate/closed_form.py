@@ -12,6 +12,7 @@ import numpy as np
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.planner.cost.amounts import Amount
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.replica import StepTime, UniformCost, UniformReplica
 
 Mode = Literal["static", "clients", "queued"]
@@ -38,11 +39,13 @@ def timing(replica: UniformReplica, engine: EngineProfile, mode: Mode, load: Uni
     run = _Run(UniformCost(replica, engine), replica.pp, load)
     if mode == "static":
         return run.static()
-    if engine.batching.prefill_first:
+    if capabilities_of(engine).batching.prefill_first:
         ttft_s, itl_s, round_s = run.in_waves()
     else:
         queue_steps = engine.speed(replica.card).queue_steps
-        ahead = engine.is_native and replica.pp == 1 and replica.card.device != "cpu"
+        ahead = (
+            capabilities_of(engine).runs_ahead and replica.pp == 1 and replica.card.device != "cpu"
+        )
         ttft_s, itl_s, round_s = run.interleaved(queue_steps, backlog=mode == "queued", ahead=ahead)
     # Clients beyond those running wait their turn every time, and a queue drains only once.
     rounds_waited = (load.requests / load.running - 1) / (2 if mode == "queued" else 1)

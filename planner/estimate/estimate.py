@@ -8,11 +8,11 @@ from mixfleet.common.units import format_bandwidth
 from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.engines import EngineProfile, accuracy_notes, load_engine
 from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.estimate.closed_form import Mode, timing
 from mixfleet.planner.estimate.options import EstimateOptions, ResolvedEstimate, pose
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.models.support import native_refusal
 from mixfleet.planner.plan.placement import length
 
 

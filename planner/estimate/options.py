@@ -13,6 +13,7 @@ from mixfleet.hardware_profiles.links import (
     link_profile,
     parse_network,
 )
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.closed_form import ROUNDS, Mode, UniformLoad
 from mixfleet.planner.estimate.replica import KvCapacity, UniformReplica, room
 from mixfleet.planner.models.architecture import Architecture, Model
@@ -65,7 +66,7 @@ class ResolvedEstimate:
 
 def pose(question: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
     _check_counts(question)
-    replica, batching = _replica(question, engine), engine.batching
+    replica, batching = _replica(question, engine), capabilities_of(engine).batching
     prompt, answer = question.input_tokens, question.output_tokens
     if question.memory_utilization is not None:
         rules = replace(engine.memory, utilization=question.memory_utilization)
@@ -125,7 +126,7 @@ def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
         for degree in range(1, model.heads + 1)
         if model.heads % degree == 0 and 0 in (model.kv_heads % degree, degree % model.kv_heads)
     ]
-    if engine.layout == "uniform" and tp not in even:
+    if capabilities_of(engine).uniform_layout and tp not in even:
         raise InputError(
             f"{engine.name} cannot split {model.heads} heads and {model.kv_heads} KV heads "
             f"{tp} ways. Choose tp from {', '.join(map(str, even))}, or the native engine."

@@ -13,6 +13,7 @@ from mixfleet.planner.cost.amounts import Amount, maximum
 from mixfleet.planner.cost.memory import RankMemory, Slice
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats, Limits, Shard, Span
@@ -50,7 +51,7 @@ class UniformReplica:
     def layers(self, engine: EngineProfile) -> list[Span]:
         each, spare = divmod(len(self.architecture.layers), self.pp)
         starts = {"first": 0, "middle": self.pp - 1 - spare, "last": self.pp - spare}
-        start = starts[engine.batching.spare_layers]
+        start = starts[capabilities_of(engine).batching.spare_layers]
         counts = (each + (start <= stage < start + spare) for stage in range(self.pp))
         return list(pairwise(accumulate(counts, initial=0)))
 

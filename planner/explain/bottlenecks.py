@@ -8,6 +8,7 @@ import numpy as np
 
 from mixfleet.common.units import format_bandwidth, format_bytes
 from mixfleet.planner.cost.queueing import MAX_DECODES
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Bottleneck, IdleCard
 from mixfleet.planner.solver.columns import Column
@@ -98,7 +99,7 @@ def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot:
     if host.slots[slot].type.mig:
         return f"{alone}, and a MIG slice cannot join other cards"
     if not (changes := list(_changes_with(solver, placement, group))):
-        if brief.engine.layout == "uniform":
+        if capabilities_of(brief.engine).uniform_layout:
             return f"{alone}, and {brief.engine.name}'s layout rules keep it out of every replica"
         return f"{alone}, and there is no unpinned replica that it could join"
     change, name = max(changes)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import sizes
 from mixfleet.planner.models.architecture import (
     DenseMlp,
@@ -14,7 +15,6 @@ from mixfleet.planner.models.architecture import (
     LinearAttention,
     Model,
 )
-from mixfleet.planner.models.support import native_refusal
 
 KINDS = {
     GroupedAttention: "grouped",

@@ -7,6 +7,7 @@ from random import Random
 from typing import NamedTuple, Protocol
 
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
 from mixfleet.planner.scheduling.scheduler import Request, Scheduler, Step, Work, runs_ahead
@@ -50,9 +51,9 @@ class SimulatedReplica:
         self.replica = replica
         self.kind = layout.kind_of[replica.name]
         self.routes = layout.routes[replica.name][:-1]
-        native = layout.engine.is_native  # other engines' constants hold what they overlap
         self.scheduler = Scheduler(
-            replica.limits, ahead=native and runs_ahead(replica, layout.fleet)
+            replica.limits,
+            ahead=capabilities_of(layout.engine).runs_ahead and runs_ahead(replica, layout.fleet),
         )
         self.steps: list[tuple[float, ...]] = []  # when issued, then the Batch
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts

@@ -7,6 +7,7 @@ from itertools import groupby, product
 from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import level_memory, max_ranks
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
@@ -88,7 +89,7 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplat
         host = classes[fleet.cards[stage.cards[0]].host]
         slot_of = {card.id: slot for slot, alike in enumerate(host.cards[0]) for card in alike}
         slots = tuple(slot_of[card] for card in stage.cards)
-        even = problem.engine.layout == "uniform"
+        even = capabilities_of(problem.engine).uniform_layout
         if not (cut := shardings(host, slots, problem.architecture, even=even)):
             raise InputError(
                 f"{pin.origin}: {', '.join(stage.cards)} cannot share a stage. It takes cards of "

@@ -10,6 +10,7 @@ from math import isclose, prod
 from mixfleet.hardware_profiles.cards import RATE_FORMATS
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Host, Link
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks, split_stage
@@ -232,7 +233,7 @@ class Inventory:
     @classmethod
     def of(cls, problem: Problem, cards: Collection[str]) -> "Inventory":
         classes = host_classes(problem.fleet, cards)
-        even = problem.engine.layout == "uniform"
+        even = capabilities_of(problem.engine).uniform_layout
         groups = (g for host in classes for g in groups_of(host, problem.architecture, even=even))
         return cls(problem.fleet, classes, groups)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mixfleet.common.units import format_bytes
 from mixfleet.hardware_profiles.fleet import Pin
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import apportion
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import (
@@ -53,7 +54,10 @@ def fleet_shortfall(table: StageCostTable) -> str:
     types = [host.slots[slot].type for host, slot in singles]
     if any(card.mig for card in types):
         return f"{sizes}, but a MIG slice cannot join other cards"
-    if table.problem.engine.layout == "uniform" and len({card.platform for card in types}) > 1:
+    if (
+        capabilities_of(table.problem.engine).uniform_layout
+        and len({card.platform for card in types}) > 1
+    ):
         return f"{sizes}, but {table.problem.engine.name} keeps a replica to one kind of device"
     unit_bytes = layers_bytes / table.layers.units
     return (

@@ -10,6 +10,7 @@ from mixfleet.planner.cost.memory import RankMemory, Slice
 from mixfleet.planner.cost.pipeline import DraftCost
 from mixfleet.planner.cost.queueing import Floats, Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import stage_formats
 from mixfleet.planner.plan.placement import NGRAM, Formats
@@ -258,7 +259,7 @@ class StageCostTable:
             return False
         if len(stages) > 1 and not self._slices.isdisjoint(stages):
             return False
-        if self.problem.engine.layout == "free":
+        if not capabilities_of(self.problem.engine).uniform_layout:
             return True
         kinds = {
             (len(s.ranks), s.formats, s.ranks[0].card.platform)

@@ -84,16 +84,16 @@ def _files(plan: "Plan", to: ExportTarget, images: list[str]) -> dict[str, str]:
     from mixfleet.api.export.kubernetes import kubernetes_files
     from mixfleet.api.export.ray import ray_files
     from mixfleet.api.export.scripts import vllm_scripts
-    from mixfleet.planner.engine_support import server_of, serving_refusal
+    from mixfleet.planner.engines.registry import capabilities_of
 
     if to == ExportTarget.RAY:
         return ray_files(plan)
-    if server_of(plan.engine) != "vllm":
+    if plan.engine.server != ExportTarget.VLLM.value:
         raise InputError(
             f"--to {to} starts vLLM, and this plan is for {plan.engine.name}, whose 'server' is "
             f"{plan.engine.server}. Plan again with --engine vllm, which keeps to its layout rules."
         )
-    if reason := serving_refusal(plan):
+    if reason := capabilities_of(plan.engine).plan_refusal(plan):
         raise InputError(f"This plan cannot be exported: {reason}.")
     if any(replica.role != "both" for replica in plan.replicas):
         note("warning: this plan splits prefill from decode, which needs NIXL and a proxy.")

@@ -25,7 +25,8 @@ from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.api.http.text.tool_formats import Schema, Thinking
 from mixfleet.common.errors import InputError
 from mixfleet.executor.types import Generation, Grammar, LogitsOptions, SamplingParams
-from mixfleet.executor.vocabulary import MAX_ROW_ITEMS, json_config, matcher_for, trouble_of
+from mixfleet.executor.vocabulary import json_config, matcher_for, trouble_of
+from mixfleet.planner.engines.native import NativeCapabilities
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class ServedModel:
     vocab: int
     max_context: int
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a request leaves out
-    server: str = "native"  # or "vllm"
+    max_grammar_items: int = NativeCapabilities.max_grammar_items
 
     def warmed(self) -> Self:
         """Load what the first request would otherwise wait for."""
@@ -210,7 +211,7 @@ class ServedModel:
 
         def written(param: str, schemas: list[Schema], calling: Calling | None) -> str:
             for each in schemas:
-                require_narrow(each, MAX_ROW_ITEMS[self.server], param)
+                require_narrow(each, self.max_grammar_items, param)
             writer = GrammarWriter(tokenizer.mark_ids, tokenizer.markup)
             if len(lark := writer.write(thinking, schema, calling)) > MAX_GRAMMAR_BYTES:
                 raise RequestError(
@@ -279,10 +280,12 @@ def load_model(
     vocab: int,
     max_context: int,
     defaults: Mapping[str, Any],
-    server: str,
+    max_grammar_items: int,
 ) -> ServedModel:
     """The model whose tokenizer is in this folder, ready to prepare requests."""
-    return ServedModel(name, Tokenizer(checkpoint), vocab, max_context, defaults, server).warmed()
+    return ServedModel(
+        name, Tokenizer(checkpoint), vocab, max_context, defaults, max_grammar_items
+    ).warmed()
 
 
 def sampling_defaults(checkpoint: Path) -> dict[str, Any]:

@@ -2,28 +2,8 @@
 
 from collections.abc import Sequence
 
-from mixfleet.common.errors import InputError
 from mixfleet.executor.control.request import InflightRequest
-from mixfleet.executor.types import LogitsOptions, SamplingParams
-from mixfleet.planner.engine_support import server_of
-from mixfleet.planner.plan.schema import Plan
-
-HOTTEST, MOST_LOGPROBS = 2, 20
-
-
-def require_supported(plan: Plan, sampling: SamplingParams) -> None:
-    """What vLLM would turn down only once the request had been accepted."""
-    if server_of(plan.engine) != "vllm":
-        return
-    if sampling.temperature > HOTTEST:
-        raise InputError(f"With the vLLM engine, temperature is at most {HOTTEST}.")
-    if (sampling.logprobs or 0) > MOST_LOGPROBS:
-        raise InputError(f"With the vLLM engine, logprobs is at most {MOST_LOGPROBS}.")
-
-
-def can_resume(plan: Plan, sampling: SamplingParams) -> bool:
-    """Whether another replica can surely go on with it. vLLM cannot enter a grammar midway."""
-    return server_of(plan.engine) != "vllm" or not (sampling.steering and sampling.steering.grammar)
+from mixfleet.executor.types import LogitsOptions
 
 
 def starts_over(job: InflightRequest) -> bool:

@@ -18,11 +18,11 @@ from mixfleet.executor.model.devices import DTYPES, cuda_capability
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import catalogue
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.reader import QUANTIZATION_KEYS, read_architecture
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.models.support import native_refusal
 from mixfleet.planner.plan.placement import Formats
 
 

@@ -21,8 +21,8 @@ from mixfleet.executor.launch.devices import Device, list_devices
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.hardware_profiles.cards import same_card
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.architecture import Model
-from mixfleet.planner.models.support import native_refusal
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import ChatTokenizer, Prompt, prompt_ids
 

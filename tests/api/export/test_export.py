@@ -22,7 +22,8 @@ from mixfleet.api.export.kubernetes import kubernetes_files
 from mixfleet.api.export.names import safe_name
 from mixfleet.api.export.scripts import vllm_scripts
 from mixfleet.common.errors import InputError
-from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.file import save_plan
 from mixfleet.planner.plan.placement import Speculation
@@ -156,9 +157,11 @@ def test_a_draft_model_is_named_and_must_divide_among_the_cards(model, tmp_path)
         replica = pin(("a/0,a/1", 6), speculation=Speculation(draft.source, 2, 0.6))
         return replace(vllm_plan(model, {"a": "2x L4"}, replica), draft_model=draft)
 
-    assert "cannot be cut in 2" in serving_refusal(drafting(heads=3))
+    assert "cannot be cut in 2" in capabilities_of(load_engine("vllm")).plan_refusal(
+        drafting(heads=3)
+    )
     plan = drafting(heads=4)
-    assert serving_refusal(plan) is None
+    assert capabilities_of(plan.engine).plan_refusal(plan) is None
     (pod,) = (d["spec"]["template"]["spec"] for d in manifests(plan) if d["kind"] == "Deployment")
     assert fake_vllm.parse(pod["containers"][0]["args"], {}).speculative_config == {
         "method": "draft_model",

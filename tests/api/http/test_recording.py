@@ -20,7 +20,7 @@ ON_A_FULL_DISK = """
 import asyncio, resource, sys, time
 from pathlib import Path
 from types import SimpleNamespace
-from mixfleet.api.http.recording import Recorder
+from mixfleet.api.http.recording import TraceRecorder
 
 async def request(recorder, prompt_tokens):
     async def pieces():
@@ -30,7 +30,7 @@ async def request(recorder, prompt_tokens):
 
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 for room in range(70):
-    recorder = Recorder(path := Path(sys.argv[1], f"{room}.csv"))
+    recorder = TraceRecorder(path := Path(sys.argv[1], f"{room}.csv"))
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
     asyncio.run(request(recorder, 100))
     resource.setrlimit(resource.RLIMIT_FSIZE, usual)

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.deployment import Deployment
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.models.support import native_refusal
 
 pytestmark = pytest.mark.slow
 

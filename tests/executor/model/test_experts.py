@@ -7,9 +7,9 @@ import pytest
 
 from mixfleet.executor.model.layers.mlp import expert_columns
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.sharding import max_ranks, split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.models.support import native_refusal
 from mixfleet.planner.plan.placement import length
 
 

@@ -12,13 +12,13 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import sizes
 from mixfleet.planner.models.architecture import Experts, GroupedAttention, Model
 from mixfleet.planner.models.families import FAMILIES
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.models.summary import summarize
-from mixfleet.planner.models.support import native_refusal
 
 SHAPE = {
     "hidden_size": 256,

@@ -15,6 +15,7 @@ from serving import prepare_chat
 
 from mixfleet.api.http.errors import RequestError
 from mixfleet.executor.vocabulary import matcher_for
+from mixfleet.planner.engines.vllm import VllmCapabilities
 
 FORMAT = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -155,7 +156,7 @@ def widest(kind, count):
     ("kind", "most"), [("closed", 450), ("open", 450), ("alternatives", 1800), ("both", 8)]
 )
 def test_the_widest_schema_accepted_for_vllm_works_within_llguidances_own_limits(kind, most):
-    model = replace(served("qwen3-coder"), server="vllm")
+    model = replace(served("qwen3-coder"), max_grammar_items=VllmCapabilities.max_grammar_items)
     schema, answer = widest(kind, most)
     (lark,) = prepare_chat(model, response_format=response_format(schema)).grammars.values()
     matcher = LLMatcher(model.tokenizer.vocabulary(), lark, log_level=0)

@@ -18,7 +18,7 @@ from small_fleets import write_model
 from vllm_plans import CPU, pin, vllm_plan
 
 from mixfleet.common.errors import InputError, MixfleetError
-from mixfleet.executor.engines.vllm.requests import require_supported
+from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.ray import launcher_for
 from mixfleet.executor.types import (
@@ -28,6 +28,7 @@ from mixfleet.executor.types import (
     LogitsOptions,
     SamplingParams,
 )
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.workload.workload import Workload
 
 pytestmark = pytest.mark.slow
@@ -164,11 +165,23 @@ def test_settings_stop_tokens_refusals_and_aborts(vllm, model):
 
 def test_what_vllm_would_refuse_is_refused_at_once(model):
     plan = two_replicas(model)
-    require_supported(plan, SamplingParams(temperature=2, logprobs=20))
+    require_valid(
+        Generation([1], 1, SamplingParams(temperature=2, logprobs=20)),
+        capabilities_of(plan.engine),
+        VOCAB,
+        2,
+    )
     with pytest.raises(InputError, match="temperature is at most 2"):
-        require_supported(plan, SamplingParams(temperature=2.5))
+        require_valid(
+            Generation([1], 1, SamplingParams(temperature=2.5)),
+            capabilities_of(plan.engine),
+            VOCAB,
+            2,
+        )
     with pytest.raises(InputError, match="logprobs is at most 20"):
-        require_supported(plan, SamplingParams(logprobs=21))
+        require_valid(
+            Generation([1], 1, SamplingParams(logprobs=21)), capabilities_of(plan.engine), VOCAB, 2
+        )
 
 
 def test_a_steered_request_is_written_again_and_checked_when_it_moves(vllm, model):

@@ -1,6 +1,9 @@
-"""Which models the native engine runs. Any model that can be read can still be planned."""
+"""What mixfleet's own engine can run."""
 
-from mixfleet.planner.models.architecture import Architecture, Experts
+from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.engines.capabilities import EngineCapabilities
+from mixfleet.planner.models.architecture import Architecture, Experts, Model
+from mixfleet.planner.plan.placement import Formats
 
 NATIVE_FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "glm", "glm4"),
@@ -11,6 +14,27 @@ NATIVE_PACKINGS = (
     *("awq gemm", "gptq v1", "gptq v2"),
 )
 NATIVE_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+
+
+class NativeCapabilities(EngineCapabilities):
+    title = "native"
+    runs_ahead = True
+    loads_whole_checkpoint = False
+    shards_draft_model = False
+    max_grammar_items = 5000
+    resumes_grammars = True
+
+    def model_refusal(self, model: Model, draft: Model | None) -> str | None:
+        if reason := super().model_refusal(model, draft):
+            return reason
+        if reason := native_refusal(model.architecture):
+            return f"{reason}. Give --engine vllm"
+        if draft and (reason := native_refusal(draft.architecture)):
+            return f"for the draft model, {reason}"
+        return None
+
+    def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        return "the native engine's smallest KV format is 8 bits" if formats.kv == "int4" else None
 
 
 def native_refusal(architecture: Architecture) -> str | None:

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from mixfleet import InfeasibleError, InputError, plan
+from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, parse_fleet
-from mixfleet.planner.engine_support import serving_refusal
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.file import plan_from_document, plan_to_document
 
 FLAGS = {"model": "Qwen/Qwen3-14B", "output_tokens": 8, "disaggregate": "never"}  # 28 GiB
@@ -21,8 +22,10 @@ def test_vllm_never_spans_two_makers():
     with pytest.raises(InfeasibleError, match="one kind of device"):
         plan(box("RX 7900 XTX", "RTX 3090"), engine="vllm", **FLAGS)
     made = plan(box("2x RTX 3090"), engine="vllm", **FLAGS)
-    assert serving_refusal(made) is None
-    assert "device" in serving_refusal(replace(made, fleet=box("RX 7900 XTX", "RTX 3090")))
+    assert capabilities_of(made.engine).plan_refusal(made) is None
+    assert "device" in capabilities_of(load_engine("vllm")).plan_refusal(
+        replace(made, fleet=box("RX 7900 XTX", "RTX 3090"))
+    )
 
 
 def test_two_makers_share_a_native_pipeline_but_no_stage():

@@ -1,0 +1,118 @@
+"""The questions that planning, serving and exporting ask about an engine.
+
+An engine's profile (a YAML file) holds its numbers, and its subclass of `EngineCapabilities` holds
+its rules. A `*_refusal` method returns the reason against something as a clause, or None.
+
+Anything can be planned. The refusals decide what `serve` leaves to the solver, what advice may
+suggest, and which plans `serve` and `export` turn down.
+"""
+
+from collections.abc import Iterator
+from math import inf
+from typing import TYPE_CHECKING, ClassVar
+
+from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.models.architecture import Architecture, Model
+from mixfleet.planner.plan.placement import Formats, Replica
+
+if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
+    from mixfleet.hardware_profiles.engines import Batching, EngineProfile
+    from mixfleet.planner.plan.schema import Plan
+
+
+class EngineCapabilities:
+    """The base class refuses no card or format. It stands for a profile that only predicts."""
+
+    title: ClassVar[str]  # for messages
+    # Whether it can prepare a step while the one before runs. Where an engine always does so, its
+    # fitted constants already include the gain, and this stays False.
+    runs_ahead: ClassVar[bool] = False
+    loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
+    shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it
+    # Why the solver may not split prefill from decode unless it is told to.
+    automatic_split_refusal: ClassVar[str | None] = None
+    max_temperature: ClassVar[float] = inf
+    max_logprobs: ClassVar[float] = inf
+    max_grammar_items: ClassVar[int] = 2000  # at one place, in llguidance's parser: its default
+    resumes_grammars: ClassVar[bool] = False  # from the middle of an answer, on another replica
+
+    def __init__(self, profile: "EngineProfile") -> None:
+        self.profile = profile
+
+    @property
+    def uniform_layout(self) -> bool:
+        """Whether a replica needs one TP degree for all its stages, and equal shards."""
+        return self.profile.layout == "uniform"
+
+    @property
+    def batching(self) -> "Batching":
+        """How it forms batches when it is given no plan."""
+        return self.profile.batching
+
+    def has_fused_kernel(self, card: CardType, weights: str) -> bool:
+        """Whether it multiplies by quantized weights without first dequantizing them in memory."""
+        needed = self.profile.fused_weights.get(weights)
+        if needed is None or card.device == "cpu":
+            return False
+        return (card.compute_capability or needed) >= needed
+
+    def model_refusal(self, model: Model, draft: Model | None) -> str | None:
+        if self.profile.server == "none":
+            return (
+                f"the profile {self.profile.name} is for predictions only, as its 'server' is "
+                "none. Give --engine native or vllm"
+            )
+        if draft and draft.architecture.vocab != model.architecture.vocab:
+            return f"the draft model {draft.source} has another vocabulary"
+        return None
+
+    def card_refusal(self, card: CardType) -> str | None:
+        return None
+
+    def weights_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        return None
+
+    def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        return None
+
+    def draft_refusal(self, draft: Model, tp: int) -> str | None:
+        return None
+
+    def layout_refusal(self, plan: "Plan", replica: Replica) -> str | None:
+        return None
+
+    def kv_transfer_refusal(
+        self, model: Architecture, source: Replica, target: Replica
+    ) -> str | None:
+        return None
+
+    def plan_refusal(self, plan: "Plan") -> str | None:
+        """The first reason why the engine could not run this plan, whoever started it."""
+        return next(filter(None, self._plan_refusals(plan)), None)
+
+    def _plan_refusals(self, plan: "Plan") -> Iterator[str | None]:
+        drafting = any(replica.uses_draft_model for replica in plan.replicas)
+        if drafting and not plan.draft_model:
+            yield "it speculates with a model that it does not describe"
+        yield self.model_refusal(plan.model, plan.draft_model if drafting else None)
+        for replica in plan.replicas:
+            reasons = filter(None, self._replica_refusals(plan, replica))
+            yield from (f"in replica {replica.name}, {each}" for each in reasons)
+        model, by_name = plan.model.architecture, {each.name: each for each in plan.replicas}
+        for source in plan.replicas:
+            for target in source.hands_off_to:
+                if reason := self.kv_transfer_refusal(model, source, by_name[target]):
+                    yield (
+                        f"{source.name} hands off to {target}, but {reason}. "
+                        "Plan with --disaggregate never"
+                    )
+
+    def _replica_refusals(self, plan: "Plan", replica: Replica) -> Iterator[str | None]:
+        for stage in replica.stages:
+            for card in (plan.fleet.cards[rank.id].type for rank in stage.cards):
+                yield self.card_refusal(card)
+                yield self.weights_refusal(plan.model.architecture, stage, card)
+                yield self.kv_refusal(plan.model.architecture, stage, card)
+        yield self.layout_refusal(plan, replica)
+        if plan.draft_model and replica.uses_draft_model:
+            yield self.draft_refusal(plan.draft_model, len(replica.stages[0].cards))

@@ -1,0 +1,94 @@
+"""What vLLM can run. These rules were read from its source."""
+
+from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.engines.capabilities import EngineCapabilities
+from mixfleet.planner.models.architecture import (
+    Architecture,
+    LatentAttention,
+    LinearAttention,
+    Model,
+)
+from mixfleet.planner.models.formats import FLOAT_FORMATS
+from mixfleet.planner.models.sharding import divides_evenly
+from mixfleet.planner.plan.placement import Formats, Replica
+from mixfleet.planner.plan.schema import Plan
+
+_LEAST_CAPABILITY = 7.5
+
+
+class VllmCapabilities(EngineCapabilities):
+    title = "vLLM"
+    # The solver does not know which pairs of replicas NIXL accepts.
+    automatic_split_refusal = "vLLM needs NIXL for them, and like cards at both ends"
+    max_temperature = 2
+    max_logprobs = 20
+
+    def card_refusal(self, card: CardType) -> str | None:
+        if card.device not in ("cuda", "cpu"):
+            return f"mixfleet starts vLLM only on CUDA, ROCm and CPU cards, not on {card.name}"
+        if card.mig:
+            return f"mixfleet cannot point vLLM at a MIG slice of {card.name}"
+        if card.compute_capability and card.compute_capability < _LEAST_CAPABILITY:
+            return (
+                f"vLLM needs compute capability {_LEAST_CAPABILITY}, "
+                f"and {card.name} has {card.compute_capability}"
+            )
+        return None
+
+    def weights_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        weights = formats.weights
+        if weights in (*FLOAT_FORMATS, model.quantization):
+            return None
+        if weights != "fp8":
+            return f"vLLM holds weights in {weights} only from a checkpoint that is stored so"
+        if card.device == "cpu":
+            return f"vLLM cannot quantize weights to fp8 on {card.name}"
+        return None
+
+    def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        kv = formats.kv
+        if kv == formats.dtype:
+            return None
+        if kv in FLOAT_FORMATS:
+            return f"vLLM cannot hold KV in {kv} while it computes in {formats.dtype}"
+        if card.device == "cpu":
+            return "mixfleet gives vLLM no quantized KV on a CPU"
+        if kv != "fp8" and model.has(LatentAttention):
+            return f"vLLM cannot hold a latent cache in {kv}"
+        return None
+
+    def draft_refusal(self, draft: Model, tp: int) -> str | None:
+        if divides_evenly(draft.architecture, tp):
+            return None
+        return f"vLLM shards the draft model too, and {draft.source} cannot be cut in {tp}"
+
+    def layout_refusal(self, plan: Plan, replica: Replica) -> str | None:
+        cards, tp = plan.fleet.cards, len(replica.stages[0].cards)
+        kinds = {
+            (len(stage.cards), stage.dtype, stage.weights, stage.kv, cards[rank.id].type.platform)
+            for stage in replica.stages
+            for rank in stage.cards
+        }
+        if len(kinds) == 1 and divides_evenly(plan.model.architecture, tp):
+            return None
+        return "vLLM needs equal shards, and one TP degree, device and format for all stages"
+
+    def kv_transfer_refusal(
+        self, model: Architecture, source: Replica, target: Replica
+    ) -> str | None:
+        """The rules of vLLM's NIXL connector."""
+        sender, receiver = source.stages[0], target.stages[0]
+        sending, receiving = len(sender.cards), len(receiver.cards)
+        stateful = model.has(LinearAttention)
+        if (sender.dtype, sender.kv) != (receiver.dtype, receiver.kv):
+            return "vLLM needs the same activation and KV formats at both ends"
+        if len(target.stages) > 1:
+            return "vLLM cannot receive KV in a pipeline"
+        if len(source.stages) > 1 and stateful:
+            return "vLLM cannot send the state of linear attention from a pipeline"
+        replicated = sending > max(receiving, model.kv_heads)
+        if max(sending, receiving) % min(sending, receiving) or (
+            replicated and not stateful and not model.has(LatentAttention)
+        ):
+            return f"vLLM cannot move this model's KV from TP{sending} to TP{receiving}"
+        return None
