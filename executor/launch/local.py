@@ -33,7 +33,7 @@ from mixfleet.planner.plan.schema import Plan
 # The machine that this process runs on: its cards, and the processes started on them.
 
 LOG_VARIABLE = "MIXFLEET_LOG_DIR"
-WORKER = (sys.executable, "-P", "-m", "mixfleet.executor.worker")
+WORKER = (sys.executable, "-P", "-m", "mixfleet.executor.engines.native.worker")
 # How long a thread spins for another before it sleeps, in each of a step's hundreds of waits. On
 # cores of its own it had best stay awake. On shared ones the other may be waiting for its core.
 OWN_CORE_SPINS, SHARED_CORE_SPINS = 100_000, 5_000
