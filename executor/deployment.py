@@ -16,12 +16,12 @@ from rich.progress import Progress, TimeElapsedColumn
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.control.dispatcher import Dispatcher
 from mixfleet.executor.control.replica_set import HostLiveness, ReplicaSet, context_of
-from mixfleet.executor.control.request import InflightRequest
 from mixfleet.executor.control.stragglers import StragglerDetector
 from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
 from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.registry import engine_for
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.process import in_process
@@ -36,7 +36,7 @@ TICK_S = 2.0
 
 
 class Deployment:
-    """A `Backend`, for `async with`.
+    """Runs a plan, as the `Backend` of a server. Use it with `async with`.
 
     Entering checks the plan and the cards, fetches the weights, and returns when every replica is
     ready. Leaving ends every request and every process. Use it from one event loop.
@@ -59,23 +59,23 @@ class Deployment:
         self._missing: frozenset[str] = frozenset()  # the hosts that `plan` does without
         self._launcher = launcher or LocalLauncher()
         drafts = None if corpus is None else Corpus(corpus, plan.model.architecture.vocab)
-        self._runtime = engine_for(plan, self._launcher, drafts)
+        self._engine = engine_for(plan, self._launcher, drafts)
         self._dispatcher = Dispatcher()
-        self._roster = ReplicaSet(self._runtime, self._dispatcher)
+        self._replicas = ReplicaSet(self._engine, self._dispatcher)
         self._changing = asyncio.Lock()
         self._rolling = False  # between two plans by choice, so that requests may wait for it
-        self._pace = StragglerDetector()
+        self._stragglers = StragglerDetector()
         self._speeds: dict[str, float] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         plan = self.plan
         try:
-            self._runtime.require_runnable(plan)
-            await self._runtime.find_cards(plan)
-            self.checkpoint = await self._runtime.fetch(plan)
+            self._engine.require_runnable(plan)
+            await self._engine.find_cards(plan)
+            self.checkpoint = await self._engine.fetch(plan)
             with _progress_bar(sum(len(replica.ranks) for replica in plan.replicas)) as on_loaded:
-                await self._roster.start(plan, on_loaded)
+                await self._replicas.start(plan, on_loaded)
         except BaseException:
             await self.__aexit__()
             raise
@@ -88,14 +88,14 @@ class Deployment:
             task.cancel()
         try:
             await asyncio.gather(*self._tasks, return_exceptions=True)
-            await self._roster.stop()
+            await self._replicas.stop()
         finally:
             await self._launcher.close()
 
     def status(self) -> Sequence[ReplicaStatus]:
         return [
             replace(each.status(), speed=self._speeds.get(each.replica.name, 1.0))
-            for each in self._roster.supervisors
+            for each in self._replicas.supervisors
         ]
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
@@ -103,12 +103,12 @@ class Deployment:
         capabilities, steering = capabilities_of(self.plan.engine), generation.sampling.steering
         require_valid(generation, capabilities, vocab, self.max_context)
         resumable = capabilities.resumes_grammars or not (steering and steering.grammar)
-        job = InflightRequest(
+        request = InflightRequest(
             generation, vocab, self.plan.workload.output_tokens, resumable=resumable
         )
-        if not (self._rolling or self._dispatcher.can_take(job.least_context)):
+        if not (self._rolling or self._dispatcher.can_take(request.least_context)):
             raise UnavailableError("No replica that could take this request is up.")
-        return job.stream(self._dispatcher.place)
+        return request.stream(self._dispatcher.place)
 
     async def move_to(self, plan: Plan) -> None:
         """Replace the replicas that differ, in turn, and drop no request.
@@ -116,7 +116,7 @@ class Deployment:
         If one of the new replicas cannot start, this goes back to the old plan and raises.
         """
         _require_same_model(self.plan, plan)
-        self._runtime.require_runnable(plan)
+        self._engine.require_runnable(plan)
         async with self._changing:
             missing = self._missing & plan.fleet.hosts_by_name.keys()
             before, target = self.plan, await _without(plan, missing)
@@ -131,35 +131,38 @@ class Deployment:
         self.max_context = min(context_of(self.plan), context_of(plan))
         self._rolling = True
         try:
-            await self._roster.move_to(plan, insist=insist)
+            await self._replicas.move_to(plan, insist=insist)
         finally:
             self._rolling = False
-        self.plan, self.max_context, self._pace = plan, context_of(plan), StragglerDetector()
+        self.plan, self.max_context, self._stragglers = plan, context_of(plan), StragglerDetector()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
             self._dispatcher.give_up_on_the_stranded()
             self._dispatcher.keep_shares_fair()
-            self._speeds = {} if self._rolling else self._pace.speeds(self.status(), TICK_S)
+            self._speeds = {} if self._rolling else self._stragglers.speeds(self.status(), TICK_S)
             self._dispatcher.set_speeds(self._speeds)
 
     async def _follow_hosts(self) -> None:
-        absences = HostLiveness()
+        liveness = HostLiveness()
         while True:
             await asyncio.sleep(TICK_S)
             async with self._changing:
                 try:
                     fleet = self._wanted.fleet
                     absent = fleet.hosts_by_name.keys() - await self._launcher.alive_hosts(fleet)
-                    missing = absences.settled(absent, self._missing, time.monotonic())
+                    missing = liveness.settled(absent, self._missing, time.monotonic())
                     if missing != self._missing:
                         await self._do_without(missing)
                 except MixfleetError as error:
                     log.error("The plan stays as it is: %s", error)
 
     async def _do_without(self, missing: frozenset[str]) -> None:
-        """A loss starts from the plan in force, and a return from the one that was wanted."""
+        """Plan without these hosts.
+
+        A loss starts from the plan in force, and a return from the one that was wanted.
+        """
         before, self._missing = self._missing, missing
         for hosts, change in ((missing - before, "Gone"), (before - missing, "Back")):
             if hosts:
@@ -176,7 +179,7 @@ async def _without(plan: Plan, hosts: frozenset[str]) -> Plan:
 
 
 def _require_same_model(old: Plan, new: Plan) -> None:
-    """Open requests hold its token ids, and go on from one plan to the other."""
+    """Refuse another model or engine: open requests go on from one plan to the next."""
     for what, was, now in (
         ("model", old.model.source, new.model.source),
         ("revision", old.model.revision, new.model.revision),
@@ -190,7 +193,7 @@ def _require_same_model(old: Plan, new: Plan) -> None:
 def _progress_bar(cards: int) -> Iterator[OnLoaded]:
     columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task(f"Loading {cards} card{'s' * (cards > 1)}", total=cards)
+        bar = progress.add_task(f"Loading {cards} card{'s' if cards > 1 else ''}", total=cards)
         shares: dict[str, float] = {}
 
         def on_loaded(card: str, share: float) -> None:

@@ -61,7 +61,7 @@ class SamplingParams:
 
 
 class Logprobs(NamedTuple):
-    """At one position, in the model's own distribution: before steering and temperature."""
+    """The logprobs at one position, before penalties, masks and temperature."""
 
     chosen: float
     best: tuple[tuple[int, float], ...]  # tokens, the likeliest first
@@ -98,6 +98,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class ReplicaStatus:
+    """One replica's entry in /status."""
+
     name: str
     state: State
     running: int
@@ -124,7 +126,16 @@ class ReplicaStatus:
     bytes_read: float = 0.0  # of the model's weights and KV
 
 
+# The numbers of a `ReplicaStatus` that go on adding up when its replica restarts.
+STATUS_TOTALS = (
+    *("steps", "preemptions", "drafted_tokens", "accepted_tokens", "useful_flops", "bytes_read"),
+    *("hand_offs", "hand_off_s", "hand_off_failures", "measured_step_s", "predicted_step_s"),
+)
+
+
 class Backend(Protocol):
+    """A running plan, as the HTTP server uses it."""
+
     @property
     def checkpoint(self) -> Path:
         """The local folder with the model's tokenizer and generation config."""

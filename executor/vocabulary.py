@@ -47,7 +47,7 @@ def configured_end_ids(checkpoint: Path) -> frozenset[int]:
 
 @cache
 def load_vocabulary(checkpoint: Path, end_ids: frozenset[int]) -> LLTokenizer:
-    """It takes about a second, and holds up every thread meanwhile."""
+    """Load a tokenizer for llguidance. That takes a second, and holds up every thread."""
     try:
         text = (checkpoint / "tokenizer.json").read_text("utf-8")
         return LLTokenizer(text, eos_token=sorted(end_ids) or None)
@@ -62,7 +62,7 @@ def matcher_for(lark: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 def trouble_of(matcher: LLMatcher) -> str:
-    """Empty while all is well. It leaves out the place in a grammar that no client has seen."""
+    """A matcher's error in words for a client, or nothing while all is well."""
     first, _, rest = matcher.get_error().partition("\n")
     trouble = first.rpartition("): ")[2]
     if cause := re.search("^error: (.*)", rest, re.MULTILINE):  # of a pattern, on a later line

@@ -12,11 +12,13 @@ SHORTEST_DEFAULT = 1024
 
 
 def default_limit(plan: Plan) -> int:
-    """Room for a burst that would fill every batch twice."""
+    """The queue's default size: room for a burst that would fill every batch twice."""
     return max(SHORTEST_DEFAULT, 2 * sum(each.limits.max_sequences for each in plan.replicas))
 
 
 class AdmissionQueue:
+    """Counts the requests that wait for a first token, and refuses those beyond its limit."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.waiting = self.refused = 0
@@ -26,7 +28,7 @@ class AdmissionQueue:
 
     @contextmanager
     def enter(self) -> Iterator["Place"]:
-        """For as long as the request is open. Raises UnavailableError if there is no room."""
+        """Give a request a place while it is open. Raises UnavailableError if there is no room."""
         self.require_open()
         self._places.add(place := Place(self))
         try:
@@ -50,7 +52,7 @@ class AdmissionQueue:
 
 
 class Place:
-    """One request's. It counts once for each of its choices that has no token yet.
+    """One request's place in the queue. It counts once for each choice that has no token yet.
 
     So that large requests cannot shut out small ones, one counts for half the queue at most, and
     the last eighth of the queue is kept for requests with a single choice.

@@ -36,7 +36,7 @@ def create_app(
     api_keys: Sequence[str] = (),
     recorder: TraceRecorder | None = None,
 ) -> FastAPI:
-    """Every route is a coroutine, because the backend belongs to the event loop's thread."""
+    """Make the ASGI app. Every route is a coroutine, as the backend belongs to the event loop."""
     app = FastAPI(openapi_url=None)
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys)

@@ -59,7 +59,7 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytes]:
-        """The body counts as held until the block is left."""
+        """Read a request's body. It counts as held until the block is left."""
         chunks, size = list[bytes](), 0
         try:
             _require_allowed(int(request.headers.get("content-length", 0)))

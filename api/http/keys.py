@@ -12,7 +12,7 @@ KEY_VARIABLE = "MIXFLEET_API_KEY"
 
 
 def read_keys(given: Sequence[str], file: Path | None) -> list[str]:
-    """Those of `--api-key` and `--api-key-file`, or with neither, the one in the environment."""
+    """The keys of `--api-key` and `--api-key-file`, or with neither, that of the environment."""
     keys = [_checked(key, "--api-key") for key in given]
     if file is not None:
         keys += keys_in(file)
@@ -36,7 +36,7 @@ def require_protection(address: str, keys: Sequence[str], *, no_auth: bool) -> N
 
 
 def keys_in(file: Path) -> list[str]:
-    """One key a line. Blank lines, and those that start with #, are skipped."""
+    """Read a file with one key a line. Blank lines, and those that start with #, are skipped."""
     keys = []
     for number, line in enumerate(read_text(file, max_bytes=16 * 2**20).split("\n"), 1):
         key, where = line.strip(), f"{file}, line {number}"

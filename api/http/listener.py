@@ -46,7 +46,7 @@ async def listening(app: ASGIApp, claimed: socket.socket) -> AsyncIterator[None]
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """asyncio warns of each chunk that is written before a client's hang-up has been noticed."""
+    """Whether to log it. asyncio warns of each chunk written before a hang-up is noticed."""
     return record.msg != "socket.send() raised exception."
 
 

@@ -16,8 +16,6 @@ from mixfleet.api.http.text.detokenizer import ChoiceDeltas
 from mixfleet.executor.types import Backend, ReplicaStatus
 from mixfleet.planner.cost.stage import Peaks, peaks_of
 
-# Rates and ratios over the last half minute, for readers who have no Prometheus to take them.
-
 WINDOW_S = 30
 
 
@@ -30,7 +28,7 @@ class MetricsSample:
 
 @dataclass(frozen=True)
 class Recent:
-    """A replica is left out of a ratio that it did nothing to measure."""
+    """Rates and ratios over a window. A replica is left out of those it did nothing to measure."""
 
     mfu: float
     mbu: float
@@ -42,6 +40,8 @@ class Recent:
 
 
 class Window:
+    """The samples of the last half minute, for readers who have no Prometheus to take rates."""
+
     def __init__(self, peaks: Peaks, first: MetricsSample) -> None:
         self._peaks = peaks
         self._samples = deque([first])
@@ -123,7 +123,7 @@ _REPLICA_COUNTERS = {
 
 
 class Metrics(Collector):
-    """Like the backend, it belongs to the event loop's thread."""
+    """Collects the server's Prometheus metrics. It belongs to the event loop's thread."""
 
     def __init__(self, backend: Backend, queue: AdmissionQueue, model_name: str) -> None:
         self._backend, self._queue, self._model_name = backend, queue, model_name
@@ -143,7 +143,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     async def keep_sampling(self) -> None:
-        """Else the window would reach back to the last scrape, however long ago."""
+        """Sample regularly, or the window would reach back to the last scrape, however long ago."""
         while True:
             await asyncio.sleep(SAMPLE_EVERY_S)
             self._follow_plan()

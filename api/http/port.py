@@ -7,7 +7,7 @@ from mixfleet.common.errors import InputError
 
 
 def claim(host: str, port: int) -> socket.socket:
-    """A bound socket, which refuses connections until `listen`."""
+    """Bind a socket, which refuses connections until `listen`."""
     try:
         # IPv4 where the name has both kinds of address.
         family, kind, protocol, _, address = min(

@@ -20,6 +20,8 @@ GRAMMAR_CPU_S = 0.5  # a worker compiles it again, and its replica waits meanwhi
 
 
 class Preprocessor:
+    """Sends each request through the sandbox, in the lane that suits it."""
+
     def __init__(self, sandbox: Sandbox[ServedModel]) -> None:
         self._sandbox = sandbox
         children = min(max((os.cpu_count() or 1) // 4, 2), 8)
@@ -28,7 +30,7 @@ class Preprocessor:
         self._grammars = asyncio.Semaphore(2 * children)
 
     async def prepare(self, submission: Submission) -> Prepared:
-        """Raises RequestError for a request that is invalid, or over a limit."""
+        """Turn a body into generations. Raises RequestError if it is invalid, or over a limit."""
         prepared = await self._tokenize(submission)
         for param, lark in prepared.grammars.items():
             await self._check_grammar(param, lark)

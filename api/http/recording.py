@@ -16,7 +16,10 @@ HEADER = RECORDED_HEADER.encode()
 
 
 class TraceRecorder:
-    """The file is opened for each row, so it can be read, moved or removed at any time."""
+    """Appends a row for each choice.
+
+    It opens the file each time, so that may be moved or removed.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False

@@ -76,7 +76,10 @@ class Sandbox(Generic[State]):
     async def run(
         self, call: Callable[[State], Result], *, cpu_s: float, reuse: bool = True
     ) -> Result:
-        """Raises OverrunError, or what `call` raises. Without `reuse`, its memory is given back."""
+        """Run `call` in a child, and raise what it raises, or OverrunError.
+
+        Without `reuse`, the child then ends, which gives its memory back.
+        """
         reader, writer = await self._child()
         try:
             message = pickle.dumps((call, cpu_s))

@@ -52,7 +52,7 @@ def corpus_of(transcripts: Sequence[Prompt], plan: Plan) -> list[list[int]]:
 async def serve(
     plan: Plan, claimed: socket.socket, options: ServerOptions, ready: Callable[[], None]
 ) -> None:
-    """Return once SIGINT or SIGTERM has come and every worker is gone."""
+    """Serve the plan until SIGINT or SIGTERM has come and every worker is gone."""
     queue = AdmissionQueue(options.max_queue or default_limit(plan))
     listens, hung_up, terminated = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -124,7 +124,7 @@ async def _drain(queue: AdmissionQueue, within_s: float) -> None:
 async def _follow(
     backend: Deployment, read_plan: Callable[[], Plan], hung_up: asyncio.Event
 ) -> None:
-    """A SIGHUP that comes during a move is obeyed after it."""
+    """Move to a new plan at each SIGHUP. One that comes during a move is obeyed after it."""
     while await hung_up.wait():
         hung_up.clear()
         log.warning("Reading the plan again.")

@@ -1,8 +1,8 @@
-"""Puts each job on the replicas that the router picks, and again if it is interrupted there.
+"""Puts each request on the replicas that the router picks, and again if it is interrupted there.
 
-A job that no replica can take just now waits here. So does a suspect, until no other suspect runs:
-the request that kills replicas is then told apart from those that only shared a step with it.
-So do the choices of a request that has its fair share.
+A request that no replica can take just now waits here, and so do the further choices of one that
+has its fair share. A suspect waits until no other suspect runs: the request that kills replicas is
+then told apart from those that only shared a step with it.
 """
 
 import asyncio
@@ -13,17 +13,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mixfleet.executor.control.fair_share import FairShare
-from mixfleet.executor.control.request import InflightRequest
 from mixfleet.executor.control.supervisor import Supervisor
 from mixfleet.executor.engines.base import ReplicaHandle
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.planner.scheduling.router import Route, Router
 
-# How long a job waits with no replica to take it: while one is on its way, and otherwise.
+# How long a request waits with no replica to take it: while one is on its way, and otherwise.
 LONGEST_WAIT_S, HOPELESS_WAIT_S = 600.0, 90.0
 SPARE_SHARE = 1e-6  # of a replica that the plan gives no requests, for when nothing else is up
 
 
 class Dispatcher:
+    """Places requests on replicas, and holds those that must wait."""
+
     def __init__(self) -> None:
         self._waiting: dict[
             InflightRequest, float
@@ -47,7 +49,7 @@ class Dispatcher:
             self.notice(each)
 
     def notice(self, supervisor: Supervisor) -> None:
-        """Its replica may have gone up or down."""
+        """Tell the routers whether this replica is up now."""
         if self._supervisors.get(name := supervisor.replica.name) is supervisor:
             self._planned.set_up(name, supervisor.up)
             self._fallback.set_up(name, supervisor.up)
@@ -61,105 +63,109 @@ class Dispatcher:
     def can_take(self, tokens: int) -> bool:
         return self._fallback.can_take(tokens)
 
-    def place(self, job: InflightRequest) -> None:
-        if job.ended:
+    def place(self, request: InflightRequest) -> None:
+        if request.ended:
             return
         if self._closed:
-            job.fail("The server has been shut down.")
-        elif self._fair_share.running_siblings(job):  # it takes turns with the others that wait
-            self._wait(job)
+            request.fail("The server has been shut down.")
+        elif self._fair_share.running_siblings(request):  # it takes turns with the others that wait
+            self._wait(request)
             self._retry_soon()
-        elif not self._start(job):
-            self._wait(job)
+        elif not self._start(request):
+            self._wait(request)
 
     def keep_shares_fair(self) -> None:
         """Make choices wait again where they have grown past their share. Call it regularly."""
-        for job in self._fair_share.over_share():
-            job.interrupt("its request is over its share of the KV cache", suspect=False)
+        for request in self._fair_share.over_share():
+            request.interrupt("its request is over its share of the KV cache", suspect=False)
 
     def give_up_on_the_stranded(self) -> None:
-        """Call it every second or so."""
+        """Fail the requests that no replica could take for too long. Call it regularly."""
         hopeful = any(each.loading for each in self._supervisors.values())
         limit_s = LONGEST_WAIT_S if hopeful else HOPELESS_WAIT_S
-        for job, since_s in list(self._waiting.items()):
-            if self.can_take(job.least_context):
-                self._waiting[job] = time.monotonic()
+        for request, since_s in list(self._waiting.items()):
+            if self.can_take(request.least_context):
+                self._waiting[request] = time.monotonic()
             elif time.monotonic() - since_s > limit_s:
-                job.fail(f"No replica could take this request for {limit_s:.0f} s.")
+                request.fail(f"No replica could take this request for {limit_s:.0f} s.")
 
     def close(self) -> None:
-        """Each job fails from now on, instead of waiting or moving."""
+        """Fail every request from now on, instead of holding or moving it."""
         self._closed = True
-        for job in list(self._waiting):
-            self.place(job)
+        for request in list(self._waiting):
+            self.place(request)
 
-    def _wait(self, job: InflightRequest) -> None:
-        self._waiting[job] = time.monotonic()
-        job.holdings.callback(self._waiting.pop, job, None)
+    def _wait(self, request: InflightRequest) -> None:
+        self._waiting[request] = time.monotonic()
+        request.holdings.callback(self._waiting.pop, request, None)
 
-    def _start(self, job: InflightRequest) -> bool:
-        """Put the job on a replica, or return False if it has to wait."""
-        if job.suspect and self._on_trial:
+    def _start(self, request: InflightRequest) -> bool:
+        """Put the request on a replica, or return False if it has to wait."""
+        if request.suspect and self._on_trial:
             return False
         planned, supervisors = self._planned, self._supervisors
         route = None
-        if not (job.unsplit or job.suspect):
-            route = self._claim(planned, job)
-            if not route and planned.can_take(self._context_for(job)):
+        if not (request.unsplit or request.suspect):
+            route = self._claim(planned, request)
+            if not route and planned.can_take(self._context_for(request)):
                 return False  # only its fair share holds it back
         as_planned = route is not None
-        if not (route := route or self._claim(self._fallback, job)):
+        if not (route := route or self._claim(self._fallback, request)):
             return False
         supervisor = supervisors[route.replica]
         assert supervisor.instance
-        job.context, job.can_move, job.on_interrupt = route.longest, self.can_take, self.place
-        self._fair_share.hold(supervisor, job)
-        if job.suspect:
-            self._on_trial = job
-            job.on_cleared = lambda: self._end_trial(job)
-            job.holdings.callback(self._end_trial, job)
+        request.context, request.can_move, request.on_interrupt = (
+            route.longest,
+            self.can_take,
+            self.place,
+        )
+        self._fair_share.hold(supervisor, request)
+        if request.suspect:
+            self._on_trial = request
+            request.on_cleared = lambda: self._end_trial(request)
+            request.holdings.callback(self._end_trial, request)
 
         def decoder() -> ReplicaHandle | None:
             name = planned.hand_off(route)
             if not (name and supervisors[name].up):
                 return None
-            job.context = route.longest
+            request.context = route.longest
             return supervisors[name].instance
 
         if as_planned and supervisor.replica.role == "prefill":
-            supervisor.instance.hand_off(job, decoder)
+            supervisor.instance.hand_off(request, decoder)
         else:
-            supervisor.instance.start(job)
+            supervisor.instance.start(request)
         return True
 
-    def _context_for(self, job: InflightRequest) -> int:
+    def _context_for(self, request: InflightRequest) -> int:
         """The context to look for: room for its likely output, or else the most that is up."""
-        likely = job.length + job.expected_output
+        likely = request.length + request.expected_output
         if self.can_take(likely):
             return likely
-        return max(job.least_context, self._fallback.available_context)
+        return max(request.least_context, self._fallback.available_context)
 
-    def _claim(self, router: Router, job: InflightRequest) -> Route | None:
+    def _claim(self, router: Router, request: InflightRequest) -> Route | None:
         def has_room(name: str) -> bool:
-            return self._fair_share.has_room(self._supervisors[name], job)
+            return self._fair_share.has_room(self._supervisors[name], request)
 
         while route := router.route(
-            job.prompt,
-            self._context_for(job) - len(job.prompt),
-            cache_salt=job.generation.cache_salt,
-            allowed=has_room if self._fair_share.running_siblings(job) else None,
+            request.prompt,
+            self._context_for(request) - len(request.prompt),
+            cache_salt=request.generation.cache_salt,
+            allowed=has_room if self._fair_share.running_siblings(request) else None,
         ):
             supervisor = self._supervisors[route.replica]
             if supervisor.up:
-                job.holdings.callback(router.release, route)
-                job.on_output.append(lambda: router.first_token(route))
+                request.holdings.callback(router.release, route)
+                request.on_output.append(lambda: router.first_token(route))
                 return route
             router.release(route)  # it has failed, and its supervisor has yet to say so
             self.notice(supervisor)
         return None
 
-    def _end_trial(self, job: InflightRequest) -> None:
-        if self._on_trial is job:
+    def _end_trial(self, request: InflightRequest) -> None:
+        if self._on_trial is request:
             self._on_trial = None
             self._retry_soon()
 
@@ -172,21 +178,24 @@ class Dispatcher:
         """Start what can start. The request with the fewest choices running goes first."""
         self._retry_due = False
         by_request: defaultdict[object, deque[InflightRequest]] = defaultdict(deque)
-        for job in self._waiting:
-            if not job.ended:
-                by_request[job.generation.parent or job].append(job)
+        for request in self._waiting:
+            if not request.ended:
+                by_request[request.generation.parent or request].append(request)
         running = self._fair_share.running_siblings
-        turns = [(running(jobs[0]), age, jobs) for age, jobs in enumerate(by_request.values())]
+        turns = [
+            (running(requests[0]), age, requests)
+            for age, requests in enumerate(by_request.values())
+        ]
         heapq.heapify(turns)
         while turns:
-            count, age, jobs = heapq.heappop(turns)
-            if self._start(job := jobs.popleft()):
-                self._waiting.pop(job, None)
-                if jobs:
-                    heapq.heappush(turns, (count + 1, age, jobs))
+            count, age, requests = heapq.heappop(turns)
+            if self._start(request := requests.popleft()):
+                self._waiting.pop(request, None)
+                if requests:
+                    heapq.heappush(turns, (count + 1, age, requests))
 
 
 def _capacity(supervisor: Supervisor) -> float:
-    """In requests a second, so that the replicas of two plans compare."""
+    """A replica's planned requests a second, by which the replicas of two plans compare."""
     rate = supervisor.plan.predicted.requests_per_s or 1.0
     return max(supervisor.replica.share, SPARE_SHARE) * rate

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mixfleet.executor.control.request import InflightRequest
 from mixfleet.executor.control.supervisor import Supervisor
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 
 SHARE = 0.75  # of a replica's slots and KV cache
@@ -32,20 +32,25 @@ class _Usage:
     prefills: dict[InflightRequest, int] = field(default_factory=dict)
     prefill_tokens: int = 0
 
-    def kv_cost(self, job: InflightRequest) -> int:
-        prompt = job.generation.prompt
-        own = PAGE_TOKENS + len(job.output) + job.expected_output
+    def kv_cost(self, request: InflightRequest) -> int:
+        prompt = request.generation.prompt
+        own = PAGE_TOKENS + len(request.output) + request.expected_output
         return own if id(prompt) in self.prompts else own + len(prompt)
 
-    def prefill_cost(self, job: InflightRequest) -> int:
-        """A prompt that a sibling has brought is in the prefix cache, but must still be hashed."""
-        prompt = job.generation.prompt
+    def prefill_cost(self, request: InflightRequest) -> int:
+        """The tokens that it adds to the prefill.
+
+        One whose prompt a sibling brought pays for hashing.
+        """
+        prompt = request.generation.prompt
         if id(prompt) in self.prompts:
-            return min(len(prompt), PAGE_TOKENS) + len(prompt) // PAGE_TOKENS + len(job.output)
-        return len(prompt) + len(job.output)
+            return min(len(prompt), PAGE_TOKENS) + len(prompt) // PAGE_TOKENS + len(request.output)
+        return len(prompt) + len(request.output)
 
 
 class FairShare:
+    """Counts what requests with several choices hold on each replica."""
+
     def __init__(self, on_room: Callable[[], None]) -> None:
         """`on_room` is called whenever a choice that was held back might start."""
         self._on_room = on_room
@@ -68,39 +73,39 @@ class FairShare:
             usage.max_kv_tokens = SHARE * sum(r.limits.kv_tokens * part for r, part in parts)
             usage.max_prefill_tokens = supervisor.replica.limits.max_batch_tokens
 
-    def running_siblings(self, job: InflightRequest) -> int:
-        parent = job.generation.parent
+    def running_siblings(self, request: InflightRequest) -> int:
+        parent = request.generation.parent
         return self._running[parent] if parent else 0
 
-    def has_room(self, supervisor: Supervisor, job: InflightRequest) -> bool:
+    def has_room(self, supervisor: Supervisor, request: InflightRequest) -> bool:
         """Whether this replica can take one more choice of a request that is already running."""
         usage = self._usage[supervisor]
         if len(usage.outputs) + 1 > usage.max_sequences:
             return False
-        if usage.kv_tokens + usage.kv_cost(job) > usage.max_kv_tokens:
+        if usage.kv_tokens + usage.kv_cost(request) > usage.max_kv_tokens:
             return False
-        prefill_tokens = usage.prefill_tokens + usage.prefill_cost(job)
+        prefill_tokens = usage.prefill_tokens + usage.prefill_cost(request)
         # Two prompts of any length may wait, so that the prefill never runs dry between them.
         return len(usage.prefills) < 2 or prefill_tokens <= usage.max_prefill_tokens
 
-    def hold(self, supervisor: Supervisor, job: InflightRequest) -> None:
-        """Count a job that has been placed on this replica, until it leaves."""
-        if not (parent := job.generation.parent):
+    def hold(self, supervisor: Supervisor, request: InflightRequest) -> None:
+        """Count a request that has been placed on this replica, until it leaves."""
+        if not (parent := request.generation.parent):
             return
-        usage, prompt = self._usage[supervisor], job.generation.prompt
-        usage.kv_tokens += usage.kv_cost(job)
-        usage.prefills[job] = usage.prefill_cost(job)
-        usage.prefill_tokens += usage.prefills[job]
-        usage.outputs[job] = len(job.output) + job.expected_output
+        usage, prompt = self._usage[supervisor], request.generation.prompt
+        usage.kv_tokens += usage.kv_cost(request)
+        usage.prefills[request] = usage.prefill_cost(request)
+        usage.prefill_tokens += usage.prefills[request]
+        usage.outputs[request] = len(request.output) + request.expected_output
         usage.prompts[id(prompt)] += 1
         self._running[parent] += 1
 
         def prefilled() -> None:
-            usage.prefill_tokens -= usage.prefills.pop(job, 0)
+            usage.prefill_tokens -= usage.prefills.pop(request, 0)
             self._on_room()
 
         def release() -> None:
-            usage.kv_tokens -= PAGE_TOKENS + usage.outputs.pop(job)
+            usage.kv_tokens -= PAGE_TOKENS + usage.outputs.pop(request)
             usage.prompts[id(prompt)] -= 1
             if not usage.prompts[id(prompt)]:
                 del usage.prompts[id(prompt)]
@@ -110,8 +115,8 @@ class FairShare:
                 del self._running[parent]
             prefilled()
 
-        job.on_output.append(prefilled)
-        job.holdings.callback(release)
+        request.on_output.append(prefilled)
+        request.holdings.callback(release)
 
     def over_share(self) -> Iterator[InflightRequest]:
         """The newest choices, where answers have grown past the share of KV.
@@ -119,13 +124,13 @@ class FairShare:
         The caller interrupts each before it asks for the next.
         """
         for usage in self._usage.values():
-            for job, counted in usage.outputs.items():
-                usage.outputs[job] = len(job.output) + job.expected_output
-                usage.kv_tokens += usage.outputs[job] - counted
-            unwritten = sum(job.expected_output for job in usage.outputs)
-            for job in reversed(list(usage.outputs)):
+            for request, counted in usage.outputs.items():
+                usage.outputs[request] = len(request.output) + request.expected_output
+                usage.kv_tokens += usage.outputs[request] - counted
+            unwritten = sum(request.expected_output for request in usage.outputs)
+            for request in reversed(list(usage.outputs)):
                 if usage.kv_tokens - unwritten <= usage.max_kv_tokens:
                     break
-                if job.resumable and not job.ended and self.running_siblings(job) > 1:
-                    unwritten -= job.expected_output
-                    yield job
+                if request.resumable and not request.ended and self.running_siblings(request) > 1:
+                    unwritten -= request.expected_output
+                    yield request

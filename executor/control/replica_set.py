@@ -1,4 +1,4 @@
-"""The replicas that run, and the rolling move from one plan's to another's."""
+"""Tracks which replicas run and which hosts are alive, and rolls from one plan to the next."""
 
 import asyncio
 import logging
@@ -19,18 +19,20 @@ DRAIN_S = 30.0  # for a replica's requests to finish there, before they go on el
 
 
 class ReplicaSet:
-    def __init__(self, runtime: Engine, dispatcher: Dispatcher) -> None:
-        self._runtime, self._dispatcher = runtime, dispatcher
+    """The supervisors of a plan's replicas."""
+
+    def __init__(self, engine: Engine, dispatcher: Dispatcher) -> None:
+        self._engine, self._dispatcher = engine, dispatcher
         self.supervisors: list[Supervisor] = []
 
     async def start(self, plan: Plan, on_loaded: OnLoaded) -> None:
-        """All at once. Raises the first failure."""
+        """Start all the replicas at once, and raise the first failure."""
         starting = [self._add(plan, replica, on_loaded, on_trial=True) for replica in plan.replicas]
         self._dispatcher.arrange(starting, as_planned=True)
         await _until_ready(starting)
 
     async def move_to(self, plan: Plan, *, insist: bool) -> None:
-        """Replicas that both plans have are left alone. The others are replaced in turn.
+        """Replace in turn the replicas that the new plan does not share with the old.
 
         If one cannot start, this raises and leaves the move half made. With `insist` it goes on
         instead, and that replica keeps trying.
@@ -84,7 +86,7 @@ class ReplicaSet:
         self, plan: Plan, replica: Replica, on_loaded: OnLoaded | None, *, on_trial: bool
     ) -> Supervisor:
         added = Supervisor(
-            self._runtime, plan, replica, self._dispatcher.notice, on_loaded, on_trial=on_trial
+            self._engine, plan, replica, self._dispatcher.notice, on_loaded, on_trial=on_trial
         )
         self.supervisors.append(added)
         return added
@@ -112,17 +114,17 @@ async def _until_ready(starting: Iterable[Supervisor]) -> None:
             raise failure
 
 
-# Which hosts to plan without. One that reboots or flaps is not worth a change of plan.
-
 GONE_S, BACK_S = 30.0, 10.0
 
 
 class HostLiveness:
+    """Decides which hosts to plan without. One that reboots or flaps is not worth a new plan."""
+
     def __init__(self) -> None:
         self._since_s: dict[str, float] = {}  # for hosts that are not as the plan takes them to be
 
     def settled(self, absent: Set[str], missing: frozenset[str], now_s: float) -> frozenset[str]:
-        """`missing` are the hosts done without so far. Gives those to do without from now on."""
+        """The hosts to do without from now on, given those that are `missing` so far."""
         self._since_s = {host: self._since_s.get(host, now_s) for host in missing ^ absent}
         due = {
             host

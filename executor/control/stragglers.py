@@ -25,6 +25,8 @@ class _Recent:
 
 
 class StragglerDetector:
+    """Keeps each replica's recent step times, measured and predicted."""
+
     def __init__(self) -> None:
         self._recent: dict[str, _Recent] = {}
 

@@ -5,13 +5,12 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.engines.base import Engine, OnLoaded, ReplicaHandle
-from mixfleet.executor.engines.native.meter import Totals
-from mixfleet.executor.types import ReplicaStatus, State
+from mixfleet.executor.types import STATUS_TOTALS, ReplicaStatus, State
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 
@@ -22,11 +21,11 @@ STEADY_S = 30.0  # a replica that has served this long has put its failures behi
 REAP_S = 30.0  # a process on a host that is gone may never be seen to end
 DRAIN_POLL_S = 0.05
 
-_TOTALS = (*(field.name for field in fields(Totals)), "preemptions", "measured_step_s")
-
 
 class Supervisor:
-    """`on_change` is called whenever `up` may have changed.
+    """Starts one replica, and starts it again whenever it fails.
+
+    `on_change` is called whenever `up` may have changed.
 
     With `on_loaded`, the first life reports to it, and its cards and weights have been found.
     If it is `on_trial`, whoever made it reports a failure of its first start, and stops it.
@@ -34,7 +33,7 @@ class Supervisor:
 
     def __init__(
         self,
-        runtime: Engine,
+        engine: Engine,
         plan: Plan,
         replica: Replica,
         on_change: Callable[["Supervisor"], None],
@@ -46,7 +45,7 @@ class Supervisor:
         self.instance: ReplicaHandle | None = None
         # The end of its first start: None if it became ready.
         self.started: asyncio.Future[MixfleetError | None] = asyncio.Future()
-        self._runtime, self._on_change = runtime, on_change
+        self._engine, self._on_change = engine, on_change
         self._state: State = "loading"
         self._ready_s: float | None = None  # when this life became ready
         self._past = ReplicaStatus(replica.name, "loading", 0, 0, 0, 0, 0, ())  # earlier lives
@@ -64,7 +63,7 @@ class Supervisor:
         status = past = self._past
         if self.instance:
             now = self.instance.status()
-            totals: Any = {name: getattr(past, name) + getattr(now, name) for name in _TOTALS}
+            totals: Any = {name: getattr(past, name) + getattr(now, name) for name in STATUS_TOTALS}
             busy_s = {card: s + past.busy_s.get(card, 0.0) for card, s in now.busy_s.items()}
             status = replace(now, busy_s=busy_s, error=past.error, restarts=past.restarts, **totals)
         state = "failed" if self._state == "ready" and not self.up else self._state
@@ -72,7 +71,7 @@ class Supervisor:
         return replace(status, name=name, state=state, kv_tokens=kv_tokens)
 
     async def drain(self, within_s: float) -> None:
-        """Take no more jobs, and wait this long at most for those it has."""
+        """Take no more requests, and wait this long at most for those it has."""
         if self.up:
             self._enter("draining")
         with suppress(TimeoutError):
@@ -81,7 +80,7 @@ class Supervisor:
                     await asyncio.sleep(DRAIN_POLL_S)
 
     async def stop(self) -> None:
-        """Its jobs go elsewhere, and its cards are free when this returns."""
+        """Stop the replica, and wait until its cards are free. Its requests go elsewhere."""
         if not self._task.cancelling():
             self._task.cancel()
         await asyncio.wait([self._task])
@@ -109,11 +108,11 @@ class Supervisor:
         try:
             alone = replace(self.plan, replicas=(self.replica,))
             if not on_loaded:
-                await self._runtime.find_cards(alone)
+                await self._engine.find_cards(alone)
             self._enter("loading")
             if not on_loaded:
-                await self._runtime.fetch(alone)
-            self.instance = self._runtime.instance(self.plan, self.replica)
+                await self._engine.fetch(alone)
+            self.instance = self._engine.instance(self.plan, self.replica)
             announcing = asyncio.create_task(self._announce(self.instance))
             try:
                 return self._failure(await self.instance.run(on_loaded or (lambda *_: None)))

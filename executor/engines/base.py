@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, Self
 
-from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import ReplicaStatus
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
@@ -18,7 +18,7 @@ class ReplicaHandle(Protocol):
 
     @property
     def ready(self) -> asyncio.Event:
-        """Set once it can take jobs."""
+        """Set once it can take requests."""
 
     @property
     def up(self) -> bool:
@@ -29,31 +29,31 @@ class ReplicaHandle(Protocol):
 
         A death or a freeze must be noticed within 10 s. Failing to start may also raise a
         MixfleetError. However this ends, cancelled too, `up` is then false, every process has been
-        killed, and every unfinished job has had `interrupt` called.
+        killed, and every unfinished request has had `interrupt` called.
         """
 
     async def reap(self) -> None:
         """After `run`, wait until its processes have gone and its cards are free."""
 
-    def start(self, job: InflightRequest) -> None:
-        """Generate what follows `job.prompt + job.output`, at most `job.remaining` tokens.
+    def start(self, request: InflightRequest) -> None:
+        """Generate what follows its `prompt` and `output`, up to `remaining` tokens.
 
-        Report through `job.gain`, or `job.fail` if the request itself is at fault. Put the way to
-        abort it in `job.holdings`, and report nothing once that has been called.
+        Report through its `gain`, or `fail` if the request itself is at fault. Put the way to abort
+        it in its `holdings`, and report nothing once that has been called.
         """
 
-    def hand_off(self, job: InflightRequest, choose: Callable[[], Self | None]) -> None:
+    def hand_off(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
         """As `start`, on a prefill replica. `choose` gives the decode replica, if one is up.
 
-        If the hand-off cannot be made, set `job.unsplit` and interrupt it.
+        If the KV transfer cannot be made, set `request.unsplit` and interrupt it.
         """
 
     def status(self) -> ReplicaStatus:
-        """With totals of this life alone."""
+        """Its state now, with the totals of this life alone."""
 
 
 class Engine(Protocol):
-    """An engine. The launcher that it is made with is closed by the deployment."""
+    """Makes the replicas of one engine. The deployment closes the launcher that it is given."""
 
     def require_runnable(self, plan: Plan) -> None:
         """Raise InputError if it could not run the plan on any cards."""
@@ -69,4 +69,4 @@ class Engine(Protocol):
         """Bring the weights to the plan's hosts. Gives a local folder with the tokenizer."""
 
     def instance(self, plan: Plan, replica: Replica) -> ReplicaHandle:
-        """Nothing starts until it is run."""
+        """Make a handle for the replica. Nothing starts until that is run."""

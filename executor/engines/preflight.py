@@ -1,13 +1,9 @@
 """Refusals that come before any work: of a plan, of a card that is too full, of a request."""
 
-from collections.abc import Sequence
-
 from mixfleet.common.errors import InputError
-from mixfleet.common.units import format_bytes
 from mixfleet.executor.types import Generation
 from mixfleet.planner.engines.capabilities import EngineCapabilities
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.plan.placement import Rank
 from mixfleet.planner.plan.schema import Plan
 
 
@@ -17,18 +13,6 @@ def require_runnable(plan: Plan, server: str = "native") -> None:
         reason = f"it is for the {plan.engine.name} engine, and this takes a plan for {server}"
     if reason:
         raise InputError(f"This plan cannot be served: {reason}.")
-
-
-def require_memory(ranks: Sequence[Rank], free_bytes: int) -> None:
-    """These ranks draw on one pool of memory."""
-    needed_bytes = sum(rank.memory.used_bytes for rank in ranks)
-    if needed_bytes > free_bytes:
-        raise InputError(
-            f"The plan needs {format_bytes(needed_bytes)} on {', '.join(r.id for r in ranks)}, "
-            f"but only {format_bytes(free_bytes)} is free: "
-            f"{format_bytes(needed_bytes - free_bytes)} short. "
-            "End what else uses it, or set 'reserved' in the fleet file and plan again."
-        )
 
 
 def require_valid(

@@ -6,17 +6,17 @@ whole machine, is not taken for the workers' silence.
 
 from collections.abc import Iterable
 
-from mixfleet.executor.engines.native.messages import HEARTBEAT_S
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.plan.placement import Replica
 
+HEARTBEAT_S = 1.0
 SILENCE_S = 6.0
 STARTING_SILENCE_S = 120.0  # loading a library holds up every thread
 STARTING_DEADLINE_S = 300.0  # for one link or one layer
 
 
 def step_deadline_s(replica: Replica, fleet: Fleet) -> float:
-    """Far longer than a full step can take. A weight's byte is at most one FLOP a token."""
+    """A time far longer than a full step can take. A weight's byte is at most one FLOP a token."""
     at_peak_s = sum(
         rank.memory.weights_bytes * replica.limits.max_batch_tokens / flops
         for stage in replica.stages
@@ -27,6 +27,8 @@ def step_deadline_s(replica: Replica, fleet: Fleet) -> float:
 
 
 class Watchdog:
+    """Times the heartbeats, start-up and steps of one native replica."""
+
     def __init__(self, cards: Iterable[str], step_deadline_s: float) -> None:
         self._step_deadline_s = step_deadline_s
         self._silent_s = dict.fromkeys(cards, 0.0)
@@ -52,7 +54,10 @@ class Watchdog:
         self._stalled_s = 0
 
     def tick(self, busy: bool) -> str | None:
-        """Call it every HEARTBEAT_S, saying if a step is in flight. Returns what is wrong."""
+        """Let HEARTBEAT_S pass, and say what is wrong, if anything.
+
+        `busy` means a step in flight.
+        """
         for card in self._silent_s:
             self._silent_s[card] += HEARTBEAT_S
             limit_s = STARTING_SILENCE_S if card in self._starting else SILENCE_S

@@ -4,6 +4,7 @@ import hmac
 import logging
 import secrets
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ log = logging.getLogger(__name__)
 
 Address = tuple[str, int]
 
+FRAME_LENGTH = struct.Struct("!I")  # goes before each message between a driver and a worker
 NONCE_BYTES = DIGEST_BYTES = 32
 PATIENCE_S = 20.0  # for a handshake, and for a peer to take what is sent
 
@@ -55,7 +57,7 @@ class AuthenticatedListener:
 
 
 def enter(address: Address, secret: bytes) -> socket.socket:
-    """A connection to a `AuthenticatedListener`. Blocks, and raises OSError."""
+    """Connect to an `AuthenticatedListener`. It blocks, and raises OSError."""
     connection = socket.create_connection(address, PATIENCE_S)
     try:
         _shake_hands(connection, secret, b"caller", b"gate")
@@ -85,7 +87,10 @@ def read_into(connection: socket.socket, room: memoryview) -> None:
 
 
 def _shake_hands(connection: socket.socket, secret: bytes, role: bytes, their_role: bytes) -> None:
-    """Each signs its role and both nonces, so that no answer can be echoed or used again."""
+    """Prove to each other that both know the secret.
+
+    Each signs its role and both nonces, so that no answer can be echoed or used again.
+    """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     nonce = secrets.token_bytes(NONCE_BYTES)
     connection.sendall(nonce)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
 from mixfleet.executor.checkpoints import Checkpoints
-from mixfleet.executor.engines.native.messages import LENGTH, REPORTS, Report
+from mixfleet.executor.launch.auth_socket import FRAME_LENGTH
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 
 
 class Process(Protocol):
-    """It ends with all that it started, and at the latest when the front does."""
+    """A launched process. It ends with all that it started, at the latest when the front does."""
 
     @property
     def pid(self) -> int:
@@ -30,7 +30,7 @@ class Process(Protocol):
 
 
 class Program(Process, Protocol):
-    """One that sends us no heartbeat."""
+    """A process that sends us no heartbeat, such as vLLM."""
 
     @property
     def last_words(self) -> str:
@@ -41,22 +41,26 @@ class Program(Process, Protocol):
 
 
 class Worker(Process, Protocol):
-    def send(self, framed: bytes) -> None:
-        """Never blocks, even if the worker has stopped reading."""
+    """A process of the native engine, with a socket to its driver."""
 
-    async def receive(self) -> Report | None:
-        """None once the worker has gone."""
+    def send(self, framed: bytes) -> None:
+        """Queue a message. It never blocks, even if the worker has stopped reading."""
+
+    async def receive(self) -> bytes | None:
+        """Wait for the next message. None once the worker has gone."""
 
 
 class Launcher(Protocol):
-    """Use it from one event loop at a time. Hosts and cards go by their names in the fleet.
+    """Starts processes on a fleet's hosts.
+
+    Use it from one event loop at a time. Hosts and cards go by their names in the fleet.
 
     Those that a method takes must have been in a plan given to `find_cards`. If a host has gone
     since, the method raises MixfleetError, and `find_cards` takes it back once it has returned.
     """
 
     async def alive_hosts(self, fleet: Fleet) -> set[str]:
-        """Those on which a process could start now."""
+        """The hosts on which a process could start now."""
 
     async def find_cards(self, plan: Plan) -> Mapping[str, str]:
         """The torch device of each card in use. Raises InputError if any is absent or too full.
@@ -65,7 +69,7 @@ class Launcher(Protocol):
         """
 
     def selector(self, card: str) -> str:
-        """Of the device that was found for it, which is no CPU."""
+        """What picks this card in CUDA_VISIBLE_DEVICES. It must be no CPU."""
 
     async def fetch(self, plan: Plan) -> Mapping[str, Checkpoints]:
         """Bring each host in use the files that it needs for this plan, and say where they are."""
@@ -89,10 +93,9 @@ class Launcher(Protocol):
         """End every process that it started."""
 
 
-# The driver's end of its socket to a worker.
-
-
 class ConnectedWorker:
+    """A `Worker` made of any process and a socket to it."""
+
     def __init__(
         self, process: Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
@@ -107,10 +110,10 @@ class ConnectedWorker:
         if not self._writer.is_closing():
             self._writer.write(framed)
 
-    async def receive(self) -> Report | None:
+    async def receive(self) -> bytes | None:
         try:
-            header = await self._reader.readexactly(LENGTH.size)
-            return REPORTS.decode(await self._reader.readexactly(*LENGTH.unpack(header)))
+            header = await self._reader.readexactly(FRAME_LENGTH.size)
+            return await self._reader.readexactly(*FRAME_LENGTH.unpack(header))
         except (asyncio.IncompleteReadError, OSError):
             return None
 

@@ -14,6 +14,7 @@ from mixfleet.common.units import format_bytes
 from mixfleet.executor.launch.process import last_line, running
 from mixfleet.hardware_profiles.cards import same_card
 from mixfleet.hardware_profiles.fleet import Card, torch_device
+from mixfleet.planner.plan.placement import Rank
 
 # Drivers and ECC settings move a card's reported memory by a few percent.
 MEMORY_TOLERANCE = 0.05
@@ -22,6 +23,8 @@ CARDS_NAMED = 24
 
 @dataclass(frozen=True)
 class Device:
+    """An accelerator, as torch sees it."""
+
     platform: str  # as a card type's
     index: int
     name: str
@@ -37,7 +40,7 @@ class Device:
 
 
 def bare_uuid(uuid: str) -> str:
-    """nvidia-smi writes a prefix that torch leaves out."""
+    """A UUID without the prefix that nvidia-smi writes and torch leaves out."""
     return uuid.lower().removeprefix("gpu-")
 
 
@@ -53,7 +56,7 @@ def physical_cores() -> int:
 
 
 async def list_devices(taken: Sequence[int] = ()) -> list[Device]:
-    """All but those `taken`. Another process looks, so this one holds no torch and no card."""
+    """List the accelerators that are not `taken`. A child looks, so that we hold no card."""
     async with running(
         "mixfleet.executor.launch.list_devices", *map(str, taken), stderr=PIPE
     ) as process:
@@ -62,6 +65,18 @@ async def list_devices(taken: Sequence[int] = ()) -> list[Device]:
         cause = last_line(complaints.decode(errors="replace"))
         raise MixfleetError(f"torch cannot list this machine's cards: {cause}")
     return msgspec.json.decode(listing.splitlines()[-1], type=list[Device])
+
+
+def require_memory(ranks: Sequence[Rank], free_bytes: int) -> None:
+    """Raise InputError unless these ranks, which share one pool of memory, fit in what is free."""
+    needed_bytes = sum(rank.memory.used_bytes for rank in ranks)
+    if needed_bytes > free_bytes:
+        raise InputError(
+            f"The plan needs {format_bytes(needed_bytes)} on {', '.join(r.id for r in ranks)}, "
+            f"but only {format_bytes(free_bytes)} is free: "
+            f"{format_bytes(needed_bytes - free_bytes)} short. "
+            "End what else uses it, or set 'reserved' in the fleet file and plan again."
+        )
 
 
 def match_cards(cards: Sequence[Card], present: Sequence[Device]) -> dict[str, Device]:
@@ -96,7 +111,7 @@ def _platform_hint(card: Card, present: Sequence[Device]) -> str:
 
 
 def _assign(cards: Sequence[Card], present: Sequence[Device]) -> dict[str, Device]:
-    """As many as can be matched. A card keeps its own index if it can, and so its planned links."""
+    """Match as many cards as possible. Each keeps its index if it can, and so its planned links."""
     from scipy.optimize import linear_sum_assignment  # slow to import, and CPUs need none
 
     no_match = len(present) + 1

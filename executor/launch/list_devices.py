@@ -14,7 +14,7 @@ from mixfleet.executor.launch.devices import Device, bare_uuid
 
 
 def accelerators(taken: Collection[int]) -> list[Device]:
-    """Opening a card takes some of its memory, so those `taken` by workers are left alone."""
+    """List the accelerators. Opening one takes memory, so those `taken` by workers are skipped."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return []
@@ -36,7 +36,10 @@ def accelerators(taken: Collection[int]) -> list[Device]:
 
 
 def _selector(platform: str, index: int, uuid: str) -> str:
-    """torch counts only the cards that it is shown, and vLLM takes UUIDs for NVIDIA's alone."""
+    """What picks a card for a child.
+
+    torch counts only those it is shown, and vLLM takes UUIDs for NVIDIA's alone.
+    """
     if platform == "cuda":
         return f"GPU-{bare_uuid(uuid)}"
     shown = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -44,7 +47,7 @@ def _selector(platform: str, index: int, uuid: str) -> str:
 
 
 def _bus_address(properties: object) -> list[int]:
-    """The same for every card of a kind that does not tell it."""
+    """A card's PCI address, or zeros if its kind does not tell."""
     return [getattr(properties, f"pci_{part}_id", 0) for part in ("domain", "bus", "device")]
 
 

@@ -1,7 +1,7 @@
 """The default launcher: every host's cards are taken to be on this machine, as child processes.
 
 A driver reaches each worker by a socket pair and ranks meet in a file, so the only ports are
-those of gloo, NCCL and hand-offs, which are kept to loopback.
+those of gloo, NCCL and KV transfers, which are kept to loopback.
 """
 
 import asyncio
@@ -21,16 +21,19 @@ import psutil
 from mixfleet.common.errors import InputError
 from mixfleet.common.threads import unblocked
 from mixfleet.executor.checkpoints import Checkpoints, fetch_host_files, files_by_host
-from mixfleet.executor.engines.preflight import require_memory
 from mixfleet.executor.launch.base import ConnectedWorker, Program, Worker
-from mixfleet.executor.launch.devices import Device, list_devices, match_cards, physical_cores
+from mixfleet.executor.launch.devices import (
+    Device,
+    list_devices,
+    match_cards,
+    physical_cores,
+    require_memory,
+)
 from mixfleet.executor.launch.process import Child
 from mixfleet.hardware_profiles.fleet import Card, Fleet
 from mixfleet.hardware_profiles.instruction_sets import instruction_environment
 from mixfleet.planner.plan.placement import Rank, Replica
 from mixfleet.planner.plan.schema import Plan
-
-# The machine that this process runs on: its cards, and the processes started on them.
 
 LOG_VARIABLE = "MIXFLEET_LOG_DIR"
 WORKER = (sys.executable, "-P", "-m", "mixfleet.executor.engines.native.worker")
@@ -40,7 +43,10 @@ OWN_CORE_SPINS, SHARED_CORE_SPINS = 100_000, 5_000
 
 
 def card_environment(card: Card, cards_on_machine: int) -> dict[str, str]:
-    """For a process that computes as this card. Unless it says, it gets an equal share of cores."""
+    """The variables for a process that computes as this card.
+
+    By default, the cards get equal shares of the cores.
+    """
     threads = card.threads or len(card.cores) or max(physical_cores() // cards_on_machine, 1)
     pools = {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "MKL", "OPENBLAS")}
     if card.type.device != "cpu":
@@ -59,8 +65,10 @@ def network_environment(interface: str) -> dict[str, str]:
 
 
 class Machine:
+    """The cards of the machine that this process runs on, and the processes started on them."""
+
     def __init__(self, interface: str) -> None:
-        """Its processes' tensors go by that network interface."""
+        """Its processes send their tensors by this network `interface`."""
         self._networking = network_environment(interface)
         self._cards: dict[str, Card] = {}
         self.devices: dict[str, Device] = {}
@@ -85,7 +93,7 @@ class Machine:
         return {id: devices[id].torch_name if id in devices else "cpu" for id in ids}
 
     def start_worker(self, card_id: str, connection: socket.socket, *, tethered: bool) -> Child:
-        """It takes its orders from the connection, and ends when that does."""
+        """Start a worker that takes its orders from the connection, and ends when that does."""
         card, descriptor = self._cards[card_id], connection.fileno()
         environment = card_environment(card, len(self._cards)) | self._networking
         command = [*WORKER, *map(str, (descriptor, *card.cores))]
@@ -123,7 +131,7 @@ class Machine:
 
 
 def free_port(address: str) -> int:
-    """It is left in TIME_WAIT: a server may take it, but for a minute nothing gets it by chance."""
+    """Find a free port. It is left in TIME_WAIT, so for a minute nothing gets it by chance."""
     with socket.create_server((address, 0)) as listener:
         port: int = listener.getsockname()[1]
         with socket.create_connection((address, port)):
@@ -135,6 +143,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class LocalLauncher:
+    """The `Launcher` for one machine."""
+
     def __init__(self) -> None:
         self._machine = Machine(LOOPBACK)
         self._folder = TemporaryDirectory(prefix="mixfleet-")

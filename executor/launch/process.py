@@ -1,4 +1,4 @@
-"""Processes on this machine, each with a log, and each leading a process group of its own."""
+"""Child processes that cannot outlive this one: long ones with logs, and short ones with pipes."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ LAST_WORDS_BYTES = 64 * 2**10
 
 
 class Child:
+    """A process with a log file, which leads a process group of its own."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -95,7 +97,7 @@ def tether(leader: int) -> "subprocess.Popen[bytes]":
 
 
 def last_line(text: str) -> str:
-    """Of a traceback or a log, where the cause usually is."""
+    """The last line of a traceback or a log, where the cause usually is."""
     return text.strip().rpartition("\n")[2]
 
 
@@ -112,8 +114,6 @@ def _stopped_under(pid: int) -> int | None:
                     return process.pid
     return None
 
-
-# Short work in a child process: what would hold the interpreter's lock for long, or a card.
 
 T = TypeVar("T")
 
@@ -139,7 +139,10 @@ async def running(module: str, *arguments: str, **options: Any) -> AsyncIterator
 
 
 async def in_process(work: Callable[[], T]) -> T:
-    """`work` and its result are pickled, through pipes. Cancelling this ends the child."""
+    """Call `work` in a child process, where it holds up no stream.
+
+    It and its result are pickled. Cancelling this ends the child.
+    """
     async with running(__name__, stdin=PIPE) as child:
         answer, _ = await child.communicate(pickle.dumps(work))
     if child.returncode:

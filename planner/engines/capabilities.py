@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML re
 
 
 class EngineCapabilities:
-    """The base class refuses no card or format. It stands for a profile that only predicts."""
+    """What one engine can run. This base refuses no card or format, and serves nothing."""
 
     title: ClassVar[str]  # for messages
     # Whether it can prepare a step while the one before runs. Where an engine always does so, its

@@ -63,7 +63,7 @@ def native_refusal(architecture: Architecture) -> str | None:
 
 
 def _can_route(experts: Experts) -> bool:
-    """A group is judged by its best two experts."""
+    """Whether our router can pick its experts. A group is judged by its best two."""
     routing = experts.routing
     each, left_over = divmod(experts.count, routing.groups)
     enough = each >= 2 and each * routing.active_groups >= experts.active

@@ -18,7 +18,10 @@ FormatRule = Callable[[Architecture, Formats, CardType], str | None]
 
 
 def servable_options(options: PlanOptions) -> PlanOptions:
-    """A choice that some card could not run is left out, with a note. The last one is refused."""
+    """Narrow the options to what the engine can run on every card.
+
+    Each choice that is left out gets a note, and the last one is refused.
+    """
     _refuse(capabilities_of(options.engine).model_refusal(options.model, options.draft))
     for card in _types(options.fleet.cards.values()):
         _refuse(capabilities_of(options.engine).card_refusal(card))
@@ -53,7 +56,7 @@ def _weights(options: PlanOptions) -> PlanOptions:
 
 
 def _kv(options: PlanOptions) -> PlanOptions:
-    """A float format gives way to each stage's own, which is as exact as the stage can use."""
+    """Narrow the KV formats. A float one gives way to each stage's own, which is as exact."""
     cards = options.fleet.cards.values()
     for name in dict.fromkeys([*options.kv, None]):
         if name in options.kv and (

@@ -11,8 +11,6 @@ from pydantic_core import PydanticCustomError, from_json
 
 from mixfleet.api.http.text.tool_formats import CALL, END_CALL, TOOL_NAME, Schema
 
-# What every part of a request's body is made of.
-
 UNSUPPORTED_CODE: Final = "unsupported_parameter"
 
 
@@ -22,7 +20,7 @@ def unsupported(message: str) -> PydanticCustomError:
 
 
 def _whole(value: object) -> object:
-    """JSON has one kind of number, so 16.0 is an integer."""
+    """Take 16.0 for an integer, since JSON has one kind of number."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -30,6 +28,8 @@ Integer = Annotated[int, BeforeValidator(_whole)]
 
 
 class Object(BaseModel):
+    """The base of every JSON object in a request. It is strict, and takes a null for absent."""
+
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -68,7 +68,7 @@ def _text(content: object) -> object:
 
 
 def _decoded(arguments: object) -> object:
-    """Clients send a string of JSON, and templates want the object.
+    """Parse a call's arguments, which clients send as a string and templates want as an object.
 
     It is whatever the model wrote, and a chat must be able to go on after a broken call.
     """
@@ -134,7 +134,7 @@ class ChatMessage(Object):
 
 
 def spelled_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """For a template without tools: they, their calls and their results become plain messages."""
+    """Write tools, calls and results as plain messages, for a template that has no tools."""
     plain = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
@@ -151,7 +151,7 @@ def spelled_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
 
 
 def in_turns(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """For GLM-4's templates. The oldest of them looks for the tools in a message."""
+    """Write calls as turns, for GLM-4's templates. The oldest looks for tools in a message."""
     turns = []
     for message in messages:
         if message["content"] or "tool_calls" not in message:

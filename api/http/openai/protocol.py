@@ -271,7 +271,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def offered(self) -> list[Tool]:
-        """Those that the model is shown, and may be heard to call."""
+        """The tools that the model is shown, and may be heard to call."""
         return [] if self.tool_choice == "none" else self.tools
 
     @field_validator("top_logprobs")

@@ -22,8 +22,6 @@ from mixfleet.api.http.text.tool_parser import CallDelta, Delta, MessageParser
 from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.types import Logprobs
 
-# Logprobs in the two shapes that OpenAI gives them.
-
 Json = dict[str, object]
 Scored = Iterable[tuple[int, Logprobs]]  # each with the token that was chosen
 
@@ -41,7 +39,7 @@ def for_chat(scored: Scored, tokenizer: Tokenizer) -> Json:
 
 
 class TextLogprobs:
-    """For one choice of a text completion, whose offsets run on from chunk to chunk."""
+    """Formats the logprobs of one choice of a text completion, with offsets that run on."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -154,7 +152,7 @@ class Reply(ABC):
         yield b'],"usage":' + encode(self._usage()) + b"}"
 
     async def events(self, pieces: ChoiceDeltas) -> AsyncGenerator[str, None]:
-        """A chunk for each step's tokens, even without text: load testers time the chunks."""
+        """Yield an event for each step's tokens, even without text: load testers time them."""
         options = self._request.stream_options
         try:
             async with aclosing(pieces):

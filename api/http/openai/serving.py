@@ -70,6 +70,8 @@ class Prepared:
 
 @dataclass(frozen=True, eq=False)
 class ServedModel:
+    """The model as the API sees it: its name, tokenizer, limits and sampling defaults."""
+
     name: str
     tokenizer: Tokenizer
     vocab: int
@@ -200,7 +202,10 @@ class ServedModel:
     def _grammars(
         self, request: GenerationRequest, thinking: Thinking | None, calling: Calling | None
     ) -> dict[str, str]:
-        """By parameter. That of `tools` includes the other, which is kept to place a fault."""
+        """Write its grammars, by parameter.
+
+        That of `tools` includes the other, kept to place a fault.
+        """
         schema, tokenizer = request.response_format.rules, self.tokenizer
         if schema is None and not (calling and calling.constrains):
             return {}

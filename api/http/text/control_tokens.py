@@ -30,6 +30,8 @@ _SCHEMA_WORDS = {
 
 
 class ControlTokens:
+    """Guards a client's text against one tokenizer's control tokens."""
+
     def __init__(self, core: tokenizers.Tokenizer, template: str, marks: Collection[str]) -> None:
         """Control tokens are the special ones, and the added ones that mark up a conversation."""
         names = {
@@ -72,7 +74,7 @@ class ControlTokens:
         return value
 
     def guarded_message(self, message: Mapping[str, Any], *, reasons: bool) -> dict[str, Any]:
-        """An answer that is sent back with its reasoning in it keeps those two marks.
+        """Guard a message, but for the two marks around the reasoning of an earlier answer.
 
         Templates look for them, to drop the reasoning of earlier turns.
         """
@@ -98,7 +100,7 @@ class ControlTokens:
 
 
 def _nonce() -> str:
-    """Digits pass unchanged through any filter of a template, and any normalizer."""
+    """A random string of digits, which no filter of a template or normalizer changes."""
     return "0" + "".join(secrets.choice("123456789") for _ in range(19))
 
 

@@ -1,4 +1,4 @@
-"""Text from a stream of tokens, released only once nothing that follows can take it back."""
+"""Turns each choice's tokens into text, released once no stop string can take it back."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -86,9 +86,6 @@ class StopScanner:
         return text[:safe]
 
 
-# The backend's token streams as pieces of text, one choice for each generation.
-
-
 class ChoiceDelta(Struct, frozen=True):
     """New output of one choice. Its text is empty while a character or a stop is undecided."""
 
@@ -106,7 +103,7 @@ ChoiceDeltas = AsyncGenerator[ChoiceDelta, None]
 async def choice(
     index: int, stream: AsyncGenerator[Tokens, None], detokenizer: Detokenizer, stops: Sequence[str]
 ) -> ChoiceDeltas:
-    """The backend knows nothing of stop strings: on meeting one, this closes its stream."""
+    """Detokenize one choice's stream. The backend knows no stop strings, so one closes it here."""
     scanner = StopScanner(stops)
     async with aclosing(stream):
         async for tokens in stream:
@@ -158,7 +155,8 @@ async def _interleaved(choices: Sequence[ChoiceDeltas]) -> ChoiceDeltas:
             piece = await arrived.get()
             if isinstance(piece, Exception):
                 raise piece
-            unfinished -= piece.finish_reason is not None
+            if piece.finish_reason:
+                unfinished -= 1
             yield piece
     finally:
         for task in tasks:

@@ -40,6 +40,8 @@ TAGGED_KEYWORDS = {
 
 @dataclass(frozen=True)
 class Calling:
+    """What a request's `tool_choice` allows."""
+
     functions: Sequence[Function]
     required: bool
     parallel: bool
@@ -50,7 +52,7 @@ class Calling:
 
 
 class GrammarWriter:
-    """Each method gives an expression, and may add rules for it. Use it for one grammar."""
+    """Writes one grammar. Each method gives an expression, and may add rules for it."""
 
     def __init__(self, mark_ids: Mapping[str, int], markup: ToolFormat) -> None:
         """`mark_ids` has the marks that are tokens, which no text in a grammar matches."""
@@ -60,7 +62,7 @@ class GrammarWriter:
     def write(
         self, thinking: Thinking | None, schema: Schema | None, calling: Calling | None
     ) -> str:
-        """`schema` is for the content. Reasoning comes before it, and is free."""
+        """The grammar of a whole answer: any reasoning, which is free, then content or calls."""
         answers = []
         if schema is not None and not (calling and calling.required):
             answers.append(self._json(schema, EXACT))
@@ -126,7 +128,7 @@ class GrammarWriter:
         return self._rule(" ".join([*parts, self._literal(tags.tail + tags.padding)]))
 
     def _value(self, function: Function, schema: object, tags: Tags) -> str:
-        """With its closing tag."""
+        """One argument's value, with its closing tag."""
         end, options = tags.padding + tags.value[1], branches(schema)
         texts = [option for option in options if is_text(option)]
         nulls = ["null" for option in options if option.get("type") == "null"]
@@ -150,7 +152,7 @@ class GrammarWriter:
         return " ".join(f"<[{ids[part]}]>" if part in ids else _quoted(part) for part in parts)
 
     def _text_without(self, mark: str) -> str:
-        """Nor may it be spelled in smaller tokens, as the parser would still see it."""
+        """Any text without this mark, even in smaller tokens, as the parser would still see it."""
         return self._terminal(f'{ANYTHING} & ~({ANYTHING} "{mark}" {ANYTHING})')
 
     def _text_through(self, mark: str) -> str:
@@ -236,7 +238,7 @@ def _quoted(text: str) -> str:
 
 
 def _rebased(schema: object) -> object:
-    """With its references pointing into a copy of the whole schema, kept under `$defs`."""
+    """A schema whose references point into a copy of the whole, kept under `$defs`."""
     if isinstance(schema, list):
         return [*map(_rebased, schema)]
     if not isinstance(schema, dict):

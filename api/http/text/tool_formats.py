@@ -33,6 +33,8 @@ QWEN_CODER = Tags(
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """One family's marks for reasoning and tool calls."""
+
     reasons: bool
     knows_tools: bool  # in a format that we can read back
     # With neither of these, a call is {"name": ..., "arguments": ...}, as Qwen has it.
@@ -50,8 +52,12 @@ class ToolFormat:
 
     @property
     def marks(self) -> tuple[str, ...]:
-        """Each is one token in some models, and spelled out in others."""
-        return (THINK, END_THINK, CALL, END_CALL, *GLM.key, *GLM.value) + (TURN,) * self.turns
+        """The marks that it may write.
+
+        Each is one token in some models, and spelled out in others.
+        """
+        marks = (THINK, END_THINK, CALL, END_CALL, *GLM.key, *GLM.value)
+        return (*marks, TURN) if self.turns else marks
 
     def thinking(self, prompt_end: str) -> Thinking | None:
         if not self.reasons:

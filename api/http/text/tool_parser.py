@@ -23,17 +23,18 @@ from mixfleet.api.http.text.tool_formats import (
     is_text,
 )
 
-# Reads text that is still arriving, so that a parser can be written as if it had all of it.
-#
-# Each way to read is a generator that yields while it needs more text. None of them decides
-# anything on part of a mark, so where the text was cut changes no result.
-
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 
 class Cursor:
+    """Reads text that is still arriving, so that a parser can be written as if it had it all.
+
+    Each way to read is a generator that yields while it needs more text. None decides anything on
+    part of a mark, so where the text was cut changes no result.
+    """
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0  # a parser may set it back
@@ -119,7 +120,7 @@ class Delta:
 
 
 class MessageParser:
-    """A call is announced once its name is known. What never gets that far is content."""
+    """Parses one choice. A call is announced once its name is known; any other is content."""
 
     def __init__(
         self, thinking: Thinking | None, markup: ToolFormat, tools: Mapping[str, Schema]
@@ -143,30 +144,31 @@ class MessageParser:
         cursor = self._cursor
         opened = thinking in ("open", "optional") and (yield from cursor.skip(THINK))
         if opened or thinking == "open":
-            yield from cursor.until(END_THINK, sink=self._think)
+            yield from cursor.until(END_THINK, sink=self._emit_reasoning)
         yield from self._turns() if self._markup.turns else self._text_with_calls()
         if not self._calls:
             self._delta.content += self._content.held
 
     def _turns(self) -> Parsing[None]:
-        """No mark tells a call from text, so only a tool that was offered can be called."""
+        """Read GLM-4's turns. No mark tells a call from text, so only offered tools count."""
         while True:
             for name in self._tools:
                 if (yield from self._cursor.skip(name, "{")):
                     self._begin(name)
-                    self.called = yield from self._rest_of_object(self._argue, TURN)
+                    self.called = yield from self._rest_of_object(self._emit_arguments, TURN)
                     break
-            if not (yield from self._cursor.until(TURN, sink=self._say)):
+            if not (yield from self._cursor.until(TURN, sink=self._emit_content)):
                 return
 
     def _text_with_calls(self) -> Parsing[None]:
         cursor, tags = self._cursor, self._markup.tags
-        while (yield from cursor.until(*[CALL] * bool(self._tools), sink=self._say)):
+        openings = [CALL] if self._tools else []
+        while (yield from cursor.until(*openings, sink=self._emit_content)):
             start, calls = cursor.at, self._calls
             yield from self._tagged_call(tags) if tags else self._json_call()
             if self._calls == calls:
                 cursor.at = start
-                self._say(CALL)
+                self._emit_content(CALL)
 
     def _json_call(self) -> Parsing[None]:
         cursor = self._cursor
@@ -176,7 +178,7 @@ class MessageParser:
         name = (yield from cursor.skip('"name"', ":", '"')) and (yield from cursor.before('"'))
         if _is_name(name) and (yield from cursor.skip('"', ",", '"arguments"', ":", "{")):
             self._begin(str(name))
-            self.called = yield from self._rest_of_object(self._argue)
+            self.called = yield from self._rest_of_object(self._emit_arguments)
         else:  # in any other shape, it has to be read whole
             cursor.at = start
             yield from self._rest_of_object(len)
@@ -194,12 +196,12 @@ class MessageParser:
         if not isinstance(arguments, dict):
             return False
         self._begin(call["name"])
-        self._argue(_dumps(arguments)[1:])
+        self._emit_arguments(_dumps(arguments)[1:])
         self.called = True
         return True
 
     def _rest_of_object(self, sink: Sink, end: str = END_CALL) -> Parsing[bool]:
-        """From after its first brace. Only outside a string does the call's end cut it short."""
+        """Read a JSON object from after its first brace. `end` cuts it short, outside a string."""
         depth, quoted = 1, False
         while depth:
             marks = ('"', '\\"', "\\\\") if quoted else ('"', "{", "}", end)
@@ -209,7 +211,7 @@ class MessageParser:
                 return False
             sink(mark)
             quoted ^= mark == '"'
-            depth += (mark == "{") - (mark == "}")
+            depth += {"{": 1, "}": -1}.get(mark, 0)
         return True
 
     def _tagged_call(self, tags: Tags) -> Parsing[None]:
@@ -224,30 +226,37 @@ class MessageParser:
             key = (yield from cursor.before(tags.key[1])).strip()
             if not (yield from cursor.skip(*filter(None, (tags.key[1], tags.value[0])))):
                 continue
-            self._argue(f"{comma}{_dumps(key)}: ")
+            self._emit_arguments(f"{comma}{_dumps(key)}: ")
             yield from self._value(tags, branches(schemas.get(key)))
             comma = ", "
         if mark:
-            self._argue("}")
+            self._emit_arguments("}")
             self.called = True
 
     def _value(self, tags: Tags, options: list[Schema]) -> Parsing[None]:
-        """Only its schema tells 007 from a number. A string is passed on as it comes."""
+        """Read one argument.
+
+        Only its schema tells 007 from a number. A string streams as it comes.
+        """
         cursor, ends = self._cursor, (tags.padding + tags.value[1], tags.value[1])
         yield from cursor.skip(tags.padding, spaced=False)
         if all(map(is_text, options)):
-            self._argue('"')
-            if (yield from cursor.until(*ends, sink=lambda text: self._argue(_dumps(text)[1:-1]))):
-                self._argue('"')
+            self._emit_arguments('"')
+            if (
+                yield from cursor.until(
+                    *ends, sink=lambda text: self._emit_arguments(_dumps(text)[1:-1])
+                )
+            ):
+                self._emit_arguments('"')
         else:
             parts: list[str] = []
             if (yield from cursor.until(*ends, sink=parts.append)):
-                self._argue(_as_json("".join(parts), options))
+                self._emit_arguments(_as_json("".join(parts), options))
 
-    def _think(self, text: str) -> None:
+    def _emit_reasoning(self, text: str) -> None:
         self._delta.reasoning += self._reasoning.add(text)
 
-    def _say(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         self._delta.content += self._content.add(text)
 
     def _begin(self, name: str) -> None:
@@ -255,7 +264,7 @@ class MessageParser:
         self._calls += 1
         self.called = False
 
-    def _argue(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if not self._delta.calls:
             self._delta.calls.append(CallDelta(self._calls - 1))
         self._delta.calls[-1].arguments += text
@@ -277,7 +286,7 @@ class _Trimmer:
 
 
 def _as_json(text: str, options: list[Schema]) -> str:
-    """As it is, if it is JSON that the schema might mean. Otherwise it is a string."""
+    """An argument's text as JSON: itself if the schema might mean that, or else a string."""
     literal = PYTHON_WORDS.get(text.strip(), text.strip())
     value, types = _loads(literal), [option.get("type") for option in options]
     if value is NotImplemented:
@@ -293,7 +302,7 @@ def _is_name(name: object) -> bool:
 
 
 def _loads(text: str) -> object:
-    """NotImplemented if it is not JSON."""
+    """Parse JSON, or give NotImplemented."""
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError:

@@ -5,16 +5,15 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, count
-from typing import Self
 
-from mixfleet.executor.control.request import InflightRequest, Shipment, Ticket
 from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.native import messages
-from mixfleet.executor.engines.native.kv_transfer.coordinator import KvTransfer
 from mixfleet.executor.engines.native.meter import Meter
+from mixfleet.executor.engines.native.scheduled import ScheduledRequest, Shipment
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
 from mixfleet.executor.engines.native.speculation.proposer import DraftProposer
 from mixfleet.executor.engines.native.worker_group import Outcome, WorkerGroup
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import NOT_FINITE, ReplicaStatus
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
@@ -25,37 +24,37 @@ from mixfleet.planner.scheduling.scheduler import Scheduler
 
 
 class Driver:
-    """An `Instance` of the native engine."""
+    """Runs one replica's scheduler, and either end of its KV transfers."""
 
     def __init__(
-        self, plan: Plan, replica: Replica, crew: WorkerGroup, corpus: Corpus | None
+        self, plan: Plan, replica: Replica, workers: WorkerGroup, corpus: Corpus | None
     ) -> None:
-        self.replica, self.crew = replica, crew
+        self.replica, self.workers = replica, workers
         self.error: str | None = None
         self._architecture = plan.model.architecture
-        self._scheduler = Scheduler(replica.limits, ahead=crew.ahead)
+        self._scheduler = Scheduler(replica.limits, ahead=workers.ahead)
         draft = plan.draft_model.architecture if plan.draft_model else None
         cost = ReplicaCost(plan.fleet, self._architecture, plan.engine, replica, draft)
         self.meter = Meter(cost)
-        self._speculator = replica.speculation and DraftProposer(
+        self._proposer = replica.speculation and DraftProposer(
             replica.speculation, self._scheduler, cost, plan.workload, corpus
         )
         self._in_flight: deque[tuple[Step, int]] = deque()  # each with its draft model's depth
-        self._tickets: dict[int, Ticket] = {}  # by request
-        self._hand_offs: dict[int, Ticket] = {}  # by number
+        self._scheduled: dict[int, ScheduledRequest] = {}  # by request
+        self._hand_offs: dict[int, ScheduledRequest] = {}  # by number
         self._ids = count()
         self._cache_epoch = 0
 
     @property
     def ready(self) -> asyncio.Event:
-        return self.crew.ready
+        return self.workers.ready
 
     @property
     def up(self) -> bool:
-        return self.crew.ready.is_set() and self.error is None
+        return self.workers.ready.is_set() and self.error is None
 
     def status(self) -> ReplicaStatus:
-        scheduler, busy_s = self._scheduler, dict(self.crew.busy_s)
+        scheduler, busy_s = self._scheduler, dict(self.workers.busy_s)
         return ReplicaStatus(
             name=self.replica.name,
             state="ready" if self.up else "failed" if self.error else "loading",
@@ -63,7 +62,7 @@ class Driver:
             waiting=scheduler.waiting,
             kv_tokens_in_use=scheduler.kv_tokens_in_use,
             preemptions=scheduler.preemptions,
-            workers=self.crew.workers,
+            workers=self.workers.workers,
             error=self.error,
             busy_s=busy_s,
             measured_step_s=sum(busy_s[stage.cards[0].id] for stage in self.replica.stages),
@@ -73,146 +72,147 @@ class Driver:
     async def run(self, on_loaded: OnLoaded) -> str:
         suspects: set[int] = set()
         try:
-            self.error = await self.crew.run(on_loaded, self._hear)
+            self.error = await self.workers.run(on_loaded, self._hear)
             suspects = {work.request.id for step, _ in self._in_flight for work in step.work}
             return self.error
         finally:
             self.error = self.error or "it was stopped"
-            for ticket in list(self._tickets.values()):
-                ticket.suspect = ticket.request.id in suspects
-                if ticket.on_change:  # the hand-off has two ends to settle
-                    ticket.changed()
+            for scheduled in list(self._scheduled.values()):
+                scheduled.suspect = scheduled.request.id in suspects
+                if scheduled.on_change:  # the KV transfer has two ends to settle
+                    scheduled.changed()
                 else:
-                    ticket.job.interrupt(self.error, ticket.suspect)
-                self.close(ticket)
+                    scheduled.inflight.interrupt(self.error, scheduled.suspect)
+                self.close(scheduled)
 
     async def reap(self) -> None:
-        await self.crew.reap()
+        await self.workers.reap()
 
-    def start(self, job: InflightRequest) -> None:
-        self._open(job, self._scheduler.add)
+    def start(self, inflight: InflightRequest) -> None:
+        self._open(inflight, self._scheduler.add)
 
-    def hand_off(self, job: InflightRequest, choose: Callable[[], Self | None]) -> None:
-        KvTransfer(job, self, choose)
+    def prefill(self, inflight: InflightRequest, on_change: Callable[[], None]) -> ScheduledRequest:
+        """Run a request up to its first token, and then keep its pages until `close`."""
+        return self._open(inflight, partial(self._scheduler.add, hand_off=True), on_change)
 
-    def prefill(self, job: InflightRequest, on_change: Callable[[], None]) -> Ticket:
-        """Run a job up to its first token, and then keep its pages until `close`."""
-        return self._open(job, partial(self._scheduler.add, hand_off=True), on_change)
-
-    def ship(self, ticket: Ticket, hand_off: int, shipment: Shipment) -> None:
+    def ship(self, scheduled: ScheduledRequest, hand_off: int, shipment: Shipment) -> None:
         """Send the KV that has been computed so far, and the rest as it comes."""
-        ticket.hand_off, ticket.shipment = hand_off, shipment
-        self._hand_offs[hand_off] = ticket
-        self._ship_what_is_new(ticket, shipment)
+        scheduled.hand_off, scheduled.shipment = hand_off, shipment
+        self._hand_offs[hand_off] = scheduled
+        self._ship_what_is_new(scheduled, shipment)
 
-    def reserve(self, job: InflightRequest, on_change: Callable[[], None]) -> Ticket:
+    def reserve(self, inflight: InflightRequest, on_change: Callable[[], None]) -> ScheduledRequest:
         """Queue for pages to hold a prompt that another replica computes."""
-        return self._open(job, self._scheduler.expect, on_change)
+        return self._open(inflight, self._scheduler.expect, on_change)
 
-    def expect(self, ticket: Ticket, hand_off: int) -> None:
-        """Let a hand-off write to the reserved pages, past those of the prefix cache."""
-        ticket.hand_off, request = hand_off, ticket.request
-        self._hand_offs[hand_off] = ticket
+    def expect(self, scheduled: ScheduledRequest, hand_off: int) -> None:
+        """Let a KV transfer write to the reserved pages, past those of the prefix cache."""
+        scheduled.hand_off, request = hand_off, scheduled.request
+        self._hand_offs[hand_off] = scheduled
         extent = _extent(request, request.cached_tokens, request.prompt_tokens)
-        self.crew.tell(messages.Expect(hand_off, extent))
+        self.workers.tell(messages.Expect(hand_off, extent))
 
-    def resume(self, ticket: Ticket, output: Sequence[int], *, kv_arrived: bool) -> None:
+    def resume(
+        self, scheduled: ScheduledRequest, output: Sequence[int], *, kv_arrived: bool
+    ) -> None:
         """Go on from the `output` that has been streamed. If no KV came, it is recomputed."""
-        self._leave_hand_off(ticket)
-        self._scheduler.resume(ticket.request.id, output, kv_arrived=kv_arrived)
+        self._leave_hand_off(scheduled)
+        self._scheduler.resume(scheduled.request.id, output, kv_arrived=kv_arrived)
         self._issue_steps()
 
-    def close(self, ticket: Ticket) -> None:
+    def close(self, scheduled: ScheduledRequest) -> None:
         """Free whatever it still holds. Calling it again changes nothing."""
-        if self._tickets.pop(ticket.request.id, None):
-            self._leave_hand_off(ticket)
-            self._scheduler.abort(ticket.request.id)
-            if self._speculator:
-                self._speculator.forget(ticket.request)
+        if self._scheduled.pop(scheduled.request.id, None):
+            self._leave_hand_off(scheduled)
+            self._scheduler.abort(scheduled.request.id)
+            if self._proposer:
+                self._proposer.forget(scheduled.request)
             self._issue_steps()
 
     def _open(
         self,
-        job: InflightRequest,
+        inflight: InflightRequest,
         queue: Callable[[Request], None],
         on_change: Callable[[], None] | None = None,
-    ) -> Ticket:
+    ) -> ScheduledRequest:
         # What another replica generated is computed here as more of the prompt.
-        known, salt = job.prompt + job.output, self._cache_salt(job)
+        known, salt = inflight.prompt + inflight.output, self._cache_salt(inflight)
         request = Request(
-            next(self._ids), known, job.remaining, job.generation.stop_token_ids, salt
+            next(self._ids), known, inflight.remaining, inflight.generation.stop_token_ids, salt
         )
         queue(request)
-        ticket = self._tickets[request.id] = Ticket(job, request, on_change=on_change)
-        job.holdings.callback(self.close, ticket)
+        scheduled = self._scheduled[request.id] = ScheduledRequest(
+            inflight, request, on_change=on_change
+        )
+        inflight.holdings.callback(self.close, scheduled)
         self._issue_steps()
-        return ticket
+        return scheduled
 
-    def _cache_salt(self, job: InflightRequest) -> str:
-        """Requests share cached pages only if this is equal."""
+    def _cache_salt(self, inflight: InflightRequest) -> str:
+        """The salt of a request's cached pages: only requests with the same one share any."""
         scaling = self._architecture.rope.scaling
         # LongRoPE rotates all of a long prompt differently, its first tokens too.
         long = (
             scaling.get("rope_type") == "longrope"
-            and len(job.prompt) > scaling["original_max_position_embeddings"]
+            and len(inflight.prompt) > scaling["original_max_position_embeddings"]
         )
-        return f"{self._cache_epoch} {long} {job.generation.cache_salt}"
+        return f"{self._cache_epoch} {long} {inflight.generation.cache_salt}"
 
     def _issue_steps(self) -> None:
         if not self.up:
             return
         while step := self._scheduler.next_step():
-            depth = self._speculator.model_depth() if self._speculator else 0
+            depth = self._proposer.model_depth() if self._proposer else 0
             self._in_flight.append((step, depth))
             chunks = [*_decodes(step), *map(self._chunk, step.chunks)]
-            self.crew.send(messages.StepMessage(step.id, step.forget, chunks, depth))
+            self.workers.send(messages.StepMessage(step.id, step.forget, chunks, depth))
             for chunk in step.chunks:
-                ticket = self._tickets[chunk.request.id]
-                ticket.last_step = step.id
-                ticket.changed()
-                if ticket.shipment:
-                    self._ship_what_is_new(ticket, ticket.shipment)
+                scheduled = self._scheduled[chunk.request.id]
+                scheduled.last_step = step.id
+                scheduled.changed()
+                if scheduled.shipment:
+                    self._ship_what_is_new(scheduled, scheduled.shipment)
         for request in self._scheduler.reservations():
-            self._tickets[request.id].reserved = True
-            self._tickets[request.id].changed()
+            self._scheduled[request.id].reserved = True
+            self._scheduled[request.id].changed()
 
     def _chunk(self, work: Work) -> messages.Chunk:
         request, admission = work.request, None
         if work.fresh:
             earlier = request.tokens[: work.start] if self.replica.uses_draft_model else []
-            job = self._tickets[request.id].job
-            known = request.tokens if job.sampling.steering else []
-            admission = messages.Admission(len(job.prompt), job.sampling, earlier, known)
+            inflight = self._scheduled[request.id].inflight
+            known = request.tokens if inflight.sampling.steering else []
+            admission = messages.Admission(len(inflight.prompt), inflight.sampling, earlier, known)
         return messages.Chunk(
             request.id, work.start, work.tokens, int(work.sample), work.new_pages, admission
         )
 
-    def _ship_what_is_new(self, ticket: Ticket, shipment: Shipment) -> None:
-        number, step, computed = ticket.hand_off, ticket.last_step, ticket.request.computed
+    def _ship_what_is_new(self, scheduled: ScheduledRequest, shipment: Shipment) -> None:
+        number, step, computed = scheduled.hand_off, scheduled.last_step, scheduled.request.computed
         assert number is not None and step is not None
         if computed > shipment.shipped:
-            extent = _extent(ticket.request, shipment.shipped, computed)
+            extent = _extent(scheduled.request, shipment.shipped, computed)
             shipment.shipped = computed
-            self.crew.tell(
+            self.workers.tell(
                 messages.Ship(number, step, extent, shipment.transfers, shipment.addresses)
             )
 
-    def _leave_hand_off(self, ticket: Ticket) -> None:
-        """The workers hear of it before any step that could reuse the pages."""
-        if ticket.hand_off is not None:
-            del self._hand_offs[ticket.hand_off]
-            self.crew.tell(messages.Drop(ticket.hand_off))
-        ticket.hand_off = ticket.shipment = ticket.on_change = None
+    def _leave_hand_off(self, scheduled: ScheduledRequest) -> None:
+        """End its KV transfer. The workers hear so before any step that could reuse the pages."""
+        if scheduled.hand_off is not None:
+            del self._hand_offs[scheduled.hand_off]
+            self.workers.tell(messages.Drop(scheduled.hand_off))
+        scheduled.hand_off = scheduled.shipment = scheduled.on_change = None
 
     def _hear(self, card: str, outcome: Outcome) -> None:
         if isinstance(outcome, messages.Sampled):
             self._finish_step(outcome)
-        elif ticket := self._hand_offs.get(outcome.hand_off):
+        elif scheduled := self._hand_offs.get(outcome.hand_off):
             if isinstance(outcome, messages.Received):
-                ticket.received.add(card)
+                scheduled.received.add(card)
             else:
-                ticket.lost = f"{card} {outcome.reason}"
-            ticket.changed()
+                scheduled.lost = f"{card} {outcome.reason}"
+            scheduled.changed()
 
     def _finish_step(self, sampled: messages.Sampled) -> None:
         step, depth = self._in_flight.popleft()
@@ -225,24 +225,24 @@ class Driver:
                     self._fail(request.id, self._not_finite())
         for id, reason in sampled.failures.items():
             self._fail(id, reason, bad_input=True)  # its own grammar is at fault
-        self.meter.note(step, sampled.tokens, depth, self._tickets)
+        self.meter.note(step, sampled.tokens, depth, self._scheduled)
         gained = self._scheduler.finish_step(step, sampled.tokens)
-        if self._speculator:
-            self._speculator.propose(step, sampled, (r for r, _ in gained if not r.finish_reason))
+        if self._proposer:
+            self._proposer.propose(step, sampled, (r for r, _ in gained if not r.finish_reason))
         self._issue_steps()
-        tickets, scored = self._tickets, sampled.logprobs
+        scheduled_by_id, scored = self._scheduled, sampled.logprobs
         for request, ids in gained:
-            ticket, ending = tickets[request.id], request.finish_reason
+            scheduled, ending = scheduled_by_id[request.id], request.finish_reason
             assert ending != "abort"
             logprobs = scored.get(request.id, ())[: len(ids)] if scored else ()
-            ticket.job.gain(ids, ending, request.cached_tokens, logprobs)
-            if ticket.on_change:
-                ticket.changed()
+            scheduled.inflight.gain(ids, ending, request.cached_tokens, logprobs)
+            if scheduled.on_change:
+                scheduled.changed()
 
     def _fail(self, request_id: int, reason: str, *, bad_input: bool = False) -> None:
         self._scheduler.abort(request_id)
-        if ticket := self._tickets.get(request_id):
-            ticket.job.fail(reason, bad_input=bad_input)
+        if scheduled := self._scheduled.get(request_id):
+            scheduled.inflight.fail(reason, bad_input=bad_input)
 
     def _not_finite(self) -> str:
         message = f"Replica {self.replica.name} computed logits that are not finite."
@@ -252,7 +252,7 @@ class Driver:
 
 
 def _decodes(step: Step) -> list[messages.Chunk]:
-    """Straight from the step's columns, at a third of the cost of its `work`."""
+    """The step's decodes as chunks. Reading its columns costs a third of reading its `work`."""
     pages = step.new_pages
     chunks = [
         messages.Chunk(request.id, at, [token], 1, pages.get(request, ()))

@@ -1,20 +1,33 @@
 """The native engine: our own workers, under one driver a replica."""
 
 import secrets
+from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 from mixfleet.common.threads import unblocked
 from mixfleet.executor.checkpoints import Checkpoints, fetch_tokenizer
 from mixfleet.executor.engines.native.driver import Driver
+from mixfleet.executor.engines.native.kv_transfer.coordinator import KvTransfer
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
 from mixfleet.executor.engines.native.worker_group import WorkerGroup
 from mixfleet.executor.engines.preflight import require_runnable
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 
 
+class NativeReplica(Driver):
+    """The native engine's `ReplicaHandle`: a driver that can start a KV transfer to another."""
+
+    def hand_off(self, inflight: InflightRequest, choose: Callable[[], Self | None]) -> None:
+        KvTransfer(inflight, self, choose)
+
+
 class NativeEngine:
+    """Fetches each host's layers, and makes replicas out of our own workers."""
+
     def __init__(self, launcher: Launcher, corpus: Corpus | None) -> None:
         self._launcher, self._corpus = launcher, corpus
         self._devices: dict[str, str] = {}  # by card
@@ -33,8 +46,8 @@ class NativeEngine:
             self._checkpoints[rank.id] = by_host[plan.fleet.cards[rank.id].host]
         return await unblocked(lambda: fetch_tokenizer(plan.model))
 
-    def instance(self, plan: Plan, replica: Replica) -> Driver:
-        crew = WorkerGroup(
+    def instance(self, plan: Plan, replica: Replica) -> NativeReplica:
+        workers = WorkerGroup(
             plan, replica, self._launcher, self._devices, self._checkpoints, self._secret
         )
-        return Driver(plan, replica, crew, self._corpus)
+        return NativeReplica(plan, replica, workers, self._corpus)

@@ -6,27 +6,23 @@ them in turn. Positions and lengths always come from the driver, and a worker ke
 `Chunk` adds to: the request's page table, its tokens and its settings.
 """
 
-import struct
 from collections.abc import Sequence
 
 from msgspec import Struct, field, msgpack
 from pydantic import TypeAdapter
 
 from mixfleet.executor.engines.native.kv_transfer.routes import TransferRoute
-from mixfleet.executor.launch.auth_socket import Address
+from mixfleet.executor.launch.auth_socket import FRAME_LENGTH, Address
 from mixfleet.executor.types import Logprobs, SamplingParams
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import Replica, Span
-
-LENGTH = struct.Struct("!I")
-HEARTBEAT_S = 1.0
 
 # msgspec cannot tell the kinds of attention and MLP apart without tags.
 ARCHITECTURE = TypeAdapter(Architecture)
 
 
 class WorkerMessage(Struct, array_like=True):
-    """New fields go last, with a default."""
+    """The base of all messages. New fields go last, with a default."""
 
 
 class ModelFiles(WorkerMessage):
@@ -35,6 +31,8 @@ class ModelFiles(WorkerMessage):
 
 
 class Assignment(WorkerMessage, tag=True):
+    """Tells a new worker which rank it is, and what to load."""
+
     card: str
     replica: Replica
     model: ModelFiles
@@ -47,7 +45,7 @@ class Assignment(WorkerMessage, tag=True):
 
 
 class Admission(WorkerMessage):
-    """Sent when a request starts to run, and again after a preemption."""
+    """A request's settings, sent when it starts to run and again after a preemption."""
 
     prompt_tokens: int
     sampling: SamplingParams  # with a seed, of 64 bits
@@ -67,6 +65,8 @@ class Chunk(WorkerMessage, gc=False):  # a step makes hundreds, and they hold no
 
 
 class StepMessage(WorkerMessage, tag=True):
+    """One forward pass, like vLLM's `SchedulerOutput`."""
+
     id: int
     forget: list[int]  # requests that have ended or been preempted
     chunks: list[Chunk]
@@ -91,14 +91,14 @@ class Ship(WorkerMessage, tag=True):
 
 
 class Expect(WorkerMessage, tag=True):
-    """Let a hand-off write to these pages. Each has a higher number than the last."""
+    """Let a KV transfer write to these pages. Each has a higher number than the last."""
 
     hand_off: int
     extent: Extent
 
 
 class Drop(WorkerMessage, tag=True):
-    """A hand-off is over, and its pages may go to another request."""
+    """A KV transfer is over, and its pages may go to another request."""
 
     hand_off: int
 
@@ -113,11 +113,11 @@ class Starting(WorkerMessage, tag=True):
 
 
 class Ready(WorkerMessage, tag=True):
-    address: Address | None = None  # if it takes part in hand-offs
+    address: Address | None = None  # if it takes part in KV transfers
 
 
 class Sampled(WorkerMessage, tag=True):
-    """From the last stage's leader, for every step."""
+    """A step's tokens, from the last stage's leader."""
 
     step: int
     tokens: list[list[int]]  # for each chunk that has outputs: its accepted drafts, and one more
@@ -134,6 +134,8 @@ class Received(WorkerMessage, tag=True):
 
 
 class Lost(WorkerMessage, tag=True):
+    """This rank's part of a KV transfer has failed."""
+
     hand_off: int
     reason: str
 
@@ -159,4 +161,4 @@ REPORTS: msgpack.Decoder[Report] = msgpack.Decoder(Report)
 
 def frame(message: Order | Report) -> bytes:
     body = msgpack.encode(message)
-    return LENGTH.pack(len(body)) + body
+    return FRAME_LENGTH.pack(len(body)) + body

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mixfleet.executor.control.request import Ticket
+from mixfleet.executor.engines.native.scheduled import ScheduledRequest
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.scheduling.request import Step
@@ -15,7 +15,7 @@ MOST_UNPRICED = 1024
 
 @dataclass
 class Totals:
-    """`ReplicaStatus` says what each is."""
+    """The counters of a `ReplicaStatus` that the driver keeps itself."""
 
     steps: int = 0
     drafted_tokens: int = 0
@@ -29,6 +29,8 @@ class Totals:
 
 
 class Meter:
+    """Counts a replica's steps, and what the cost model says that they took."""
+
     def __init__(self, cost: ReplicaCost) -> None:
         self.totals = Totals()
         self._cost = cost
@@ -39,9 +41,9 @@ class Meter:
         step: Step,
         outputs: Sequence[Sequence[int]],
         depth: int,
-        tickets: Mapping[int, Ticket],
+        scheduled_by_id: Mapping[int, ScheduledRequest],
     ) -> None:
-        """`depth` is how far the draft model ran ahead."""
+        """Count a finished step. `depth` is how far the draft model ran ahead."""
         decodes, sampled = len(step.decodes), len(step.sampled)
         drafted = sum(map(len, step.drafts.values()))
         accepted = sum(map(len, outputs)) - sampled
@@ -50,14 +52,14 @@ class Meter:
             end = chunk.start + len(chunk.tokens)
             tokens += len(chunk.tokens)
             pairs += _pairs(chunk.start, end)
-            if ticket := tickets.get(chunk.request.id):
+            if scheduled := scheduled_by_id.get(chunk.request.id):
                 # All of an output but its last token has been computed before.
-                job = ticket.job
-                known = len(job.prompt) + len(job.output) - 1 if job.output else 0
-                first = min(max(chunk.start, known, job.reached), end)
+                inflight = scheduled.inflight
+                known = len(inflight.prompt) + len(inflight.output) - 1 if inflight.output else 0
+                first = min(max(chunk.start, known, inflight.reached), end)
                 new_tokens += end - first
                 new_pairs += _pairs(first, end)
-                job.reached = max(job.reached, end)
+                inflight.reached = max(inflight.reached, end)
         context = sum(step.positions) + decodes
         done = StepSize(decodes, context, tokens, pairs, sampled + drafted, drafted)
         useful = StepSize(decodes, context, new_tokens, new_pairs, sampled + accepted, accepted)

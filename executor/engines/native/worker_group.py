@@ -9,7 +9,7 @@ from mixfleet.executor.checkpoints import Checkpoints
 from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.native.messages import (
     ARCHITECTURE,
-    HEARTBEAT_S,
+    REPORTS,
     Assignment,
     Drop,
     Expect,
@@ -26,7 +26,7 @@ from mixfleet.executor.engines.native.messages import (
     Warned,
     frame,
 )
-from mixfleet.executor.engines.watchdog import Watchdog, step_deadline_s
+from mixfleet.executor.engines.watchdog import HEARTBEAT_S, Watchdog, step_deadline_s
 from mixfleet.executor.launch.auth_socket import Address
 from mixfleet.executor.launch.base import Launcher, Worker
 from mixfleet.executor.types import WorkerStatus
@@ -41,7 +41,7 @@ Outcome = Sampled | Received | Lost
 
 
 class WorkerGroup:
-    """`devices` and `checkpoints` are by card."""
+    """Starts a replica's workers and talks to them. `devices` and `checkpoints` are by card."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class WorkerGroup:
         self._steps_in_flight = 0
         self.ahead = runs_ahead(replica, plan.fleet)
         self.busy_s = {rank.id: 0.0 for rank in replica.ranks}
-        self.addresses: dict[str, Address] = {}  # at which its cards take hand-offs
+        self.addresses: dict[str, Address] = {}  # at which its cards take KV transfers
         self.ready = asyncio.Event()
 
     @property
@@ -125,9 +125,9 @@ class WorkerGroup:
         self, card: str, on_loaded: OnLoaded, on_outcome: Callable[[str, Outcome], None]
     ) -> str:
         worker, watchdog = self._workers[card], self._watchdog
-        while (report := await worker.receive()) is not None:
+        while (message := await worker.receive()) is not None:
             watchdog.heard(card)
-            match report:
+            match report := REPORTS.decode(message):
                 case Sampled():
                     self._steps_in_flight -= 1
                     watchdog.progressed()

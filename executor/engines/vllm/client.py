@@ -48,6 +48,8 @@ class VllmOutput:
 
 @dataclass(frozen=True)
 class Gauges:
+    """What vLLM's /metrics says of one server."""
+
     waiting: float = 0
     kv_share: float = 0
     steps: float = 0
@@ -90,6 +92,8 @@ _REPLIES = msgspec.json.Decoder(_Reply)
 
 
 class VllmClient:
+    """Sends requests to one server's /v1/completions, and polls its health."""
+
     def __init__(self, url: str, key: str) -> None:
         self._http = httpx2.AsyncClient(
             base_url=url,
@@ -110,7 +114,7 @@ class VllmClient:
             return False
 
     async def gauges(self) -> Gauges | None:
-        """None if the server does not answer."""
+        """Read the server's metrics. None if it does not answer."""
         try:
             text = (await self._http.get("/metrics")).text
         except httpx2.HTTPError:
@@ -118,7 +122,7 @@ class VllmClient:
         return Gauges(**{_METRICS[n]: float(v) for n, v in _SAMPLE.findall(text) if n in _METRICS})
 
     async def generate(self, body: Body, alternatives: int) -> AsyncGenerator[VllmOutput, None]:
-        """Closing it aborts the request. Logprobs, if asked for, list that many tokens each."""
+        """Stream one request, with that many `alternatives` in any logprobs. Closing aborts it."""
         options = {"stream": True, "stream_options": {"include_usage": True}}
         last = None
         async with aclosing(self._replies({**body, **options})) as replies:

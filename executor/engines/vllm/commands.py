@@ -42,7 +42,7 @@ class VllmNode:
 
 @dataclass(frozen=True)
 class Ports:
-    """On the host of a replica's first node."""
+    """The ports that a replica takes on the host of its first node."""
 
     http: int
     meeting: int  # where its nodes find each other
@@ -73,7 +73,10 @@ class VllmCommand:
 
 
 def nodes_of(fleet: Fleet, replica: Replica) -> list[VllmNode]:
-    """vLLM starts as many workers on every node, so a host with more stages has several nodes."""
+    """Divide a replica into nodes.
+
+    vLLM starts as many workers on every node, so a host with more stages has several.
+    """
     cards = [fleet.cards[rank.id] for rank in replica.ranks]
     size = gcd(*(len(list(run)) for _, run in groupby(cards, key=lambda card: card.host)))
     groups = [tuple(cards[start : start + size]) for start in range(0, len(cards), size)]
@@ -84,13 +87,13 @@ def nodes_of(fleet: Fleet, replica: Replica) -> list[VllmNode]:
 
 
 def location(model: Model) -> str:
-    """Its Hub id, or its folder. A plan may name the config file instead."""
+    """A model's Hub id, or its folder. A plan may name the config file instead."""
     source = Path(model.source)
     return str(source.parent) if source.is_absolute() and source.suffix == ".json" else model.source
 
 
 def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
-    """The plan must have passed `serving_refusal`."""
+    """The command that starts one node. The plan must have passed `plan_refusal`."""
     replica = node.replica
     options = [
         *_model(plan, site),
@@ -195,7 +198,9 @@ def _speculation(speculation: Speculation, draft: Model | None, site: Site) -> d
 def _card_variables(node: VllmNode, site: Site) -> dict[str, str]:
     if not node.on_cpu:
         # On AMD's cards HIP's variable wins, and vLLM will not start if an inherited one differs.
-        names = ["CUDA_VISIBLE_DEVICES", *["HIP_VISIBLE_DEVICES"] * node.cards[0].type.rocm]
+        names = ["CUDA_VISIBLE_DEVICES"]
+        if node.cards[0].type.rocm:
+            names.append("HIP_VISIBLE_DEVICES")
         visible = dict.fromkeys(names, ",".join(site.devices)) if site.devices else {}
         return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **visible}
     if all(card.cores for card in node.cards):
@@ -207,7 +212,7 @@ def _card_variables(node: VllmNode, site: Site) -> dict[str, str]:
 
 
 def stated_devices(node: VllmNode) -> list[str]:
-    """For a `Site`, from the fleet file alone. vLLM takes UUIDs for NVIDIA's cards only."""
+    """Name a node's cards from the fleet file alone. vLLM takes UUIDs for NVIDIA's only."""
     # Each maker's driver numbers its own cards.
     alike = [c for c in node.host.cards if c.type.platform == node.cards[0].type.platform]
     return [

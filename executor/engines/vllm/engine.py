@@ -12,6 +12,8 @@ from mixfleet.planner.plan.schema import Plan
 
 
 class VllmEngine:
+    """Fetches the whole model to each host, and makes replicas out of vLLM servers."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._devices: dict[str, str] = {}  # by card

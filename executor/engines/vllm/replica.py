@@ -12,8 +12,8 @@ from typing import Never, Self
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.checkpoints import Checkpoints
-from mixfleet.executor.control.request import InflightRequest
 from mixfleet.executor.engines.base import OnLoaded
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.engines.vllm.client import (
     FLAGS,
     BrokenError,
@@ -39,8 +39,6 @@ from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 
-# The `vllm serve` processes of one replica.
-
 FLAGS_VARIABLE = "MIXFLEET_VLLM_FLAGS"
 _EXCEPTION = re.compile(r"\b(?:[\w.]*(?:Error|Exception)|error): \S.*")
 
@@ -53,7 +51,7 @@ def users_flags() -> list[str]:
 
 
 class VllmProcesses:
-    """`devices` are by card, and `checkpoints` by host."""
+    """One replica's `vllm serve` processes. `devices` are by card, and `checkpoints` by host."""
 
     def __init__(
         self,
@@ -70,7 +68,7 @@ class VllmProcesses:
 
     @property
     def workers(self) -> tuple[WorkerStatus, ...]:
-        """Each card has the process that leads its node."""
+        """For each card, the process that leads its node."""
         return tuple(
             WorkerStatus(card.id, process.pid, process.log)
             for node, process in self._started
@@ -79,11 +77,11 @@ class VllmProcesses:
 
     @property
     def programs(self) -> list[tuple[str, Program]]:
-        """Each with the name of its host."""
+        """The processes, each with the name of its host."""
         return [(node.host.name, program) for node, program in self._started]
 
     async def start(self, key: str) -> str:
-        """Gives the URL at which the replica will answer those who have the key."""
+        """Start every node, and give the URL at which the replica will answer to this key."""
         head, ports = self._nodes[0].host.name, set[int]()
         while len(ports) < 3:
             ports.add(await self._launcher.free_port(head))
@@ -139,7 +137,7 @@ async def _exit(host: str, program: Program) -> str:
 
 
 def _first_exception(text: str) -> str | None:
-    """Later ones only say that the process before has failed."""
+    """The first exception in a log. Later ones only say that the process before has failed."""
     found = (_EXCEPTION.search(line) for line in text.splitlines() if " WARNING " not in line)
     return next((match[0][:400] for match in found if match), None)
 
@@ -149,6 +147,8 @@ LOADING_DEADLINE_S = 3600.0  # it tells nothing of its progress, and compiling t
 
 
 class VllmReplica:
+    """vLLM's `ReplicaHandle`: passes requests to its server, and watches that."""
+
     def __init__(self, fleet: Fleet, replica: Replica, servers: VllmProcesses) -> None:
         self.ready = asyncio.Event()
         self._replica, self._servers = replica, servers
@@ -189,9 +189,9 @@ class VllmReplica:
             self._servers.kill()
             for watcher in watchers:
                 watcher.cancel()
-            for task, job in list(self._tasks.items()):
+            for task, request in list(self._tasks.items()):
                 task.cancel()
-                job.interrupt(self._failure.result(), suspect)
+                request.interrupt(self._failure.result(), suspect)
             self._tasks.clear()
 
     async def reap(self) -> None:
@@ -199,22 +199,24 @@ class VllmReplica:
         if self.ready.is_set():  # before that, it holds no connection
             await self._client.close()
 
-    def start(self, job: InflightRequest, transfer: KvTransferParams | None = None) -> None:
-        self._take(job, self._generate(job, transfer))
+    def start(self, request: InflightRequest, transfer: KvTransferParams | None = None) -> None:
+        self._take(request, self._generate(request, transfer))
 
-    def hand_off(self, job: InflightRequest, choose: Callable[[], Self | None]) -> None:
-        self._take(job, self._prefill(job, choose))
+    def hand_off(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
+        self._take(request, self._prefill(request, choose))
 
     def status(self) -> ReplicaStatus:
-        """vLLM's gauges are up to a poll old, so our own count of requests bounds them."""
-        gauges, jobs = self._gauges, len(self._tasks)
-        waiting = min(int(gauges.waiting), jobs)
+        """Its state now. vLLM's gauges are up to a poll old, so our own count bounds them."""
+        gauges, requests = self._gauges, len(self._tasks)
+        waiting = min(int(gauges.waiting), requests)
         return ReplicaStatus(
             name=self._replica.name,
             state="ready" if self.up else "failed" if self._failure.done() else "loading",
-            running=jobs - waiting,
+            running=requests - waiting,
             waiting=waiting,
-            kv_tokens_in_use=round(gauges.kv_share * self._replica.limits.kv_tokens) * bool(jobs),
+            kv_tokens_in_use=round(gauges.kv_share * self._replica.limits.kv_tokens)
+            if requests
+            else 0,
             steps=int(gauges.steps),
             preemptions=int(gauges.preemptions),
             workers=self._servers.workers,
@@ -225,12 +227,12 @@ class VllmReplica:
             hand_off_failures=self._hand_off_failures,
         )
 
-    def _take(self, job: InflightRequest, work: Coroutine[None, None, None]) -> None:
+    def _take(self, request: InflightRequest, work: Coroutine[None, None, None]) -> None:
         def settle(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
             if isinstance(error, RefusedError):
-                job.fail(str(error))
-            elif error:  # the job stays, for `run` to interrupt
+                request.fail(str(error))
+            elif error:  # the request stays, for `run` to interrupt
                 self._fail(str(error) if isinstance(error, BrokenError) else repr(error))
                 return
             self._tasks.pop(task, None)
@@ -240,44 +242,46 @@ class VllmReplica:
             self._tasks.pop(task, None)
 
         task = asyncio.create_task(work)
-        self._tasks[task] = job
+        self._tasks[task] = request
         task.add_done_callback(settle)
-        job.holdings.callback(abort)
+        request.holdings.callback(abort)
 
-    async def _generate(self, job: InflightRequest, transfer: KvTransferParams | None) -> None:
-        if await self._write(job, _known(job), transfer):
+    async def _generate(self, request: InflightRequest, transfer: KvTransferParams | None) -> None:
+        if await self._write(request, _known(request), transfer):
             return
-        if job.resumable:
-            await self._write(job, job.output, None)  # its penalties count from here
-        elif job.outgrew:
-            job.gain([], "length", None)  # it ends at the context limit that it had reached
+        if request.resumable:
+            await self._write(request, request.output, None)  # its penalties count from here
+        elif request.outgrew:
+            request.gain([], "length", None)  # it ends at the context limit that it had reached
         else:
             raise RefusedError(
                 "This request lost its replica, and vLLM cannot go on from the middle of a grammar."
             )
 
     async def _write(
-        self, job: InflightRequest, known: Sequence[int], transfer: KvTransferParams | None
+        self, request: InflightRequest, known: Sequence[int], transfer: KvTransferParams | None
     ) -> bool:
-        """What follows `known`. False if that departs from the output that the job has already."""
-        fresh = not transfer and not job.output  # else vLLM counts more than the prompt's hits
-        body = body_of(job, known) | {"kv_transfer_params": transfer}
+        """Generate what follows `known`. False if that departs from the output so far."""
+        fresh = not transfer and not request.output  # else vLLM counts more than the prompt's hits
+        body = body_of(request, known) | {"kv_transfer_params": transfer}
         position = len(known)
-        async with aclosing(self._client.generate(body, job.sampling.logprobs or 0)) as outputs:
+        async with aclosing(self._client.generate(body, request.sampling.logprobs or 0)) as outputs:
             async for output in outputs:
                 self._stalled_s = 0
                 ids, reason = output.ids, output.finish_reason
-                old = job.output[position : position + len(ids)]
+                old = request.output[position : position + len(ids)]
                 position += len(ids)
                 if old != ids[: len(old)]:
                     return False
                 if reason or len(ids) > len(old):
                     cached_tokens = output.cached_tokens if fresh else None
-                    job.gain(ids[len(old) :], reason, cached_tokens, output.logprobs[len(old) :])
+                    request.gain(
+                        ids[len(old) :], reason, cached_tokens, output.logprobs[len(old) :]
+                    )
         return True
 
-    async def _prefill(self, job: InflightRequest, choose: Callable[[], Self | None]) -> None:
-        transfer = await self._client.prefill(body_of(job, _known(job)))
+    async def _prefill(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
+        transfer = await self._client.prefill(body_of(request, _known(request)))
         self._stalled_s, prefilled_s = 0, time.monotonic()
 
         def count() -> None:
@@ -285,12 +289,12 @@ class VllmReplica:
             self._hand_off_s += time.monotonic() - prefilled_s
 
         if decoder := choose():
-            job.on_output.append(count)
-            decoder.start(job, transfer)
+            request.on_output.append(count)
+            decoder.start(request, transfer)
         else:  # vLLM frees the KV when its lease runs out
             self._hand_off_failures += 1
-            job.unsplit = True
-            job.interrupt("no decode replica is up", suspect=False)
+            request.unsplit = True
+            request.interrupt("no decode replica is up", suspect=False)
 
     async def _poll(self, on_loaded: OnLoaded) -> str:
         while not await self._client.healthy():
@@ -308,7 +312,7 @@ class VllmReplica:
         return "vLLM is no longer healthy"
 
     async def _look(self) -> Never:
-        """`/health` says nothing of a frozen worker, or of another host that has fallen silent."""
+        """Keep looking for a frozen worker or a silent host, of which `/health` says nothing."""
         while True:
             for host, program in self._servers.programs:
                 self._ailment = f"host {host} does not answer"
@@ -319,7 +323,10 @@ class VllmReplica:
             await asyncio.sleep(POLL_S)
 
     async def _watch(self) -> str:
-        """It counts its ticks, so that a pause of this process is not taken for vLLM's."""
+        """Wait for a deadline to pass.
+
+        Counting ticks keeps our own pauses from looking like vLLM's.
+        """
         while True:
             await asyncio.sleep(POLL_S)
             self._unwell_s += POLL_S
@@ -338,5 +345,5 @@ class VllmReplica:
             self._failure.set_result(reason)
 
 
-def _known(job: InflightRequest) -> Sequence[int]:
-    return () if starts_over(job) else job.output
+def _known(request: InflightRequest) -> Sequence[int]:
+    return () if starts_over(request) else request.output

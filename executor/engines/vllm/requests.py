@@ -1,24 +1,24 @@
-"""A job as the body of a request to vLLM's `/v1/completions`."""
+"""Writes the body of a call to vLLM's `/v1/completions`."""
 
 from collections.abc import Sequence
 
-from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import LogitsOptions
 
 
-def starts_over(job: InflightRequest) -> bool:
+def starts_over(request: InflightRequest) -> bool:
     """Whether earlier output must be written again, as vLLM minds none that comes as prompt."""
-    steering = job.sampling.steering or LogitsOptions()
+    steering = request.sampling.steering or LogitsOptions()
     return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
 
 
-def body_of(job: InflightRequest, known: Sequence[int]) -> dict[str, object]:
-    """For what follows the prompt and these first tokens of the output."""
-    sampling, steering = job.sampling, job.sampling.steering or LogitsOptions()
-    stops = job.generation.stop_token_ids
+def body_of(request: InflightRequest, known: Sequence[int]) -> dict[str, object]:
+    """The request for what follows the prompt and these first tokens of the output."""
+    sampling, steering = request.sampling, request.sampling.steering or LogitsOptions()
+    stops = request.generation.stop_token_ids
     body: dict[str, object] = {
-        "prompt": [*job.prompt, *known],
-        "max_tokens": len(job.output) + job.remaining - len(known),
+        "prompt": [*request.prompt, *known],
+        "max_tokens": len(request.output) + request.remaining - len(known),
         "temperature": sampling.temperature if sampling.top_p else 0,
         "top_p": sampling.top_p or 1,
         "top_k": sampling.top_k,
@@ -28,16 +28,18 @@ def body_of(job: InflightRequest, known: Sequence[int]) -> dict[str, object]:
         "repetition_penalty": steering.repetition_penalty,
         "logit_bias": {str(token): bias for token, bias in steering.logit_bias} or None,
         "logprobs": sampling.logprobs,
-        "ignore_eos": True,  # the job's stop tokens include those that it wants of these
+        "ignore_eos": True,  # the request's stop tokens include those that it wants of these
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
-    if job.generation.cache_salt:
-        body["cache_salt"] = job.generation.cache_salt
+    if request.generation.cache_salt:
+        body["cache_salt"] = request.generation.cache_salt
     if steering.grammar:
         body["structured_outputs"] = {"grammar": steering.grammar.lark}
         stops |= steering.grammar.end_ids  # after one of them, vLLM would allow any text
-    if job.generation.sampling.seed is not None or starts_over(job):  # a seed slows its sampler
+    if request.generation.sampling.seed is not None or starts_over(
+        request
+    ):  # a seed slows its sampler
         assert sampling.seed is not None
         body["seed"] = (sampling.seed + len(known)) % 2**63  # or its first draws would come again
     return body | {"stop_token_ids": sorted(stops)}

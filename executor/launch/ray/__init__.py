@@ -18,7 +18,7 @@ def require_ray() -> None:
 
 
 def launcher_for(ray_address: str | None) -> "Launcher":
-    """Without an address, for this machine. It connects on first use."""
+    """A launcher for this Ray cluster, or without one, for this machine. It connects when used."""
     if ray_address is None:
         from mixfleet.executor.launch.local import LocalLauncher
 

@@ -21,7 +21,7 @@ Started = tuple[int, str]  # a process's pid and log
 
 
 class Agent:
-    """Whatever it starts dies with it, and Ray ends it when the front or its node goes."""
+    """Starts processes on its host. They die with it, and Ray ends it when the front goes."""
 
     def __init__(self, node_address: str, secret: bytes) -> None:
         self._node_address, self._secret = node_address, secret
@@ -29,7 +29,7 @@ class Agent:
         self._children: dict[int, Child] = {}
 
     async def open(self, host: Host, front_version: str) -> Address:
-        """The first call. Gives a port on the host's interface, for other hosts to try."""
+        """Set up, before any other call. Gives a port on the host's interface for others to try."""
         if (own_version := version("mixfleet")) != front_version:
             raise InputError(f"It has mixfleet {own_version}, and the front has {front_version}.")
         self._interface = choose_interface(host, self._node_address)
@@ -58,7 +58,7 @@ class Agent:
         return free_port(self._interface.address)
 
     async def open_door(self) -> Address:
-        """A port for the front to enter once. It is on Ray's network, which the front is in."""
+        """Open a port for the front to connect to once, on Ray's network, which the front is in."""
         entered: Future[socket.socket] = Future()
         door = AuthenticatedListener(
             self._node_address, self._secret, lambda c: entered.set_result(_taken(c))
@@ -68,7 +68,7 @@ class Agent:
         return door.address
 
     async def start_worker(self, card: str, port: int) -> Started:
-        """The worker gets the connection that came by this door, and so needs no port itself."""
+        """Start a worker on the connection that came to this port, so that it needs none itself."""
         door, entered = self._doors.pop(port)
         try:
             with await asyncio.wait_for(
@@ -86,7 +86,7 @@ class Agent:
             child.kill()
 
     async def wait(self, pid: int) -> tuple[str, str]:
-        """How it ended, and its last words. Call it once for each process."""
+        """Wait for a process, once. Gives how it ended, and the end of its log."""
         child = self._children[pid]
         try:
             return await child.wait(), child.last_words
@@ -105,5 +105,5 @@ class Agent:
 
 
 def _taken(connection: socket.socket) -> socket.socket:
-    """The same connection, out of its gate's reach."""
+    """The same connection, which its listener can no longer close."""
     return socket.socket(fileno=connection.detach())

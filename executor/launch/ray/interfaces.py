@@ -18,7 +18,7 @@ class Interface:
 
 
 def choose_interface(host: Host, node_address: str) -> Interface:
-    """The one that the fleet file names, or else that with the host's address, or with Ray's."""
+    """Pick the interface that the fleet file names, or else has the host's address, or Ray's."""
     present = [
         Interface(name, each.address)
         for name, addresses in psutil.net_if_addrs().items()

@@ -20,7 +20,6 @@ from mixfleet.common.threads import in_background, unblocked
 from mixfleet.executor.checkpoints import Checkpoints, FetchReport, HostFiles, files_by_host, stock
 from mixfleet.executor.launch.auth_socket import Address, enter
 from mixfleet.executor.launch.base import ConnectedWorker, Program, Worker
-from mixfleet.executor.launch.ray import require_ray
 from mixfleet.executor.launch.ray.agent import Agent
 from mixfleet.executor.launch.ray.matching import Matcher, RayNode
 from mixfleet.executor.launch.ray.nodes import GoneError, RayCluster, outcome
@@ -28,13 +27,13 @@ from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
 from mixfleet.planner.plan.placement import Rank, Replica
 from mixfleet.planner.plan.schema import Plan
 
-# The front's handles on one host's agent, and on the processes that it starts.
-
 ANSWER_S = 180.0  # the slowest call imports torch and opens every card
 ENDING_S = 5.0  # for word that a killed process has ended
 
 
 class RemoteHost:
+    """The front's handle on one host's agent."""
+
     address: Address  # on the host's interface, once the agent is open
 
     def __init__(self, host: Host, node: RayNode, agent: Any) -> None:
@@ -62,6 +61,8 @@ class RemoteHost:
 
 
 class RemoteProcess:
+    """The front's handle on a process that an agent has started."""
+
     def __init__(self, host: RemoteHost, pid: int, log: str) -> None:
         self._host, self.pid, self.log = host, pid, log
         self.last_words = ""
@@ -102,6 +103,8 @@ QUIET_FETCH_S = 10.0
 
 
 class RayLauncher:
+    """The `Launcher` for a Ray cluster."""
+
     def __init__(self, address: str) -> None:
         self._cluster, self._secret = RayCluster(address), secrets.token_bytes(32)
         self._joined: asyncio.Future[RayCluster] | None = None
@@ -202,7 +205,10 @@ class RayLauncher:
         return {remote.host.name: remote for remote in opened}
 
     async def _open_one(self, host: Host, node: RayNode) -> RemoteHost:
-        """A host that has come back, or whose agent has died, gets a new agent."""
+        """Connect to a host's agent.
+
+        One that has come back, or whose agent died, gets a new one.
+        """
         async with self._opening[host.name]:
             if remote := self._hosts.get(host.name):
                 if remote.node == node and not remote.gone:
@@ -219,7 +225,7 @@ class RayLauncher:
 
 
 async def _fetch(remote: RemoteHost, share: HostFiles) -> Checkpoints:
-    """Its progress bars are not ours to see, so a long one is announced."""
+    """Have a host download its files. We see no progress bars, so a long wait is announced."""
     news = f"Host {remote.host.name} is downloading its weights."
     announcement = asyncio.get_running_loop().call_later(QUIET_FETCH_S, log.warning, "%s", news)
     try:
@@ -241,7 +247,7 @@ def _conversations(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 async def _all(calls: Iterable[Awaitable[Result]]) -> list[Result]:
-    """At once. The first failure ends the wait for the others."""
+    """Await them all at once. The first failure ends the wait for the others."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
@@ -250,15 +256,10 @@ async def _all(calls: Iterable[Awaitable[Result]]) -> list[Result]:
             task.cancel()
 
 
-# `mixfleet fetch --ray`: every host downloads its own files, all at once.
-
-
 def stock_hosts(
     address: str, fleet: Fleet, shares: Mapping[str, HostFiles]
 ) -> dict[str, list[FetchReport]]:
-    require_ray()
-    from mixfleet.executor.launch.ray.nodes import RayCluster
-
+    """Have every host download its own files, all at once, for `mixfleet fetch --ray`."""
     with RayCluster(address) as cluster:
         nodes = Matcher(cluster.nodes()).match(fleet.hosts_by_name[name] for name in shares)
         names = {cluster.call(nodes[name], stock, share): name for name, share in shares.items()}

@@ -42,7 +42,7 @@ def resolve(name: str) -> set[str]:
 
 
 class Matcher:
-    """A node that has our resource is that host and no other."""
+    """Finds hosts among Ray's nodes. A node that has our resource is that host and no other."""
 
     def __init__(self, nodes: Sequence[RayNode]) -> None:
         self._nodes = nodes

@@ -32,7 +32,7 @@ EVERY_CARD_VISIBLE = {
 
 
 class RayCluster:
-    """For `with`. Its methods block, and a process has one connection at a time."""
+    """A connection to Ray, for `with`. Its methods block, and a process has one at a time."""
 
     def __init__(self, address: str) -> None:
         self._address, self._head = address, None if address == "auto" else _parse(address)
@@ -53,7 +53,7 @@ class RayCluster:
         ray.shutdown()
 
     def nodes(self) -> list[RayNode]:
-        """Those that are alive. Ray takes from seconds to a minute to notice that one is not."""
+        """The live nodes. Ray takes from seconds to a minute to notice that one has died."""
         try:
             listed = ray.nodes()  # type: ignore[no-untyped-call]
         except RayError as error:

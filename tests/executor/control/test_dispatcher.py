@@ -20,7 +20,7 @@ from deployments import (
 )
 
 from mixfleet.executor import deployment
-from mixfleet.executor.control import request
+from mixfleet.executor.engines import request
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.planner.workload.workload import Workload
 

@@ -175,7 +175,7 @@ def test_a_request_that_is_not_read_holds_nothing_once_it_has_ended(tiny):
     async def session(backend):
         stream = backend.generate(Generation([1], 30, GREEDY))
         await anext(stream)
-        await until(lambda: not backend._roster.supervisors[0].instance._tickets)
+        await until(lambda: not backend._replicas.supervisors[0].instance._scheduled)
         assert len(await rest_of(stream)) == 29
 
     serving(plan_for(tiny()[0], ONE_CARD), session)
@@ -186,7 +186,7 @@ def test_a_replica_that_slows_down_gets_less_work(tiny, monkeypatch):
     plan = plan_for(tiny()[0], ONE_CARD, ONE_CARD)
 
     async def session(backend):
-        slow = backend._roster.supervisors[0].instance
+        slow = backend._replicas.supervisors[0].instance
         measured = slow.status
         slow.status = lambda: replace(measured(), measured_step_s=100 * measured().measured_step_s)
         seeds = count()

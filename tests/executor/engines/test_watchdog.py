@@ -1,5 +1,4 @@
-from mixfleet.executor.engines.native.messages import HEARTBEAT_S
-from mixfleet.executor.engines.watchdog import SILENCE_S, STARTING_DEADLINE_S, Watchdog
+from mixfleet.executor.engines.watchdog import HEARTBEAT_S, SILENCE_S, STARTING_DEADLINE_S, Watchdog
 
 CARDS = ("a/0", "a/1")
 

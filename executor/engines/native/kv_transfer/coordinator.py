@@ -1,18 +1,16 @@
-"""One request's hand-off, seen from the front: reserve, send, confirm, free, or else recompute."""
+"""Coordinates a request's KV transfer: reserve, send, confirm and free, or else recompute."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING
 
-from mixfleet.executor.control.request import InflightRequest, Shipment, Ticket
+from mixfleet.executor.engines.native.driver import Driver
 from mixfleet.executor.engines.native.kv_transfer.routes import transfers
+from mixfleet.executor.engines.native.scheduled import ScheduledRequest, Shipment
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.planner.plan.placement import Replica
-
-if TYPE_CHECKING:
-    from mixfleet.executor.engines.native.driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +21,21 @@ _numbers = count()
 
 
 class KvTransfer:
-    """Whenever either end changes, it looks at both and does what is due."""
+    """Moves one request from a prefill to a decode replica.
+
+    Whenever either end changes, it looks at both and does what is due.
+    """
 
     def __init__(
-        self, job: InflightRequest, source: "Driver", choose: Callable[[], "Driver | None"]
+        self, inflight: InflightRequest, source: Driver, choose: Callable[[], Driver | None]
     ) -> None:
-        self._job, self._source, self._choose = job, source, choose
-        self._target: tuple[Driver, Ticket] | None = None
+        self._inflight, self._source, self._choose = inflight, source, choose
+        self._target: tuple[Driver, ScheduledRequest] | None = None
         self._lease: asyncio.TimerHandle | None = None
         self._prefilled_s: float | None = None
         self._over = False
-        self._sent = source.prefill(job, self._advance)
-        job.holdings.callback(self._end)
+        self._sent = source.prefill(inflight, self._advance)
+        inflight.holdings.callback(self._end)
 
     @property
     def _output(self) -> list[int]:
@@ -42,23 +43,27 @@ class KvTransfer:
         return request.tokens[request.prompt_tokens :]
 
     def _advance(self) -> None:
-        if self._over or self._job.ended:
+        if self._over or self._inflight.ended:
             return
         if trouble := self._source.error or self._sent.lost:
             self._recompute(trouble)
         elif self._target:
             self._transfer(*self._target)
-        elif self._job.remaining > 1:
+        elif self._inflight.remaining > 1:
             self._reserve()
 
     def _reserve(self) -> None:
-        """Only once the prompt has pages at its source, or each end could wait for the other's."""
+        """Choose a decode replica, and queue for pages there.
+
+        That must wait until the prompt has pages at its source, or each end could wait for the
+        other's.
+        """
         if target := self._choose():
-            self._target = target, target.reserve(self._job, self._advance)
+            self._target = target, target.reserve(self._inflight, self._advance)
         else:
             self._recompute("no decode replica that could take it is up")
 
-    def _transfer(self, target: "Driver", received: Ticket) -> None:
+    def _transfer(self, target: Driver, received: ScheduledRequest) -> None:
         if trouble := target.error or received.lost:
             self._recompute(trouble)
             return
@@ -66,7 +71,7 @@ class KvTransfer:
             number = next(_numbers)
             target.expect(received, number)
             routes = transfers(self._source.replica, target.replica)
-            shipment = Shipment(routes, target.crew.addresses, received.request.cached_tokens)
+            shipment = Shipment(routes, target.workers.addresses, received.request.cached_tokens)
             self._source.ship(self._sent, number, shipment)
         if not self._output:
             return
@@ -84,16 +89,19 @@ class KvTransfer:
             )
 
     def _recompute(self, trouble: str) -> None:
-        """On the replica that was to decode if it can, since pages may be reserved there."""
+        """Give up, and compute the prompt again.
+
+        The decode replica does it if it can, since pages may be reserved there.
+        """
         self._end()
         self._source.meter.totals.hand_off_failures += 1
         log.warning("A hand-off from %s failed: %s", self._source.replica.name, trouble)
         if self._target and self._target[0].up and not self._sent.suspect:
-            target, ticket = self._target
-            target.resume(ticket, self._output, kv_arrived=False)
+            target, scheduled = self._target
+            target.resume(scheduled, self._output, kv_arrived=False)
         else:
-            self._job.unsplit = True
-            self._job.interrupt(trouble, self._sent.suspect)
+            self._inflight.unsplit = True
+            self._inflight.interrupt(trouble, self._sent.suspect)
 
     def _end(self) -> None:
         self._over = True

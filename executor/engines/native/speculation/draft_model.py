@@ -1,6 +1,6 @@
 """Drafts from a small model, on the card that samples. Its KV uses the target's page numbers.
 
-Its cache can lag the target's: after a hand-off, or while speculation is backed off. So it notes
+Its cache can lag the target's: after a KV transfer, or while speculation is backed off. So it notes
 what it wrote in each slot, and catches up on whatever differs. A mistake here costs only speed.
 """
 
@@ -26,6 +26,8 @@ from mixfleet.planner.scheduling.kv_pages import pages_for
 
 
 class DraftModel:
+    """Runs the draft model after each of the target's steps."""
+
     def __init__(self, load: Callable[[int], Decoder], limits: Limits, most_drafts: int) -> None:
         """`load` is told how many tokens the cache must hold."""
         # Drafts run ahead of the pages that the scheduler has given, into spare ones.
@@ -72,7 +74,10 @@ class DraftModel:
         return list(drafts.values())
 
     def _skip_what_is_cached(self, request: Running) -> None:
-        """A shared prefix, or accepted drafts. The last token must give logits, so runs anyway."""
+        """Pass over a shared prefix, or accepted drafts.
+
+        The last token must run, to give logits.
+        """
         tokens = np.array(request.text[request.read : -1], np.int64)
         positions = request.read + np.arange(len(tokens))
         held = self._written[slots_of(np.array(request.pages), positions)] == self._stamps(
@@ -83,7 +88,7 @@ class DraftModel:
     def _catch_up(
         self, requests: Sequence[Running], drafting: Container[Running]
     ) -> list[RequestSlice]:
-        """No more tokens than the target takes in a step, for the least behind first."""
+        """Pick up to a step's worth of tokens to run, for the requests least behind first."""
         pieces, budget = [], self._max_batch_tokens
         for request in sorted(requests, key=lambda each: len(each.text) - each.read):
             tokens = request.text[request.read : request.read + budget]
@@ -94,7 +99,7 @@ class DraftModel:
         return pieces
 
     def _run(self, pieces: Sequence[RequestSlice]) -> list[tuple[RequestSlice, int]]:
-        """Each piece that has an output, with its likeliest next token."""
+        """Run these slices, and give the likeliest next token of each that has an output."""
         batch, decoder = batch_of(pieces), self._decoder
         hidden = self._forward(decoder.embed(batch), batch)
         self._written[batch.slots] = self._stamps(batch.positions, batch.tokens)

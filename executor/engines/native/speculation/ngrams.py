@@ -30,7 +30,7 @@ class Corpus:
         self._places = array("i", places[order].tobytes())
 
     def places_after(self, text: Sequence[int]) -> Sequence[int]:
-        """At most two places. No other follows a longer match with the end of `text`."""
+        """The one or two places that follow the longest match with the end of `text`."""
         index = bisect_left(
             self._places,
             array("i", text[: -LONGEST_MATCH - 1 : -1]),
@@ -40,7 +40,7 @@ class Corpus:
 
 
 class NgramLookup:
-    """For one request. Each of its tokens is indexed once."""
+    """Proposes drafts for one request. Each of its tokens is indexed once."""
 
     def __init__(self, corpus: Corpus | None = None) -> None:
         self._corpus = corpus
@@ -48,7 +48,10 @@ class NgramLookup:
         self._indexed = SHORTEST_MATCH
 
     def draft(self, text: Sequence[int], most: int) -> list[int]:
-        """`text` is the prompt and output so far. It may only grow from one call to the next."""
+        """Guess up to `most` next tokens.
+
+        `text` is the prompt and output so far. It may only grow from one call to the next.
+        """
         for place in range(self._indexed, len(text)):
             self._places[tuple(text[place - SHORTEST_MATCH : place])].append(place)
         self._indexed = max(self._indexed, len(text))

@@ -14,6 +14,8 @@ from mixfleet.planner.workload.workload import Workload
 
 
 class DraftProposer:
+    """Gives the scheduler draft tokens, as many as are likely to pay."""
+
     def __init__(
         self,
         speculation: Speculation,
@@ -29,11 +31,11 @@ class DraftProposer:
         self._uses_model = speculation.draft != NGRAM
 
     def model_depth(self) -> int:
-        """A draft model runs at the end of a step, so must be told as that step is issued."""
+        """How many tokens the draft model is to propose at the end of the step being issued."""
         return self._depth() if self._uses_model else 0
 
     def propose(self, step: Step, sampled: Sampled, going_on: Iterable[Request]) -> None:
-        """Call it once the scheduler has finished the step."""
+        """Propose drafts for the requests of a step that the scheduler has just finished."""
         self._policy.record(step, sampled.tokens)
         if self._uses_model:
             for request, drafts in zip(step.sampled, sampled.drafts, strict=False):

@@ -22,13 +22,15 @@ from mixfleet.common.threads import in_background
 from mixfleet.executor.engines.native.messages import ARCHITECTURE, Assignment, StepMessage
 from mixfleet.executor.model.devices import DTYPES, claim, collective_library, synchronize
 
-# Where a replica's ranks find each other. Only bytes pass through it, and none is unpickled.
-
 PATIENCE = timedelta(seconds=240)  # ranks start at different times, from disks of unlike speeds
 
 
 def meet(url: str, card: str, cards: Sequence[str]) -> Store:
-    """`url` is file://PATH, or tcp://ADDRESS:PORT on the first card's host."""
+    """Open the store in which a replica's ranks find each other.
+
+    Only bytes pass through it, and none is unpickled. `url` is file://PATH, or tcp://ADDRESS:PORT
+    on the first card's host.
+    """
     if url.startswith("file://"):
         return FileStore(url.removeprefix("file://"))
     place = urlsplit(url)
@@ -65,7 +67,10 @@ LINK_DEADLINE_S = 60.0  # from when all of its ranks are there; NCCL alone can t
 
 
 class CommGroup:
-    """Some cards, seen from one of them. Tensors go in and come out on that card's device."""
+    """A process group, as one of its ranks sees it.
+
+    Tensors go in and come out on that rank's device.
+    """
 
     def __init__(self, store: Store, cards: Sequence[str], assignment: Assignment) -> None:
         self.rank, self._size = cards.index(assignment.card), len(cards)
@@ -108,7 +113,7 @@ class CommGroup:
         return torch.cat([columns, *others], 1) if others else columns
 
     def send(self, tensor: Tensor, rank: int) -> None:
-        """Returns at once. The tensor must not be changed afterwards."""
+        """Start sending a tensor, which must not be changed afterwards."""
         sends = self._sends
         if len(sends) == self._most_sends:
             sends[0][0].wait()
@@ -153,7 +158,7 @@ class CommGroup:
 
 
 class RankGroups:
-    """One rank's links. A receive is posted only once its step has come, as an idle one expires."""
+    """One rank's process groups: its stage's, and those with the stages before and after."""
 
     def __init__(self, assignment: Assignment, stage: int, doing: Callable[[str], None]) -> None:
         replica, card = assignment.replica, assignment.card
@@ -178,21 +183,24 @@ class RankGroups:
         self.next = connect(leaders[stage : stage + 2]) if card in leaders[:-1] else None
 
     def expect(self, step: StepMessage) -> None:
-        """Call it as each step arrives, so that its input can cross while an earlier one runs."""
+        """Post the receive for a step's input, so that it can cross while an earlier step runs.
+
+        It cannot be posted before the step has come, as an idle receive expires.
+        """
         if self.previous:
             rows = sum(len(chunk.tokens) for chunk in step.chunks)
             self.previous.expect((rows, self._hidden), self._dtype_before, rank=0)
 
 
 def _shared_library(store: Store, card: str, cards: Sequence[str], device: torch.device) -> str:
-    """Only a card's own process knows its library. Any cards can talk by gloo, through the host."""
+    """The collective library that all these cards have, or else gloo, which goes by the host."""
     own = collective_library(device)
     store.set(f"library {card}", own)
     return own if all(store.get(f"library {each}").decode() == own for each in cards) else "gloo"
 
 
 def _tested(store: Store, members: Sequence[str], assignment: Assignment) -> CommGroup:
-    """On a thread that can be left behind, as a broken link hangs in ways that nothing ends."""
+    """Connect and test a group, on a thread that can be left behind if the link hangs."""
 
     def connect() -> CommGroup | None:
         claim(assignment.devices[assignment.card])

@@ -1,6 +1,6 @@
 """Changes logits as requests ask before a token is drawn, and reads their logprobs.
 
-All that it knows of a request follows from the request's tokens. So preemption, a hand-off or a
+All that it knows of a request follows from the request's tokens. So preemption, a KV transfer or a
 move to another replica changes nothing, and each draft is judged as if those before it were kept.
 """
 
@@ -34,8 +34,6 @@ from mixfleet.executor.vocabulary import (
     trouble_of,
 )
 
-# Changes to a batch of logits. Each kind takes a few operations, however many rows have it.
-
 BANNED = -3e38  # finite, as the sampler takes an infinity for an overflow in the model
 
 Sparse = Mapping[int, Mapping[int, float]]  # by row and token
@@ -43,7 +41,7 @@ Sparse = Mapping[int, Mapping[int, float]]  # by row and token
 
 @dataclass
 class LogitEdits:
-    """All are by row."""
+    """Changes to a batch of logits, by row. Each kind takes a few operations for all its rows."""
 
     biases: dict[int, Mapping[int, float]] = field(default_factory=dict)
     counts: dict[int, Mapping[int, float]] = field(default_factory=dict)  # 0 for the prompt's
@@ -52,7 +50,7 @@ class LogitEdits:
     reaches: dict[int, float] = field(default_factory=dict)  # below the best logit
 
     def apply(self, logits: Tensor) -> None:
-        """In place, on float32, and in vLLM's order. What is not finite stays so."""
+        """Change float32 logits in place, in vLLM's order. What is not finite stays so."""
         if self.biases:
             where, biases = _entries(self.biases, logits)
             logits[where] += upload(biases, logits.device)
@@ -116,7 +114,7 @@ _TOO_SLOW = "it takes too long to work out which tokens it allows. Simplify the 
 
 
 class LogitsProcessor:
-    """The running requests that have `steering` or want logprobs. The others pass it by."""
+    """Tracks the running requests that change their logits or want logprobs."""
 
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint = checkpoint
@@ -126,7 +124,7 @@ class LogitsProcessor:
             load_vocabulary(checkpoint, configured_end_ids(checkpoint))
 
     def advance(self, step: StepMessage) -> "StepProcessing | None":
-        """None if no request of the step is one of them."""
+        """Take in a step, and give its processing. None if none of its requests needs any."""
         for id in step.forget:
             self._requests.pop(id, None)
         for chunk in step.chunks:
@@ -140,7 +138,7 @@ class LogitsProcessor:
 
 
 class StepProcessing:
-    """Their part in one step. It must be finished before a request's next is sampled."""
+    """Processes one step's logits. It must be finished before a request's next is sampled."""
 
     def __init__(self, step: StepMessage, requests: dict[int, "_Request"]) -> None:
         self._chunks, self._requests = step.chunks, requests
@@ -150,7 +148,10 @@ class StepProcessing:
         self._excess_s = defaultdict[Grammar, float](float)
 
     def sample(self, logits: Tensor, outputs: Ints, draw: Callable[[Tensor], Tensor]) -> Tensor:
-        """`logits` has as many rows for each of the step's chunks as `outputs` says."""
+        """Edit the logits, draw tokens, and read any logprobs.
+
+        `logits` has as many rows for each of the step's chunks as `outputs` says.
+        """
         changes, read = LogitEdits(), list[int]()
         for chunk, first, count in zip(self._chunks, offsets(outputs), outputs, strict=True):
             if count and (request := self._requests.get(chunk.request)):

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.common.threads import in_background
 from mixfleet.executor.engines.native.messages import (
-    HEARTBEAT_S,
-    LENGTH,
     ORDERS,
     Assignment,
     Failed,
@@ -29,6 +27,8 @@ from mixfleet.executor.engines.native.messages import (
     Warned,
     frame,
 )
+from mixfleet.executor.engines.watchdog import HEARTBEAT_S
+from mixfleet.executor.launch.auth_socket import FRAME_LENGTH
 
 if TYPE_CHECKING:
     from mixfleet.executor.engines.native.worker.model_runner import ModelRunner, StartedStep
@@ -51,12 +51,12 @@ class DriverChannel:
 
     def orders(self) -> Iterator[Order]:
         with self._connection.makefile("rb") as stream:
-            while header := stream.read(LENGTH.size):
-                yield ORDERS.decode(stream.read(*LENGTH.unpack(header)))
+            while header := stream.read(FRAME_LENGTH.size):
+                yield ORDERS.decode(stream.read(*FRAME_LENGTH.unpack(header)))
 
 
 class Warnings(logging.Handler):
-    """Passes them to the driver. Only for a worker that has a process to itself."""
+    """Passes logged warnings to the driver. Only for a worker that has a process to itself."""
 
     def __init__(self, channel: DriverChannel) -> None:
         super().__init__(logging.WARNING)
@@ -113,7 +113,7 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
     runner = ModelRunner(assignment, progress)
     on_loaded()
     channel.busy_s = runner.stopwatch.read_s
-    courier = (
+    connector = (
         None if replica.role == "both" else KvConnector(runner.cache, assignment, channel.send)
     )
 
@@ -122,8 +122,8 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
     def on_arrival(order: Order) -> None:
         if isinstance(order, StepMessage):
             runner.links.expect(order)
-        elif courier and isinstance(order, Ship):
-            courier.ship(order)
+        elif connector and isinstance(order, Ship):
+            connector.ship(order)
 
     if runner.links.previous or replica.hands_off_to:
         orders = _read_ahead(orders, claim_card, on_arrival)
@@ -133,18 +133,18 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
             channel.send(sampled)
 
     with ExitStack() as stack:
-        if courier:
-            stack.enter_context(closing(courier))
+        if connector:
+            stack.enter_context(closing(connector))
         take: Callable[[StepMessage], None] = run
         if assignment.ahead:
             take = stack.enter_context(_overlapped(runner, claim_card, channel))
         log.info("Ready.")
-        channel.send(Ready(courier.transport.address if courier else None))
+        channel.send(Ready(connector.transport.address if connector else None))
         for order in orders:
             if isinstance(order, StepMessage):
                 take(order)
-            if courier and not isinstance(order, Assignment | Ship):
-                courier.follow(order)
+            if connector and not isinstance(order, Assignment | Ship):
+                connector.follow(order)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ from mixfleet.executor.engines.native.worker.requests import (
     batch_of,
     gained_by,
 )
-from mixfleet.executor.engines.preflight import require_memory
+from mixfleet.executor.launch.devices import require_memory
 from mixfleet.executor.model.batch import ForwardBatch, offsets
 from mixfleet.executor.model.cuda_graphs import fastest_forward, warmed
 from mixfleet.executor.model.devices import DTYPES, claim, download, free_bytes, upload
@@ -43,10 +43,10 @@ from mixfleet.executor.model.loader.weights import WeightLoader
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import Shard, length
 
-# Adds up the time that a card spends on steps, without ever waiting for the card.
-
 
 class Stopwatch:
+    """Adds up the time that a card spends on steps, without ever waiting for the card."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._total_s = 0.0
@@ -64,7 +64,7 @@ class Stopwatch:
             self._laps.append((start, self._mark()))
 
     def read_s(self) -> float:
-        """One other thread may call this."""
+        """The seconds so far. One other thread may call this."""
         claim(self._device)
         while self._laps and self._laps[0][1].query():
             start, end = self._laps.popleft()
@@ -88,11 +88,13 @@ class StartedStep:
     pieces: Sequence[RequestSlice]
     tokens: Tensor  # on the device, one for each output, as `Decoder.embed_tokens` takes them
     on_host: Callable[[], Tensor]
-    turn: StepProcessing | None
+    processing: StepProcessing | None
     finished: Event = field(default_factory=Event)
 
 
 class ModelRunner:
+    """Holds one rank's decoder, KV cache and process groups."""
+
     def __init__(self, assignment: Assignment, progress: Callable[[str, float], None]) -> None:
         """`progress` is told what the rank is doing, and the share of its weights it has loaded."""
         replica = assignment.replica
@@ -112,7 +114,9 @@ class ModelRunner:
         self._requests = RunningRequests()
         self._latest: StartedStep | None = None
         samples = self._is_last and rank is stage.cards[LEADER]
-        self._steerer = LogitsProcessor(Path(assignment.model.checkpoint)) if samples else None
+        self._logits_processor = (
+            LogitsProcessor(Path(assignment.model.checkpoint)) if samples else None
+        )
         self.stopwatch = Stopwatch(device)
 
         require_memory([rank], free_bytes(device))
@@ -145,7 +149,7 @@ class ModelRunner:
             self._draft = DraftModel(lambda slots: warmed(load(slots)), replica.limits, drafts)
 
     def _loader(self, files: ModelFiles, shard: Shard | None = None) -> WeightLoader:
-        """Without a shard, for a whole model in the format of its checkpoint."""
+        """A loader for this shard, or without one, for a whole model in its checkpoint's format."""
         model = ARCHITECTURE.validate_json(files.architecture_json)
         weights = self._stage.weights if shard else model.quantization
         shard = shard or split_stage(model, [1])[0]
@@ -153,7 +157,7 @@ class ModelRunner:
         return WeightLoader(checkpoint, model, shard, self._dtype, self._device, weights)
 
     def run(self, step: StepMessage) -> Sampled | None:
-        """Only the last stage's leader has a result: unlike cards would round differently."""
+        """Run a step. Only the last stage's leader samples, as unlike cards round differently."""
         started = self.start(step)
         return self.finish(started) if started else None
 
@@ -162,18 +166,18 @@ class ModelRunner:
         """Give the card all of the step's work. An accelerator is not waited for."""
         pieces = self._requests.advance(step)
         batch = batch_of(pieces)
-        turn = self._steerer.advance(step) if self._steerer else None
+        processing = self._logits_processor.advance(step) if self._logits_processor else None
         passed_on = self._receive(batch)
         with self.stopwatch.running():
             hidden = self._embed(batch) if passed_on is None else passed_on
             hidden = self._forward(hidden, batch)
-            if turn and self._latest and self._latest.turn:
+            if processing and self._latest and self._latest.processing:
                 self._latest.finished.wait()  # masks and penalties follow from its tokens
-            tokens = self._sample(hidden, batch, pieces, turn) if self._is_last else None
+            tokens = self._sample(hidden, batch, pieces, processing) if self._is_last else None
         if self.links.next:
             self.links.next.send(hidden, rank=1)
         if tokens is not None:
-            self._latest = StartedStep(step, pieces, tokens, download(tokens), turn)
+            self._latest = StartedStep(step, pieces, tokens, download(tokens), processing)
         return self._latest
 
     @torch.inference_mode()
@@ -182,8 +186,8 @@ class ModelRunner:
         step, pieces = started.step, started.pieces
         gained = gained_by(pieces, started.on_host().numpy())
         sampled = Sampled(step.id, gained, [])
-        if started.turn:
-            started.turn.finish(sampled)
+        if started.processing:
+            started.processing.finish(sampled)
         started.finished.set()
         if self._draft:
             with self.stopwatch.running():
@@ -191,7 +195,7 @@ class ModelRunner:
         return sampled
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
-        """Tokens that the step before samples go from card to card, and never by the host."""
+        """Embed the batch. Tokens that the step before is sampling never go by the host."""
         tokens = upload(batch.tokens, self._device)
         if batch.tokens.min() < 0:
             if self._latest:  # on the leader
@@ -215,7 +219,7 @@ class ModelRunner:
         hidden: Tensor,
         batch: ForwardBatch,
         pieces: Sequence[RequestSlice],
-        turn: StepProcessing | None,
+        processing: StepProcessing | None,
     ) -> Tensor | None:
         """A token for each output row, on the leader alone."""
         widths = [length(rank.vocab) for rank in self._stage.cards]
@@ -229,7 +233,9 @@ class ModelRunner:
                 draw = partial(
                     self._decoder.operations.sample, settings=settings, positions=positions
                 )
-                tokens.append(turn.sample(logits, part.outputs, draw) if turn else draw(logits))
+                tokens.append(
+                    processing.sample(logits, part.outputs, draw) if processing else draw(logits)
+                )
             del logits  # before the next part's are made
         return torch.cat(tokens) if self.links.stage.rank == LEADER else None
 

@@ -32,6 +32,8 @@ class RequestSlice(Struct, gc=False, frozen=True):
 
 
 class RunningRequests:
+    """The page table and settings of each request that the scheduler runs."""
+
     def __init__(self) -> None:
         self._by_id: dict[int, Running] = {}
 
@@ -74,7 +76,9 @@ def slots_of(pages: Ints, positions: Ints) -> Ints:
 
 
 def _verified(piece: RequestSlice, sampled: list[int]) -> list[int]:
-    """Up to the first token that its draft missed: later ones follow a text that never was.
+    """The sampled tokens up to the first whose draft missed.
+
+    Later ones follow a text that never was.
 
     Every token kept is the target's own draw, so drafts cannot change the output.
     """

@@ -57,8 +57,8 @@ def test_every_text_equals_an_undisturbed_runs(tiny, monkeypatch, kind):
         for task, answer in zip(tasks, expected, strict=True):
             assert task.cancelled() or task.result() == answer
         assert holds_nothing(backend)
-        drivers = [each.instance for each in backend._roster.supervisors if each.up]
-        assert not any(d._tickets or d._hand_offs for d in drivers)
+        drivers = [each.instance for each in backend._replicas.supervisors if each.up]
+        assert not any(d._scheduled or d._hand_offs for d in drivers)
         return backend.status()
 
     expected = serving(plan_for(model, ONE_CARD), undisturbed)

@@ -28,7 +28,7 @@ from transformers import (
 )
 
 from mixfleet.common.errors import InputError
-from mixfleet.executor.control.request import InflightRequest
+from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.model.layers.sampler import sample
 from mixfleet.executor.types import Generation, Grammar, LogitsOptions, SamplingParams
 from mixfleet.executor.vocabulary import load_vocabulary, matcher_for

@@ -1,23 +1,20 @@
-"""A request inside the executor: what it keeps as it moves, and what it holds on each replica."""
+"""A request inside the executor: what it keeps as it moves between replicas."""
 
 import asyncio
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
 from mixfleet.common.errors import InputError, MixfleetError
-from mixfleet.executor.engines.native.kv_transfer.routes import TransferRoute
-from mixfleet.executor.launch.auth_socket import Address
 from mixfleet.executor.types import Generation, GenerationError, Logprobs, SamplingParams, Tokens
-from mixfleet.planner.scheduling.request import Request
 
 HOTTEST = 1e30  # as good as any higher temperature, and float32 holds it
 
-# A job gets a strike when a replica fails while computing it.
+# A request gets a strike when a replica fails while computing it.
 SUSPECT_STRIKES, MOST_STRIKES = 2, 3  # in a row
 CLEARING_STEPS = 4  # that bring it tokens, and end the row
 MOST_STRIKES_EVER = 10
@@ -29,12 +26,15 @@ Ending = Literal["stop", "length"] | None
 
 
 class InflightRequest:
-    """It keeps its tokens and its seed, so any replica can go on where another stopped."""
+    """One sequence that is being generated, on whichever replica.
+
+    It keeps its tokens and its seed, so any replica can go on where another stopped.
+    """
 
     def __init__(
         self, generation: Generation, vocab: int, mean_output: float, *, resumable: bool = True
     ) -> None:
-        """`mean_output` is the plan's. Moving a job that is not `resumable` may fail it."""
+        """`mean_output` is the plan's. Moving a request that is not `resumable` may fail it."""
         self.generation, self.resumable = generation, resumable
         self.output: list[int] = []
         self.context = 0  # the most prompt and output tokens that its present replica holds
@@ -48,7 +48,7 @@ class InflightRequest:
         self.on_interrupt: Callable[[InflightRequest], None] | None = None
         self.on_cleared: Callable[[], None] | None = None  # when it is a suspect no more
         self.ended = False
-        self.unsplit = False  # a hand-off of it has failed, so one replica is to run both phases
+        self.unsplit = False  # a KV transfer of it has failed, so one replica is to run both phases
         self.reached = 0  # the most tokens that any replica has computed; less is a repeat
         self._cached_tokens: int | None = None
         # An asyncio.Queue of `Tokens` would take the driver longer than all its scheduling.
@@ -96,7 +96,7 @@ class InflightRequest:
     async def stream(
         self, place: Callable[["InflightRequest"], None]
     ) -> AsyncGenerator[Tokens, None]:
-        """It is placed only once this is started, and aborted when this is closed."""
+        """Yield its tokens. It is placed when this starts, and aborted when this is closed."""
         try:
             place(self)
             while self._unread or not self.ended:
@@ -154,7 +154,7 @@ class InflightRequest:
             self._end()
 
     def interrupt(self, reason: str, suspect: bool = True) -> None:
-        """Its replica cannot go on, so another is to. It is `suspect` if it may be the cause."""
+        """Take it off its replica, and place it again. It is `suspect` if it may be the cause."""
         place, self.on_interrupt = self.on_interrupt, None
         if self.ended or not place:
             return
@@ -174,7 +174,7 @@ class InflightRequest:
     def _must_move(self) -> bool:
         """Whether it has filled its replica's context, and is to go on in a roomier one.
 
-        If none is up, an open-ended job ends here, and any other waits for one.
+        If none is up, an open-ended request ends here, and any other waits for one.
         """
         if self.length < self.context or len(self.output) >= self.generation.max_tokens:
             return False
@@ -191,7 +191,7 @@ class InflightRequest:
             reader.set_result(None)
 
     def _end(self) -> None:
-        """However slowly its client reads the rest, it holds nothing from now on."""
+        """Release all that it holds, however slowly its client reads the rest."""
         self.ended = True
         asyncio.get_running_loop().call_soon(self._release)
 
@@ -199,37 +199,6 @@ class InflightRequest:
         self.on_output.clear()
         self.on_cleared = None
         self.holdings.close()
-
-
-@dataclass
-class Shipment:
-    """Where a prompt's KV goes, as it is computed."""
-
-    transfers: list[TransferRoute]
-    addresses: dict[str, Address]
-    shipped: int  # the position up to which the target has it, or will
-
-
-@dataclass(eq=False)
-class Ticket:
-    """A job's place on one replica."""
-
-    job: InflightRequest
-    request: Request
-    _: KW_ONLY
-    suspect: bool = False  # it was in a step when the replica failed
-    # The rest is for an end of a hand-off. `on_change` also hears of the replica's failure.
-    on_change: Callable[[], None] | None = None
-    hand_off: int | None = None  # its number, while the workers know of it
-    last_step: int | None = None  # to compute any of the prompt
-    shipment: Shipment | None = None
-    reserved: bool = False
-    received: set[str] = field(default_factory=set)  # the cards that have all their KV
-    lost: str | None = None  # why
-
-    def changed(self) -> None:
-        if self.on_change:  # once the driver has finished what it is doing
-            asyncio.get_running_loop().call_soon(self.on_change)
 
 
 def _settle(sampling: SamplingParams, vocab: int) -> SamplingParams:
