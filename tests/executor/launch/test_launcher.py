@@ -75,7 +75,7 @@ def test_a_program_is_watched_and_ended_with_all_that_it_started():
 def test_a_program_does_not_outlive_a_killed_front(tmp_path):
     log = tmp_path / "forks.log"
     front = (
-        "import pathlib, sys; from mixfleet.executor.children import Child;"
+        "import pathlib, sys; from mixfleet.executor.launch.process import Child;"
         f"print(Child({FORKS}, {{}}, pathlib.Path(sys.argv[1])).pid, flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
