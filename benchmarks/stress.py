@@ -1,7 +1,8 @@
 """How long a bystander waits beside each kind of heavy request.
 
 While a heavy request is open, one client asks for /health and another for a one-token chat, again
-and again. The slowest answer of each is reported, beside that of an idle server in the same round.
+and again. The chats are in turn plain, in JSON mode, and large. The slowest answer of each client
+is reported, beside that of an idle server in the same round.
 The exit status is 1 if any took a second.
 
 There are two servers. One runs SmolLM2 on a CPU core. The other has a null worker and a context of
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -75,6 +77,7 @@ def heavy_requests(logprob_tokens: int) -> dict[str, Heavy | None]:
         "A schema whose masks take seconds": Heavy(
             with_schema(ambiguous) | {"logit_bias": {"75": 100}}  # the token of [
         ),
+        "30 schemas that take minutes to compile": Heavy(with_schema(slow), copies=30),
         "Eight prompts of 2.6 MB": Heavy(said("Far too many words. " * 130_000), copies=8),
         "The same, with no spaces": Heavy(said("很长的提示。" * 145_000), copies=8),
         "400,000 messages": Heavy(said("a", 400_000)),
@@ -112,7 +115,8 @@ def slowest(ask: Callable[[], httpx2.Response], over: Callable[[], bool]) -> flo
 
 def beside(client: httpx2.Client, heavy: Heavy | None) -> tuple[str, float, float, float]:
     """The heavy request's outcome and seconds, and the slowest /health and one-token chat."""
-    with ThreadPoolExecutor(10) as pool:
+    kinds = cycle([{}, {"response_format": {"type": "json_object"}}, {"ignored": "a" * 200_000}])
+    with ThreadPoolExecutor(40) as pool:
         if heavy:
             body = json.dumps(heavy.body, ensure_ascii=False).encode()
             sent = [pool.submit(send, client, heavy.route, body) for _ in range(heavy.copies)]
@@ -122,7 +126,7 @@ def beside(client: httpx2.Client, heavy: Heavy | None) -> tuple[str, float, floa
             pool.submit(slowest, ask, lambda: all(each.done() for each in sent))
             for ask in (
                 lambda: client.get("/health"),
-                lambda: client.post(CHAT, json=HELLO | {"max_tokens": 1}),
+                lambda: client.post(CHAT, json=HELLO | {"max_tokens": 1} | next(kinds)),
             )
         ]
     health_s, chat_s = (each.result() for each in bystanders)

@@ -61,7 +61,7 @@ def create_app(
         async with bodies.read(http) as body:
             place = while_open.enter_context(queue.enter())
             submission = Submission(body, form, tenant_of(http), backend.max_context, queue.limit)
-            request = await preprocessor.prepare(submission)
+            request = await while_connected(http.receive, preprocessor.prepare(submission))
         place.hold(len(request.generations))
         return request, place
 

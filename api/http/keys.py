@@ -1,6 +1,7 @@
 """The server's API keys: where they come from, and when it may go without one."""
 
 import os
+import re
 from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
@@ -9,6 +10,8 @@ from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
 
 KEY_VARIABLE = "MIXFLEET_API_KEY"
+# A table's row or heading, or NAME=KEY. Base64 has "=" only at its end.
+_NOT_A_KEY = re.compile(r"""[\s,;"']|=[^=]|^(api[-_]?)?(key|token|secret)s?:?$""", re.IGNORECASE)
 
 
 def read_keys(given: Sequence[str], file: Path | None) -> list[str]:
@@ -42,9 +45,9 @@ def keys_in(file: Path) -> list[str]:
         key, where = line.strip(), f"{file}, line {number}"
         if not key or key.startswith("#"):
             continue
-        if len(key.split()) > 1 or any(mark in key for mark in ",;\"'"):
+        if _NOT_A_KEY.search(key):
             raise InputError(
-                f"{where}: a line holds one key alone, with no name, space, comma or quotes."
+                f"{where}: a line holds one key alone, with no heading, name, comma or quotes."
             )
         keys.append(_checked(key, where))
     if not keys:

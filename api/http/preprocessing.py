@@ -1,64 +1,79 @@
 """Turns request bodies into generations in the sandbox, so that no request holds up another.
 
-There are three lanes, each with its own children and limit of processor time: small requests, large
-ones, and grammars. A request waits only behind others of its lane.
+Work is first tried in a lane that allows it little processor time. What needs more starts again in
+a slow lane, and so costly requests wait behind each other, and not in front of ordinary ones.
 """
 
 import asyncio
 import os
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.serving import Prepared, ServedModel, Submission
 from mixfleet.api.http.sandbox import OverrunError, Sandbox
 
 SMALL_BODY_BYTES = 128 * 2**10
-SMALL_CPU_S = 0.25  # a small body that needs more starts again among the large ones
-LARGE_CPU_S = 20.0
+BODY_CPU_S = 20.0
 GRAMMAR_CPU_S = 0.5  # a worker compiles it again, and its replica waits meanwhile
+
+Result = TypeVar("Result")
+
+
+class _Lane:
+    """Runs a few calls at a time. One tenant can fill only half of it."""
+
+    def __init__(self, sandbox: Sandbox[ServedModel], cpu_s: float, *, reuse: bool = True) -> None:
+        children = min(max((os.cpu_count() or 1) // 4, 2), 8)
+        self._run = partial(sandbox.run, cpu_s=cpu_s, reuse=reuse)
+        self._all = asyncio.Semaphore(2 * children)
+        self._by_tenant = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, children))
+
+    async def run(self, call: Callable[[ServedModel], Result], tenant: str) -> Result:
+        async with self._by_tenant[tenant], self._all:
+            return await self._run(call)
 
 
 class Preprocessor:
-    """Sends each request through the sandbox, in the lane that suits it."""
+    """Sends each request through the sandbox, in the lanes that suit it."""
 
     def __init__(self, sandbox: Sandbox[ServedModel]) -> None:
-        self._sandbox = sandbox
-        children = min(max((os.cpu_count() or 1) // 4, 2), 8)
-        self._small = asyncio.Semaphore(2 * children)
-        self._large = asyncio.Semaphore(children)
-        self._grammars = asyncio.Semaphore(2 * children)
+        self._small_bodies = _Lane(sandbox, 0.25)
+        self._large_bodies = _Lane(sandbox, 1.0, reuse=False)
+        self._slow_bodies = _Lane(sandbox, BODY_CPU_S, reuse=False)
+        self._grammars = _Lane(sandbox, 0.05)
+        self._slow_grammars = _Lane(sandbox, GRAMMAR_CPU_S)
 
     async def prepare(self, submission: Submission) -> Prepared:
         """Turn a body into generations. Raises RequestError if it is invalid, or over a limit."""
         prepared = await self._tokenize(submission)
         for param, lark in prepared.grammars.items():
-            await self._check_grammar(param, lark)
+            await self._check_grammar(param, lark, submission.tenant)
         return prepared
 
     async def _tokenize(self, submission: Submission) -> Prepared:
+        first = (
+            self._small_bodies if len(submission.body) <= SMALL_BODY_BYTES else self._large_bodies
+        )
         call = partial(ServedModel.prepare, submission=submission)
-        if len(submission.body) <= SMALL_BODY_BYTES:
+        for lane in (first, self._slow_bodies):
             with suppress(OverrunError):
-                async with self._small:
-                    return await self._sandbox.run(call, cpu_s=SMALL_CPU_S)
-        try:
-            async with self._large:
-                return await self._sandbox.run(call, cpu_s=LARGE_CPU_S, reuse=False)
-        except OverrunError:
-            raise RequestError(
-                f"Reading, templating and tokenizing this request took more than {LARGE_CPU_S:g} s "
-                "of processor time, or too much memory. Send fewer messages, tools or prompts."
-            ) from None
+                return await lane.run(call, submission.tenant)
+        raise RequestError(
+            f"Reading, templating and tokenizing this request took more than {BODY_CPU_S:g} s "
+            "of processor time, or too much memory. Send fewer messages, tools or prompts."
+        )
 
-    async def _check_grammar(self, param: str, lark: str) -> None:
+    async def _check_grammar(self, param: str, lark: str, tenant: str) -> None:
         call = partial(ServedModel.check_grammar, param=param, lark=lark)
-        try:
-            async with self._grammars:
-                await self._sandbox.run(call, cpu_s=GRAMMAR_CPU_S)
-        except OverrunError:
-            raise RequestError(
-                f"A schema in {param} is too complex: it takes more than {GRAMMAR_CPU_S:g} s to "
-                "compile, or its references lead more than about 150 deep. Simplify it.",
-                param,
-            ) from None
+        for lane in (self._grammars, self._slow_grammars):
+            with suppress(OverrunError):
+                return await lane.run(call, tenant)
+        raise RequestError(
+            f"A schema in {param} is too complex: it takes more than {GRAMMAR_CPU_S:g} s to "
+            "compile, or its references lead more than about 150 deep. Simplify it.",
+            param,
+        )

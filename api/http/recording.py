@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import aclosing, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mixfleet.api.http.text.detokenizer import ChoiceDeltas
 from mixfleet.common.errors import InputError
@@ -24,7 +25,7 @@ class TraceRecorder:
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
         try:
-            self._drop_torn_row()
+            self._open().close()
         except OSError as error:
             raise InputError(f"Cannot record to {path}: {error.strerror or error}.") from None
 
@@ -45,7 +46,8 @@ class TraceRecorder:
     def _append(self, row: str) -> None:
         """Add a whole row or nothing. A full disk fails no request."""
         try:
-            self._drop_torn_row()
+            if torn := self._drop_torn_row():
+                log.warning("Dropped an unfinished row from %s: %r.", self._path, torn[:80])
             with self._path.open("ab") as file:
                 file.write((b"" if file.tell() else HEADER) + row.encode())
             self._failing = False
@@ -56,14 +58,20 @@ class TraceRecorder:
                 log.error("Cannot record to %s: %s.", self._path, error.strerror or error)
             self._failing = True
 
-    def _drop_torn_row(self) -> None:
-        """Cut off whatever follows the last line end. Raises OSError for a file of another kind."""
-        with self._path.open("a+b") as file:
-            file.seek(0)
-            if not HEADER.startswith(file.read(len(HEADER))):
-                raise FileExistsError("it is not a recorded trace, so it is not added to")
+    def _drop_torn_row(self) -> bytes:
+        """Cut off whatever follows the last line end, and return it."""
+        with self._open() as file:
             size = whole = file.seek(0, os.SEEK_END)
             while whole and os.pread(file.fileno(), 1, whole - 1) != b"\n":
                 whole -= 1
-            if whole < size:
+            if torn := os.pread(file.fileno(), size - whole, whole):
                 file.truncate(whole)
+            return torn
+
+    def _open(self) -> BinaryIO:
+        """Open the file to add to it. Raises OSError for a file of another kind."""
+        file = self._path.open("a+b")
+        if not HEADER.startswith(os.pread(file.fileno(), len(HEADER), 0)):
+            file.close()
+            raise FileExistsError("it is not a recorded trace, so it is not added to")
+        return file

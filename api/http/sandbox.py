@@ -20,8 +20,8 @@ import threading
 import traceback
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from contextlib import AsyncExitStack, ExitStack, suppress
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.launch.process import running
@@ -40,7 +40,12 @@ _LENGTH = struct.Struct("!Q")
 
 State = TypeVar("State")
 Result = TypeVar("Result")
-_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class _Child(NamedTuple):
+    pid: int
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
 
 
 class OverrunError(Exception):
@@ -55,22 +60,18 @@ class Sandbox(Generic[State]):
 
     def __init__(self, load: Callable[[], State]) -> None:
         self._load = load
-        self._idle: list[_Connection] = []
+        self._idle: list[_Child] = []
         self._fork_server = AsyncExitStack()
         self._control: socket.socket
         self._forking = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        try:
-            await self._start()
-        except BaseException:
-            await self._fork_server.aclose()
-            raise
+        await self._start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         while self._idle:
-            self._idle.pop()[1].close()
+            self._idle.pop().writer.close()
         await self._fork_server.aclose()
 
     async def run(
@@ -80,7 +81,7 @@ class Sandbox(Generic[State]):
 
         Without `reuse`, the child then ends, which gives its memory back.
         """
-        reader, writer = await self._child()
+        pid, reader, writer = child = await self._child()
         try:
             message = pickle.dumps((call, cpu_s))
             writer.writelines([_LENGTH.pack(len(message)), message])
@@ -89,52 +90,58 @@ class Sandbox(Generic[State]):
         except (asyncio.IncompleteReadError, ConnectionError):
             reuse = False
             raise OverrunError from None
-        except BaseException:
+        except BaseException:  # it was cancelled, and must not go on computing for nobody
             reuse = False
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
             raise
         finally:
             if reuse:
-                self._idle.append((reader, writer))
+                self._idle.append(child)
             else:
                 writer.transport.abort()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    async def _child(self) -> _Connection:
+    async def _child(self) -> _Child:
         while self._idle:
-            reader, writer = self._idle.pop()
-            if not reader.at_eof():
-                return reader, writer
-            writer.close()
+            if not (child := self._idle.pop()).reader.at_eof():
+                return child
+            child.writer.close()
         ours, theirs = socket.socketpair()
-        with theirs:
-            async with self._forking:
-                try:
-                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                except ConnectionError:  # something has killed the fork server
-                    await self._start()
-                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        return await asyncio.open_connection(sock=ours, limit=2**20)
+        with ExitStack() as on_failure:
+            with theirs:
+                reader, writer = await asyncio.open_connection(sock=ours, limit=2**20)
+                on_failure.callback(writer.close)
+                await self._fork(theirs)
+            (pid,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+            on_failure.pop_all()
+        return _Child(pid, reader, writer)
+
+    async def _fork(self, connection: socket.socket) -> None:
+        async with self._forking:
+            try:
+                socket.send_fds(self._control, [b"."], [connection.fileno()])
+            except OSError:  # something has killed the fork server
+                await self._start()
+                socket.send_fds(self._control, [b"."], [connection.fileno()])
 
     async def _start(self) -> None:
+        """Start the fork server. If that fails or is cancelled, its socket is left closed."""
         await self._fork_server.aclose()
         self._control, theirs = socket.socketpair()
-        self._fork_server.enter_context(self._control)
-        with theirs:
-            server = await self._fork_server.enter_async_context(
-                running(
-                    __name__,
-                    str(theirs.fileno()),
-                    stdin=PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT,
-                )
-            )
-        assert server.stdin and server.stdout
-        server.stdin.write(pickle.dumps(self._load))
-        if not await server.stdout.readline():
-            raise MixfleetError("The process that reads requests could not start.")
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._control)
+            with theirs:
+                options = {"pass_fds": [theirs.fileno()], "env": os.environ | _ENVIRONMENT}
+                starting = running(__name__, str(theirs.fileno()), stdin=PIPE, **options)
+                server = await stack.enter_async_context(starting)
+            assert server.stdin and server.stdout
+            server.stdin.write(pickle.dumps(self._load))
+            if not await server.stdout.readline():
+                raise MixfleetError("The process that reads requests could not start.")
+            self._fork_server = stack.pop_all()
 
 
 def _serve_forks(control: socket.socket) -> None:
@@ -167,6 +174,7 @@ def _live_as_child(connection: socket.socket, state: object) -> NoReturn:
 
 def _answer_calls(connection: socket.socket, state: object) -> None:
     with suppress(ConnectionError), connection.makefile("rb") as stream:
+        connection.sendall(_LENGTH.pack(os.getpid()))
         while header := stream.read(_LENGTH.size):
             call, cpu_s = pickle.loads(stream.read(*_LENGTH.unpack(header)))
             signal.setitimer(signal.ITIMER_PROF, cpu_s)  # SIGPROF ends a process

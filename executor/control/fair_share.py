@@ -3,7 +3,7 @@
 An engine serves sequences first come, first served, so 128 choices would take every slot of a
 replica. Instead, one choice of a request runs like any other request. Its siblings run only while
 all such choices together leave a quarter of the replica's slots and KV cache free, and have no
-more than a step's worth of prompts left to prefill. The rest wait in the dispatcher.
+more than one prompt, or one step's worth, left to prefill. The rest wait in the dispatcher.
 """
 
 from collections import Counter
@@ -85,8 +85,7 @@ class FairShare:
         if usage.kv_tokens + usage.kv_cost(request) > usage.max_kv_tokens:
             return False
         prefill_tokens = usage.prefill_tokens + usage.prefill_cost(request)
-        # Two prompts of any length may wait, so that the prefill never runs dry between them.
-        return len(usage.prefills) < 2 or prefill_tokens <= usage.max_prefill_tokens
+        return not usage.prefills or prefill_tokens <= usage.max_prefill_tokens
 
     def hold(self, supervisor: Supervisor, request: InflightRequest) -> None:
         """Count a request that has been placed on this replica, until it leaves."""

@@ -72,6 +72,7 @@ def command(
     """
     hang_ups = []  # they are obeyed once the server is up
     signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     require_serve_extra("Serving")
 
     # Outside `serve` there is nothing to clean up, and a KeyboardInterrupt that lands in a

@@ -30,7 +30,7 @@ Unsupported = Mapping[str, tuple[object, ...]]
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
-MAX_SCHEMA_BYTES = 2**20  # of `tools`, and of `response_format`
+MAX_SCHEMA_BYTES = 2**20  # of each of `tools`, `response_format` and `chat_template_kwargs`
 MAX_STOP_CHARS = 1024
 
 # Parameters of OpenAI, vLLM and llama.cpp that we lack, each with the values that ask for nothing.
@@ -97,7 +97,7 @@ def _refuse_oversized(document: dict[str, object]) -> None:
         raise RequestError(
             f"A chat may have {MAX_TOOLS:,} tools, and this has {len(tools):,}.", "tools"
         )
-    for name in ("tools", "response_format"):
+    for name in ("tools", "response_format", "chat_template_kwargs"):
         if name in document and (size := len(to_json(document[name]))) > MAX_SCHEMA_BYTES:
             raise RequestError(
                 f"{name} may take {MAX_SCHEMA_BYTES:,} bytes, and this takes {size:,}.", name

@@ -22,7 +22,7 @@ from mixfleet.api.http.openai.protocol import (
 )
 from mixfleet.api.http.text.grammar import Calling, GrammarWriter, require_narrow
 from mixfleet.api.http.text.tokenizer import Tokenizer
-from mixfleet.api.http.text.tool_formats import Schema, Thinking
+from mixfleet.api.http.text.tool_formats import END_THINK, Schema, Thinking
 from mixfleet.common.errors import InputError
 from mixfleet.executor.types import Generation, Grammar, LogitsOptions, SamplingParams
 from mixfleet.executor.vocabulary import json_config, matcher_for, trouble_of
@@ -31,6 +31,8 @@ from mixfleet.planner.engines.native import NativeCapabilities
 log = logging.getLogger(__name__)
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+# A chat's body may be far larger than its prompt, as templates drop earlier reasoning.
+CHAT_BODY_BYTES, CHAT_BODY_BYTES_PER_TOKEN = 3 * 2**20, 32
 MAX_PROMPT_LIST_TOKENS = 2**22
 MAX_GRAMMAR_BYTES = 4 * 2**20  # it is sent to every worker with each choice
 # The keys of generation_config.json that vLLM takes for defaults, and their names in a request.
@@ -90,6 +92,11 @@ class ServedModel:
 
     def prepare(self, submission: Submission) -> Prepared:
         """Validate, template and tokenize a request. Its cost is the client's to choose."""
+        limited = replace(self, max_context=submission.max_context)  # a new plan may change it
+        most_bytes = CHAT_BODY_BYTES + CHAT_BODY_BYTES_PER_TOKEN * limited.max_context
+        if submission.form is ChatRequest and (size := len(submission.body)) > most_bytes:
+            cause = f"the chat takes {size:,} bytes, and may take {most_bytes:,}"
+            raise limited._too_long(cause, "messages")
         request = submission.form.parse(submission.body)
         self.check_name(request.model)
         if request.choices > submission.max_choices:
@@ -97,7 +104,6 @@ class ServedModel:
                 f"The request asks for {request.choices:,} choices, "
                 f"and the queue holds {submission.max_choices:,}."
             )
-        limited = replace(self, max_context=submission.max_context)  # a new plan may change it
         return limited._prepare(request, _cache_salt(submission.tenant, request.cache_salt))
 
     def check_grammar(self, param: str, lark: str) -> None:
@@ -162,8 +168,10 @@ class ServedModel:
 
     def _chat_prompt(self, request: ChatRequest) -> list[int]:
         tokenizer = self.tokenizer
-        # A template may drop parts of earlier answers, but keeps what the other roles said.
-        said = (message.content for message in request.messages if message.role != "assistant")
+        said = (  # all of which the template keeps
+            each.content.rpartition(END_THINK)[2] if each.role == "assistant" else each.content
+            for each in request.messages
+        )
         self._refuse_hopeless("".join(said), "messages")
         messages = [message.for_template() for message in request.messages]
         tools = [tool.model_dump(exclude_unset=True) for tool in request.offered]

@@ -73,18 +73,17 @@ class ControlTokens:
             value = value.replace(start, start[0] + self._guard + start[1:])
         return value
 
-    def guarded_message(self, message: Mapping[str, Any], *, reasons: bool) -> dict[str, Any]:
-        """Guard a message, but for the two marks around the reasoning of an earlier answer.
+    def with_reasoning(self, guarded: str, *, already_open: bool) -> str:
+        """Take the guards out of the two marks around the reasoning that an answer begins with.
 
-        Templates look for them, to drop the reasoning of earlier turns.
+        Templates look for them, to drop the reasoning of earlier turns. `already_open` means that
+        the template writes the first mark itself, so that an answer has only the second.
         """
-        guarded: dict[str, Any] = self.guarded(dict(message))
-        if reasons and message["role"] == "assistant" and not message.get("reasoning_content"):
-            content = guarded["content"].replace(self.guarded(END_THINK), END_THINK, 1)
-            if content.lstrip().startswith(self.guarded(THINK)):
-                content = content.replace(self.guarded(THINK), THINK, 1)
-            guarded["content"] = content
-        return guarded
+        if guarded.lstrip().startswith(self.guarded(THINK)):
+            guarded = guarded.replace(self.guarded(THINK), THINK, 1)
+        elif not already_open:
+            return guarded
+        return guarded.replace(self.guarded(END_THINK), END_THINK, 1)
 
     def plain(self, text: str) -> str:
         """The text without its guards."""

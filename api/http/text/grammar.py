@@ -1,6 +1,6 @@
 """What a request lets the model write, as a grammar in llguidance's dialect of Lark.
 
-It is the other half of `parser.py`: whatever it allows, the parser reads as the request meant it.
+It is the other half of `tool_parser.py`, which reads whatever this allows as the request meant it.
 """
 
 import json

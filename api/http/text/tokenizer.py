@@ -133,7 +133,11 @@ class Tokenizer:
                 f"chat_template_kwargs may not set '{reserved[0]}'.", "chat_template_kwargs"
             )
         control = self._control
-        messages = [control.guarded_message(m, reasons=self.markup.reasons) for m in messages]
+        messages = control.guarded(messages)
+        for each in messages if self.markup.reasons else ():
+            if each["role"] == "assistant" and not each.get("reasoning_content"):
+                opens = self._opens_reasoning
+                each["content"] = control.with_reasoning(each["content"], already_open=opens)
         tools, variables = control.guarded(list(tools)), control.guarded(dict(variables))
         if self.markup.turns:
             messages = in_turns(messages, tools)
@@ -150,6 +154,12 @@ class Tokenizer:
                 f"The model's chat template refused these messages: {control.plain(str(error))}",
                 "messages",
             ) from None
+
+    @cached_property
+    def _opens_reasoning(self) -> bool:
+        """Whether the template ends a prompt with the mark that begins reasoning."""
+        prompt = self.render_chat([{"role": "user", "content": "Hello"}], {})
+        return self.markup.thinking(prompt) == "open"
 
     @cached_property
     def _control(self) -> ControlTokens:

@@ -25,7 +25,9 @@ def test_an_empty_key_is_never_taken_for_none(tmp_path, monkeypatch, value):
             read_keys(given, path)
 
 
-@pytest.mark.parametrize("line", ["sales: secret", "secret # sales", "sales,secret", '"secret"'])
+@pytest.mark.parametrize(
+    "line", ["sales: secret", "secret # sales", "sales,secret", '"secret"', "KEY=secret", "api_key"]
+)
 def test_a_line_that_is_more_than_a_key_is_named_and_not_quoted(tmp_path, line):
     (file := tmp_path / "keys").write_text(f"a\n{line}\n")
     with pytest.raises(InputError, match="line 2") as refusal:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,9 +23,12 @@ from serving import (
 
 from mixfleet.api.http import connection, listener
 from mixfleet.api.http.errors import RequestError
+from mixfleet.api.http.openai.protocol import CompletionRequest
 from mixfleet.api.http.openai.responses import ChatReply
-from mixfleet.api.http.openai.serving import ServedModel, sampling_defaults
+from mixfleet.api.http.openai.serving import ServedModel, Submission, sampling_defaults
+from mixfleet.api.http.preprocessing import BODY_CPU_S, Preprocessor
 from mixfleet.api.http.recording import TraceRecorder
+from mixfleet.api.http.sandbox import OverrunError
 from mixfleet.api.http.text.detokenizer import ChoiceDelta, merged
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.common.errors import InputError
@@ -156,6 +160,44 @@ def test_large_requests_cannot_fill_the_queue(backend, model):
         assert [post(url, n=n).status_code for n in (2, 1)] == [503, 200]
 
 
+def test_a_request_is_given_up_if_its_client_hangs_up_before_it_is_tokenized(
+    backend, model, monkeypatch
+):
+    release = threading.Event()
+    monkeypatch.setattr(ServedModel, "prepare", lambda *_, **__: release.wait(PATIENCE_S))
+    with serve_in_thread(backend, model) as url:
+        with raw_post(url):
+            wait_for(lambda: queue(url)["waiting"] == 1)
+        wait_for(lambda: queue(url)["waiting"] == 0)
+        release.set()
+
+
+def test_slow_requests_hold_up_neither_quick_ones_nor_another_tenants(model):
+    class Stuck:
+        """A body that ends in a space overruns any short limit. Alice's then never end."""
+
+        async def run(self, call, cpu_s, reuse):
+            submission = call.keywords["submission"]
+            if submission.body.endswith(b" ") and cpu_s < BODY_CPU_S:
+                raise OverrunError
+            if submission.body.endswith(b" ") and submission.tenant == "alice":
+                await asyncio.Future()
+            return call(model)
+
+    async def main():
+        def prepare(tenant, body):
+            return preprocessor.prepare(Submission(body, CompletionRequest, tenant, 99, 1))
+
+        preprocessor, body = Preprocessor(Stuck()), b" " * 2**18 + b'{"prompt": "a"}'
+        stuck = [asyncio.create_task(prepare("alice", body + b" ")) for _ in range(40)]
+        await asyncio.sleep(0)
+        async with asyncio.timeout(PATIENCE_S):
+            assert (await prepare("alice", body)).n == (await prepare("bob", body + b" ")).n == 1
+        assert not any(task.done() for task in stuck)
+
+    asyncio.run(main())
+
+
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(backend, model, monkeypatch):
     monkeypatch.setattr(connection, "ALWAYS_HELD_BYTES", 100)
     monkeypatch.setattr(connection, "MAX_HELD_BYTES", 1500)
@@ -206,6 +248,7 @@ def test_a_large_reply_is_made_over_many_turns_of_the_event_loop(model, monkeypa
     [
         ({"stop": "a" * 1025}, "stop.0"),
         ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
+        ({"chat_template_kwargs": {"a": "a" * 2**20}}, "chat_template_kwargs"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"tools": [{}] * 1025}, "tools"),
         ({"response_format": {"type": "a" * 2**20}}, "response_format"),

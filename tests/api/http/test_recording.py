@@ -78,10 +78,13 @@ def test_wherever_the_disk_fills_only_whole_rows_stay(tmp_path):
     ids=["row", "zeros", "first row", "line end", "header"],
 )
 @pytest.mark.parametrize("at_start", [True, False])
-def test_what_another_run_left_torn_is_cut_off(tmp_path, left, kept, at_start):
+def test_what_another_run_left_torn_is_cut_off(tmp_path, caplog, left, kept, at_start):
     recorder = TraceRecorder(path := tmp_path / "trace.csv")
     path.write_bytes(left)
-    record(TraceRecorder(path) if at_start else recorder)
+    recorder = TraceRecorder(path) if at_start else recorder
+    assert path.read_bytes() == left  # the server may yet fail to start
+    record(recorder)
+    assert "Dropped an unfinished row" in caplog.text
     assert lengths(path) == [*kept, (5, 2)]
 
 

@@ -5,7 +5,9 @@ import os
 from functools import partial
 from operator import truediv
 
+import psutil
 import pytest
+from serving import is_alive, wait_for
 
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.sandbox import OverrunError, Sandbox
@@ -31,6 +33,11 @@ def test_calls_that_crash_spin_or_swell_leave_the_others_alone():
             pids = [await sandbox.run(pid, cpu_s=9, reuse=reuse) for reuse in (True, False, True)]
             assert os.getpid() != pids[0] == pids[1] != pids[2]
             spinning.cancel()
+            spinning = asyncio.create_task(sandbox.run(program("sum(range(10**12))"), cpu_s=600))
+            await asyncio.sleep(0)
+            child = psutil.Process(pids[2])  # the idle one, which it has taken
+            spinning.cancel()
+            await asyncio.to_thread(wait_for, lambda: not is_alive(child))
 
     asyncio.run(main())
 

@@ -223,6 +223,16 @@ def test_a_sighup_at_start_up_is_obeyed_later_and_its_planner_dies_with_the_fron
             wait_for(lambda: not server.survivors())
 
 
+def test_a_sighup_during_the_first_imports_does_not_kill_it():
+    program = (
+        "import os, sys, mixfleet.api.cli.__main__ as entry;"
+        "sys.addaudithook(lambda event, about:"
+        " event == 'import' and about[0] == 'typer' and os.kill(os.getpid(), 1)); entry.main()"
+    )
+    command = [sys.executable, "-c", program, "serve", "absent.yaml", "--port", "0"]
+    assert subprocess.run(command, capture_output=True).returncode == 2
+
+
 def test_the_demo():
     demo = subprocess.run(
         [sys.executable, ROOT / "examples" / "demo.py"], capture_output=True, text=True

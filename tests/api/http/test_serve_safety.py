@@ -127,6 +127,9 @@ def test_what_cannot_fit_is_refused(server):
     with ThreadPoolExecutor(8) as pool:
         responses = list(pool.map(lambda _: chat(server, huge), range(8)))
     responses += [server.web.post(TEXT, json={"prompt": huge}), chat(server, messages=many)]
+    for size in (2_000_000, 30_000_000):
+        responses.append(chat(server, messages=[{"role": "assistant", "content": "<" * size}]))
+    responses.append(chat(server, messages=many[:20_000]))
     assert {refusal(each)["code"] for each in responses} == {"context_length_exceeded"}
 
 

@@ -141,7 +141,7 @@ def test_a_list_of_prompts_does_not_fill_the_prefill_queue(tiny):
             await asyncio.sleep(0)
         return most
 
-    assert 2 <= serving(plan_for(tiny()[0], ONE_CARD), session) <= 3  # and one about to be released
+    assert serving(plan_for(tiny()[0], ONE_CARD), session) == 1
 
 
 def test_any_mix_of_requests_and_hang_ups_ends_with_nothing_held(tiny, monkeypatch):
