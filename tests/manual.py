@@ -23,7 +23,7 @@ class Command:
 
     @property
     def words(self):
-        """From the program's name up to any pipe."""
+        """The command's words, from the program's name up to any pipe."""
         words = takewhile("|".__ne__, shlex.split(self.line, comments=True))
         return list(dropwhile(lambda word: re.match(r"[A-Z_]+=", word), words))
 

@@ -20,11 +20,14 @@ ENVIRONMENT = os.environ | {
     "COLUMNS": "100",
 }
 ENTRY_POINTS = {"benchmarks/gpu.py": "executor/tools/doctor/__main__.py"}
+SOURCE_PATH = re.compile(
+    r"`((?:api|benchmarks|examples|executor|hardware_profiles|planner|tests)/[a-z0-9_./-]*)[` ]"
+)
 THROUGHPUT = re.compile(r"Predicted ([\d,]+) tokens/s")
 
 
 class Reader:
-    """Has a terminal for commands, and another for the one server that is up."""
+    """Runs the manual's commands in one folder, with at most one server up at a time."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -43,7 +46,7 @@ class Reader:
         return done.stdout
 
     def type(self, line):
-        """Planning takes long, and a plan that saves nothing prints the same each time."""
+        """Run a shell line and return its output. A slow `plan` that saves nothing runs once."""
         if line not in self.printed or not re.fullmatch(
             r"mixfleet plan (?!.*(-o|--html) ).*", line
         ):
@@ -77,7 +80,10 @@ def reader(tmp_path_factory):
 
 
 def assert_shows(printed, shown):
-    """Of a plan, only the throughput: another kind of CPU may break a tie another way."""
+    """Check that a command printed the lines that the manual shows.
+
+    Of a plan, only the throughput is compared: another kind of CPU may break a tie another way.
+    """
     if figure := THROUGHPUT.search("\n".join(shown)):
         real, said = (int(m[1].replace(",", "")) for m in (THROUGHPUT.search(printed), figure))
         assert real == pytest.approx(said, rel=0.03)
@@ -129,6 +135,12 @@ def test_every_link_leads_somewhere(page):
             assert anchor in slugs, f"{path}#{anchor}"
 
 
+@each_page
+def test_every_source_path_exists(page):
+    paths = SOURCE_PATH.findall(prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in prose(PAGES[0])] == []
 
@@ -144,7 +156,7 @@ def fleets_that_no_page_plans():
 def test_every_other_example_fleet_plans(fleet):
     # The benchmarks plan the two large fleets for large models, which takes a minute.
     large = fleet.stem in ("national", "three-sites")
-    flags = ["--model", "Qwen/Qwen3-8B", "--disaggregate", "never"] * large
+    flags = ["--model", "Qwen/Qwen3-8B", "--disaggregate", "never"] if large else []
     done = mixfleet("plan", fleet, *flags)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Predicted [1-9][\d,.]* tokens/s", done.stdout)
