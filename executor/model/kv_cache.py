@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.quantization.formats import CODES, decode, encode
-from mixfleet.planner.models.architecture import Attention, GroupedAttention, LatentAttention
+from mixfleet.planner.models.architecture import Attention
+from mixfleet.planner.models.cache import CacheSpec
 from mixfleet.planner.plan.placement import Formats, Span, length
 
 # As wide in range as float32. Codes are rounded against the stored scale, so no precision is lost.
@@ -21,6 +22,7 @@ class KvCache:
     A slot is `page * PAGE_TOKENS + offset`. In 8 bits, each vector has a scale of its own.
     """
 
+    spec: CacheSpec  # the first layer's; the others may differ from it only in their windows
     layers: Span
     kv_heads: Span
     dtype: torch.dtype  # of what goes in and comes out
@@ -37,26 +39,18 @@ class KvCache:
         formats: Formats,
         device: torch.device,
     ) -> "KvCache":
-        if isinstance(attention, LatentAttention):
-            parts, width = 1, attention.kv_rank + attention.rope_dim
-        else:
-            assert isinstance(attention, GroupedAttention)
-            parts, width = 2, attention.head_dim
-        shape = (length(layers), tokens, parts, length(kv_heads))
+        spec = attention.cache_spec()
+        assert not spec.indexer_values and not spec.state_bytes, "only vectors have a place here"
+        shape = (length(layers), tokens, spec.vectors, length(kv_heads))
         # Zeroed, so that a CPU's memory is taken now and not under load.
-        vectors = torch.zeros(*shape, width, dtype=(DTYPES | CODES)[formats.kv], device=device)
+        vectors = torch.zeros(*shape, spec.width, dtype=(DTYPES | CODES)[formats.kv], device=device)
         scaled = formats.kv in CODES
         scales = torch.zeros(*shape, 1, dtype=SCALE_DTYPE, device=device) if scaled else None
-        return cls(layers, kv_heads, DTYPES[formats.dtype], vectors, scales)
+        return cls(spec, layers, kv_heads, DTYPES[formats.dtype], vectors, scales)
 
     @property
     def nbytes(self) -> int:
         return self.vectors.nbytes + (0 if self.scales is None else self.scales.nbytes)
-
-    @property
-    def head_width(self) -> int:
-        """The values that `read` gives for each slot and KV head."""
-        return self.vectors.shape[2] * self.vectors.shape[4]
 
     @property
     def gather_bytes(self) -> int:
@@ -76,7 +70,7 @@ class KvCache:
 
     def write(self, layer: int, kv_heads: Span, slots: Tensor, entries: Tensor) -> None:
         """Take what any cache's `read` gave, whatever its format and dtype."""
-        parts = torch.unflatten(entries, 2, (self.vectors.shape[2], -1)).transpose(1, 2)
+        parts = torch.unflatten(entries, 2, (self.spec.vectors, -1)).transpose(1, 2)
         self.store(layer - self.layers[0], slots, parts, self._local(kv_heads))
 
     def gather(self, index: int, slots: Tensor, heads: slice = slice(None)) -> Tensor:

@@ -12,19 +12,11 @@ from mixfleet.planner.models.architecture import (
     Architecture,
     DenseMlp,
     Experts,
-    GroupedAttention,
-    LatentAttention,
     Layer,
-    LinearAttention,
     Split,
     TensorSpec,
 )
-from mixfleet.planner.models.formats import (
-    BYTES_PER_VALUE,
-    FLOAT_FORMATS,
-    kv_bytes_per_value,
-    weight_bytes_per_value,
-)
+from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS, weight_bytes_per_value
 from mixfleet.planner.plan.placement import Formats, Limits, Memory, Shard, Span, length
 
 if TYPE_CHECKING:  # the decoder uses this module where there is no YAML reader
@@ -91,21 +83,10 @@ class Slice:
 
     def kv_bytes_per_token(self, layer: Layer) -> float:
         """Sliding-window layers count in full, because a page holds its tokens for all layers."""
-        match layer.attention:
-            case GroupedAttention(kv_heads=kv_heads, head_dim=width):
-                values = 2 * kv_heads * width * self.shares["kv_heads"]
-            case LatentAttention(kv_rank=kv_rank, rope_dim=rope_dim, indexer=indexer):
-                values = width = kv_rank + rope_dim
-                if indexer and not indexer.shared:
-                    values += indexer.head_dim / indexer.pool
-            case LinearAttention():
-                return 0.0
-        return values * kv_bytes_per_value(self.formats.kv, width)
+        return layer.cache_spec().bytes_per_token(self.formats.kv, self.shares["kv_heads"])
 
     def state_bytes_per_sequence(self, layer: Layer) -> float:
-        if isinstance(layer.attention, LinearAttention):
-            return layer.attention.state_bytes * self.shares["heads"]
-        return 0.0
+        return layer.cache_spec().bytes_per_sequence(self.shares["heads"])
 
     def activation_bytes_per_token(self, layer: Layer) -> float:
         """At the peak, inside the MLP: gate, up and their product, beside the residual stream."""

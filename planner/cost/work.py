@@ -16,7 +16,6 @@ from mixfleet.planner.models.architecture import (
     LinearAttention,
     TensorSpec,
 )
-from mixfleet.planner.models.formats import BYTES_PER_VALUE
 
 # The size of one step, in the terms that its cost depends on.
 
@@ -155,33 +154,29 @@ def matmuls(
 
 
 def _attention_work(part: Slice, layer: Layer) -> AttentionWork:
-    attention = layer.attention
+    attention, cache = layer.attention, layer.cache_spec()
     heads = attention.heads * part.shares["heads"]
     match attention:
         case GroupedAttention():
             return AttentionWork(
-                reach=attention.window or inf,
+                reach=cache.window or inf,
                 bytes_per_key=part.kv_bytes_per_token(layer),
                 decode_flops_per_pair=4 * heads * attention.head_dim,
                 prefill_flops_per_pair=4 * heads * attention.head_dim,
                 queries_per_key=heads / (attention.kv_heads * part.shares["kv_heads"]),
             )
         case LatentAttention(indexer=indexer):
-            latent = attention.kv_rank + attention.rope_dim
-            latent_bytes = latent * BYTES_PER_VALUE[part.formats.kv]
-            index_flops = 0.0
-            if indexer and not indexer.shared:
-                index_flops = 2 * indexer.heads * indexer.head_dim / indexer.pool
+            latent_bytes = cache.vector_bytes(part.formats.kv)
             expanded = attention.nope_dim + attention.rope_dim + attention.value_dim
             return AttentionWork(
                 reach=indexer.top_k if indexer else inf,
                 bytes_per_key=latent_bytes,
                 # Decode attends over the latent itself; prefill expands it into heads first.
-                decode_flops_per_pair=2 * heads * (latent + attention.kv_rank),
+                decode_flops_per_pair=2 * heads * (cache.width + attention.kv_rank),
                 prefill_flops_per_pair=2 * heads * expanded,
                 queries_per_key=heads,
                 index_bytes_per_key=part.kv_bytes_per_token(layer) - latent_bytes,
-                index_flops_per_pair=index_flops,
+                index_flops_per_pair=2 * indexer.heads * cache.indexer_values if indexer else 0.0,
             )
         case LinearAttention():
             return AttentionWork(

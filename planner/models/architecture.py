@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from mixfleet.planner.models.cache import CacheSpec
+
 Split = Literal["heads", "kv_heads", "mlp", "vocab", "none"]
 Block = Literal["attention", "mlp", "experts", "embedding", "head"]
 
@@ -38,6 +40,10 @@ class GroupedAttention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    kind: ClassVar = "grouped"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(kv_heads=self.kv_heads, vectors=2, width=self.head_dim, window=self.window)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,12 @@ class LatentAttention:
     value_dim: int
     indexer: Indexer | None = None
     window: ClassVar[None] = None
+    kind: ClassVar = "latent"
+
+    def cache_spec(self) -> CacheSpec:
+        indexer, width = self.indexer, self.kv_rank + self.rope_dim
+        keys = indexer.head_dim / indexer.pool if indexer and not indexer.shared else 0.0
+        return CacheSpec(kv_heads=1, vectors=1, width=width, indexer_values=keys)
 
 
 @dataclass(frozen=True)
@@ -73,12 +85,17 @@ class LinearAttention:
     value_dim: int
     state_bytes: int  # recurrent and convolution state of one sequence
     window: ClassVar[None] = None
+    kind: ClassVar = "linear"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(state_bytes=self.state_bytes)
 
 
 @dataclass(frozen=True)
 class DenseMlp:
     width: int
     bias: bool = False
+    kind: ClassVar = "dense"
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,7 @@ class Experts:
     width: int
     shared_width: int = 0
     routing: Routing = Routing()
+    kind: ClassVar = "experts"
 
 
 Attention = GroupedAttention | LatentAttention | LinearAttention
@@ -111,6 +129,9 @@ class Layer:
     attention: Attention
     mlp: DenseMlp | Experts
     tensors: tuple[TensorSpec, ...]
+
+    def cache_spec(self) -> CacheSpec:
+        return self.attention.cache_spec()
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,7 @@ def latent(config: Config, index: int, *, sparse: bool = False) -> AttentionPart
         tensors += SELF_ATTN.column("q_b_proj", q_rank, queries, "heads")
     else:
         tensors += SELF_ATTN.column("q_proj", hidden, queries, "heads")
-    cached, expanded = shape.kv_rank + shape.rope_dim, heads * (shape.nope_dim + shape.value_dim)
+    cached, expanded = shape.cache_spec().width, heads * (shape.nope_dim + shape.value_dim)
     tensors += SELF_ATTN.column("kv_a_proj_with_mqa", hidden, cached, "none", bias)
     tensors += SELF_ATTN.vector("kv_a_layernorm.weight", shape.kv_rank)
     tensors += SELF_ATTN.column("kv_b_proj", shape.kv_rank, expanded, "heads")

@@ -20,7 +20,6 @@ BYTES_PER_VALUE = {
     "w8a8": 1.0,
     "int4": 0.5 + 2.5 / INT4_GROUP,
 }
-KV_SCALE_BYTES = 2
 
 
 def weight_bytes_per_value(held_as: str, inputs: int) -> float:
@@ -28,11 +27,6 @@ def weight_bytes_per_value(held_as: str, inputs: int) -> float:
     if held_as == "int4":
         return 0.5 + 3 * ceil(inputs / INT4_GROUP) / inputs  # a zero point takes a whole byte
     return BYTES_PER_VALUE[held_as] + (0 if held_as in FLOAT_FORMATS else 4 / inputs)
-
-
-def kv_bytes_per_value(held_as: str, width: int) -> float:
-    """In 8 bits, each key, value or latent of this width has a scale."""
-    return BYTES_PER_VALUE[held_as] + (KV_SCALE_BYTES / width if held_as in ("fp8", "int8") else 0)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,9 @@
 
 from collections.abc import Iterator
 
-from mixfleet.planner.models.architecture import (
-    Architecture,
-    Attention,
-    Experts,
-    GroupedAttention,
-    LatentAttention,
-    Layer,
-    LinearAttention,
-    TensorSpec,
-)
+from mixfleet.planner.models.architecture import Architecture, Experts, Layer, TensorSpec
 
-KV_VALUE_BYTES = 2
+KV_FORMAT = "bf16"  # caches are sized at 16 bits here
 
 
 def stored_tensors(architecture: Architecture) -> Iterator[TensorSpec]:
@@ -49,29 +40,20 @@ def weight_bytes(architecture: Architecture) -> int:
     return sum(tensor_bytes(t, architecture.dtype) for t in stored_tensors(architecture))
 
 
-def layer_kv_bytes(attention: Attention) -> int:
-    """For each token that the layer keeps, in 16 bits and without an indexer's keys."""
-    match attention:
-        case GroupedAttention():
-            return KV_VALUE_BYTES * 2 * attention.kv_heads * attention.head_dim
-        case LatentAttention():
-            return KV_VALUE_BYTES * (attention.kv_rank + attention.rope_dim)
-        case LinearAttention():
-            return 0
-
-
 def kv_bytes_per_token(architecture: Architecture, *, sliding: bool = False) -> int:
-    """Of the layers that keep every token or, with `sliding`, of those that keep a window."""
-    attentions = (layer.attention for layer in architecture.layers)
-    return sum(layer_kv_bytes(each) for each in attentions if bool(each.window) == sliding)
+    """All that a token takes, indexer keys included, in the layers that keep every token.
+
+    With `sliding`, it counts the sliding-window layers instead.
+    """
+    caches = (layer.cache_spec() for layer in architecture.layers)
+    return sum(int(c.bytes_per_token(KV_FORMAT)) for c in caches if bool(c.window) == sliding)
 
 
 def indexer_bytes_per_token(architecture: Architecture) -> int:
-    attentions = (layer.attention for layer in architecture.layers)
-    indexers = (each.indexer for each in attentions if isinstance(each, LatentAttention))
-    return sum(KV_VALUE_BYTES * i.head_dim // i.pool for i in indexers if i and not i.shared)
+    """The part of `kv_bytes_per_token` that is sparse attention's indexer keys."""
+    caches = (layer.cache_spec() for layer in architecture.layers)
+    return sum(int(cache.indexer_bytes_per_token(KV_FORMAT)) for cache in caches)
 
 
 def state_bytes_per_sequence(architecture: Architecture) -> int:
-    attentions = (layer.attention for layer in architecture.layers)
-    return sum(each.state_bytes for each in attentions if isinstance(each, LinearAttention))
+    return sum(layer.cache_spec().state_bytes for layer in architecture.layers)

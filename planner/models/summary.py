@@ -6,23 +6,7 @@ from typing import Any
 
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import sizes
-from mixfleet.planner.models.architecture import (
-    DenseMlp,
-    Experts,
-    GroupedAttention,
-    LatentAttention,
-    Layer,
-    LinearAttention,
-    Model,
-)
-
-KINDS = {
-    GroupedAttention: "grouped",
-    LatentAttention: "latent",
-    LinearAttention: "linear",
-    DenseMlp: "dense",
-    Experts: "experts",
-}
+from mixfleet.planner.models.architecture import Layer, Model
 
 
 def summarize(model: Model) -> dict[str, Any]:
@@ -34,7 +18,8 @@ def summarize(model: Model) -> dict[str, Any]:
     indices: dict[Layer, list[int]] = {}
     for index, layer in enumerate(architecture.layers):
         indices.setdefault(layer, []).append(index)
-    windows = [window for layer in indices if (window := layer.attention.window)]
+    windows = [window for layer in indices if (window := layer.cache_spec().window)]
+    indexer_bytes = sizes.indexer_bytes_per_token(architecture)  # listed apart from the KV
     refusal = native_refusal(architecture)
     return {
         "source": model.source,
@@ -46,10 +31,10 @@ def summarize(model: Model) -> dict[str, Any]:
         "layers": len(architecture.layers),
         "weight_bytes": sizes.weight_bytes(architecture),
         "weight_bytes_by_format": dict(by_format.most_common()),
-        "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture),
+        "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture) - indexer_bytes,
         "sliding_kv_bytes_per_token": sizes.kv_bytes_per_token(architecture, sliding=True),
         "sliding_window": max(windows, default=None),
-        "indexer_bytes_per_token": sizes.indexer_bytes_per_token(architecture),
+        "indexer_bytes_per_token": indexer_bytes,
         "state_bytes_per_sequence": sizes.state_bytes_per_sequence(architecture),
         "dtype": architecture.dtype,
         "quantization": architecture.quantization,
@@ -68,10 +53,12 @@ def summarize(model: Model) -> dict[str, Any]:
 
 
 def _layer(layer: Layer, dtype: str) -> dict[str, Any]:
+    cache, held_as = layer.cache_spec(), sizes.KV_FORMAT
+    kv_bytes = cache.bytes_per_token(held_as) - cache.indexer_bytes_per_token(held_as)
     return {
-        "attention": {"kind": KINDS[type(layer.attention)], **asdict(layer.attention)},
-        "mlp": {"kind": KINDS[type(layer.mlp)], **asdict(layer.mlp)},
+        "attention": {"kind": layer.attention.kind, **asdict(layer.attention)},
+        "mlp": {"kind": layer.mlp.kind, **asdict(layer.mlp)},
         "parameters": sum(tensor.parameters for tensor in layer.tensors),
         "weight_bytes": sum(sizes.tensor_bytes(tensor, dtype) for tensor in layer.tensors),
-        "kv_bytes_per_token": sizes.layer_kv_bytes(layer.attention),
+        "kv_bytes_per_token": round(kv_bytes),
     }

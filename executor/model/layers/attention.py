@@ -94,5 +94,5 @@ def latent_query_gain(shape: LatentAttention, rope: Rope) -> float:
     sharpening = 1.0
     if overall := rope.scaling.get("mscale_all_dim"):
         sharpening += 0.1 * overall * math.log(max(rope.scaling["factor"], 1))
-    widths = (shape.kv_rank + shape.rope_dim) / (shape.nope_dim + shape.rope_dim)
+    widths = shape.cache_spec().width / (shape.nope_dim + shape.rope_dim)
     return sharpening**2 * math.sqrt(widths)

@@ -23,9 +23,9 @@ def load_decoder(
     """The loader's shard of these layers, with an empty cache. By default it is the only rank."""
     model, shard, device = loader.architecture, loader.shard, loader.device
     weights = loader.load(layers, progress)
-    attentions = [layer.attention for layer in weights.layers]
-    cache = KvCache.allocate(attentions[0], layers, shard.kv_heads, kv_tokens, formats, device)
-    windows = [attention.window for attention in attentions]
+    held = model.layers[slice(*layers)]
+    cache = KvCache.allocate(held[0].attention, layers, shard.kv_heads, kv_tokens, formats, device)
+    windows = [layer.cache_spec().window for layer in held]
     operations = loader.reader.operations
     attention = operations.attention(cache, windows, length(shard.heads))
     rotary = Rotary(model.rope, loader.dtype, device)

@@ -39,7 +39,6 @@ EMBEDDING = "model.embed_tokens"
 
 @dataclass(frozen=True, kw_only=True)
 class LayerWeights:
-    attention: GroupedAttention | LatentAttention
     attention_norm: Tensor
     heads: GQAttention | MLAttention
     attention_output_norm: Tensor | None
@@ -112,7 +111,6 @@ class _LayerLoader:
         attention, mlp = layer.attention, layer.mlp
         assert isinstance(attention, GroupedAttention | LatentAttention)
         return LayerWeights(
-            attention=attention,
             attention_norm=self._norm("input_layernorm"),
             heads=self._grouped(attention)
             if isinstance(attention, GroupedAttention)

@@ -58,7 +58,7 @@ def test_a_rectangle_moves_between_unlike_caches(kv):
         cache_of(GROUPED, kv, (4, 6), (1, 4)),
     )
     here, there = torch.tensor([3, 30, 7]), torch.tensor([9, 1, 2])
-    entries = normal(3, 3, source.head_width) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
+    entries = normal(3, 3, source.spec.head_width) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
     source.write(4, (0, 3), here, entries)
     target.write(4, (1, 3), there, source.read(4, (1, 3), here))
     for moved, entry in zip(target.read(4, (1, 3), there), entries[:, 1:], strict=True):

@@ -240,7 +240,7 @@ def test_caches_of_each_kind_of_attention():
     assert sizes.kv_bytes_per_token(gemma) == 3 * (2 * 4 * 10) * 2
     assert sizes.kv_bytes_per_token(gemma, sliding=True) == 4 * (2 * 4 * 10) * 2
     sparse = read("glm_moe_dsa", **MLA, index_topk_pattern="FSSFSFS")
-    assert sizes.kv_bytes_per_token(sparse) == 7 * (20 + 4) * 2
+    assert sizes.kv_bytes_per_token(sparse) == (7 * (20 + 4) + 3 * 128) * 2
     assert sizes.indexer_bytes_per_token(sparse) == 3 * 128 * 2
     hybrid = read("qwen3_5_text")
     assert sizes.kv_bytes_per_token(hybrid) == (2 * 4 * 256) * 2

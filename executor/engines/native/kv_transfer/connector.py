@@ -217,7 +217,7 @@ class KvConnector:
         """Values, or else scales and then codes, with a scale for each vector as in a cache."""
         parts: tuple[Tensor, ...]
         if format in CODES:
-            vectors = entries.view(-1, self._cache.vectors.shape[-1])
+            vectors = entries.view(-1, self._cache.spec.width)
             parts = encode(vectors, CODES[format], SCALE_DTYPE)[::-1]
         else:
             parts = (entries.to(DTYPES[format]),)
@@ -229,7 +229,7 @@ class KvConnector:
 
     def _unpack(self, payload: bytearray, label: _Label) -> Tensor:
         packed = torch.frombuffer(payload, dtype=torch.uint8).to(self._device)
-        shape = (length(label.positions), length(label.kv_heads), self._cache.head_width)
+        shape = (length(label.positions), length(label.kv_heads), self._cache.spec.head_width)
         if label.format not in CODES:
             return packed.view(DTYPES[label.format]).view(shape)
         values = shape[0] * shape[1] * shape[2]

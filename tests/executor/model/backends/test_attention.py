@@ -11,6 +11,7 @@ from mixfleet.executor.model.backends.torch.attention import (
 )
 from mixfleet.executor.model.batch import ForwardBatch, offsets
 from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.planner.models.cache import CacheSpec
 from mixfleet.planner.plan.placement import PAGE_TOKENS
 
 HEADS, KV_HEADS, HEAD_DIM = 6, 2, 8
@@ -33,7 +34,8 @@ def batch_of(starts, counts):
 
 
 def attention_over(cache, window, workspace_bytes):
-    held = KvCache((0, 1), (0, KV_HEADS), torch.float32, cache.unflatten(2, (2, KV_HEADS)))
+    spec = CacheSpec(kv_heads=KV_HEADS, vectors=2, width=cache.shape[-1])
+    held = KvCache(spec, (0, 1), (0, KV_HEADS), torch.float32, cache.unflatten(2, (2, KV_HEADS)))
     return PagedAttention(held, [window], HEADS, workspace_bytes)
 
 

@@ -1,0 +1,46 @@
+"""What one layer caches. Sizes, costs, the executor's KV cache and KV transfer all read this."""
+
+from dataclasses import dataclass
+
+from mixfleet.planner.models.formats import BYTES_PER_VALUE
+
+SCALE_BYTES = 2  # of the scale that each vector has in an 8-bit format
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """A layer's cache over all of its heads: vectors for each token, or state for each sequence.
+
+    A `share` is the fraction of the layer's heads that one rank holds.
+    """
+
+    kv_heads: int = 0  # a latent counts as one, and is whole on every rank
+    vectors: int = 0  # for each token and KV head: a key and a value, or one latent
+    width: int = 0  # of each vector
+    window: int | None = None  # how many of the latest tokens are read, if not all
+    indexer_values: float = 0.0  # of sparse attention's keys, for each token; whole on every rank
+    state_bytes: int = 0  # of one sequence's recurrent state, which no KV format changes
+
+    @property
+    def head_width(self) -> int:
+        """The values that one token takes in one KV head."""
+        return self.vectors * self.width
+
+    def bytes_per_token(self, kv_format: str, share: float = 1.0) -> float:
+        """All that one token takes on a rank: its vectors, their scales and any indexer key."""
+        values = self.kv_heads * self.head_width * share + self.indexer_values
+        return values * self._value_bytes(kv_format)
+
+    def indexer_bytes_per_token(self, kv_format: str) -> float:
+        return self.indexer_values * self._value_bytes(kv_format)
+
+    def vector_bytes(self, kv_format: str) -> float:
+        """The size of one key, value or latent, without its scale."""
+        return self.width * BYTES_PER_VALUE[kv_format]
+
+    def bytes_per_sequence(self, share: float = 1.0) -> float:
+        return self.state_bytes * share
+
+    def _value_bytes(self, kv_format: str) -> float:
+        scaled = self.width and kv_format in ("fp8", "int8")
+        return BYTES_PER_VALUE[kv_format] + (SCALE_BYTES / self.width if scaled else 0)
