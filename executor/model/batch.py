@@ -1,4 +1,4 @@
-"""One step's requests laid end to end, a row for each token. It lives on the host."""
+"""The input of a forward pass, as arrays on the host."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,8 @@ def runs(firsts: Ints, counts: Ints) -> Ints:
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardBatch:
+    """One step's requests laid end to end, with a row for each token."""
+
     tokens: Ints  # one for each row
     pages: Ints  # the requests' page tables, end to end
 
@@ -37,7 +39,7 @@ class ForwardBatch:
     def on_own_pages(
         cls, starts: Ints, counts: Ints, pages_each: int, tokens: Ints
     ) -> "ForwardBatch":
-        """For trials: request `i` has the `i`th run of pages, and one output."""
+        """Make a batch for checks, where request `i` has the `i`th run of pages and one output."""
         return cls(
             tokens=tokens,
             pages=np.arange(len(starts) * pages_each),

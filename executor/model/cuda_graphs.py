@@ -1,4 +1,4 @@
-"""Records a stage's decode step once for each of a few sizes, and replays it with padding.
+"""Warms a decoder up, and records its decode step as CUDA graphs of a few padded sizes.
 
 A recording reads fixed buffers. It is cut at each all-reduce, which runs between the cuts on the
 real rows alone, so the ranks of a stage need not agree on whether they use graphs.
@@ -6,7 +6,6 @@ real rows alone, so the ranks of a stage need not agree on whether they use grap
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Protocol, runtime_checkable
@@ -15,19 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixfleet.executor.model.backends.self_check import TOLERANCES, error_of, examine, warn
+from mixfleet.executor.model.backends.self_check import TOLERANCES, check_or_warn, error_of, warn
 from mixfleet.executor.model.backends.torch.attention import Attend
 from mixfleet.executor.model.backends.triton.recorder import CudaRecorder
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.devices import upload
-from mixfleet.executor.model.layers.mlp import EachExpert, MoE
+from mixfleet.executor.model.layers.mlp import MoE, SequentialExperts
 from mixfleet.executor.types import SamplingParams
 from mixfleet.planner.plan.placement import length
 
 GRAPH_BYTES = 256 * 2**20  # of the workspace, out of the native profile's `runtime_bytes`
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 MOST_PAGES = 2**18  # in one step's tables
+
+Forward = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 @runtime_checkable
@@ -39,21 +40,9 @@ class Replayable(Protocol):
     def bind(self, slots: Tensor, pages: Tensor, table: Tensor) -> Attend: ...
 
 
-class GraphRecorder(Protocol):
-    """Its recordings share their temporaries, so none may expect them to last."""
-
-    def session(self) -> AbstractContextManager[None]: ...
-
-    def begin(self) -> None: ...
-
-    def end(self) -> Callable[[], None]: ...
-
-    def free_bytes(self) -> int: ...
-
-
 class DecodeGraphs:
     @torch.inference_mode()
-    def __init__(self, decoder: Decoder, sizes: Sequence[int], recorder: GraphRecorder) -> None:
+    def __init__(self, decoder: Decoder, sizes: Sequence[int], recorder: CudaRecorder) -> None:
         assert isinstance(decoder.attention, Replayable)
         self._decoder, self._attention, self._recorder = decoder, decoder.attention, recorder
         self.sizes = sorted(sizes)
@@ -70,16 +59,15 @@ class DecodeGraphs:
 
     @torch.inference_mode()
     def forward(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        """As the decoder's, which takes any step that no recording fits."""
+        """Replay the smallest graph that fits the step, or else run the decoder itself."""
         return self._forward(hidden, batch, self._decoder)
 
     @torch.inference_mode()
     def error(self) -> float:
-        """Against the same kernels unrecorded, with no other rank. It writes to the first page."""
+        """Compare a replay with the unrecorded kernels, alone. It writes to the first page."""
         rows = self.sizes[min(1, len(self.sizes) - 1)]
-        batch = ForwardBatch.on_own_pages(
-            np.array([0]), np.array([rows]), 1, np.zeros(rows, np.int64)
-        )
+        tokens = np.zeros(rows, np.int64)
+        batch = ForwardBatch.on_own_pages(np.array([0]), np.array([rows]), 1, tokens)
         noise = torch.randn(self._hidden[:rows].shape, generator=torch.Generator().manual_seed(0))
         hidden, alone = noise.to(self._hidden), replace(self._decoder, all_reduce=lambda part: part)
         return error_of(self._forward(hidden, batch, alone), alone.forward(hidden, batch))
@@ -144,11 +132,11 @@ class DecodeGraphs:
 
 
 def record_decodes(
-    decoder: Decoder, most_rows: int, new_recorder: Callable[[], GraphRecorder]
+    decoder: Decoder, most_rows: int, new_recorder: Callable[[], CudaRecorder]
 ) -> DecodeGraphs | None:
-    """For as many rows as fit `GRAPH_BYTES`. None if the decoder has a part that needs the host."""
-    mixtures = [layer.mlp for layer in decoder.weights.layers if isinstance(layer.mlp, MoE)]
-    waits = any(isinstance(mixture.experts, EachExpert) for mixture in mixtures)
+    """Record as many sizes as fit `GRAPH_BYTES`. None if a part of the decoder needs the host."""
+    mlps = (layer.mlp for layer in decoder.weights.layers)
+    waits = any(isinstance(mlp, MoE) and isinstance(mlp.experts, SequentialExperts) for mlp in mlps)
     if waits or not isinstance(decoder.attention, Replayable):
         return None
     kept: list[DecodeGraphs] = []
@@ -168,29 +156,21 @@ def record_decodes(
         return 0.0
 
     tolerance = TOLERANCES[decoder.attention.cache.dtype]
-    finding = examine("the graph of a decode step", record_and_compare, tolerance)
-    if finding.problem:
-        warn(decoder.device, f"{finding.subject} {finding.problem}")
+    subject = "the graph of a decode step"
+    finding = check_or_warn(decoder.device, subject, record_and_compare, tolerance)
     return kept[0] if kept and not finding.problem else None
-
-
-# Does at start-up whatever would otherwise hold up a decoder's first steps.
-
-Forward = Callable[[Tensor, ForwardBatch], Tensor]
 
 
 @torch.inference_mode()
 def warmed(decoder: Decoder) -> Decoder:
-    """One token with no other rank, so that every kernel is compared, and compiled."""
+    """Run one token with no other rank, so that every kernel is compared and compiled now."""
     zero, model = np.zeros(1, np.int64), decoder.architecture
-    hidden = torch.zeros(
-        1, model.hidden, dtype=decoder.attention.cache.dtype, device=decoder.device
-    )
+    hidden = torch.zeros(1, model.hidden).to(decoder.device, decoder.attention.cache.dtype)
     alone = replace(decoder, all_reduce=lambda part: part)
     alone.forward(hidden, ForwardBatch.on_own_pages(zero, zero + 1, 1, zero))
     if decoder.weights.head:
         logits = hidden.new_zeros(1, model.vocab)
-        for each in (logits, logits.float()):  # as steering leaves them
+        for each in (logits, logits.float()):  # as logits processors leave them
             decoder.operations.sample(each, [SamplingParams(seed=0)], zero)
     return decoder
 

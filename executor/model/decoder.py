@@ -1,4 +1,4 @@
-"""The one decoder: a rank's part of a stage's forward pass, over a flat batch."""
+"""A rank's part of a stage's forward pass over a flat batch, for every model family."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class Decoder:
         add_norm = self.operations.add_norm
         rows = self.operations.norm(hidden, layers[0].attention_norm, eps)
         for index, layer in enumerate(layers):
-            rows = layer.heads(rows, rotation, attend, index)
+            rows = layer.self_attn(rows, rotation, attend, index)
             rows = self._summed(rows, layer.attention_output_norm)
             rows, hidden = add_norm(rows, hidden, layer.mlp_norm, eps)
             rows = self._summed(layer.mlp(rows), layer.mlp_output_norm)

@@ -55,7 +55,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def multiplies_int8(device: torch.device) -> bool:
-    """Whether torch's product of int8 matrices runs on instructions made for it."""
+    """Whether torch's int8 matmul runs on instructions made for it."""
     if device.type == "cpu":
         allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"
         return allowed and bool(torch.cpu._is_vnni_supported())
@@ -63,13 +63,13 @@ def multiplies_int8(device: torch.device) -> bool:
 
 
 def cuda_capability(device: torch.device) -> tuple[int, int]:
-    """Zero on whatever is not an NVIDIA card."""
+    """The compute capability, or zeros on whatever is not an NVIDIA card."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return torch.cuda.get_device_capability(device) if nvidia else (0, 0)
 
 
 def collective_library(device: torch.device) -> str:
-    """The fastest that it has. torch calls AMD's cards CUDA too, but RCCL cannot talk to NCCL."""
+    """The fastest collectives. torch calls AMD's cards CUDA too, but RCCL cannot talk to NCCL."""
     if device.type != "cuda" or not torch.distributed.is_nccl_available():
         return "gloo"
     return "rccl" if torch.version.hip else "nccl"

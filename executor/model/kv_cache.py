@@ -17,7 +17,7 @@ SCALE_DTYPE = torch.bfloat16
 
 @dataclass(frozen=True)
 class KvCache:
-    """A token's entry for a KV head is a key and a value, or one latent that serves as both.
+    """The slots of a rank's layers and KV heads, in one tensor that `spec` shapes.
 
     A slot is `page * PAGE_TOKENS + offset`. In 8 bits, each vector has a scale of its own.
     """
@@ -61,7 +61,7 @@ class KvCache:
         return held.numel() * (max(held.itemsize, 3) + self.dtype.itemsize + 1)
 
     def read(self, layer: int, kv_heads: Span, slots: Tensor) -> Tensor:
-        """A copy of a rectangle: [slots, kv_heads, head_width].
+        """Copy some slots of one layer out, as [slots, kv_heads, spec.head_width].
 
         Layers and heads are numbered as in the whole model, and latent attention has one head.
         """
@@ -74,7 +74,7 @@ class KvCache:
         self.store(layer - self.layers[0], slots, parts, self._local(kv_heads))
 
     def gather(self, index: int, slots: Tensor, heads: slice = slice(None)) -> Tensor:
-        """[slots, 2 or 1, kv_heads, width], from the stage's layer at `index`."""
+        """Decode some slots of the stage's layer `index`, as [slots, 2 or 1, kv_heads, width]."""
         held = self.vectors[index, :, :, heads]
         if self.scales is None:
             return held.index_select(0, slots).to(self.dtype)

@@ -1,4 +1,4 @@
-"""Fitting profiles to a table of measurements, and judging them on rows that they did not see."""
+"""Fits engine profiles to a table of measurements, and scores them on held-out rows."""
 
 import logging
 from collections import defaultdict
@@ -20,11 +20,18 @@ from mixfleet.hardware_profiles.engines import (
 from mixfleet.planner.calibration.fit import FitSample, fit, from_kernels, predict
 from mixfleet.planner.calibration.measurements import Measurement, read_measurements
 
-# Predictions beside measurements, and how far apart they are.
+_ROW_FOLDS = 5
+# About twice the errors of the built-in profiles on published measurements.
+_POOR_IN_SAMPLE = ErrorSpread(median=0.15, p90=0.5)
+_POOR_HELD_OUT = ErrorSpread(median=0.2, p90=0.65)
+_PEAK_SHARES = ("weight_efficiency", "kv_efficiency", "matmul_efficiency")
+_MOST_OF_PEAK = 1.1  # cards do boost beyond their rated clocks
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """One predicted figure beside its measurement."""
+
     measurement: Measurement
     figure: str
     predicted: float  # 0 where the model is predicted not to fit, which counts as 100% off
@@ -70,16 +77,6 @@ def _spread(errors: list[float]) -> ErrorSpread | None:
     return ErrorSpread(*np.percentile(errors, [50, 90]).round(3).tolist()) if errors else None
 
 
-_ROW_FOLDS = 5
-# About twice the errors of the built-in profiles on published measurements.
-_POOR_IN_SAMPLE, _POOR_HELD_OUT = (
-    ErrorSpread(median=0.15, p90=0.5),
-    ErrorSpread(median=0.2, p90=0.65),
-)
-_PEAK_SHARES = ("weight_efficiency", "kv_efficiency", "matmul_efficiency")
-_MOST_OF_PEAK = 1.1  # cards do boost beyond their rated clocks
-
-
 @dataclass(frozen=True)
 class Study:
     """Measurements, with the profiles that a fit to them starts from."""
@@ -102,6 +99,8 @@ class Study:
 
 @dataclass(frozen=True)
 class Calibration:
+    """Fitted profiles, with their errors before the fit, in sample and held out."""
+
     rows: int
     starts: Mapping[str, EngineProfile]
     profiles: Mapping[str, EngineProfile]  # the one asked for, or else every engine in the table
@@ -134,7 +133,7 @@ class Calibration:
 def read_study(
     path: str | Path, engine: EngineProfile | None = None, *, fresh: bool = False
 ) -> Study:
-    """Rows that name no engine are of `engine`, by default the native one."""
+    """Read a table of measurements. Rows that name no engine are of `engine`, or else native."""
     measurements = read_measurements(path)
     default = engine or load_engine("native")
     starts: dict[str, EngineProfile] = {}
@@ -149,7 +148,7 @@ def read_study(
         raise InputError(f"{path}: CPUs and accelerators are fitted apart. Give each its own file.")
     if fresh and samples[0].device == "cpu":
         raise InputError(f"{path} measures CPUs, and --fresh starts from GPU kernels. Drop it.")
-    misfits = [sample.measurement.origin for sample in samples if not sample.posed.load]
+    misfits = [sample.measurement.origin for sample in samples if not sample.resolved.load]
     advice = "Check tp, pp and the formats, or add a memory_utilization column."
     if len(misfits) == len(samples):
         raise InputError(f"{misfits[0]}: no row's model is predicted to fit its cards. {advice}")
@@ -162,7 +161,7 @@ def read_study(
 
 
 def calibrate(study: Study, source: str, engine: str | None = None) -> Calibration:
-    """Errors are over all the rows, of whatever engine. `source` names them in the profile."""
+    """Fit and cross-validate on the rows of every engine. `source` names them in the profile."""
     samples = study.samples
     fitted = study.fitted(samples)
     by_card = len({sample.measurement.card for sample in samples}) > 1
@@ -190,7 +189,7 @@ def calibrate(study: Study, source: str, engine: str | None = None) -> Calibrati
 
 
 def _beyond(comparisons: Sequence[Comparison], most: ErrorSpread) -> str | None:
-    """Their errors in words, if those are too large."""
+    """Describe the errors if they exceed `most`."""
     scored = score(comparisons)
     error = scored.speed or scored.ttft_under_load
     if error and (error.median > most.median or error.p90 > most.p90):
@@ -221,7 +220,7 @@ def _compared(
 def _evidence(name: str, samples: Sequence[FitSample], fit: Calibration, source: str) -> Evidence:
     own = [sample.measurement.card for sample in samples if sample.engine == name]
     others = [sample.measurement.card for sample in samples if sample.engine != name]
-    rows = f"{len(own):,} measurement{'s' * (len(own) > 1)} of {name}"
+    rows = f"{len(own):,} measurement{'s' if len(own) > 1 else ''} of {name}"
     if others:
         rows += f" and {len(others):,} of other engines"
     return Evidence(

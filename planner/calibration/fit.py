@@ -1,4 +1,4 @@
-"""Fitting speed constants to measurements.
+"""Fits an engine's speed constants to measurements.
 
 Each constant is its starting value times two factors: one that all the engines in the table share,
 and one of its own engine. Both are held near 1, so a constant moves only as far as the data
@@ -22,10 +22,10 @@ from mixfleet.planner.estimate.closed_form import Mode, UniformLoad, timing
 from mixfleet.planner.estimate.options import ResolvedEstimate, pose
 from mixfleet.planner.estimate.replica import UniformReplica
 
-# What a fit believes before it sees any end-to-end measurement.
+Floats = NDArray[np.float64]
 
-# Round figures for single kernels on A100, H100, H200, L40S and RTX 4090, after the timings
-# published by aiconfigurator, Vidur and LLMServingSim. The hosts' costs are guesses.
+# The prior: round figures for single kernels on A100, H100, H200, L40S and RTX 4090, after the
+# timings published by aiconfigurator, Vidur and LLMServingSim. The hosts' costs are guesses.
 _KERNELS = SpeedConstants(
     weight_efficiency=0.85,
     kv_efficiency=0.82,
@@ -81,6 +81,11 @@ LEEWAY = {
 TUNING_LEEWAY_FACTOR = 2.0
 TUNING_PACE_LEEWAY = 0.5
 
+# The usual error in the logarithm of a figure. Beyond it, a measurement pulls less and less.
+_NOISE = 0.1
+_QUEUED_TTFT_NOISE = 0.3
+_STEP = 1e-5  # of a logarithm, for derivatives
+
 
 def from_kernels(engine: EngineProfile) -> EngineProfile:
     return replace(engine, gpu=_BY_ENGINE.get(engine.name, _KERNELS))
@@ -90,15 +95,7 @@ def pace_exponent(constant: str) -> int:
     """The power of k by which a constant changes when everything takes k times as long."""
     if constant.endswith("_efficiency"):
         return -1
-    return constant.endswith("_s") or constant == "activation_passes"
-
-
-Floats = NDArray[np.float64]
-
-# The usual error in the logarithm of a figure. Beyond it, a measurement pulls less and less.
-_NOISE = 0.1
-_QUEUED_TTFT_NOISE = 0.3
-_STEP = 1e-5  # of a logarithm, for derivatives
+    return 1 if constant.endswith("_s") or constant == "activation_passes" else 0
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class FitSample:
 
     measurement: Measurement
     engine: str
-    posed: ResolvedEstimate
+    resolved: ResolvedEstimate
 
     @classmethod
     def of(cls, measurement: Measurement, engine: EngineProfile) -> "FitSample":
@@ -118,14 +115,14 @@ class FitSample:
 
     @property
     def device(self) -> str:
-        return "cpu" if self.posed.replica.card.device == "cpu" else "gpu"
+        return "cpu" if self.resolved.replica.card.device == "cpu" else "gpu"
 
 
 def predict(sample: FitSample, engine: EngineProfile) -> dict[str, float]:
-    """Nothing, where the model is predicted not to fit."""
-    if not (load := sample.posed.load):
+    """Predict a sample's figures. Empty if the model is predicted not to fit."""
+    if not (load := sample.resolved.load):
         return {}
-    figures = _figures(sample.posed.replica, engine, sample.measurement.question.mode, load)
+    figures = _figures(sample.resolved.replica, engine, sample.measurement.question.mode, load)
     return dict(zip(FIGURES, map(float, figures), strict=True))
 
 
@@ -133,7 +130,7 @@ def fit(
     samples: Sequence[FitSample], starts: Mapping[str, EngineProfile], *, tuning: bool
 ) -> dict[str, EngineProfile]:
     """The profiles, with their constants for the samples' kind of device fitted."""
-    runs = _runs([sample for sample in samples if sample.posed.load])
+    runs = _runs([sample for sample in samples if sample.resolved.load])
     if not runs:
         return dict(starts)
     device, spread = samples[0].device, _spread(list(starts), tuning)
@@ -143,7 +140,7 @@ def fit(
 
     @lru_cache(maxsize=1)
     def residuals(x_bytes: bytes) -> tuple[Floats, Floats]:
-        """With their derivatives: each constant is a column of nudged values, priced at once."""
+        """The residuals and their Jacobian, from all the constants' nudges priced at once."""
         x = np.frombuffer(x_bytes)
         engines = {
             name: _scaled(start, device, np.exp(spread[name] @ x + nudges).T[:, :, None])
@@ -215,7 +212,9 @@ class _Runs:
 def _runs(samples: Sequence[FitSample]) -> list[_Runs]:
     alike: dict[tuple[str, UniformReplica, Mode], list[FitSample]] = defaultdict(list)
     for sample in samples:
-        alike[sample.engine, sample.posed.replica, sample.measurement.question.mode].append(sample)
+        alike[sample.engine, sample.resolved.replica, sample.measurement.question.mode].append(
+            sample
+        )
     runs = []
     for (engine, replica, mode), group in alike.items():
         values = [
@@ -224,7 +223,7 @@ def _runs(samples: Sequence[FitSample]) -> list[_Runs]:
             for figure, value in sample.measurement.figures.items()
         ]
         figures, indices, measured, queued = map(np.array, zip(*values, strict=True))
-        load = UniformLoad(*np.array([sample.posed.load for sample in group], dtype=float).T)
+        load = UniformLoad(*np.array([sample.resolved.load for sample in group], dtype=float).T)
         noise = np.where(queued, _QUEUED_TTFT_NOISE, _NOISE)
         # A sweep on one machine repeats that machine's quirks, so n values count as their root.
         repeats = Counter(figures)

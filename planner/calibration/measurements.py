@@ -1,4 +1,4 @@
-"""Reading a table of measured speeds."""
+"""Reads a table of measured speeds."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -34,6 +34,8 @@ _WANTED = (
 
 @dataclass(frozen=True)
 class Measurement:
+    """One row: a deployment with its load, and the figures that were measured."""
+
     origin: str  # file:line
     engine: str | None
     question: EstimateOptions
@@ -148,7 +150,7 @@ def _mode(row: dict[str, Any]) -> str | None:
 
 
 def _find_model(name: str, folder: Path) -> Model:
-    """Beside the table, or in a `models` folder there or one level up, or else as any MODEL."""
+    """Load a model from beside the table, a `models` folder there or one up, or any source."""
     places = (folder, folder / "models", folder.resolve().parent / "models")
     with suppress(OSError):  # a name too long for a path
         name = next((str(place / name) for place in places if (place / name).exists()), name)

@@ -1,4 +1,4 @@
-"""Fitting one card to steps that were timed on it, by running the cost model backwards."""
+"""Fits one card's constants to steps that were timed on it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ _BOUNDS = {"roofline_sharpness": (1.0, 8.0)}
 
 @dataclass(frozen=True)
 class TimedStep:
-    """Through a whole model on one card, as far as its sampled tokens."""
+    """One measured step through a whole model on one card, as far as its sampled tokens."""
 
     architecture: Architecture
     formats: Formats
@@ -74,9 +74,8 @@ def fit_card(card: CardType, steps: Sequence[TimedStep]) -> tuple[CardType, Floa
 
     # The loss grows only linearly with a large error, so one disturbed step moves little.
     best = least_squares(residuals, start.clip(low, high), bounds=(low, high), loss="soft_l1").x
-    fitted = _changed(
-        card, {n: float(f"{v:.3g}") for n, v in zip(names, np.exp(best), strict=True)}
-    )
+    rounded = [float(f"{value:.3g}") for value in np.exp(best)]
+    fitted = _changed(card, dict(zip(names, rounded, strict=True)))
     return fitted, predict_steps(fitted, steps) / measured_s
 
 

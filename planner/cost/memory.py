@@ -1,4 +1,4 @@
-"""The bytes that one rank holds."""
+"""The memory that one rank needs: weights, KV cache and workspace."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,6 +48,7 @@ class Slice:
         }
 
     def format_of(self, tensor: TensorSpec) -> str:
+        """The format that a tensor is held in. Only the projections of a layer get quantized."""
         weights = self.formats.weights
         if weights == self.architecture.quantization:
             return tensor.quantized or self.formats.dtype
@@ -76,20 +77,20 @@ class Slice:
         return prod(ceil(n / tile) * tile / n for n, tile in zip(sides, _EXPERT_TILE, strict=True))
 
     def ends_bytes(self, *, first: bool, last: bool) -> float:
-        """The embedding and the head. A tied matrix is held once by a stage that is both ends."""
+        """The bytes of the embedding and the head. A stage with both holds a tied matrix once."""
         model = self.architecture
-        embedding = first and not (last and model.tied)
-        return self.weights_bytes((model.embedding if embedding else ()) + (model.head * last))
+        embedding = model.embedding if first and not (last and model.tied) else ()
+        return self.weights_bytes(embedding + model.head if last else embedding)
 
     def kv_bytes_per_token(self, layer: Layer) -> float:
-        """Sliding-window layers count in full, because a page holds its tokens for all layers."""
+        """A token's bytes in a layer, even past a window: a page holds tokens for all layers."""
         return layer.cache_spec().bytes_per_token(self.formats.kv, self.shares["kv_heads"])
 
     def state_bytes_per_sequence(self, layer: Layer) -> float:
         return layer.cache_spec().bytes_per_sequence(self.shares["heads"])
 
     def activation_bytes_per_token(self, layer: Layer) -> float:
-        """At the peak, inside the MLP: gate, up and their product, beside the residual stream."""
+        """A token's peak bytes, in the MLP: gate, up, their product and the residual stream."""
         model, mlp = self.architecture, layer.mlp
         if isinstance(mlp, DenseMlp):
             inner = 3.0 * mlp.width
@@ -101,7 +102,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class RankMemory:
-    """A slice on a card."""
+    """The memory that a slice takes on a card, under one engine."""
 
     slice: Slice
     engine: "EngineProfile"
@@ -114,9 +115,9 @@ class RankMemory:
 
     @property
     def vision_bytes(self) -> float:
-        """Of a tower that the engine loads and never runs. It counts as workspace."""
+        """The bytes of a vision tower that the engine loads and never runs, as workspace."""
         part = self.slice
-        held = part.architecture.vision_parameters * self.engine.memory.loads_vision
+        held = part.architecture.vision_parameters if self.engine.memory.loads_vision else 0
         return held * part.shares["heads"] * BYTES_PER_VALUE[part.formats.dtype]
 
     @property
@@ -127,13 +128,14 @@ class RankMemory:
         if self.slice.shares["heads"] == 1:
             return rules.runtime_bytes
         switched = bool(card.nvlink_bytes_s) and not card.nvlink_pairs_only
+        held_bytes = rules.runtime_bytes + rules.collective_bytes
         multicast = switched and (card.compute_capability or 0) >= _MULTICAST_CAPABILITY
-        return rules.runtime_bytes + rules.collective_bytes + rules.multicast_bytes * multicast
+        return held_bytes + rules.multicast_bytes if multicast else held_bytes
 
     def workspace_bytes(
         self, batch_tokens: Amount, sequences: Amount, max_context: int, *, last: bool
     ) -> Amount:
-        """The peak of the largest step that the limits allow."""
+        """The memory beside weights and KV, at the peak of the largest step the limits allow."""
         model, rules = self.slice.architecture, self.engine.memory
         kinds = {id(layer): layer for layer in model.layers}.values()
         fixed = self._runtime_bytes + self.vision_bytes
@@ -142,9 +144,10 @@ class RankMemory:
             fixed += ATTENTION_WORKSPACE_BYTES + gathered
         activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, kinds))
         logits = minimum(sequences, batch_tokens) * model.vocab * 4 * rules.logit_copies
-        return fixed + activations + logits * last
+        return fixed + activations + logits if last else fixed + activations
 
     def account(self, layers: Span, limits: Limits) -> Memory:
+        """The rank's memory for these layers and limits, as the plan records it."""
         model = self.slice.architecture
         held = model.layers[slice(*layers)]
         last = layers[1] == len(model.layers)

@@ -1,4 +1,7 @@
-"""The seconds that the cards of one stage take for a step. docs/accuracy.md has the formulas."""
+"""The seconds that a stage's cards take for a step, and a fleet's peak rates.
+
+docs/accuracy.md has the formulas.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,7 +32,7 @@ _Roofline = tuple[Amount, Amount, Amount, float]
 
 
 class _Matmuls:
-    """Some matrices on one card."""
+    """The time of some matmuls on one card."""
 
     def __init__(
         self, groups: Sequence[Matmuls], engine: EngineProfile, card: CardType, dtype: str
@@ -77,12 +80,13 @@ def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str)
 def _flop_s(speed: SpeedConstants, card: CardType, number_format: str, efficiency: float) -> Amount:
     peak_flops = card.flops(number_format) or 0.0
     halved = number_format not in ("fp32", "int8") and _has_halved_tensor_cores(card)
-    flop_s = 1 / (peak_flops * (1 + halved) * efficiency) + speed.power_limit_s * 1e-15
+    chip_flops = 2 * peak_flops if halved else peak_flops
+    flop_s = 1 / (chip_flops * efficiency) + speed.power_limit_s * 1e-15
     return maximum(flop_s, 1 / peak_flops) if halved else flop_s
 
 
 def _has_halved_tensor_cores(card: CardType) -> bool:
-    """As on GeForce boards. The chip could feed twice its rate, so kernels reach its whole peak."""
+    """Whether, as on GeForce, the chip could feed twice its rate, so kernels reach its peak."""
     # Integers are not halved, so they run at four times the 16-bit rate and not the usual two.
     return card.device == "cuda" and (card.int8_flops or 0) > 3 * (card.fp16_flops or inf)
 
@@ -93,7 +97,7 @@ def _slowdown(speed: SpeedConstants, card: CardType) -> Amount:
 
 
 class _LayerCost:
-    """One rank's part of one kind of layer."""
+    """The time of one rank's part of one kind of layer."""
 
     def __init__(self, engine: EngineProfile, card: CardType, part: Slice, layer: Layer) -> None:
         speed, dtype, work = engine.speed(card), part.formats.dtype, layer_work(part, layer)
@@ -122,9 +126,9 @@ class _LayerCost:
 
 
 class StageCost:
-    """A step costs `fixed_s` plus `layer_s` for each layer. The solver relies on that sum.
+    """A stage's time for a step: `fixed_s`, plus `layer_s` for each layer.
 
-    Layers are named by `kind`, an index into `kinds`.
+    The solver relies on that sum. Layers are named by `kind`, an index into `kinds`.
     """
 
     def __init__(
@@ -148,12 +152,9 @@ class StageCost:
         self._layers = [
             [_LayerCost(engine, card, part, kind) for card, part in distinct] for kind in self.kinds
         ]
-        self._launches = [
-            (
-                reduce(maximum, [rank.launch_s for rank in ranks]),
-                reduce(maximum, [rank.prefill_launch_s for rank in ranks]),
-            )
-            for ranks in self._layers
+        self._launch_s = [reduce(maximum, [r.launch_s for r in ranks]) for ranks in self._layers]
+        self._prefill_launch_s = [
+            reduce(maximum, [r.prefill_launch_s for r in ranks]) for ranks in self._layers
         ]
         self._heads = [
             _Matmuls(matmuls(part, architecture.head), engine, card, formats.dtype)
@@ -168,7 +169,7 @@ class StageCost:
         return list(Counter(self._kind_of[slice(*layers)]).items())
 
     def layer_s(self, kind: int, batch: StepSize) -> Amount:
-        """Attention and the MLP each end in an all-reduce, so each waits for its slowest rank."""
+        """One layer's time. Each of its two all-reduces waits for the slowest rank."""
         tokens = batch.tokens
         attention_s = mlp_s = None
         for rank in self._layers[kind]:
@@ -180,12 +181,11 @@ class StageCost:
             mlp_s = second_s if mlp_s is None else maximum(mlp_s, second_s)
         card_s = 2 * (self._reduce_s + self._reduce_token_s * tokens) + attention_s + mlp_s
         ungraphed = minimum(batch.prefill_tokens / _GRAPH_TOKENS, 1)
-        launch_s, prefill_launch_s = self._launches[kind]
-        host_s = launch_s + prefill_launch_s * ungraphed
+        host_s = self._launch_s[kind] + self._prefill_launch_s[kind] * ungraphed
         return (card_s**_HOST_OVERLAP + host_s**_HOST_OVERLAP) ** (1 / _HOST_OVERLAP)
 
     def fixed_s(self, batch: StepSize, *, last: bool) -> Amount:
-        """Taking the step in, by embedding or broadcast; on the last stage, logits and sampling."""
+        """The time to embed or broadcast a step, and on the last stage for logits and sampling."""
         speed = self._speed
         seconds = speed.step_overhead_s + self._reduce_s + self._reduce_token_s * batch.tokens
         if not last:
@@ -206,7 +206,7 @@ class StageCost:
         return max(seconds, key=seconds.__getitem__)
 
     def output_bytes(self, tokens: Amount) -> Amount:
-        """What goes to the next stage."""
+        """The bytes of activations that go to the next stage."""
         model = self.architecture
         return tokens * model.hidden * model.residual_streams * self._value_bytes
 
@@ -223,12 +223,9 @@ def _all_reduce(speed: SpeedConstants, link: Link, cards: int) -> tuple[Amount, 
     return speed.all_reduce_overhead_s + turns * link.latency_s, byte_s
 
 
-# What a fleet could do at best: the denominators of its efficiency figures.
-
-
 @dataclass(frozen=True)
 class Peaks:
-    """Over all of the fleet's cards, idle ones included."""
+    """The peak rates of a fleet's cards, idle ones included: the denominators of MFU and MBU."""
 
     cards: int
     flops: float
@@ -247,6 +244,6 @@ def peaks_of(fleet: Fleet, replicas: Sequence[Replica]) -> Peaks:
 
 
 def _peak_flops(card: CardType, dtype: str) -> float:
-    """A CPU is slower in 16 bits than in 32, so its 16-bit rate is no peak."""
+    """A GPU's 16-bit rate. A CPU is slower in 16 bits than in 32, so it has that of `dtype`."""
     own = card.flops(dtype) if card.device == "cpu" else None
     return own or card.bf16_flops or card.fp16_flops or card.fp32_flops or 0.0

@@ -17,10 +17,10 @@ from mixfleet.planner.models.architecture import (
     TensorSpec,
 )
 
-# The size of one step, in the terms that its cost depends on.
-
 
 class StepSize(NamedTuple):
+    """The size of one step, in the terms that its cost depends on."""
+
     decodes: Amount  # requests that bring one token
     decode_context: Amount  # the sum of their contexts
     prefill_tokens: Amount  # brought by all the others
@@ -50,12 +50,14 @@ class Matmuls:
         return 2 * self.parameters * self.routed_share * tokens
 
     def touched_share(self, tokens: Amount) -> Amount:
-        """An expert is read if any token picks it, and picks are taken to be uniform."""
+        """The share of the weights that is read: each expert that a token picks, at random."""
         return 1 - (1 - self.routed_share) ** tokens
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionWork:
+    """The bytes and FLOPs of one rank's attention, for each key, pair or token."""
+
     reach: float = inf  # the most earlier tokens that one query reads
     bytes_per_key: float = 0.0
     decode_flops_per_pair: float = 0.0
@@ -92,6 +94,8 @@ class AttentionWork:
 
 @dataclass(frozen=True, slots=True)
 class LayerWork:
+    """One rank's work in one layer."""
+
     projections: tuple[Matmuls, ...]
     attention: AttentionWork
     mlp: tuple[Matmuls, ...]
@@ -123,21 +127,22 @@ def layer_work(part: Slice, layer: Layer) -> LayerWork:
 def _extra_kernels(part: Slice, layer: Layer) -> int:
     match layer.attention:
         case GroupedAttention(qk_norm=qk_norm):
-            extra = 2 * qk_norm
-        case LatentAttention(indexer=indexer):  # two more norms, and four more matmuls
-            extra = 6 + 6 * bool(indexer and not indexer.shared)
+            extra = 2 if qk_norm else 0
+        case LatentAttention(indexer=indexer):  # two norms and four matmuls; an indexer, as many
+            extra = 12 if indexer and not indexer.shared else 6
         case LinearAttention():  # a convolution, gates and their norm
             extra = 4
     if isinstance(layer.mlp, Experts):  # the router, top-k, sorting by expert, and the sum
-        extra += 4 + 3 * bool(layer.mlp.shared_width)
+        extra += 7 if layer.mlp.shared_width else 4
     if part.formats.weights in ("fp8", "w8a8"):  # scaling the inputs that no norm's kernel does
         extra += 2
-    return extra + 2 * part.architecture.sandwich_norms
+    return extra + 2 if part.architecture.sandwich_norms else extra
 
 
 def matmuls(
     part: Slice, tensors: Sequence[TensorSpec], routed_share: float = 1
 ) -> tuple[Matmuls, ...]:
+    """Group the rank's share of these matrices by format."""
     by_format: dict[str, list[TensorSpec]] = {}
     for tensor in tensors:
         if tensor.matrix:

@@ -33,6 +33,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Multi-head or grouped-query attention (GQA), which caches keys and values."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -59,7 +61,7 @@ class Indexer:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """Caches `kv_rank + rope_dim` values a token, whole on every rank of a stage."""
+    """Multi-head latent attention (MLA), which caches one compressed vector for each token."""
 
     heads: int
     kv_rank: int
@@ -78,7 +80,7 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class LinearAttention:
-    """Caches nothing for a token, and a state of fixed size for each sequence."""
+    """Linear attention, which caches a state of fixed size for each sequence, and no tokens."""
 
     heads: int
     key_dim: int
@@ -111,6 +113,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts (MoE), of which each token uses `active`."""
+
     count: int
     active: int
     width: int
@@ -124,7 +128,7 @@ Attention = GroupedAttention | LatentAttention | LinearAttention
 
 @dataclass(frozen=True)
 class Layer:
-    """Layers that cost the same compare equal."""
+    """One decoder layer. Layers that cost the same compare equal."""
 
     attention: Attention
     mlp: DenseMlp | Experts
@@ -144,10 +148,11 @@ class Rope:
 
 @dataclass(frozen=True)
 class Architecture:
-    """`heads`, `kv_heads`, `mlp_width` and `vocab` are the axes that a plan's shards cut.
+    """A text model's shape, layer by layer.
 
-    A layer with other dimensions, such as experts or linear attention, is cut in the same
-    proportions. Latent attention counts as one KV head.
+    `heads`, `kv_heads`, `mlp_width` and `vocab` are the axes that a plan's shards cut. A layer with
+    other dimensions, such as experts or linear attention, is cut in the same proportions. Latent
+    attention counts as one KV head.
     """
 
     family: str  # the text model's `model_type`
@@ -192,6 +197,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Model:
+    """An architecture, with the config that it was read from and where that came from."""
+
     source: str  # a Hub id, or an absolute path
     revision: str | None
     architecture: Architecture

@@ -1,4 +1,7 @@
-"""Readers of one layer's attention: each gives its shape and its tensors."""
+"""Reads a layer's blocks from a config: its attention, its MLP and the rotary embedding.
+
+A reader takes the config and a layer's index, and returns the block's shape and its tensors.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,12 +23,10 @@ from mixfleet.planner.models.architecture import (
 )
 from mixfleet.planner.models.config import Config
 
-# The tensors that blocks are made of, and how tensor parallelism divides each.
-
 
 @dataclass(frozen=True)
 class Module:
-    """Makes the tensors below one name, such as `self_attn`."""
+    """Makes the tensors below a name such as `self_attn`, each with its tensor-parallel split."""
 
     name: str
     block: Block
@@ -71,6 +72,8 @@ def module_name(tensor: TensorSpec) -> str:
     return tensor.name.removesuffix(".weight")
 
 
+# Attention
+
 AttentionPart = tuple[Attention, list[TensorSpec]]
 Slides = Callable[[Config, int], bool]  # a family's rule where the config has no `layer_types`
 Switch = bool | str  # fixed by the family, or the config key that sets it
@@ -105,6 +108,8 @@ def grouped(
     gated: bool = False,
     sinks: bool = False,
 ) -> AttentionPart:
+    """Read multi-head or grouped-query attention (GQA), with any sliding window."""
+
     def on(switch: Switch) -> bool:
         return config.flag(switch) if isinstance(switch, str) else switch
 
@@ -148,6 +153,7 @@ def _window(config: Config, index: int, slides: Slides) -> int | None:
 
 
 def latent(config: Config, index: int, *, sparse: bool = False) -> AttentionPart:
+    """Read multi-head latent attention (MLA), with an indexer if it is `sparse`."""
     hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     bias = config.flag("attention_bias")
     indexer, tensors = _indexer(config, index) if sparse else (None, [])
@@ -176,7 +182,7 @@ def latent(config: Config, index: int, *, sparse: bool = False) -> AttentionPart
 
 
 def _indexer(config: Config, index: int) -> tuple[Indexer, list[TensorSpec]]:
-    """Whole on every rank, because all of a stage's ranks must pick the same tokens."""
+    """Read an indexer. It is whole on every rank, as all ranks must pick the same tokens."""
     indexer = Indexer(
         top_k=config.integer("index_topk"),
         heads=config.integer("index_n_heads"),
@@ -269,12 +275,12 @@ def _is_linear(config: Config, index: int, other_kinds: tuple[str, ...]) -> bool
 
 
 def _linear(heads: int, key_dim: int, value_dim: int, channels: int, kernel: int) -> Attention:
-    """The recurrence accumulates in float32; the convolution keeps its last inputs in 16 bits."""
+    """Size linear attention's state: a float32 recurrence, and a 16-bit convolution's inputs."""
     state_bytes = 4 * heads * key_dim * value_dim + 2 * channels * (kernel - 1)
     return LinearAttention(heads, key_dim, value_dim, state_bytes)
 
 
-# Readers of one layer's MLP, dense or a mixture of experts: its shape and its tensors.
+# MLPs, dense or a mixture of experts
 
 MlpPart = tuple[DenseMlp | Experts, list[TensorSpec]]
 
@@ -329,11 +335,9 @@ def _sigmoid_routing(config: Config) -> Routing:
 
 
 def gpt_oss_experts(config: Config, index: int) -> MlpPart:
-    """The checkpoint stacks all experts in one tensor, and gives them and the router biases."""
-    hidden, shape = (
-        config.integer("hidden_size"),
-        _shape(config, config.integer("intermediate_size")),
-    )
+    """Read experts that are stacked in one tensor, and that have biases, as does their router."""
+    hidden = config.integer("hidden_size")
+    shape = _shape(config, config.integer("intermediate_size"))
     stacked = Module("mlp.experts", "experts", shape.count)
     tensors = [
         *MLP.gate("router.weight", hidden * shape.count),
@@ -378,7 +382,7 @@ ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
 def read_rope(config: Config, head_dim: int, *, partial: bool, interleaved: bool) -> Rope:
-    """`partial` is whether the family obeys `partial_rotary_factor`."""
+    """Read RoPE's settings. `partial` is whether the family obeys `partial_rotary_factor`."""
     rope = config.section(
         "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     )
@@ -396,7 +400,7 @@ def read_rope(config: Config, head_dim: int, *, partial: bool, interleaved: bool
 
 
 def _scaling(config: Config, rope: Config, dims: int) -> dict[str, Any]:
-    """Complete and checked, so that the decoder needs nothing else from the config."""
+    """Read RoPE's scaling in full, so that the decoder needs nothing else from the config."""
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
         return {}
@@ -418,7 +422,7 @@ def _scaling(config: Config, rope: Config, dims: int) -> dict[str, Any]:
 
 
 def longest_context(config: Config, rope: Rope) -> int:
-    """Publishers tell users to add YaRN to a config, and to leave its stated length alone."""
+    """The stated context, or YaRN's if longer: users are told to add YaRN and change no more."""
     stated = config.integer("max_position_embeddings")
     if rope.scaling.get("rope_type") != "yarn":
         return stated

@@ -45,7 +45,7 @@ def configs_by_id() -> dict[str, dict[str, Any]]:
 
 
 def _fold(name: str) -> str:
-    """Llama repositories go by names with and without "Meta-" and "-hf"."""
+    """Normalise a name. Llama repositories go by names with and without "Meta-" and "-hf"."""
     return name.casefold().replace("meta-llama-", "llama-").removesuffix("-hf")
 
 

@@ -1,7 +1,7 @@
 """Checked access to the values of a config.json, which may hold anything."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -32,7 +32,7 @@ def _is_positive(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Config:
-    """A null counts as absent, but still hides a family's default, as in transformers."""
+    """Typed getters for a config. A null is absent but hides a default, as in transformers."""
 
     values: Mapping[str, Any]
     where: str  # starts each error message
@@ -52,35 +52,28 @@ class Config:
     def integer(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST
     ) -> int:
-        value = self._get(key, default)
-        if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            bounds = f"of at least {least}" if most == LARGEST else f"from {least} to {most}"
-            self._reject(key, f"a whole number {bounds}")
-        return int(value)
+        def is_valid(value: Any) -> bool:
+            return type(value) in (int, float) and least <= value <= most and not value % 1
+
+        bounds = f"of at least {least}" if most == LARGEST else f"from {least} to {most}"
+        return int(self._get(key, default, is_valid, f"a whole number {bounds}"))
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if not _is_positive(value):
-            self._reject(key, "a positive number")
-        return float(value)
+        return float(self._get(key, default, _is_positive, "a positive number"))
 
     def numbers(self, key: str, count: int) -> list[float]:
-        value = self._get(key, None)
-        if not isinstance(value, list) or len(value) != count or not all(map(_is_positive, value)):
-            self._reject(key, f"a list of {count} positive numbers")
-        return [float(item) for item in value]
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == count and all(map(_is_positive, value))
+
+        return list(
+            map(float, self._get(key, None, is_valid, f"a list of {count} positive numbers"))
+        )
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self._get(key, default)
-        if value not in (True, False):
-            self._reject(key, "true or false")
-        return bool(value)
+        return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self._get(key, default)
-        if not isinstance(value, str):
-            self._reject(key, "text")
-        return value
+        return str(self._get(key, default, lambda value: isinstance(value, str), "text"))
 
     def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
         value = self.text(key, default)
@@ -89,15 +82,13 @@ class Config:
         return choices[value]
 
     def items(self, key: str, kind: type[T]) -> list[T]:
-        value = self._get(key, [])
-        if not isinstance(value, list) or not all(type(item) is kind for item in value):
-            self._reject(key, f"a list of {PLURALS[kind]}")
-        return value
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, list) and all(type(item) is kind for item in value)
+
+        return list(self._get(key, [], is_valid, f"a list of {PLURALS[kind]}"))
 
     def section(self, key: str) -> "Config":
-        value = self._get(key, {})
-        if not isinstance(value, Mapping):
-            self._reject(key, "an object")
+        value = self._get(key, {}, lambda value: isinstance(value, Mapping), "an object")
         return Config(value, f"{self.where}: {key}")
 
     def layer_kind(self, key: str, index: int, kinds: Sequence[str]) -> str:
@@ -109,12 +100,10 @@ class Config:
             self.fail(f"'{key}' has '{listed[index]}', which this family has no layer for.")
         return listed[index]
 
-    def _get(self, key: str, default: object) -> Any:
-        if key in self:
-            return self.values[key]
-        if default is None:
+    def _get(self, key: str, default: Any, is_valid: Callable[[Any], bool], expected: str) -> Any:
+        value = self.values[key] if key in self else default
+        if value is None:
             self.fail(f"'{key}' is {'null' if key in self.values else 'missing'}.")
-        return default
-
-    def _reject(self, key: str, expected: str) -> NoReturn:
-        self.fail(f"'{key}' must be {expected}, not {json.dumps(self.values.get(key)):.60}.")
+        if not is_valid(value):
+            self.fail(f"'{key}' must be {expected}, not {json.dumps(self.values.get(key)):.60}.")
+        return value

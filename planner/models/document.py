@@ -1,4 +1,4 @@
-"""A model as the plan file's "model" key: enough to rebuild it offline."""
+"""Writes and reads the plan file's "model" key, which is enough to rebuild a model offline."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def model_from_document(document: object) -> Model:
 
 
 def _stored_to_document(stored: Stored) -> dict[str, Any]:
-    """Layers of the same sizes are written once, with their indices."""
+    """Write what the headers said, listing layers of the same sizes once with their indices."""
     if not stored.layers:
         return {"dtype": stored.dtype}
     kinds: dict[tuple[tuple[str, int], ...], list[int]] = {}

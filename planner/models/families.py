@@ -1,4 +1,4 @@
-"""Each `model_type` that we understand: its blocks, and what its config may leave unsaid.
+"""The supported `model_type`s: each one's blocks, config defaults and any vision tower.
 
 The defaults are those of transformers. A model's main dimensions have none, except where
 published configs rely on them.
@@ -13,17 +13,13 @@ from mixfleet.planner.models import blocks
 from mixfleet.planner.models.blocks import AttentionPart, MlpPart, grouped, latent
 from mixfleet.planner.models.config import Config
 
-# Parameters of the vision tower, with its projector, of each multimodal `model_type`.
-
 
 def _linear(inputs: int, outputs: int) -> int:
     return (inputs + 1) * outputs
 
 
 def _encoder_layer(hidden: int, width: int) -> int:
-    return (
-        4 * _linear(hidden, hidden) + _linear(hidden, width) + _linear(width, hidden) + 4 * hidden
-    )
+    return 4 * (_linear(hidden, hidden) + hidden) + _linear(hidden, width) + _linear(width, hidden)
 
 
 def _video_patches(vision: Config, hidden: int) -> int:
@@ -54,13 +50,13 @@ def _glm(vision: Config, text_hidden: int) -> int:
     biases = 5 * hidden + 2 * width if vision.flag("attention_bias", True) else 0
     norms = 2 * hidden + 2 * (hidden // vision.integer("num_heads"))
     layer = 4 * hidden**2 + 3 * hidden * width + biases + norms
-    downsample = hidden + _linear(
-        hidden * vision.integer("spatial_merge_size", 2) ** 2, text_hidden
-    )
+    merged = hidden * vision.integer("spatial_merge_size", 2) ** 2
+    downsample = hidden + _linear(merged, text_hidden)
     merger = text_hidden * (text_hidden + 2 + 3 * vision.integer("projection_intermediate_size"))
     return _video_patches(vision, hidden) + vision.integer("depth") * layer + downsample + merger
 
 
+# For each multimodal `model_type`, what counts the parameters of its vision tower and projector.
 TOWERS: dict[str, Callable[[Config, int], int]] = {
     "gemma3": _siglip,
     "qwen3_5": _qwen,
@@ -71,6 +67,8 @@ TOWERS: dict[str, Callable[[Config, int], int]] = {
 
 @dataclass(frozen=True)
 class ModelFamily:
+    """How to read the configs and name the tensors of one `model_type`."""
+
     attention: Callable[[Config, int], AttentionPart]
     mlp: Callable[[Config, int], MlpPart]
     defaults: Mapping[str, Any]
@@ -80,6 +78,7 @@ class ModelFamily:
     old_keys: Mapping[str, str] = field(default_factory=dict)  # each with its usual spelling
 
     def but(self, defaults: Mapping[str, Any], **changes: Any) -> "ModelFamily":
+        """Derive a family from this one, with more defaults and other changes."""
         return replace(self, defaults={**self.defaults, **defaults}, **changes)
 
     def renamed(self, name: str) -> str:

@@ -23,7 +23,7 @@ BYTES_PER_VALUE = {
 
 
 def weight_bytes_per_value(held_as: str, inputs: int) -> float:
-    """With the scales that loading makes, in a matrix whose rows are `inputs` long."""
+    """A weight's bytes with its share of the scales, in a matrix whose rows are `inputs` long."""
     if held_as == "int4":
         return 0.5 + 3 * ceil(inputs / INT4_GROUP) / inputs  # a zero point takes a whole byte
     return BYTES_PER_VALUE[held_as] + (0 if held_as in FLOAT_FORMATS else 4 / inputs)

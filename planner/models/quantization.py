@@ -1,4 +1,4 @@
-"""Marks the tensors that a checkpoint stores quantized, and gives each its size."""
+"""Reads a `quantization_config`: which tensors a checkpoint stores quantized, and their sizes."""
 
 import re
 from collections import Counter
@@ -10,14 +10,12 @@ from mixfleet.planner.models.architecture import Architecture, Stored, TensorSpe
 from mixfleet.planner.models.blocks import module_name
 from mixfleet.planner.models.config import Config
 
-# Each quantization method's config, read into one rule: how a named projection is stored.
-
 BITS = {"fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """One scale covers `rows` outputs by `group` inputs, where None is all of them."""
+class QuantScheme:
+    """How a matrix is stored. A scale covers `rows` outputs by `group` inputs; None is all."""
 
     format: str
     scale_bytes: float  # with its zero point
@@ -36,14 +34,16 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Method:
-    usual: Scheme
-    scheme_for: Callable[[str], Scheme | None]  # of a module's full name; None if it is left alone
+class QuantMethod:
+    """A `quant_method` with its settings, as a rule that gives each module its scheme."""
+
+    usual: QuantScheme
+    scheme_for: Callable[[str], QuantScheme | None]  # by full module name; None if unquantized
     quantizes_head: bool = False
     kv_format: str | None = None
 
 
-def read_method(config: Config) -> Method:
+def read_method(config: Config) -> QuantMethod:
     name = config.text("quant_method").lower()
     if name not in METHODS:
         config.fail(
@@ -54,7 +54,7 @@ def read_method(config: Config) -> Method:
 
 
 def read_packing(config: Config) -> str:
-    """The method, with whatever else decides how its tensors are to be read."""
+    """Name the tensors' layout, such as "awq gemm": the method, and its variant."""
     name = config.text("quant_method").lower()
     if name == "awq":
         return f"awq {config.text('version', 'gemm').lower()}"
@@ -69,65 +69,48 @@ def read_packing(config: Config) -> str:
     return name
 
 
-def _fp8(config: Config) -> Method:
-    return _all_but_listed(config, _fp8_scheme(config, "weight_block_size"))
-
-
-def _fp8_scheme(config: Config, block_key: str) -> Scheme:
+def _fp8_scheme(config: Config, block_key: str) -> QuantScheme:
     if block_key not in config:
-        return Scheme("fp8", scale_bytes=4, rows=None)
+        return QuantScheme("fp8", scale_bytes=4, rows=None)
     block = config.items(block_key, int)
     if len(block) != 2 or min(block) < 1:
         config.fail(f"'{block_key}' must be two positive numbers, not {block}.")
-    return Scheme("fp8", scale_bytes=4, rows=block[0], group=block[1])
+    return QuantScheme("fp8", scale_bytes=4, rows=block[0], group=block[1])
 
 
-def _fbgemm_fp8(config: Config) -> Method:
-    return _all_but_listed(config, Scheme("fp8", scale_bytes=4))
-
-
-def _modelopt(config: Config) -> Method:
+def _modelopt(config: Config) -> QuantMethod:
     if (algorithm := config.text("quant_algo")) != "FP8":
         config.fail(f"the ModelOpt format '{algorithm}' is unknown, so it cannot be sized.")
-    return _all_but_listed(config, Scheme("fp8", scale_bytes=4, rows=None))
+    return _all_but_listed(config, QuantScheme("fp8", scale_bytes=4, rows=None))
 
 
-def _mxfp4(config: Config) -> Method:
-    return _all_but_listed(config, Scheme("int4", scale_bytes=1, group=32))
-
-
-def _awq(config: Config) -> Method:
-    return _all_but_listed(config, _packed(config, index_bytes=0))
-
-
-def _gptq(config: Config) -> Method:
-    """Of the `dynamic` patterns the first to match decides: "-:" skips, others override."""
+def _gptq(config: Config) -> QuantMethod:
+    """Read GPTQ. The first `dynamic` pattern to match decides: "-:" skips, others override."""
     usual, skipped = _packed(config, index_bytes=4), _listed(config)
     dynamic = config.section("dynamic")
-    rules: list[tuple[re.Pattern[str], Scheme | None]] = []
+    rules: list[tuple[re.Pattern[str], QuantScheme | None]] = []
     for key in dynamic.values:
         pattern = _compile(dynamic, key.removeprefix("-:").removeprefix("+:"))
         overridden = dynamic.section(key).with_defaults(config.values)
         rules.append((pattern, None if key.startswith("-:") else _packed(overridden, 4)))
 
-    def scheme_for(module: str) -> Scheme | None:
+    def scheme_for(module: str) -> QuantScheme | None:
         matches = (scheme for pattern, scheme in rules if pattern.match(module))
         return None if skipped(module) else next(matches, usual)
 
-    return Method(usual, scheme_for, quantizes_head=config.flag("lm_head"))
+    return QuantMethod(usual, scheme_for, quantizes_head=config.flag("lm_head"))
 
 
-def _packed(config: Config, index_bytes: int) -> Scheme:
+def _packed(config: Config, index_bytes: int) -> QuantScheme:
     bits, group = config.integer("bits"), config.integer("group_size", 128, least=-1)
     if bits not in (4, 8):
         config.fail(f"{bits}-bit weights are unknown, so they cannot be sized.")
     shuffled = config.flag("desc_act") and not config.flag("static_groups")
-    return Scheme(
-        f"int{bits}", 2 + bits / 8, group if group > 0 else None, 1, index_bytes, shuffled
-    )
+    covered = group if group > 0 else None
+    return QuantScheme(f"int{bits}", 2 + bits / 8, covered, 1, index_bytes, shuffled)
 
 
-def _compressed_tensors(config: Config) -> Method:
+def _compressed_tensors(config: Config) -> QuantMethod:
     groups = config.section("config_groups")
     ignored = _targets(config, "ignore")
     quantized = [group for key in groups.values if "weights" in (group := groups.section(key))]
@@ -137,14 +120,14 @@ def _compressed_tensors(config: Config) -> Method:
     quantized.sort(key=lambda group: "Linear" in group.items("targets", str))
     rules = [(_targets(group, "targets"), _compressed_scheme(group)) for group in quantized]
 
-    def scheme_for(module: str) -> Scheme | None:
+    def scheme_for(module: str) -> QuantScheme | None:
         matches = (scheme for targets, scheme in rules if targets(module) or targets("Linear"))
         return None if ignored(module) else next(matches, None)
 
-    return Method(rules[-1][1], scheme_for, quantizes_head=True, kv_format=_kv_format(config))
+    return QuantMethod(rules[-1][1], scheme_for, quantizes_head=True, kv_format=_kv_format(config))
 
 
-def _compressed_scheme(group: Config) -> Scheme:
+def _compressed_scheme(group: Config) -> QuantScheme:
     weights = group.section("weights")
     kind, bits = weights.text("type", "int"), weights.integer("num_bits")
     formats = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
@@ -156,30 +139,30 @@ def _compressed_scheme(group: Config) -> Scheme:
     strategy = weights.text("strategy", "group" if "group_size" in weights else "channel")
     if strategy == "group":
         shuffled = weights.values.get("actorder") in ("group", "dynamic", True)
-        return Scheme(name, scale_bytes, weights.integer("group_size"), shuffled=shuffled)
+        return QuantScheme(name, scale_bytes, weights.integer("group_size"), shuffled=shuffled)
     if strategy == "block" and name == "fp8":
         return _fp8_scheme(weights, "block_structure")
     if strategy not in ("channel", "tensor"):
         weights.fail(f"the strategy '{strategy}' is unknown, so it cannot be sized.")
-    return Scheme(name, scale_bytes, rows=1 if strategy == "channel" else None)
+    return QuantScheme(name, scale_bytes, rows=1 if strategy == "channel" else None)
 
 
 def _targets(config: Config, key: str) -> Callable[[str], bool]:
-    """compressed-tensors lists whole names, and patterns that start with "re:"."""
+    """Match modules against compressed-tensors' whole names, and its "re:" patterns."""
     names = set(config.items(key, str))
     patterns = [_compile(config, name[3:]) for name in names if name.startswith("re:")]
     return lambda module: module in names or any(pattern.match(module) for pattern in patterns)
 
 
-def _all_but_listed(config: Config, scheme: Scheme) -> Method:
+def _all_but_listed(config: Config, scheme: QuantScheme) -> QuantMethod:
     skipped = _listed(config)
-    return Method(
+    return QuantMethod(
         scheme, lambda module: None if skipped(module) else scheme, kv_format=_kv_format(config)
     )
 
 
 def _listed(config: Config) -> Callable[[str], bool]:
-    """The other methods list parts of names, with `*` for anything."""
+    """Match the modules left unquantized. They are listed as parts of names, with `*` for any."""
     keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
     parts = [part for key in keys for part in config.items(key, str) if part]
     pattern = re.compile("|".join(_part_patterns(parts)))
@@ -206,14 +189,14 @@ def _compile(config: Config, pattern: str) -> re.Pattern[str]:
         config.fail(f"'{pattern}' is not a regular expression: {error}.")
 
 
-METHODS: dict[str, Callable[[Config], Method]] = {
-    "awq": _awq,
+METHODS: dict[str, Callable[[Config], QuantMethod]] = {
+    "awq": lambda config: _all_but_listed(config, _packed(config, index_bytes=0)),
     "compressed-tensors": _compressed_tensors,
-    "fbgemm_fp8": _fbgemm_fp8,
-    "fp8": _fp8,
+    "fbgemm_fp8": lambda config: _all_but_listed(config, QuantScheme("fp8", scale_bytes=4)),
+    "fp8": lambda config: _all_but_listed(config, _fp8_scheme(config, "weight_block_size")),
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": _mxfp4,
+    "mxfp4": lambda config: _all_but_listed(config, QuantScheme("int4", scale_bytes=1, group=32)),
 }
 
 
@@ -228,7 +211,7 @@ LAYER_PREFIXES = {
 
 
 def quantize(architecture: Architecture, config: Config, stored: Stored | None) -> Architecture:
-    """Headers decide for each module that they list, and the config for the rest."""
+    """Mark and size the quantized tensors: by the headers where known, else by the config."""
     method = read_method(config)
     prefix = LAYER_PREFIXES.get(architecture.family, "model.layers")
     known = dict(enumerate(stored.layers)) if stored else {}
@@ -255,9 +238,12 @@ def quantize(architecture: Architecture, config: Config, stored: Stored | None) 
 
 
 def _mark(
-    tensors: tuple[TensorSpec, ...], prefix: str, method: Method, stored_bytes: Mapping[str, int]
-) -> list[tuple[TensorSpec, Scheme | None]]:
-    def mark(tensor: TensorSpec) -> tuple[TensorSpec, Scheme | None]:
+    tensors: tuple[TensorSpec, ...],
+    prefix: str,
+    method: QuantMethod,
+    stored_bytes: Mapping[str, int],
+) -> list[tuple[TensorSpec, QuantScheme | None]]:
+    def mark(tensor: TensorSpec) -> tuple[TensorSpec, QuantScheme | None]:
         module = module_name(tensor)
         if tensor.shape is None or stored_bytes.get(module) == 0:
             return tensor, None

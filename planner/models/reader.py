@@ -1,4 +1,4 @@
-"""From a config to an `Architecture`."""
+"""Reads a config into an `Architecture`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -27,7 +27,7 @@ WRAPPER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", *QUANTIZATION_KEY
 def read_architecture(
     values: Mapping[str, Any], where: str, stored: Stored | None = None
 ) -> Architecture:
-    """`where` names the config in errors."""
+    """Read the values of a config.json, or raise `InputError`. `where` names it in errors."""
     outer = Config(values, where)
     name, config = _text_model(outer)
     family = FAMILIES[name]
@@ -132,7 +132,7 @@ def _attention_axes(layers: tuple[Layer, ...]) -> tuple[int, int, int]:
 
 
 def _with_shared_layers(architecture: Architecture) -> Architecture:
-    """Equal layers become one object, so that comparing them takes no time."""
+    """Make equal layers one object, so that comparing them takes no time."""
     first: dict[Layer, Layer] = {}
     layers = tuple(first.setdefault(layer, layer) for layer in architecture.layers)
     return replace(architecture, layers=layers)

@@ -1,4 +1,4 @@
-"""How the ranks of one stage divide each layer."""
+"""How the tensor-parallel ranks of one stage divide each layer."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def split_stage(architecture: Architecture, weights: Sequence[float]) -> tuple[S
 
 
 def level_memory(architecture: Architecture, weights: Sequence[float]) -> tuple[Shard, ...]:
-    """As `split_stage`, but the MLP makes up for what whole KV groups could not divide."""
+    """Split as `split_stage` does, but let the MLP make up for KV heads that divide unevenly."""
     shards = split_stage(architecture, weights)
     sizes: Counter[str] = Counter()
     for tensor in (tensor for layer in architecture.layers for tensor in layer.tensors):
@@ -61,7 +61,7 @@ def level_memory(architecture: Architecture, weights: Sequence[float]) -> tuple[
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole parts of at least one each, that make the largest part / weight as small as can be."""
+    """Divide `total` into whole parts of at least one, minimising the largest part / weight."""
     scale = (total - len(weights)) / sum(weights)
     parts = [max(1, int(weight * scale)) for weight in weights]
     for _ in range(total - sum(parts)):

@@ -8,7 +8,7 @@ KV_FORMAT = "bf16"  # caches are sized at 16 bits here
 
 
 def stored_tensors(architecture: Architecture) -> Iterator[TensorSpec]:
-    """A tied matrix counts once."""
+    """All of the checkpoint's tensors. A tied matrix comes once."""
     yield from architecture.embedding
     for layer in architecture.layers:
         yield from layer.tensors
@@ -24,7 +24,7 @@ def expert_parameters(layer: Layer) -> int:
 
 
 def active_parameters(architecture: Architecture) -> int:
-    """All but the experts that a token is not routed to."""
+    """The parameters that one token uses: all but the experts that it is not routed to."""
     return parameters(architecture) - sum(
         expert_parameters(layer) // layer.mlp.count * (layer.mlp.count - layer.mlp.active)
         for layer in architecture.layers

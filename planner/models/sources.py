@@ -8,7 +8,7 @@ from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.config import Config, read_json
-from mixfleet.planner.models.hub import Headers, read_local_headers, read_stored
+from mixfleet.planner.models.headers import Headers, read_local_headers, read_stored
 from mixfleet.planner.models.reader import read_architecture
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
@@ -16,7 +16,7 @@ MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
 
 
 def load_model(source: str) -> Model:
-    """`source` is a folder, a config.json, a name in the catalogue or a Hub id, in that order."""
+    """Read a folder, a config.json, a name in the catalogue or a Hub id, tried in that order."""
     if path := _existing_path(source):
         return _from_path(path)
     if entry := catalogue.look_up(source):
@@ -59,7 +59,7 @@ def _from_path(path: Path) -> Model:
 
 
 def _from_hub(repo: str) -> Model:
-    from mixfleet.planner.models import hub
+    from mixfleet.planner.models import hub  # late, because it loads an HTTP client
 
     snapshot = hub.fetch_snapshot(repo, (MODELOPT_FILE, GPTQ_FILE))
     config = _read_config(snapshot.folder / "config.json")
@@ -72,7 +72,7 @@ def _from_hub(repo: str) -> Model:
 
 
 def _read_config(file: Path) -> dict[str, Any]:
-    """With the quantization that some tools declare only in a file beside it."""
+    """Read a config, adding the quantization that some tools declare only in a file beside it."""
     config = read_json(file)
     if config.get("quantization_config"):
         return config
@@ -93,6 +93,7 @@ def _model(
     origin: str,
 ) -> Model:
     architecture = read_architecture(config, where)
-    if stored := read_stored(headers, architecture, where) if headers else None:
+    stored = read_stored(headers, architecture, where) if headers else None
+    if stored:
         architecture = read_architecture(config, where, stored)
     return Model(source, revision, architecture, config, stored, origin)

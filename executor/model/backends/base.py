@@ -1,6 +1,6 @@
-"""All that the decoder asks of a card. This is the reference, in plain torch for any device.
+"""The operations that the decoder asks of a card, with their reference in plain torch.
 
-A fast path is a subclass that overrides what it can do better, and `choice.py` picks one for each
+A fast path is a subclass that overrides what it can do better, and `select.py` picks one for each
 card. No operation may wait for the device, except the reference's experts and its top-p.
 """
 
@@ -14,7 +14,7 @@ from mixfleet.executor.model.backends.torch.attention import Attention, PagedAtt
 from mixfleet.executor.model.backends.torch.matmul import Hadamard, Kernel, choose_kernel
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import EachExpert, GatedMlp, RoutedExperts
+from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts, SequentialExperts
 from mixfleet.executor.model.layers.sampler import sample
 from mixfleet.executor.model.quantization.formats import Matrix, rms_norm
 from mixfleet.executor.types import SamplingParams
@@ -35,27 +35,28 @@ class Operations:
         return self.norm(total, weight, eps), total
 
     def gate(self, gate_up: Tensor) -> Tensor:
+        """SwiGLU: SiLU of the first half of each row, times the second half."""
         gate, up = gate_up.tensor_split(2, 1)
         return silu(gate).mul_(up)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
-        """The tokens stay on the device."""
+        """Choose a token for each row. The tokens stay on the device."""
         return sample(logits, settings, positions)
 
     # Called while loading:
 
     def kernel(self, matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
-        """For activations in `dtype`. It may repack the matrix, but must not also keep it."""
+        """Make a matmul for rows in `dtype`. It may repack the matrix, but not also keep it."""
         return choose_kernel(matrix, held_as, dtype)
 
-    def mixing(self, kernel: Kernel, inputs: int) -> Kernel:
-        """The same, for weights that went through `mix`."""
+    def hadamard(self, kernel: Kernel, inputs: int) -> Kernel:
+        """Adapt a matmul whose weights went through `hadamard_rotate`."""
         return Hadamard(kernel)
 
     def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
-        """None stands for an expert that this rank has no part of."""
-        return EachExpert(tuple(experts))
+        """Combine a layer's experts. None stands for one that this rank has no part of."""
+        return SequentialExperts(tuple(experts))
 
     def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
-        """There is a window for each of the cache's layers."""
+        """Make the attention over a cache, given a window for each of its layers."""
         return PagedAttention(cache, windows, heads, ATTENTION_WORKSPACE_BYTES)

@@ -1,4 +1,4 @@
-"""The one place where a card's operations are chosen."""
+"""Chooses a card's backend: the compiled CPU kernels, Triton, or the reference."""
 
 import os
 from functools import cache
@@ -9,7 +9,7 @@ from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.cpu.compiler import BuildError, instruction_flags
 from mixfleet.executor.model.backends.cpu.library import load_library
 from mixfleet.executor.model.backends.cpu.operations import CpuOperations
-from mixfleet.executor.model.backends.self_check import Checked, warn
+from mixfleet.executor.model.backends.self_check import CheckedOperations, warn
 from mixfleet.executor.model.backends.triton.target import LEAST_CAPABILITY, Target
 from mixfleet.executor.model.devices import cuda_capability
 
@@ -18,9 +18,9 @@ REFERENCE_SWITCH = "MIXFLEET_REFERENCE_KERNELS"
 
 @cache
 def choose_operations(device: torch.device, dtype: torch.dtype) -> Operations:
-    """The fastest that the card has, for activations in `dtype`."""
+    """The fastest operations that the card has, for activations in `dtype`."""
     fast = None if os.environ.get(REFERENCE_SWITCH) == "1" else _fast_operations(device, dtype)
-    return Checked(fast, device, dtype) if fast else Operations()
+    return CheckedOperations(fast, device, dtype) if fast else Operations()
 
 
 def _fast_operations(device: torch.device, dtype: torch.dtype) -> Operations | None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,19 +11,20 @@ from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.torch.attention import Attention, HeadNorm
-from mixfleet.executor.model.backends.torch.matmul import Dense, DequantMatmul, Hadamard, Kernel
+from mixfleet.executor.model.backends.torch.matmul import (
+    DenseMatmul,
+    DequantMatmul,
+    Hadamard,
+    Kernel,
+)
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import EachExpert, GatedMlp, RoutedExperts
+from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts, SequentialExperts
 from mixfleet.executor.model.layers.rope import Rotary
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
 from mixfleet.planner.models.architecture import Rope
 from mixfleet.planner.plan.placement import PAGE_TOKENS
-
-# How far each of a card's operations is from the reference in float32, on random inputs.
-#
-# An error is that of the worst row, relative to the row's length. It is NaN if a result is.
 
 REFERENCE = Operations()
 EPS = 1e-5
@@ -31,17 +33,21 @@ ROW_COUNTS = (1, 9, 17, 33, 129)  # one for each size of tile, so this also comp
 STEPS = ((270, 18, 1), (1, 40, 3), (1, 1, 1))
 WINDOWS = (None, 37)
 DRAWS = (
-    *(
-        SamplingParams(0),
-        SamplingParams(1),
-        SamplingParams(0.7, top_p=0.9),
-        SamplingParams(1.5, top_k=5),
-    ),
-    *(SamplingParams(1, top_p=0.5, top_k=40), SamplingParams(2, top_p=0)),
+    SamplingParams(0),
+    SamplingParams(1),
+    SamplingParams(0.7, top_p=0.9),
+    SamplingParams(1.5, top_k=5),
+    SamplingParams(1, top_p=0.5, top_k=40),
+    SamplingParams(2, top_p=0),
 )
+# Several times the rounding of each format, and far below the error of a misplaced value.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+QUANTIZED_TOLERANCE = 1e-2  # a kernel may take its rows in 16 bits
+EIGHT_BIT_TOLERANCE = 0.08  # where activations are rounded to 8 bits
 
 
 def error_of(found: Tensor, expected: Tensor) -> float:
+    """The worst row's error, relative to that row's length. It is NaN if a result is."""
     lengths = expected.float().norm(dim=-1)
     misses = (found.float() - expected).norm(dim=-1)
     return float((misses / lengths.clamp(min=1e-20)).max())
@@ -52,7 +58,9 @@ def worst(errors: Sequence[float]) -> float:
 
 
 @dataclass(frozen=True)
-class Comparer:
+class KernelComparer:
+    """Measures each fast operation's error against the float32 reference, on random inputs."""
+
     fast: Operations
     device: torch.device
     dtype: torch.dtype
@@ -77,15 +85,15 @@ class Comparer:
         expected = DequantMatmul(matrix)(rows.float())
         return worst([error_of(kernel(rows[:n]), expected[:n]) for n in ROW_COUNTS])
 
-    def mixing(self, kernel: Kernel, inputs: int) -> float:
+    def hadamard(self, kernel: Kernel, inputs: int) -> float:
         rows = self._random(5, inputs)
-        expected = REFERENCE.mixing(kernel, inputs)(rows).float()
-        return error_of(self.fast.mixing(kernel, inputs)(rows), expected)
+        expected = REFERENCE.hadamard(kernel, inputs)(rows).float()
+        return error_of(self.fast.hadamard(kernel, inputs)(rows), expected)
 
     def experts(
         self, routed: RoutedExperts, experts: Sequence[GatedMlp | None], hidden: int
     ) -> float:
-        """With one row, and with enough to crowd every expert."""
+        """Compare experts on one row, and on enough to crowd every expert."""
         errors, active = [], min(len(experts), 8)
         for count in (1, 17 * len(experts) // active + 1):
             rows = self._random(count, hidden)
@@ -95,7 +103,7 @@ class Comparer:
         return worst(errors)
 
     def attention(self, like: KvCache, heads: int) -> float:
-        """On small caches of the same format, with each kind of rotation."""
+        """Compare attention on small caches of the same format, with each kind of rotation."""
         ends = np.cumsum(STEPS, axis=0)
         pages_each = int(ends.max()) // PAGE_TOKENS + 1
         shuffled = np.random.default_rng(0).permutation(pages_each * len(STEPS[0]))
@@ -144,7 +152,7 @@ class Comparer:
 
 
 def _poisoned(like: KvCache, slots: int) -> KvCache:
-    """Every slot holds a NaN, as a failed request may leave, so reading too far shows."""
+    """A cache full of NaNs, as a failed request may leave, so that reading too far shows."""
 
     def filled(held: Tensor) -> Tensor:
         fresh = held.new_empty(len(WINDOWS), slots, *held.shape[2:])
@@ -153,12 +161,6 @@ def _poisoned(like: KvCache, slots: int) -> KvCache:
 
     scales = None if like.scales is None else filled(like.scales)
     return replace(like, layers=(0, len(WINDOWS)), vectors=filled(like.vectors), scales=scales)
-
-
-# Several times the rounding of each format, and far below the error of a misplaced value.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-QUANTIZED_TOLERANCE = 1e-2  # a kernel may take its rows in 16 bits
-EIGHT_BIT_TOLERANCE = 0.08  # where activations are rounded to 8 bits
 
 
 @dataclass(frozen=True)
@@ -172,18 +174,28 @@ Measure = Callable[[], float | None]  # None where there is nothing to compare
 
 
 def examine(subject: str, measure: Measure, tolerance: float) -> Finding:
+    """Run a comparison, and turn an exception or too large an error into a problem."""
     try:
         with torch.inference_mode():
             error = measure()
     except Exception as failure:  # a compiler, a driver or a kernel: each has errors of its own
         words = " ".join(str(failure).split())
-        brief = words if len(words) <= 300 else f"{words[:100]} ... {words[-200:]}"
-        return Finding(subject, f"failed with {type(failure).__name__}: {brief}")
+        shortened = words if len(words) <= 300 else f"{words[:100]} ... {words[-200:]}"
+        return Finding(subject, f"failed with {type(failure).__name__}: {shortened}")
     if error is None or error <= tolerance:
         return Finding(subject, None, error)
     if error < torch.inf:
         return Finding(subject, f"is off by {error:.2g}, where {tolerance:.2g} is allowed", error)
     return Finding(subject, "gave values that are not finite")
+
+
+def check_or_warn(
+    device: torch.device, subject: str, measure: Measure, tolerance: float
+) -> Finding:
+    finding = examine(subject, measure, tolerance)
+    if finding.problem:
+        warn(device, f"{subject} {finding.problem}")
+    return finding
 
 
 def warn(device: torch.device, trouble: str) -> None:
@@ -193,11 +205,13 @@ def warn(device: torch.device, trouble: str) -> None:
     )
 
 
-class Checked(Operations):
+class CheckedOperations(Operations):
+    """Compares each fast operation on first use, and falls back to the reference if it fails."""
+
     def __init__(self, fast: Operations, device: torch.device, dtype: torch.dtype) -> None:
         self.fast = fast
         self.findings: dict[str, Finding] = {}
-        self._compare = Comparer(fast, device, dtype)
+        self._compare = KernelComparer(fast, device, dtype)
         self._tolerance = TOLERANCES[dtype]
         self._by_width: dict[tuple[str, int], Operations] = {}
 
@@ -218,7 +232,7 @@ class Checked(Operations):
     def kernel(self, matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
         def measure() -> float | None:
             kernel = self.fast.kernel(matrix, held_as, dtype)
-            return None if isinstance(kernel, Dense) else self._compare.kernel(kernel, matrix)
+            return None if isinstance(kernel, DenseMatmul) else self._compare.kernel(kernel, matrix)
 
         subject = f"the product with {matrix.shape[0]} x {matrix.shape[1]} {held_as} weights"
         least = 0.0
@@ -230,17 +244,15 @@ class Checked(Operations):
             return DequantMatmul(matrix)  # the reference may use the very call of torch that failed
         return chosen.kernel(matrix, held_as, dtype)
 
-    def mixing(self, kernel: Kernel, inputs: int) -> Kernel:
-        def measure() -> float:
-            return self._compare.mixing(kernel, inputs)
-
+    def hadamard(self, kernel: Kernel, inputs: int) -> Kernel:
+        measure = partial(self._compare.hadamard, kernel, inputs)
         subject = f"the mixing of {inputs} inputs"
-        return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).mixing(kernel, inputs)
+        return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).hadamard(kernel, inputs)
 
     def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
         def measure() -> float | None:
             routed = self.fast.experts(experts, hidden)
-            same = isinstance(routed, EachExpert)
+            same = isinstance(routed, SequentialExperts)
             return None if same else self._compare.experts(routed, experts, hidden)
 
         subject = f"the grouping of {sum(map(bool, experts))} of {len(experts)} experts on {hidden}"
@@ -266,10 +278,8 @@ class Checked(Operations):
 
     def _trusted(self, subject: str, measure: Measure, least_tolerance: float = 0.0) -> Operations:
         if subject not in self.findings:
-            finding = examine(subject, measure, max(self._tolerance, least_tolerance))
-            self.findings[subject] = finding
-            if finding.problem:
-                warn(self._compare.device, f"{subject} {finding.problem}")
+            device, tolerance = self._compare.device, max(self._tolerance, least_tolerance)
+            self.findings[subject] = check_or_warn(device, subject, measure, tolerance)
         return REFERENCE if self.findings[subject].problem else self.fast
 
 
@@ -286,7 +296,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _layout(matrix: Quantized) -> str:
-    """Whatever else makes for another kernel."""
+    """Describe the traits of a matrix that call for another kernel."""
     traits = {
         f"groups of {matrix.group}": matrix.scales.shape[1] > 1,
         f"blocks of {matrix.block}": matrix.block > 1,

@@ -41,7 +41,7 @@ class LowRank:
 
 @dataclass(frozen=True, kw_only=True)
 class MLAttention:
-    """Attends in the latent's own space, so no cached token is expanded into keys and values."""
+    """Latent attention (MLA) in the latent's own space, so that no cached token is expanded."""
 
     shape: LatentAttention
     heads: int
@@ -78,7 +78,7 @@ class MLAttention:
         return queries
 
     def _head_bands(self, rows: Tensor) -> list[slice]:
-        """As many heads at once as keep their product, and any widened weights, within a tile."""
+        """As many heads at once as keep their result, and any widened weights, within a tile."""
         ready = isinstance(self.expansion, Floats) and self.expansion.weight.dtype == rows.dtype
         each = len(rows) + (0 if ready else self.shape.nope_dim + self.shape.value_dim)
         return bands(self.heads, tile_values(rows.device) // (each * self.shape.kv_rank))
@@ -90,7 +90,7 @@ class MLAttention:
 
 
 def latent_query_gain(shape: LatentAttention, rope: Rope) -> float:
-    """Attention scales its scores for the latent's width; the model means a head's, and YaRN's."""
+    """The factor that corrects attention's scale from the latent's width to a head's, with YaRN."""
     sharpening = 1.0
     if overall := rope.scaling.get("mscale_all_dim"):
         sharpening += 0.1 * overall * math.log(max(rope.scaling["factor"], 1))

@@ -11,27 +11,25 @@ from mixfleet.executor.model.backends.torch.matmul import Kernel
 from mixfleet.planner.models.architecture import Architecture, Experts
 from mixfleet.planner.plan.placement import Shard, Span
 
-# A projection, in whatever formats its matrices are held.
+# Up to this many, a token's experts would often all be on one rank while the others waited.
+FEW_EXPERTS = 16
+ALIGNMENT = 16  # of the sides of a matrix, which fused kernels ask for
+
+# From [rows, hidden], and each row's picked experts with their weights, to the sum in any float.
+RoutedExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A projection, in whatever formats its matrices are held."""
+
     kernels: tuple[Kernel, ...]  # side by side; more than one where formats keep matrices apart
     bias: Tensor | None = None
 
     def __call__(self, rows: Tensor) -> Tensor:
         parts = [kernel(rows) for kernel in self.kernels]
-        product = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return product if self.bias is None else product.add_(self.bias)
-
-
-# Up to this many, a token's experts would often all be on one rank while the others waited.
-FEW_EXPERTS = 16
-ALIGNMENT = 16  # of the sides of a matrix, which fused kernels ask for
-
-
-# From [rows, hidden], and each row's picked experts with their weights, to the sum in any float.
-RoutedExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+        out = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return out if self.bias is None else out.add_(self.bias)
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,8 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
-class EachExpert:
-    """Each expert takes all of its tokens at once, whichever requests they belong to."""
+class SequentialExperts:
+    """Runs experts one after another, each on all of its tokens, whatever their requests."""
 
     experts: tuple[GatedMlp | None, ...]
 

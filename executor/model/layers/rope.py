@@ -25,6 +25,8 @@ class Rotation:
 
 
 class Rotary:
+    """Computes the rotation for any positions."""
+
     def __init__(self, rope: Rope, dtype: torch.dtype, device: torch.device) -> None:
         self._rope, self._dtype = rope, dtype
         self._kind = rope.scaling.get("rope_type", "default")
@@ -44,7 +46,7 @@ class Rotary:
         )
 
     def _frequencies_at(self, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-        """LongRoPE goes by the length so far: the whole prompt, then one more with each token."""
+        """Pick frequencies. LongRoPE goes by the length so far, which counts a whole prompt."""
         if self._kind != "longrope":
             return self._frequencies
         lengths = torch.maximum(positions + 1, prompt_lengths)[:, None, None]

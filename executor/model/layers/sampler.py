@@ -26,7 +26,7 @@ PARTS, LEAST_PART_ROWS = 4, 8
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingArrays:
     """The settings of some rows, as arrays."""
 
     temperatures: NDArray[np.float32]
@@ -35,7 +35,9 @@ class Draws:
     keys: NDArray[np.int32]  # [rows, 2], of the noise
 
     @classmethod
-    def of(cls, settings: Sequence[SamplingParams], positions: Ints, vocab: int) -> "Draws":
+    def of(
+        cls, settings: Sequence[SamplingParams], positions: Ints, vocab: int
+    ) -> "SamplingArrays":
         seeds = np.array([setting.seed or 0 for setting in settings], np.uint64)
         return cls(
             np.array([setting.temperature for setting in settings], np.float32),
@@ -55,12 +57,12 @@ def sample(logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) 
     for first in range(0, len(drawn), part_rows):
         part = drawn[first : first + part_rows]
         rows = upload(part, logits.device)
-        draws = Draws.of([settings[row] for row in part], positions[part], vocab)
+        draws = SamplingArrays.of([settings[row] for row in part], positions[part], vocab)
         tokens[rows] = _draw(logits[rows].sub_(highest[rows, None]), draws)
     return tokens.masked_fill_(~finite, NOT_FINITE)
 
 
-def _draw(scores: Tensor, draws: Draws) -> Tensor:
+def _draw(scores: Tensor, draws: SamplingArrays) -> Tensor:
     vocab, device, top_k = scores.shape[1], scores.device, draws.top_k
     scores /= upload(draws.temperatures, device)[:, None]
     if (top_k < vocab).any() or (draws.top_p < 1).any():

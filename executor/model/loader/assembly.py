@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from mixfleet.executor.model.backends.cpu.layers import fused
+from mixfleet.executor.model.backends.cpu.layers import fuse_layers
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.rope import Rotary
@@ -20,7 +20,7 @@ def load_decoder(
     all_reduce: Callable[[Tensor], Tensor] = lambda whole: whole,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Decoder:
-    """The loader's shard of these layers, with an empty cache. By default it is the only rank."""
+    """Load a shard of these layers, with an empty cache. By default it is the only rank."""
     model, shard, device = loader.architecture, loader.shard, loader.device
     weights = loader.load(layers, progress)
     held = model.layers[slice(*layers)]
@@ -29,4 +29,4 @@ def load_decoder(
     operations = loader.reader.operations
     attention = operations.attention(cache, windows, length(shard.heads))
     rotary = Rotary(model.rope, loader.dtype, device)
-    return fused(Decoder(model, shard, weights, rotary, attention, operations, all_reduce))
+    return fuse_layers(Decoder(model, shard, weights, rotary, attention, operations, all_reduce))

@@ -11,7 +11,7 @@ from mixfleet.executor.model.loader.weight_index import weight_files
 
 
 class Checkpoint:
-    """The files are mapped, so only the bytes of a slice that is used are read from disk."""
+    """A checkpoint's tensors. Its files are mapped, so only the slices in use are read."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

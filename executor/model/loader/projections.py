@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.model.backends.base import Operations
-from mixfleet.executor.model.backends.torch.matmul import TILE_VALUES, Kernel, mix
+from mixfleet.executor.model.backends.torch.matmul import TILE_VALUES, Kernel, hadamard_rotate
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.layers.mlp import Linear
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class ProjectionReader:
         return DTYPES[self.slice.formats.dtype]
 
     def linear(self, *cuts: Cut, biased: bool = False) -> Linear:
-        """Matrices that take the same input, side by side."""
+        """Read matrices that take the same input as one projection, side by side."""
         if not biased:
             return Linear(self._kernels(cuts))
         biases = [
@@ -66,7 +66,7 @@ class ProjectionReader:
             return tuple(self.operations.kernel(matrix, held_as, self.dtype) for matrix in matrices)
         mixed = held_as == "w8a8"
         kernel = self.operations.kernel(self._convert(cuts, held_as, mixed), held_as, self.dtype)
-        return (self.operations.mixing(kernel, length(cuts[0].inputs)) if mixed else kernel,)
+        return (self.operations.hadamard(kernel, length(cuts[0].inputs)) if mixed else kernel,)
 
     def _as_published(self, cut: Cut) -> bool:
         return self.slice.format_of(cut.record) == cut.record.quantized
@@ -77,11 +77,13 @@ class ProjectionReader:
         return read_quantized(self.checkpoint, packing, cut, self.device)
 
     def _convert(self, cuts: Sequence[Cut], held_as: str, mixed: bool = False) -> Matrix:
-        """A tile at a time, so that no matrix is ever whole in a wider format."""
+        """Convert a tile at a time, so that no matrix is ever whole in a wider format."""
         tiles = (tile for cut in cuts for tile in self._tiles(cut))
         if held_as not in DTYPES:
             floats = (tile.to(self.device, torch.float32) for tile in tiles)
-            whole = stack([quantize(mix(tile) if mixed else tile, held_as) for tile in floats])
+            whole = stack(
+                [quantize(hadamard_rotate(tile) if mixed else tile, held_as) for tile in floats]
+            )
             assert whole
             return whole
         outputs, inputs = sum(length(cut.outputs) for cut in cuts), length(cuts[0].inputs)
@@ -98,12 +100,9 @@ class ProjectionReader:
 
     def _tiles(self, cut: Cut) -> Iterator[Tensor]:
         source = self._published(cut) if cut.record.quantized else self._floats(cut)
+        dtype = source.weight.dtype if isinstance(source, Floats) else torch.float32
         for band in bands(length(cut.outputs), TILE_VALUES // length(cut.inputs)):
-            yield (
-                source.weight[band]
-                if isinstance(source, Floats)
-                else source.band(band, torch.float32)
-            )
+            yield source.band(band, dtype)
 
     def _floats(self, cut: Cut) -> Floats:
         name = f"{cut.module}.weight"

@@ -9,7 +9,7 @@ INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of those that are here. Some models keep a second copy of the weights beside."""
+    """List the indexed files that are here. Some models keep a second copy beside them."""
     files = set(weight_map(folder).values())
     return sorted(name for name in files if (folder / name).exists()) if files else [SINGLE_FILE]
 

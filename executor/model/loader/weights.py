@@ -10,7 +10,7 @@ from torch import Tensor
 from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.select import choose_operations
 from mixfleet.executor.model.backends.torch.attention import HeadNorm
-from mixfleet.executor.model.backends.torch.matmul import Dense, EmbeddingTable
+from mixfleet.executor.model.backends.torch.matmul import DenseMatmul, EmbeddingTable
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.layers.attention import (
     GQAttention,
@@ -25,7 +25,6 @@ from mixfleet.executor.model.quantization.checkpoint_formats import Cut
 from mixfleet.planner.cost.memory import Slice
 from mixfleet.planner.models.architecture import (
     Architecture,
-    DenseMlp,
     Experts,
     GroupedAttention,
     LatentAttention,
@@ -40,7 +39,7 @@ EMBEDDING = "model.embed_tokens"
 @dataclass(frozen=True, kw_only=True)
 class LayerWeights:
     attention_norm: Tensor
-    heads: GQAttention | MLAttention
+    self_attn: GQAttention | MLAttention
     attention_output_norm: Tensor | None
     mlp_norm: Tensor
     mlp: GatedMlp | MoE
@@ -57,6 +56,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class WeightLoader:
+    """Reads one rank's shard of a checkpoint onto its device."""
+
     checkpoint: Checkpoint
     architecture: Architecture
     shard: Shard
@@ -66,7 +67,7 @@ class WeightLoader:
     operations: Operations | None = None  # the card's fastest, unless given
 
     def load(self, layers: Span, progress: Callable[[float], None]) -> Weights:
-        """`progress` is told the share of the layers that is loaded."""
+        """Load a span of layers, telling `progress` the share that is done."""
         model, rows, reader = self.architecture, self.shard.vocab, self.reader
         loaded = []
         for index in range(*layers):
@@ -84,12 +85,12 @@ class WeightLoader:
             embedding = head.kernels[0]
         elif layers[0] == 0:
             table = self.checkpoint.read(f"{EMBEDDING}.weight", shape, slice(*rows))
-            embedding = Dense(reader.keep(table).T)
+            embedding = DenseMatmul(reader.keep(table).T)
         return Weights(tuple(loaded), embedding, final_norm, head)
 
     @cached_property
     def reader(self) -> ProjectionReader:
-        """The planner's own `Slice` says each tensor's format, so the two cannot disagree."""
+        """The reader, which asks the planner's `Slice` for formats so that the two agree."""
         name = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
         formats = Formats(dtype=name, weights=self.weights_format or name, kv=name)
         operations = self.operations or choose_operations(self.device, self.dtype)
@@ -99,7 +100,7 @@ class WeightLoader:
 
 @dataclass(frozen=True)
 class _LayerLoader:
-    """Modules go by their usual names, below the layer. Only `_path` knows the family's own."""
+    """Loads one layer. Modules go by their usual names; only `_path` knows the family's own."""
 
     reader: ProjectionReader
     model: Architecture
@@ -108,22 +109,18 @@ class _LayerLoader:
 
     def load(self) -> LayerWeights:
         layer, sandwich = self.model.layers[self.index], self.model.sandwich_norms
-        attention, mlp = layer.attention, layer.mlp
-        assert isinstance(attention, GroupedAttention | LatentAttention)
+        shape, mlp = layer.attention, layer.mlp
+        assert isinstance(shape, GroupedAttention | LatentAttention)
         return LayerWeights(
             attention_norm=self._norm("input_layernorm"),
-            heads=self._grouped(attention)
-            if isinstance(attention, GroupedAttention)
-            else self._latent(attention),
+            self_attn=self._gqa(shape) if isinstance(shape, GroupedAttention) else self._mla(shape),
             attention_output_norm=self._norm("post_self_attn_layernorm") if sandwich else None,
             mlp_norm=self._norm("post_attention_layernorm"),
-            mlp=self._gated("mlp", self.shard.mlp)
-            if isinstance(mlp, DenseMlp)
-            else self._mixture(mlp),
+            mlp=self._moe(mlp) if isinstance(mlp, Experts) else self._gated("mlp", self.shard.mlp),
             mlp_output_norm=self._norm("post_mlp_layernorm") if sandwich else None,
         )
 
-    def _grouped(self, shape: GroupedAttention) -> GQAttention:
+    def _gqa(self, shape: GroupedAttention) -> GQAttention:
         heads, kv_heads = self.shard.heads, self.shard.kv_heads
         qk_norm = None
         if shape.qk_norm:
@@ -146,7 +143,7 @@ class _LayerLoader:
             out=self._partial("self_attn.o_proj", _times(heads, shape.head_dim)),
         )
 
-    def _latent(self, shape: LatentAttention) -> MLAttention:
+    def _mla(self, shape: LatentAttention) -> MLAttention:
         heads = self.shard.heads
         queries = _times(heads, shape.nope_dim + shape.rope_dim)
         query: Linear | LowRank
@@ -171,7 +168,7 @@ class _LayerLoader:
             out=self._partial("self_attn.o_proj", _times(heads, shape.value_dim)),
         )
 
-    def _mixture(self, shape: Experts) -> MoE:
+    def _moe(self, shape: Experts) -> MoE:
         def part(module: str, span: Span, expert: int = 0) -> GatedMlp | None:
             return self._gated(module, span, expert) if length(span) else None
 
@@ -203,7 +200,7 @@ class _LayerLoader:
         return self.reader.linear(*cuts, biased=self._is_biased(cuts[0]))
 
     def _partial(self, module: str, inputs: Span, expert: int = 0) -> Linear:
-        """A matrix cut by its inputs. The ranks' results are summed, so one alone adds the bias."""
+        """Load a row-parallel matrix. The ranks' results are summed, so only one has the bias."""
         cut = self._cut(module, None, inputs, expert)
         return self.reader.linear(cut, biased=self._is_biased(cut) and inputs[0] == 0)
 

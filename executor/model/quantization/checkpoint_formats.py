@@ -86,7 +86,7 @@ def read_quantized(
 
 
 def _awq(checkpoint: Checkpoint, packing: str, cut: Cut) -> _Stored:
-    """Inputs come first, and words hold neighbouring outputs, interleaved."""
+    """Read AWQ: inputs come first, and words hold neighbouring outputs, interleaved."""
     outputs, inputs = cut.shape
     shape = (inputs, cut.words(outputs))
     words = checkpoint.read(f"{cut.module}.qweight", shape, slice(*cut.inputs))
@@ -100,7 +100,7 @@ def _awq(checkpoint: Checkpoint, packing: str, cut: Cut) -> _Stored:
 
 
 def _gptq(checkpoint: Checkpoint, packing: str, cut: Cut) -> _Stored:
-    """Inputs come first, and words hold neighbouring inputs, but the zeros of outputs."""
+    """Read GPTQ: inputs come first, and words hold neighbouring inputs, or outputs' zeros."""
     outputs, inputs = cut.shape
     words = checkpoint.read(f"{cut.module}.qweight", (cut.words(inputs), outputs))
     zeros = checkpoint.read(f"{cut.module}.qzeros", (cut.groups, cut.words(outputs)))
@@ -115,7 +115,7 @@ def _gptq(checkpoint: Checkpoint, packing: str, cut: Cut) -> _Stored:
 
 
 def _by_output(checkpoint: Checkpoint, packing: str, cut: Cut) -> _Stored:
-    """FP8 and compressed-tensors: `weight_*` beside the codes, which may be packed in words."""
+    """Read FP8 or compressed-tensors: `weight_*` beside codes that may be packed in words."""
     (outputs, inputs), name = cut.shape, f"{cut.module}.weight"
     # The "inverse" scale of block FP8 multiplies its codes, like any other.
     scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in checkpoint else f"{name}_scale"

@@ -1,4 +1,4 @@
-"""How a matrix of weights is held, in floats or in codes, and how it gives back its values."""
+"""Quantizes and dequantizes vectors and matrices, and holds weights as floats or as codes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,6 @@ from torch.nn.functional import pad
 
 from mixfleet.planner.models.formats import INT4_GROUP
 
-# Ways to scale a vector: to 8-bit codes and back, and to a unit mean square.
-
 FP8 = torch.float8_e4m3fn
 CODES = {"int8": torch.int8, "fp8": FP8}
 LARGEST_CODE = {torch.int8: 127, FP8: 448}
@@ -20,7 +18,7 @@ SMALLEST_SCALE = 2.0**-100  # of a vector of zeros
 def encode(
     vectors: Tensor, kind: torch.dtype, scale_dtype: torch.dtype = torch.float32
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and a scale for each vector along the last axis. A NaN lives on in its scale."""
+    """Round to codes with a scale for each vector of the last axis. A NaN lives on in its scale."""
     largest = LARGEST_CODE[kind]
     scales = vectors.abs().amax(-1, keepdim=True).float().div_(largest)
     scales = scales.clamp_(min=SMALLEST_SCALE).to(scale_dtype)
@@ -57,7 +55,7 @@ class Floats:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantized:
-    """Each weight is `(code - zero) * scale`. The last group and the last block may be short."""
+    """A matrix of weights `(code - zero) * scale`. The last group and block may be short."""
 
     codes: Tensor  # [outputs, inputs] of int8 or FP8; or half as wide, from `pack_nibbles`
     inputs: int
@@ -77,7 +75,7 @@ class Quantized:
 
     @property
     def by_channel(self) -> bool:
-        """Whether a product with the bare codes needs only a scale for each output."""
+        """Whether a matmul with the bare codes needs only a scale for each output."""
         plain = self.zeros is None and not self.in_nibbles
         return plain and self.scales.shape == (len(self.codes), 1)
 
@@ -88,7 +86,7 @@ class Quantized:
         return torch.cat(((pairs << 4) >> 4, pairs >> 4), 1)[:, : self.inputs]
 
     def band(self, outputs: slice, dtype: torch.dtype) -> Tensor:
-        """The weights of some outputs."""
+        """Dequantize the weights of some outputs."""
         codes = self.unpacked(outputs)
         blocks: slice | Tensor = outputs
         if self.block > 1:
@@ -97,28 +95,26 @@ class Quantized:
         zeros = None if self.zeros is None else self.zeros[blocks]
         if self.group_of is not None:
             groups = self.group_of.long()
-            return decode(
-                codes, scales[:, groups], dtype, zeros if zeros is None else zeros[:, groups]
-            )
+            zeros = None if zeros is None else zeros[:, groups]
+            return decode(codes, scales[:, groups], dtype, zeros)
         if short := -self.inputs % self.group:
             codes = pad(codes.view(torch.int8), (0, short)).view(codes.dtype)
         grouped = torch.unflatten(codes, 1, (-1, self.group))
-        weights = decode(
-            grouped, scales[..., None], dtype, zeros if zeros is None else zeros[..., None]
-        )
-        return weights.flatten(1)[:, : self.inputs]
+        zeros = None if zeros is None else zeros[..., None]
+        return decode(grouped, scales[..., None], dtype, zeros).flatten(1)[:, : self.inputs]
 
 
 Matrix = Floats | Quantized
 
 
 def bands(count: int, size: int) -> list[slice]:
+    """Cut `range(count)` into slices of `size`."""
     size = max(size, 1)
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """Codes from -8 to 7. A row's first half goes in the low bits, so it unpacks in one piece."""
+    """Pack codes from -8 to 7 in pairs. A row's first half goes low, to unpack in one piece."""
     low, high = pad(codes, (0, codes.shape[1] % 2)).chunk(2, 1)
     return (low & 15 | high << 4).view(torch.uint8)
 
@@ -146,9 +142,7 @@ def quantize(weights: Tensor, held_as: str) -> Quantized:
 
 def stack(parts: Sequence[Quantized]) -> Quantized | None:
     """One matrix with the outputs of them all, or None if they are not alike enough."""
-    kinds = {
-        (part.codes.dtype, part.scales.dtype, part.group, part.zeros is None) for part in parts
-    }
+    kinds = {(p.codes.dtype, p.scales.dtype, p.group, p.zeros is None) for p in parts}
     if len(kinds) > 1 or any(part.block > 1 or part.group_of is not None for part in parts):
         return None
     zeros = [part.zeros for part in parts if part.zeros is not None]

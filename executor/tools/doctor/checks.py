@@ -1,4 +1,4 @@
-"""Whether a card computes what it should: each kernel, and then whole models."""
+"""Checks that a card computes what it should: each kernel, and then whole models."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from mixfleet.executor.model.backends import self_check
 from mixfleet.executor.model.backends.select import choose_operations
 from mixfleet.executor.model.backends.self_check import (
     TOLERANCES,
-    Checked,
+    CheckedOperations,
     Finding,
     error_of,
     examine,
@@ -74,7 +74,7 @@ SMALL_FORMATS = (("int8", "int8"), ("fp8", "fp8"), ("w8a8", None), ("int4", None
 def check_card(
     device: torch.device, shape: ModelShape | None, doing: Callable[[str], None]
 ) -> list[Finding]:
-    """Kernels are also compared at `shape`, in every format. Any fall-back is a failure."""
+    """Check small models, and the kernels at `shape` in every format. A fall-back is a failure."""
     findings: list[Finding] = []
     for dtype in dtypes_of(device):
         with _fall_backs() as troubles:
@@ -86,22 +86,20 @@ def check_card(
                 subject = f"the logits of a small {small.name}, against transformers"
                 found.append(examine(subject, measure, 2 * TOLERANCES[DTYPES[dtype]]))
             # Each format is compiled anew for each dtype, so only the usual one has them all.
-            if isinstance(operations, Checked) and dtype == dtypes_of(device)[0]:
+            if isinstance(operations, CheckedOperations) and dtype == dtypes_of(device)[0]:
                 for each in (SMALL_MODELS[1], *([shape] if shape else [])):
                     doing(f"Comparing the kernels of {each.name} in every format.")
                     found += _in_every_format(each, dtype, device)
-        if isinstance(operations, Checked):
+        if isinstance(operations, CheckedOperations):
             found += operations.findings.values()
         told = {f"{each.subject} {each.problem}" for each in found}
-        found += [
-            Finding("a fast path", f"is off: {each}") for each in troubles if each not in told
-        ]
+        found += [Finding("a fast path", f"is off: {t}") for t in troubles if t not in told]
         findings += [replace(each, subject=f"{dtype}: {each.subject}") for each in found]
     return [each for each in findings if each.problem or each.relative_error is not None]
 
 
 def _in_every_format(shape: ModelShape, dtype: str, device: torch.device) -> Iterator[Finding]:
-    """Loading makes the comparisons."""
+    """Load one layer in each format, which compares its kernels with the reference."""
 
     def load(model: Architecture, formats: Formats) -> None:
         whole_decoder(model, formats, PAGE_TOKENS, device)
@@ -113,7 +111,7 @@ def _in_every_format(shape: ModelShape, dtype: str, device: torch.device) -> Ite
 
 
 def _against_transformers(shape: ModelShape, dtype: str, device: torch.device) -> float:
-    """Through a real checkpoint, a shuffled cache and any graphs, with no wait inside a step."""
+    """The logits' error through a real checkpoint, a shuffled cache and any graphs."""
     reference = shape.in_transformers(torch.float32, CPU)
     for name, parameter in reference.named_parameters():
         parameter.copy_(random_weights(name, parameter.shape, CPU).to(DTYPES[dtype]))
@@ -149,7 +147,7 @@ def _against_transformers(shape: ModelShape, dtype: str, device: torch.device) -
 @contextmanager
 def _never_waiting(decoder: Decoder) -> Iterator[None]:
     """Makes torch raise wherever the host would wait for the card, as only the reference may."""
-    if decoder.device.type != "cuda" or not isinstance(decoder.operations, Checked):
+    if decoder.device.type != "cuda" or not isinstance(decoder.operations, CheckedOperations):
         yield
         return
     torch.cuda.set_sync_debug_mode("error")
@@ -161,12 +159,9 @@ def _never_waiting(decoder: Decoder) -> Iterator[None]:
 
 @contextmanager
 def _fall_backs() -> Iterator[list[str]]:
-    """Afterwards, the list holds every trouble that `checked.warn` was told of."""
-    log, kept, troubles = (
-        logging.getLogger(self_check.__name__),
-        BufferingHandler(10**6),
-        list[str](),
-    )
+    """Collect the troubles that `self_check.warn` is told of. The list fills on leaving."""
+    log, kept = logging.getLogger(self_check.__name__), BufferingHandler(10**6)
+    troubles: list[str] = []
     log.addHandler(kept)
     try:
         yield troubles

@@ -17,7 +17,7 @@ from mixfleet.executor.launch.local import LOOPBACK, network_environment
 from mixfleet.executor.launch.process import last_line, running
 from mixfleet.executor.tools.probe.links import rounds
 
-CHECKUP = "mixfleet.executor.tools.doctor"
+DOCTOR_MODULE = "mixfleet.executor.tools.doctor"
 CARD_PATIENCE_S = 1800.0  # most of it for compiling
 LINK_PATIENCE_S = 300.0
 
@@ -53,10 +53,11 @@ class Health:
 async def examine_machine(
     devices: Sequence[str], model: str | None, doing: Callable[[str], None]
 ) -> Health:
-    """A processor alone is linked to itself, as two CPU cards would be."""
+    """Check each card, then each link. A lone CPU is linked to itself, as two CPU cards are."""
     doing(f"Checking the kernels on {', '.join(devices)}. Compiling them can take minutes.")
     cards = await asyncio.gather(*(_examine_card(device, model) for device in devices))
-    ends, links = [*devices, *devices] if [*devices] == ["cpu"] else devices, []
+    ends = ["cpu", "cpu"] if list(devices) == ["cpu"] else devices
+    links: list[Check] = []
     for pairs in rounds(len(ends)):
         named = [(ends[one], ends[other]) for one, other in pairs]
         doing(f"Testing the link between {'; '.join(map(' and '.join, named))}.")
@@ -67,7 +68,7 @@ async def examine_machine(
 async def _examine_card(device: str, model: str | None) -> CardHealth:
     arguments = [f"--device={device}", "--only=checks", "--json"]
     arguments += [f"--model={model}"] if model else []
-    status, output, last_words = await _run(CHECKUP, arguments, CARD_PATIENCE_S)
+    status, output, last_words = await _run(DOCTOR_MODULE, arguments, CARD_PATIENCE_S)
     if status == InputError.exit_code:
         raise InputError(last_words.removeprefix("error: "))
     try:
@@ -85,7 +86,9 @@ async def _examine_link(devices: tuple[str, str]) -> Check:
     with TemporaryDirectory(prefix="mixfleet-doctor-") as folder:
         meeting = str(Path(folder) / "link")
         ends = [
-            asyncio.create_task(_run(f"{CHECKUP}.links", [meeting, end, *devices], LINK_PATIENCE_S))
+            asyncio.create_task(
+                _run(f"{DOCTOR_MODULE}.links", [meeting, end, *devices], LINK_PATIENCE_S)
+            )
             for end in "01"
         ]
         try:
@@ -101,7 +104,7 @@ async def _examine_link(devices: tuple[str, str]) -> Check:
 
 
 async def _run(module: str, arguments: Sequence[str], patience_s: float) -> tuple[int, str, str]:
-    """Its exit status, its output, and what best explains a failure."""
+    """Run a module. Return its exit status, its output, and what best explains a failure."""
     environment = {**os.environ, **network_environment(LOOPBACK)}
     async with running(module, *arguments, stdin=DEVNULL, stderr=PIPE, env=environment) as process:
         try:

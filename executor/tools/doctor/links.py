@@ -1,4 +1,4 @@
-"""Run with `python -m`, it is one end of a link, which it tests as a starting worker does.
+"""Tests one end of a link as a starting worker does. Run it with `python -m`.
 
 Arguments: a file to meet at, which end this is, and the torch device of each.
 """

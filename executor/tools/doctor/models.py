@@ -28,12 +28,14 @@ from mixfleet.planner.plan.placement import Formats
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's config, from which to build it with random weights."""
+
     name: str
     config: dict[str, Any]
 
     @classmethod
     def named(cls, name: str) -> "ModelShape":
-        """From a config, its folder or the catalogue. Nothing is downloaded."""
+        """Read a config, its folder or an entry of the catalogue. Nothing is downloaded."""
         path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
         if path.is_file():
             try:
@@ -57,7 +59,7 @@ class ModelShape:
         return read_architecture(self.config, self.name)
 
     def last_layer(self) -> Architecture:
-        """Where only some layers have experts, this one does."""
+        """The model cut down to its last layer, which has experts if any layer does."""
         return replace(self.architecture, layers=self.architecture.layers[-1:])
 
     def in_transformers(self, dtype: torch.dtype, device: torch.device) -> Any:
@@ -81,14 +83,14 @@ class RandomCheckpoint(Checkpoint):
 
 
 def random_weights(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
-    """Each product keeps its input's size. Zeros would draw less power, and so run faster."""
+    """Make weights that keep the rows' size. Zeros would draw less power, and so run faster."""
     generator = torch.Generator(device).manual_seed(crc32(name.encode()))
     noise = torch.randn(tuple(shape), generator=generator, device=device)
     return noise.div_(4).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
 
 
 def dtypes_of(device: torch.device) -> tuple[str, ...]:
-    """Those in which a plan has the card compute, the usual one first."""
+    """The dtypes in which a plan may have the card compute, the usual one first."""
     if device.type == "cpu":
         return ("fp32",)
     return ("fp16",) if (0, 0) < cuda_capability(device) < (8, 0) else ("bf16", "fp16")
@@ -101,7 +103,7 @@ def whole_decoder(
     device: torch.device,
     checkpoint: Checkpoint | None = None,
 ) -> Decoder:
-    """As a worker would load it, so each of its kernels has been compared with the reference."""
+    """Load a whole model as a worker would, comparing each of its kernels with the reference."""
     checkpoint, (whole,) = checkpoint or RandomCheckpoint(device), split_stage(model, [1])
     loader = WeightLoader(checkpoint, model, whole, DTYPES[formats.dtype], device, formats.weights)
     return warmed(load_decoder(loader, (0, len(model.layers)), formats, kv_tokens))

@@ -12,7 +12,7 @@ import torch
 
 from mixfleet.common.outputs import OutputKind
 from mixfleet.executor.model.backends.select import choose_operations
-from mixfleet.executor.model.backends.self_check import Checked, Finding
+from mixfleet.executor.model.backends.self_check import CheckedOperations, Finding
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.tools.doctor.speed import CardSpeed, Ratio
 
@@ -39,13 +39,13 @@ class CardReport:
     def of(cls, device: torch.device, dtype: str, model: str | None) -> "CardReport":
         on_cpu = device.type == "cpu"
         name = "cpu" if on_cpu else torch.get_device_module(device).get_device_name(device)
-        fast = isinstance(choose_operations(device, DTYPES[dtype]), Checked)
+        fast = isinstance(choose_operations(device, DTYPES[dtype]), CheckedOperations)
         kernels = ("compiled" if on_cpu else "triton") if fast else "reference"
         return cls(str(device), name, kernels, dict(_versions()), model)
 
     @property
     def missed(self) -> list[Ratio]:
-        """The targets are for a GPU, with weights as they come."""
+        """The ratios below their targets, which apply only to a GPU with unquantized weights."""
         speed = self.speed
         if not speed or self.device == "cpu" or speed.formats.weights != speed.formats.dtype:
             return []

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -20,8 +20,7 @@ from mixfleet.executor.model.devices import DTYPES, download, synchronize
 from mixfleet.executor.tools.doctor.models import ModelShape, whole_decoder
 from mixfleet.executor.types import NOT_FINITE, SamplingParams
 from mixfleet.planner.cost.memory import Slice
-from mixfleet.planner.cost.work import StepSize as Size
-from mixfleet.planner.cost.work import layer_work, matmuls
+from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats
 
@@ -40,7 +39,7 @@ class SpeedLoad:
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedRun:
     load: SpeedLoad
     ttft_s: float  # until every request has its first token
     itl_s: float
@@ -65,7 +64,7 @@ class CardSpeed:
     max_batch_tokens: int
     bandwidth_bytes_s: float
     matmul_flops: float
-    runs: list[Run]
+    runs: list[TimedRun]
     ratios: list[Ratio]
 
 
@@ -77,7 +76,7 @@ def time_card(
     tokens: tuple[int, int],
     doing: Callable[[str], None],
 ) -> CardSpeed:
-    """`tokens` are each request's, in and out. One lone prompt is four times as long."""
+    """Time the model with `tokens` in and out for each request, and with a prompt 4 times that."""
     (prompt, answer), dtype = tokens, DTYPES[formats.dtype]
     long = SpeedLoad(1, 4 * prompt, answer)
     judged = [SpeedLoad(requests, prompt, answer) for requests in JUDGED_BATCHES]
@@ -88,21 +87,18 @@ def time_card(
         SpeedLoad(128, prompt // 8, answer),
     ]
     doing("Timing the card's memory and its matmuls.")
-    bandwidth_bytes_s, matmul_flops = (
-        _bandwidth_bytes_s(device, dtype),
-        _matmul_flops(device, dtype),
-    )
+    bandwidth_bytes_s = _bandwidth_bytes_s(device, dtype)
+    matmul_flops = _matmul_flops(device, dtype)
     doing(f"Timing {shape.name}.")
     loads = [*judged, long, *others]
     runs = dict(zip(loads, _Generator(device, shape, formats, loads).time(), strict=True))
     gc.collect()  # a card may have room for only one copy of the model
     doing("Timing transformers.")
     model = shape.in_transformers(dtype, device)
-    ratios = [
-        Ratio(f"decode at batch {load.requests} / bandwidth", share, 0.7)
-        for load in judged
-        for share in [runs[load].decode_bytes_s / bandwidth_bytes_s]
-    ]
+    ratios = []
+    for load in judged:
+        share = runs[load].decode_bytes_s / bandwidth_bytes_s
+        ratios.append(Ratio(f"decode at batch {load.requests} / bandwidth", share, 0.7))
     share = runs[long].prefill_flops / matmul_flops
     ratios.append(Ratio(f"prefill of {long.input_tokens} tokens / matmul rate", share, 0.6))
     for load in judged:
@@ -114,7 +110,7 @@ def time_card(
 
 
 class _Generator:
-    """A worker's steps with no driver. As there, each starts before the last one's tokens come."""
+    """Runs a worker's steps with no driver, starting each before the last one's tokens come."""
 
     def __init__(
         self, device: torch.device, shape: ModelShape, formats: Formats, loads: list[SpeedLoad]
@@ -126,14 +122,14 @@ class _Generator:
         self._forward = fastest_forward(self._decoder, max(load.requests for load in loads))
         self._slice = Slice(model, split_stage(model, [1])[0], formats)
 
-    def time(self) -> list[Run]:
-        """The loads take turns, so that a card's warming up or slowing down touches all alike."""
+    def time(self) -> list[TimedRun]:
+        """Time the loads in turns, so that a card's warming up or slowing down hits all alike."""
         rounds = [[self._run(load) for load in self._loads] for _ in range(1 + ROUNDS)][1:]
         runs = []
         for load, laps in zip(self._loads, zip(*rounds, strict=True), strict=True):
             ttft_s, itl_s = map(median, zip(*laps, strict=True))
             read_bytes, flops = work_of(self._slice, load)
-            runs.append(Run(load, ttft_s, itl_s, read_bytes / itl_s, flops / ttft_s))
+            runs.append(TimedRun(load, ttft_s, itl_s, read_bytes / itl_s, flops / ttft_s))
         return runs
 
     def _run(self, load: SpeedLoad) -> tuple[float, float]:
@@ -169,11 +165,11 @@ class _Generator:
 def work_of(whole: Slice, load: SpeedLoad) -> tuple[float, float]:
     """The bytes that the mean decode step must read, and the FLOPs that all the prompts take."""
     requests, prompt = load.requests, load.input_tokens
-    decode = Size(requests, requests * (prompt + load.output_tokens / 2), 0, 0, requests)
-    prefill = Size(0, 0, requests * prompt, requests * prompt * (prompt + 1) / 2, requests)
+    decode = StepSize(requests, requests * (prompt + load.output_tokens / 2), 0, 0, requests)
+    prefill = StepSize(0, 0, requests * prompt, requests * prompt * (prompt + 1) / 2, requests)
     head = matmuls(whole, whole.architecture.head)
-    read_bytes: Any = sum(each.stored_bytes for each in head)
-    flops: Any = sum(each.flops(requests) for each in head)
+    read_bytes = sum(each.stored_bytes for each in head)
+    flops = sum(each.flops(requests) for each in head)
     for layer in whole.architecture.layers:
         work = layer_work(whole, layer)
         read_bytes += work.attention.decode_bytes(decode)
@@ -190,15 +186,9 @@ def _pages_each(load: SpeedLoad) -> int:
 
 def _batch(load: SpeedLoad, requests: Ints, start: int, tokens: Ints) -> ForwardBatch:
     ones, each = np.ones_like(requests), _pages_each(load)
-    return ForwardBatch(
-        tokens=tokens.ravel(),
-        pages=(requests[:, None] * each + np.arange(each)).ravel(),
-        starts=ones * start,
-        counts=ones * tokens.shape[1],
-        outputs=ones,
-        page_counts=ones * each,
-        prompt_lengths=ones * load.input_tokens,
-    )
+    batch = ForwardBatch.on_own_pages(ones * start, ones * tokens.shape[1], each, tokens.ravel())
+    pages = (requests[:, None] * each + np.arange(each)).ravel()
+    return replace(batch, pages=pages, prompt_lengths=ones * load.input_tokens)
 
 
 def _generate(model: Any, load: SpeedLoad) -> None:
@@ -216,7 +206,7 @@ def _generate(model: Any, load: SpeedLoad) -> None:
 
 
 def _bandwidth_bytes_s(device: torch.device, dtype: torch.dtype) -> float:
-    """The better of two ways to read a matrix that is far larger than any cache."""
+    """Measure the faster of two ways to read a matrix that is far larger than any cache."""
     rows = 2**13 if device.type == "cpu" else 2**16
     matrix = torch.randn(rows, 2**13, dtype=dtype, device=device)
     ways = matrix.sum, partial(linear, matrix[:1].clone(), matrix)
@@ -230,7 +220,7 @@ def _matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _calls(device: torch.device) -> int:
-    """Enough for a GPU's clock to settle at its power limit."""
+    """How many calls it takes for a GPU's clock to settle at its power limit."""
     return 1 if device.type == "cpu" else 100
 
 

@@ -94,7 +94,7 @@ def test_slivers_of_a_matrix(held_as):
 @pytest.mark.parametrize("held_as", ["int4", "fp8"])
 def test_fused_bf16_kernels(held_as):
     rows, matrix = normal(3, 256).bfloat16(), quantize(normal(48, 256), held_as)
-    kernel = matmul.FusedInt4.of(matrix) if held_as == "int4" else matmul.Fp8Rows(matrix)
+    kernel = matmul.Int4Matmul.of(matrix) if held_as == "int4" else matmul.Fp8Matmul(matrix)
     expected = rows.float() @ matrix.band(EVERY_ROW, torch.float32).T
     assert error(kernel(rows), expected) < (0.01 if held_as == "int4" else 0.04)
 

@@ -17,7 +17,7 @@ from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import OutputFile
 from mixfleet.executor.model.backends import select
 from mixfleet.executor.model.backends.base import Operations
-from mixfleet.executor.model.backends.self_check import REFERENCE, Checked
+from mixfleet.executor.model.backends.self_check import REFERENCE, CheckedOperations
 from mixfleet.executor.model.backends.torch.matmul import DequantMatmul
 from mixfleet.executor.model.loader import weights
 from mixfleet.executor.tools.doctor import checks, doctor
@@ -99,7 +99,7 @@ def test_doctor_outlives_a_card_and_a_link_that_fail(tmp_path, monkeypatch, endi
         (tmp_path / "broken" / name).write_text(f"import os, sys, time\n{ending}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(doctor, "CHECKUP", "broken")
+    monkeypatch.setattr(doctor, "DOCTOR_MODULE", "broken")
     if "sleep" in ending:
         monkeypatch.setattr(doctor, "CARD_PATIENCE_S", 0.2)
         monkeypatch.setattr(doctor, "LINK_PATIENCE_S", 0.2)
@@ -121,7 +121,7 @@ class Faulty(Operations):
 
 
 def test_a_wrong_kernel_is_replaced_aloud_and_once(caplog):
-    operations, rows = Checked(Faulty(), CPU, torch.float32), torch.randn(3, 32)
+    operations, rows = CheckedOperations(Faulty(), CPU, torch.float32), torch.randn(3, 32)
     for _ in range(2):
         assert operations.gate(rows).equal(REFERENCE.gate(rows))
     operations.norm(rows, rows[0], 1e-5)
@@ -132,7 +132,7 @@ def test_a_wrong_kernel_is_replaced_aloud_and_once(caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("guarded", [True, False])
 def test_the_checks_find_wrong_kernels(monkeypatch, guarded):
-    operations = Checked(Faulty(), CPU, torch.float32) if guarded else Faulty()
+    operations = CheckedOperations(Faulty(), CPU, torch.float32) if guarded else Faulty()
     monkeypatch.setattr(checks, "SMALL_MODELS", checks.SMALL_MODELS[:1] * 2)
     for module in (checks, weights):
         monkeypatch.setattr(module, "choose_operations", lambda device, dtype: operations)

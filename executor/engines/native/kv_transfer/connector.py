@@ -1,6 +1,7 @@
-"""One rank's end of its hand-offs. Its own threads move the KV, while steps go on.
+"""Sends and receives one rank's part of KV transfers, on its own threads while steps go on.
 
-Those threads use the device's default stream, which puts a read after the step that wrote it.
+No collective spans replicas, so the KV goes over TCP, in parcels of one layer each. The threads use
+the device's default stream, which puts a read after the step that wrote it.
 """
 
 import math
@@ -11,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Condition, Thread
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -42,35 +42,27 @@ from mixfleet.executor.model.kv_cache import SCALE_DTYPE, KvCache
 from mixfleet.executor.model.quantization.formats import CODES, decode, encode
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Span, length
 
-# How bytes go from a rank of one replica to a rank of another. No collective spans replicas.
-
 OnParcel = Callable[[bytearray, bytearray], None]  # takes a label and a payload
+_SendQueue = SimpleQueue[tuple[Ship, TransferRoute] | None]  # None ends its thread
 
 SIZES = struct.Struct("!HI")  # of a parcel's label and payload
-
-
-class Transport(Protocol):
-    """It hands the parcels that arrive to an `OnParcel`, on threads of its own."""
-
-    @property
-    def address(self) -> Address: ...
-
-    def send(self, address: Address, label: bytes, payload: memoryview) -> None:
-        """Blocks, and raises OSError. Only one thread at a time may send to each address."""
-
-    def close(self) -> None: ...
+PARCEL_TOKENS = 512  # of one layer, which keeps the copies in flight to a few megabytes
 
 
 class TcpTransport:
-    """One lasting connection to each peer. Both ends prove that they know the secret."""
+    """Carries parcels on one lasting connection to each peer, which must know the secret.
+
+    It hands those that arrive to `on_parcel`, on threads of its own.
+    """
 
     def __init__(self, host: str, secret: bytes, on_parcel: OnParcel) -> None:
         self._secret, self._on_parcel = secret, on_parcel
         self._outgoing: dict[Address, socket.socket] = {}
-        self._gate = AuthenticatedListener(host, secret, self._receive)
-        self.address = self._gate.address
+        self._listener = AuthenticatedListener(host, secret, self._receive)
+        self.address = self._listener.address
 
     def send(self, address: Address, label: bytes, payload: memoryview) -> None:
+        """Block until sent, or raise OSError. One thread at a time may send to each address."""
         if not (connection := self._outgoing.get(address)):
             connection = self._outgoing[address] = enter(address, self._secret)
         try:
@@ -81,18 +73,15 @@ class TcpTransport:
             raise
 
     def close(self) -> None:
-        self._gate.close()
+        self._listener.close()
         for connection in list(self._outgoing.values()):
             hang_up(connection)
 
     def _receive(self, connection: socket.socket) -> None:
-        """Should it break, the sender notices too, or else the hand-off's lease runs out."""
+        """Read parcels until a break, which the sender or the transfer's lease will notice."""
         while True:
             sizes = SIZES.unpack(read_exactly(connection, SIZES.size))
             self._on_parcel(*(read_exactly(connection, size) for size in sizes))
-
-
-PARCEL_TOKENS = 512  # of one layer, which keeps the copies in flight to a few megabytes
 
 
 class _Label(Struct, array_like=True):
@@ -110,33 +99,36 @@ class _Awaited:
 
 
 class KvConnector:
+    """Moves KV between this rank's cache and those of other replicas, as the driver orders."""
+
     def __init__(
         self, cache: KvCache, assignment: Assignment, report: Callable[[Received | Lost], None]
     ) -> None:
         self._cache, self._card, self._report = cache, assignment.card, report
         self._device = cache.vectors.device
-        self._senders: dict[Address, SimpleQueue[tuple[Ship, TransferRoute] | None]] = {}
+        self._senders: dict[Address, _SendQueue] = {}
         self._changed = Condition()
         self._last_step = self._last_expected = -1.0
         self._shipping: set[int] = set()
         self._awaited: dict[int, _Awaited] = {}
-        self.transport: Transport = TcpTransport(assignment.host, assignment.secret, self._receive)
+        self.transport = TcpTransport(assignment.host, assignment.secret, self._receive)
 
     def ship(self, order: Ship) -> None:
-        """Each peer has a thread, so that one that is stuck holds up no other."""
+        """Queue this rank's routes. Each peer has a thread, so a stuck one holds up no other."""
         self._shipping.add(order.hand_off)
-        for transfer in order.transfers:
-            if transfer.source == self._card:
-                address = order.addresses[transfer.target]
+        for route in order.transfers:
+            if route.source == self._card:
+                address = order.addresses[route.target]
                 if address not in self._senders:
                     queue = self._senders[address] = SimpleQueue()
                     Thread(target=self._send_all, args=(queue, address), daemon=True).start()
-                self._senders[address].put((order, transfer))
+                self._senders[address].put((order, route))
 
     def follow(self, order: StepMessage | Expect | Drop) -> None:
-        """Call it in the driver's order, and for a step once that has run.
+        """Note a finished step, or a transfer to expect or drop.
 
-        So a hand-off writes a page only after its last owner, and before its next.
+        Call it in the driver's order, so that a transfer writes a page only after the page's last
+        owner, and before its next.
         """
         with self._changed:
             match order:
@@ -161,27 +153,23 @@ class KvConnector:
             queue.put(None)
         self.transport.close()
 
-    def _send_all(
-        self, queue: SimpleQueue[tuple[Ship, TransferRoute] | None], address: Address
-    ) -> None:
+    def _send_all(self, queue: _SendQueue, address: Address) -> None:
         claim(self._device)
-        for order, transfer in iter(queue.get, None):
+        for order, route in iter(queue.get, None):
             try:
-                self._send(order, transfer, address)
+                self._send(order, route, address)
             except Exception as error:  # whatever it is, the prompt can be computed again
                 self._shipping.discard(order.hand_off)
                 with suppress(OSError):  # the driver has gone too
-                    self._report(
-                        Lost(order.hand_off, f"cannot send to {transfer.target}: {error!r}")
-                    )
+                    self._report(Lost(order.hand_off, f"cannot send to {route.target}: {error!r}"))
 
-    def _send(self, order: Ship, transfer: TransferRoute, address: Address) -> None:
+    def _send(self, order: Ship, route: TransferRoute, address: Address) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._last_step >= order.step)
-        hand_off, kv_heads, format = order.hand_off, transfer.kv_heads, transfer.format
+        hand_off, kv_heads, format = order.hand_off, route.kv_heads, route.format
         for positions in _parcels(order.extent):
             slots = self._slots(order.extent, positions)
-            for layer in range(*transfer.layers):
+            for layer in range(*route.layers):
                 if hand_off not in self._shipping:
                     return
                 payload = self._pack(self._cache.read(layer, kv_heads, slots), format)
@@ -214,7 +202,7 @@ class KvConnector:
         return upload(slots, self._device)
 
     def _pack(self, entries: Tensor, format: str) -> memoryview:
-        """Values, or else scales and then codes, with a scale for each vector as in a cache."""
+        """Encode entries as floats, or as scales and then codes, with a scale for each vector."""
         parts: tuple[Tensor, ...]
         if format in CODES:
             vectors = entries.view(-1, self._cache.spec.width)

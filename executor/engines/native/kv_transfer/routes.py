@@ -1,9 +1,9 @@
-"""Who sends what. Each rank holds a rectangle of layers by KV heads; transfers are the overlaps."""
+"""Which rank sends which KV to which: the overlaps of their rectangles of layers by KV heads."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 from mixfleet.planner.models.formats import BYTES_PER_VALUE
 from mixfleet.planner.plan.placement import Replica, Span, Stage, length
@@ -11,6 +11,8 @@ from mixfleet.planner.plan.placement import Replica, Span, Stage, length
 
 @dataclass(frozen=True)
 class TransferRoute:
+    """The layers and KV heads that one card sends to another."""
+
     source: str  # a card, as is the target
     target: str
     layers: Span
@@ -19,7 +21,7 @@ class TransferRoute:
 
 
 def transfers(source: Replica, target: Replica) -> list[TransferRoute]:
-    """Between them, they bring each of the target's ranks its whole rectangle, exactly once."""
+    """The routes that bring each of the target's ranks its whole rectangle, exactly once."""
     return [each for pair in product(source.stages, target.stages) for each in _between(*pair)]
 
 
@@ -44,4 +46,4 @@ def _overlap(one: Span, other: Span) -> Span:
 
 def _divide(span: Span, parts: int) -> list[Span]:
     cuts = [span[0] + length(span) * index // parts for index in range(parts + 1)]
-    return [(cuts[index], cuts[index + 1]) for index in range(parts)]
+    return list(pairwise(cuts))

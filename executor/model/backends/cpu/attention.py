@@ -1,4 +1,4 @@
-"""Attention that reads the paged cache where it lies."""
+"""Paged attention on the compiled kernels, which read the cache where it lies."""
 
 from collections.abc import Sequence
 from ctypes import CDLL, addressof, byref, c_int64

@@ -1,4 +1,4 @@
-// A step's view of the paged KV cache of cache.py, and the writing of its new entries.
+// A step's view of the paged KV cache of kv_cache.py, and the writing of its new entries.
 #pragma once
 
 #include "rows.h"

@@ -32,7 +32,7 @@ class BuildError(Exception):
 
 
 def instruction_flags() -> list[str]:
-    """No more than torch uses, since that is how a card is held to an older instruction set."""
+    """The flags for the instructions that torch uses, which is how a card is held to older ones."""
     allowed = torch.backends.cpu.get_cpu_capability()
     if allowed == "AVX512":
         return [*AVX512, "-mavx512vnni"] if torch.cpu._is_vnni_supported() else AVX512
@@ -43,7 +43,7 @@ def instruction_flags() -> list[str]:
 
 
 def compiled(instructions: list[str]) -> CDLL:
-    """Built anew for this process alone where the cache cannot be written, or run from."""
+    """Load the kernels from the cache, or build them for this process if it cannot be used."""
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *instructions]
     with suppress(OSError):
         return _from_cache(command)
@@ -72,7 +72,7 @@ def _from_cache(command: list[str]) -> CDLL:
 
 
 def _compile(command: list[str], library: Path) -> None:
-    """It appears whole or not at all, even if the power fails."""
+    """Compile the library. It appears whole or not at all, even if the power fails."""
     with TemporaryDirectory(dir=library.parent) as folder:
         output = Path(folder, library.name)
         try:

@@ -1,7 +1,7 @@
 // The library's one translation unit. Here the kernels are strung into a stage's layers.
 
 #include "attention.h"
-#include "products.h"
+#include "matmul.h"
 
 struct Projection {
   const Matrix* matrix;

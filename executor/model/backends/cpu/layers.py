@@ -1,4 +1,4 @@
-"""A stage's layers in one call. In a small model, Python would take as long as the arithmetic."""
+"""Runs a stage's layers in one C++ call: in a small model, Python costs as much as the matmuls."""
 
 from ctypes import Array, byref, pointer
 from dataclasses import dataclass, fields
@@ -14,8 +14,8 @@ from mixfleet.executor.model.backends.cpu.attention import (
     rotation_view,
 )
 from mixfleet.executor.model.backends.cpu.library import LayerView, ProjectionView, address
-from mixfleet.executor.model.backends.cpu.matmul import Packed
-from mixfleet.executor.model.backends.self_check import TOLERANCES, error_of, examine, warn
+from mixfleet.executor.model.backends.cpu.matmul import PackedMatmul
+from mixfleet.executor.model.backends.self_check import TOLERANCES, check_or_warn, error_of
 from mixfleet.executor.model.backends.torch.attention import Attend
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.decoder import Decoder
@@ -55,8 +55,8 @@ class FusedDecoder(Decoder):
         return self.architecture.hidden, max(wide), max(inner)
 
 
-def fused(decoder: Decoder) -> Decoder:
-    """Only a stage's sole rank, with dense layers that are all on the compiled kernels."""
+def fuse_layers(decoder: Decoder) -> Decoder:
+    """Fuse a stage's sole rank, if its layers are dense and all on the compiled kernels."""
     model, shard = decoder.architecture, decoder.shard
     whole = (length(shard.heads), length(shard.mlp)) == (model.heads, model.mlp_width)
     if not whole or not isinstance(decoder.attention, InPlaceAttention):
@@ -72,20 +72,20 @@ def fused(decoder: Decoder) -> Decoder:
         hidden = torch.randn(2, model.hidden, generator=torch.Generator().manual_seed(0))
         return error_of(candidate.forward(hidden, batch), decoder.forward(hidden, batch))
 
-    finding = examine("the call that runs all layers", difference, TOLERANCES[torch.float32])
-    if finding.problem:
-        warn(decoder.device, f"{finding.subject} {finding.problem}")
+    subject, tolerance = "the call that runs all layers", TOLERANCES[torch.float32]
+    finding = check_or_warn(decoder.device, subject, difference, tolerance)
     return decoder if finding.problem else candidate
 
 
 def _view_of(layer: LayerWeights) -> LayerView | None:
-    heads, mlp = layer.heads, layer.mlp
-    if not (isinstance(heads, GQAttention) and isinstance(mlp, GatedMlp)):
+    attention, mlp = layer.self_attn, layer.mlp
+    if not (isinstance(attention, GQAttention) and isinstance(mlp, GatedMlp)):
         return None
-    projections = [_projection(each) for each in (heads.qkv, heads.out, mlp.gate_up, mlp.down)]
+    linears = attention.qkv, attention.out, mlp.gate_up, mlp.down
+    projections = [_projection(each) for each in linears]
     norms = (
         layer.attention_norm,
-        heads.qk_norm.weight if heads.qk_norm else None,
+        attention.qk_norm.weight if attention.qk_norm else None,
         layer.attention_output_norm,
         layer.mlp_norm,
         layer.mlp_output_norm,
@@ -95,6 +95,6 @@ def _view_of(layer: LayerWeights) -> LayerView | None:
 
 def _projection(linear: Linear) -> ProjectionView | None:
     match linear.kernels:
-        case (Packed() as packed,):
+        case (PackedMatmul() as packed,):
             return ProjectionView(pointer(packed.view), address(linear.bias))
     return None

@@ -1,7 +1,7 @@
-"""Weights packed for the vector units.
+"""Matmuls on the compiled kernels, with weights packed for the vector units.
 
 Each output's weights are cut into 4-byte words: one float32, two bfloat16, four bytes or eight
-nibbles. Outputs go in panels two vectors wide, and a panel is [words, outputs], so a product reads
+nibbles. Outputs go in panels two vectors wide, and a panel is [words, outputs], so a matmul reads
 the whole matrix once, from end to end. The last panel may be narrower: nothing is padded.
 """
 
@@ -20,8 +20,8 @@ from mixfleet.executor.model.quantization.formats import Floats, Matrix, Quantiz
 INT4_GROUP_UNIT = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Packed:
+@dataclass(frozen=True)
+class PackedMatmul:
     library: CDLL
     words: Tensor
     scales: Tensor | None
@@ -29,11 +29,11 @@ class Packed:
     outputs: int
     inputs: int
     group: int
-    mixed: int = 1  # the length of the runs of a row that `mix` rotates first
+    mixed: int = 1  # the length of the runs of a row that `hadamard_rotate` rotates first
 
     @classmethod
-    def of(cls, library: CDLL, matrix: Matrix, held_as: str) -> "Packed | None":
-        """None if the kernels cannot read such a matrix."""
+    def of(cls, library: CDLL, matrix: Matrix, held_as: str) -> "PackedMatmul | None":
+        """Pack a matrix. None if the kernels cannot read its format."""
         panel, (outputs, inputs) = library.panel_outputs(), matrix.shape
         scales, group = None, inputs
         if isinstance(matrix, Floats):
@@ -48,15 +48,7 @@ class Packed:
             scales = _in_panels(_group_words(matrix), panel)
         else:
             return None
-        return cls(
-            library=library,
-            words=_in_panels(codes, panel),
-            scales=scales,
-            format=format,
-            outputs=outputs,
-            inputs=inputs,
-            group=group,
-        )
+        return cls(library, _in_panels(codes, panel), scales, format, outputs, inputs, group)
 
     @cached_property
     def view(self) -> MatrixView:
@@ -67,9 +59,9 @@ class Packed:
         rows = rows.contiguous()
         count, inputs = rows.shape
         assert inputs == self.inputs and rows.dtype == torch.float32
-        product = rows.new_empty(count, self.outputs)
-        self.library.multiply(byref(self.view), rows.data_ptr(), count, product.data_ptr())
-        return product
+        out = rows.new_empty(count, self.outputs)
+        self.library.multiply(byref(self.view), rows.data_ptr(), count, out.data_ptr())
+        return out
 
     def weights_of(self, outputs: Tensor) -> Tensor:
         assert self.format == FORMATS[torch.float32]
@@ -82,7 +74,7 @@ class Packed:
 
 
 def _in_panels(values: Tensor, panel: int) -> Tensor:
-    """From [outputs, inputs] of any type."""
+    """Lay [outputs, inputs] of any type out in panels of words."""
     if values.itemsize < 4:
         values = values.contiguous().view(torch.uint8)
         values = pad(values, (0, -values.shape[1] % 4)) if values.shape[1] % 4 else values
@@ -107,6 +99,6 @@ def _neighbouring_nibbles(matrix: Quantized) -> Tensor:
 
 
 def _group_words(matrix: Quantized) -> Tensor:
-    """A 16-bit scale leaves the low byte of its float32 free for the zero point."""
+    """Pack each group in a word: a 16-bit scale leaves a float32's low byte for the zero point."""
     words = matrix.scales.float().view(torch.int32)
     return words if matrix.zeros is None else words | matrix.zeros.int() & 0xFF

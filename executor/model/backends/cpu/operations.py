@@ -10,9 +10,9 @@ from torch import Tensor
 from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.cpu.attention import InPlaceAttention
 from mixfleet.executor.model.backends.cpu.library import W8A8, address
-from mixfleet.executor.model.backends.cpu.matmul import Packed
+from mixfleet.executor.model.backends.cpu.matmul import PackedMatmul
 from mixfleet.executor.model.backends.torch.attention import Attention
-from mixfleet.executor.model.backends.torch.matmul import Kernel, mixed_inputs
+from mixfleet.executor.model.backends.torch.matmul import Kernel, hadamard_size
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.sampler import GREEDY_BELOW
@@ -47,12 +47,14 @@ class CpuOperations(Operations):
         return tokens
 
     def kernel(self, matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
-        return Packed.of(self._library, matrix, held_as) or super().kernel(matrix, held_as, dtype)
+        return PackedMatmul.of(self._library, matrix, held_as) or super().kernel(
+            matrix, held_as, dtype
+        )
 
-    def mixing(self, kernel: Kernel, inputs: int) -> Kernel:
-        if isinstance(kernel, Packed) and kernel.format == W8A8:
-            return replace(kernel, mixed=mixed_inputs(inputs))  # it mixes rows as it rounds them
-        return super().mixing(kernel, inputs)
+    def hadamard(self, kernel: Kernel, inputs: int) -> Kernel:
+        if isinstance(kernel, PackedMatmul) and kernel.format == W8A8:
+            return replace(kernel, mixed=hadamard_size(inputs))  # it mixes rows as it rounds them
+        return super().hadamard(kernel, inputs)
 
     def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
         if InPlaceAttention.takes(self._library, cache):

@@ -39,7 +39,7 @@ extern "C" void gate(const float* gate_up, Size count, Size width, float* out) {
   }
 }
 
-// `mix` of kernels.py, as a fast Hadamard transform of each run. `out` is in whole vectors.
+// `hadamard_rotate` of torch/matmul.py, as a fast transform of each run. `out` is in whole vectors.
 INLINE void mix_row(const float* row, Size count, Size run, float* out) {
   float gain = 1 / std::sqrt(float(run));
   for (Size at = 0; at < count; at += LANES) {

@@ -141,7 +141,7 @@ INLINE Floats exponential(Floats power) {
 // Of the E4M3 code in each lane's top byte. Moved into a float32, its bits are 2^-120 of it.
 INLINE Floats fp8_values(Ints top) { return Floats(top >> 4 & int32_t(0x87F00000)) * 0x1p120f; }
 
-// What `encode` in numbers.py divides by. The bits of a NaN are above all others, so it lives on.
+// What `encode` in formats.py divides by. The bits of a NaN are above all others, so it lives on.
 INLINE float scale_of(const float* values, Size count, float largest_code) {
   Ints bits{};
   for (Size at = 0; at < count; at += LANES)

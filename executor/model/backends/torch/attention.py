@@ -1,4 +1,9 @@
-"""The reference attention over a paged KV cache: gather, then SDPA."""
+"""The interface of attention over a paged KV cache, and its reference: gather, then SDPA.
+
+A request's rows are cut into pieces. Pieces of like size, within a factor of two in both queries
+and keys, share a tile. So tiles pad little, and a step's calls grow with its bytes, not its
+requests.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,15 +22,11 @@ from mixfleet.executor.model.layers.rope import Rotation
 from mixfleet.executor.model.quantization.formats import rms_norm
 from mixfleet.planner.plan.placement import PAGE_TOKENS
 
-# Cuts a batch's attention into rectangles that pad little and fit the workspace.
-#
-# A request's rows are cut into pieces. Pieces of like size, within a factor of two in both queries
-# and keys, share a tile: so the calls a step makes grow with its bytes, not with its requests.
-
 # Padding up to this many keys costs less than another call.
 FEW_KEYS = 256
 # CUDA's fused attention copies a mask whose rows are not aligned.
 KEY_ALIGNMENT = 16
+INDEX_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """Each array has an entry for each piece. Padding repeats a piece's last query."""
+    """The pieces that one SDPA call takes. Padding repeats a piece's last query."""
 
     rows: Ints  # [pieces, queries], in the batch
     positions: Ints  # [pieces, queries]
@@ -51,7 +52,7 @@ class AttentionTile:
 def cut_tiles(
     batch: ForwardBatch, window: int | None, footprint: Footprint, tile_bytes: int
 ) -> list[AttentionTile]:
-    """Each tile takes at most `tile_bytes`, beyond the keys and values of one request."""
+    """Cut a batch into tiles of at most `tile_bytes`, beyond the keys and values of one request."""
     contexts = _aligned(batch.starts + batch.counts)
     strides = np.maximum(tile_bytes // (footprint.query_bytes + contexts * footprint.pair_bytes), 1)
     piece_counts = -(-batch.counts // strides)
@@ -95,9 +96,6 @@ def _doublings(counts: Ints) -> Ints:
     return doublings
 
 
-INDEX_BYTES = 8
-
-
 @dataclass(frozen=True)
 class HeadNorm:
     weight: Tensor  # a row for each query head, then each key head
@@ -119,7 +117,7 @@ class Attend(ABC):
     def grouped(
         self, layer: int, qkv: Tensor, heads: int, rotation: Rotation, norm: HeadNorm | None
     ) -> Tensor:
-        """The same from [rows, heads + 2 * kv_heads, width], before any norm and the rotation."""
+        """Norm, rotate, cache and attend, from [rows, heads + 2 * kv_heads, width]."""
         # Changed in place, so that keys stay beside values and one copy caches both.
         queries_keys = qkv[:, : (heads + qkv.shape[1]) // 2]
         if norm:
@@ -175,8 +173,7 @@ class PagedAttention:
 
     def prepare(self, batch: ForwardBatch) -> Attend:
         pages = upload(batch.pages, self._device)
-        tables = upload(batch.by_row(offsets(batch.page_counts)), self._device)
-        new_slots = _slots(pages, tables, upload(batch.positions, self._device))
+        new_slots = upload(batch.slots, self._device)
         tiles = {
             window: cut_tiles(batch, window, self._footprint, self._tile_bytes)
             for window in set(self._windows)
@@ -195,9 +192,8 @@ class PagedAttention:
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
             window = self._windows[layer]
-            self.cache.store(
-                layer, new_slots, torch.unflatten(keys_values, 1, (-1, self._kv_heads))
-            )
+            entries = torch.unflatten(keys_values, 1, (-1, self._kv_heads))
+            self.cache.store(layer, new_slots, entries)
             if in_order[window] and (window, 0) in kept:
                 return self._attend(queries, layer, kept[window, 0])
             mixed = queries.flatten(1)  # no tile reads the rows of another
@@ -220,26 +216,23 @@ class PagedAttention:
         keys = upload(tile.first_keys, device)[:, None] + torch.arange(tile.keys, device=device)
         # Padding reads the piece's own last key again. Any other slot may hold a NaN left by a
         # failed request, and a NaN poisons the output even where it is masked.
-        slots = _slots(pages, upload(tile.tables, device)[:, None], keys.minimum(queries[:, -1:]))
+        read = keys.minimum(queries[:, -1:])
+        held_in = pages[upload(tile.tables, device)[:, None] + read // PAGE_TOKENS]
+        slots = held_in * PAGE_TOKENS + read % PAGE_TOKENS
         queries, keys = queries[:, :, None, None], keys[:, None, None, :]
         unseen = keys > queries
         if window:
             unseen |= keys <= queries - window
         shape = (*tile.rows.shape, self._group, tile.keys)
         mask = torch.zeros(shape, dtype=self._dtype, device=device).masked_fill_(unseen, -torch.inf)
-        return _Lookup(
-            upload(tile.rows.ravel(), device), slots.flatten(), mask.flatten(1, 2).unsqueeze(1)
-        )
+        rows = upload(tile.rows.ravel(), device)
+        return _Lookup(rows, slots.flatten(), mask.flatten(1, 2).unsqueeze(1))
 
     def _attend(self, queries: Tensor, layer: int, lookup: _Lookup) -> Tensor:
-        """A KV head's whole group goes in as that head's queries, so no key is read twice."""
+        """Attend for one tile. A KV head takes its whole group, so no key is read twice."""
         pieces, gathered = len(lookup.mask), self.cache.gather(layer, lookup.slots)
         parts = gathered.view(pieces, -1, *gathered.shape[1:]).permute(2, 0, 3, 1, 4)
         keys, values = parts[0], parts[-1]
         grouped = queries.view(pieces, -1, self._kv_heads, self._group, self._width).transpose(1, 2)
         mixed = scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, lookup.mask)
         return mixed.view(grouped.shape).transpose(1, 2).reshape(len(queries), -1)
-
-
-def _slots(pages: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
-    return pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS

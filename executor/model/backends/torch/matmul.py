@@ -1,4 +1,4 @@
-"""The ways to multiply rows by a matrix of weights, and the choice among them for a device."""
+"""Matmuls in plain torch for each format of weights, and the choice among them for a device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ TILE_VALUES = ATTENTION_WORKSPACE_BYTES // 2 // 12
 CPU_TILE_VALUES = 2**18  # to stay in a core's cache
 FEW_ROWS = 64  # up to here, reading the weights takes longer than the arithmetic
 CUDA_INT8_ROWS = 32  # its kernel refuses 16 or fewer
-MIXED_INPUTS = 128
+HADAMARD_SIZE = 128
 
 
 @runtime_checkable
@@ -38,32 +38,34 @@ class EmbeddingTable(Protocol):
     """A kernel that can also serve as an embedding."""
 
     def weights_of(self, outputs: Tensor) -> Tensor:
-        """A new [outputs, inputs]."""
+        """Look up the weights of some outputs, as a new [outputs, inputs]."""
 
 
 def choose_kernel(matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
     """The fastest kernel that the matrix's device has for it, given activations in `dtype`."""
     if isinstance(matrix, Floats):
-        return Dense(matrix.weight.T) if matrix.weight.dtype == dtype else DequantMatmul(matrix)
+        return (
+            DenseMatmul(matrix.weight.T) if matrix.weight.dtype == dtype else DequantMatmul(matrix)
+        )
     device, kind = matrix.codes.device, matrix.codes.dtype
     on_cpu, capability = device.type == "cpu", cuda_capability(device)
     aligned = all(side % 16 == 0 for side in matrix.shape)
     # With a single input, the CPU's kernel mistakes the strides and returns garbage.
     fits_int8 = matrix.inputs > 1 if on_cpu else aligned
     if kind == torch.int8 and matrix.by_channel and fits_int8 and multiplies_int8(device):
-        return Int8Rows(matrix) if held_as == "w8a8" else Int8Digits(matrix)
+        return W8A8Matmul(matrix) if held_as == "w8a8" else Int8WeightMatmul(matrix)
     if held_as == "w8a8":
-        return RoundedRows(matrix)
+        return EmulatedW8A8Matmul(matrix)
     if dtype == torch.bfloat16 and aligned:
         if kind == FP8 and matrix.by_channel and capability >= (8, 9):
-            return Fp8Rows(matrix)
-        if FusedInt4.takes(matrix) and (on_cpu or capability >= (8, 0)):
-            return FusedInt4.of(matrix)
+            return Fp8Matmul(matrix)
+        if Int4Matmul.takes(matrix) and (on_cpu or capability >= (8, 0)):
+            return Int4Matmul.of(matrix)
     return DequantMatmul(matrix)
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseMatmul:
     weight: Tensor  # [inputs, outputs]
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -80,16 +82,14 @@ class DequantMatmul:
     matrix: Matrix
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return _in_bands(
-            rows,
-            self.matrix,
-            tile_values(rows.device) // rows.shape[1],
-            lambda band: torch.mm(rows, self.matrix.band(band, rows.dtype).T),
-        )
+        def multiply(band: slice) -> Tensor:
+            return torch.mm(rows, self.matrix.band(band, rows.dtype).T)
+
+        return _in_bands(rows, self.matrix, tile_values(rows.device) // rows.shape[1], multiply)
 
 
 @dataclass(frozen=True)
-class Int8Rows:
+class W8A8Matmul:
     """W8A8: each row is rounded to int8 with a scale of its own."""
 
     matrix: Quantized
@@ -97,15 +97,16 @@ class Int8Rows:
     def __call__(self, rows: Tensor) -> Tensor:
         codes, scales = _encode_rows(rows, torch.int8)
 
-        def product(band: slice) -> Tensor:
+        def multiply(band: slice) -> Tensor:
             sums = _int_mm(codes, self.matrix.codes[band])
             return (sums * scales).mul_(self.matrix.scales[band].T)
 
-        return _in_bands(rows, self.matrix, TILE_VALUES // max(len(rows), CUDA_INT8_ROWS), product)
+        size = TILE_VALUES // max(len(rows), CUDA_INT8_ROWS)
+        return _in_bands(rows, self.matrix, size, multiply)
 
 
 @dataclass(frozen=True)
-class RoundedRows:
+class EmulatedW8A8Matmul:
     """W8A8 where there is no int8 kernel: the same rounding, and none of the speed."""
 
     matrix: Quantized
@@ -115,7 +116,7 @@ class RoundedRows:
 
 
 @dataclass(frozen=True)
-class Int8Digits:
+class Int8WeightMatmul:
     """int8 weights on the int8 kernel, with the activations left alone.
 
     A row goes in as three rows of base-256 digits, which are exact to 2**-23 of its largest value.
@@ -131,19 +132,18 @@ class Int8Digits:
         whole = (rows / units).round_().int().add_(0x808080).bitwise_xor_(0x808080)
         digits = whole[..., None].view(torch.int8)[..., :3].permute(2, 0, 1).contiguous()
 
-        def product(band: slice) -> Tensor:
+        def multiply(band: slice) -> Tensor:
             sums = _int_mm(digits.flatten(0, 1), self.matrix.codes[band])
             low, middle, high = sums.float().chunk(3)
             total = low.add(middle, alpha=2**8).add_(high, alpha=2**16)
             return total.mul_(units).mul_(self.matrix.scales[band].T)
 
-        return _in_bands(
-            rows, self.matrix, TILE_VALUES // max(6 * len(rows), CUDA_INT8_ROWS), product
-        )
+        size = TILE_VALUES // max(6 * len(rows), CUDA_INT8_ROWS)
+        return _in_bands(rows, self.matrix, size, multiply)
 
 
 @dataclass(frozen=True)
-class Fp8Rows:
+class Fp8Matmul:
     """FP8 tensor cores, which take the rows in FP8 too."""
 
     matrix: Quantized
@@ -155,7 +155,7 @@ class Fp8Rows:
 
 
 @dataclass(frozen=True)
-class FusedInt4:
+class Int4Matmul:
     """torch's kernel for int4 weights and bf16 rows, on weights repacked for it."""
 
     packed: Tensor
@@ -168,7 +168,7 @@ class FusedInt4:
         return matrix.in_nibbles and regular and matrix.group in (32, 64, 128, 256)
 
     @classmethod
-    def of(cls, matrix: Quantized) -> "FusedInt4":
+    def of(cls, matrix: Quantized) -> "Int4Matmul":
         codes, scales = (matrix.unpacked(slice(None)) + 8).view(torch.uint8), matrix.scales.float()
         if codes.is_cpu:
             packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
@@ -184,27 +184,26 @@ class FusedInt4:
 
 @dataclass(frozen=True)
 class Hadamard:
-    """For a kernel whose weights went through `mix`."""
+    """Rotates the rows for a matmul whose weights went through `hadamard_rotate`."""
 
     kernel: Kernel
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self.kernel(mix(rows))
+        return self.kernel(hadamard_rotate(rows))
 
 
-def mix(rows: Tensor) -> Tensor:
+def hadamard_rotate(rows: Tensor) -> Tensor:
     """Rotate each run of inputs, to spread an outlier over it before rounding. It needs no data.
 
-    The rotation is orthogonal, so mixed rows times mixed weights give the same product.
+    The rotation is orthogonal, so rotated rows times rotated weights give the same result.
     """
-    size = mixed_inputs(rows.shape[1])
-    return torch.mm(rows.reshape(-1, size), _hadamard(size, rows.dtype, rows.device)).view(
-        rows.shape
-    )
+    size = hadamard_size(rows.shape[1])
+    signs = _hadamard(size, rows.dtype, rows.device)
+    return torch.mm(rows.reshape(-1, size), signs).view(rows.shape)
 
 
-def mixed_inputs(inputs: int) -> int:
-    return gcd(inputs, MIXED_INPUTS)
+def hadamard_size(inputs: int) -> int:
+    return gcd(inputs, HADAMARD_SIZE)
 
 
 def tile_values(device: torch.device) -> int:
@@ -220,14 +219,15 @@ def _hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _in_bands(
-    rows: Tensor, matrix: Matrix, size: int, product: Callable[[slice], Tensor]
+    rows: Tensor, matrix: Matrix, size: int, multiply: Callable[[slice], Tensor]
 ) -> Tensor:
+    """Multiply by about `size` outputs at a time, which bounds the temporaries."""
     outputs = matrix.shape[0]
     if size >= outputs:
-        return product(slice(None)).to(rows.dtype)
+        return multiply(slice(None)).to(rows.dtype)
     result = rows.new_empty(len(rows), outputs)
     for band in bands(outputs, max(size // 16, 1) * 16):
-        result[:, band] = product(band)
+        result[:, band] = multiply(band)
     return result
 
 

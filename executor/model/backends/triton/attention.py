@@ -25,7 +25,7 @@ from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.rope import Rotation
 
 FEW_QUERIES = 16  # a request with no more is a decode, perhaps with drafts
-LEAST_SIDE = 16  # of a product's inner dimension
+LEAST_SIDE = 16  # of a matmul's inner dimension
 NO_WINDOW = 2**30
 
 
@@ -71,11 +71,11 @@ class TritonAttention:
         return table.ravel()
 
     def bind(self, slots: Tensor, pages: Tensor, table: Tensor) -> Attend:
-        """It reads these tensors when it runs. A row of padding has a negative slot."""
+        """Make a step that reads these tensors when it runs. Padding has a negative slot."""
         return _Step(self, slots, pages, table.view(-1, FIELDS), table[:0])
 
     def attend(self, layer: int, queries: Tensor, step: "_Step") -> Tensor:
-        """Over what is in the cache, in place."""
+        """Attend over what is in the cache, and overwrite the queries with the result."""
         queries = queries.contiguous()
         if len(step.decodes):
             shape = (self._most_split, self._kv_heads, self._narrow.pairs)
@@ -136,7 +136,7 @@ class TritonAttention:
         )
 
     def _tiles(self, target: Target) -> tuple[Tiles, Tiles]:
-        """For decodes and for prompts. Registers bound the pairs, and shared memory the keys."""
+        """Size the tiles of decodes and prompts. Registers bound pairs; shared memory, keys."""
         if not target.tensor_cores or self.cache.dtype == torch.float32:
             most = min(power_below(4096 // self._body), 32)
             narrow = min(power_above(self._group), most)

@@ -1,4 +1,4 @@
-"""`numbers.py` inside a kernel. FP8 is handled as bytes, so it needs no FP8 hardware."""
+"""8-bit encoding and decoding inside a kernel. FP8 is bytes here, so it needs no FP8 hardware."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ _WHOLE_BITS = tl.constexpr(0x4B400000)
 
 
 def as_bytes(held: Tensor) -> Tensor:
-    """Kernels take uint8 to mean FP8."""
+    """View FP8 as uint8, which the kernels take to mean FP8."""
     return held.view(torch.uint8) if held.dtype == formats.FP8 else held
 
 

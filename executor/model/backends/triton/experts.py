@@ -7,8 +7,13 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from mixfleet.executor.model.backends.torch.matmul import Dense, Hadamard, Kernel, mix
-from mixfleet.executor.model.backends.triton.matmul import Picks, Product
+from mixfleet.executor.model.backends.torch.matmul import (
+    DenseMatmul,
+    Hadamard,
+    Kernel,
+    hadamard_rotate,
+)
+from mixfleet.executor.model.backends.triton.matmul import Picks, TritonMatmul
 from mixfleet.executor.model.backends.triton.rows import sum_parts
 from mixfleet.executor.model.backends.triton.target import Target
 from mixfleet.executor.model.layers.mlp import GatedMlp
@@ -21,17 +26,17 @@ CROWD = 16  # picks for each expert
 
 @dataclass(frozen=True)
 class _Projection:
-    product: Product
+    matmul: TritonMatmul
     mixed: bool
 
     def __call__(self, rows: Tensor, picks: Picks, out: Tensor | None = None) -> Tensor:
-        out = rows.new_empty(len(picks.order), self.product.outputs) if out is None else out
-        return self.product.for_picks(mix(rows) if self.mixed else rows, picks, out)
+        out = rows.new_empty(len(picks.order), self.matmul.outputs) if out is None else out
+        return self.matmul.for_picks(hadamard_rotate(rows) if self.mixed else rows, picks, out)
 
     @property
     def kind(self) -> Hashable:
-        """Equal for those that can be stacked."""
-        held = vars(self.product.matrix).values()
+        """A key that is equal for projections that can be stacked."""
+        held = vars(self.matmul.matrix).values()
         return self.mixed, *((v.shape, v.dtype) if isinstance(v, Tensor) else v for v in held)
 
 
@@ -46,7 +51,7 @@ class _Bank:
 
     @property
     def width(self) -> int:
-        return sum(part.product.outputs for part in self.gate_up) // 2
+        return sum(part.matmul.outputs for part in self.gate_up) // 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class GroupedExperts:
 
     @classmethod
     def of(cls, experts: Sequence[GatedMlp | None], target: Target) -> "GroupedExperts | None":
-        """None if one has a bias, or a kernel that cannot be grouped."""
+        """Stack the experts. None if one has a bias, or a kernel that cannot be grouped."""
         held = {index: expert for index, expert in enumerate(experts) if expert}
         parts = {index: _projections(expert, target) for index, expert in held.items()}
         if not all(parts.values()):
@@ -71,7 +76,7 @@ class GroupedExperts:
         return cls(tuple(banks), len(experts), next(iter(held.values())).gate)
 
     def __call__(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
-        """Scratch has a row for every pick, but the plan charges only for this rank's share."""
+        """Run in bands: scratch has a row for every pick, but the plan charges a rank's share."""
         widest = max(bank.width for bank in self.banks)
         row_bytes = picked.shape[1] * (3 * widest + rows.shape[1]) * rows.itemsize
         share = sum(bank.count * bank.width for bank in self.banks) / (self.count * widest)
@@ -111,17 +116,17 @@ def _projection(kernel: Kernel, target: Target, mixed: bool = False) -> _Project
     match kernel:
         case Hadamard(kernel=inner):
             return _projection(inner, target, mixed=True)
-        case Dense(weight=weight):
-            return _Projection(Product(Floats(weight.T), False, target), mixed)
-        case Product():
+        case DenseMatmul(weight=weight):
+            return _Projection(TritonMatmul(Floats(weight.T), False, target), mixed)
+        case TritonMatmul():
             return _Projection(kernel, mixed)
     return None
 
 
 def _stacked(alike: Sequence[_Projection]) -> _Projection:
-    first = alike[0].product
+    first = alike[0].matmul
     tensors = {
-        field.name: torch.stack([getattr(each.product.matrix, field.name) for each in alike])
+        field.name: torch.stack([getattr(each.matmul.matrix, field.name) for each in alike])
         for field in fields(first.matrix)
         if isinstance(getattr(first.matrix, field.name), Tensor)
     }

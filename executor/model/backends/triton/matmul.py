@@ -1,4 +1,4 @@
-"""Launches the fused product, with tiles that suit the card and the number of rows."""
+"""Launches the fused matmul, with tiles that suit the card and the number of rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from mixfleet.executor.model.backends.triton.rows import encode_rows, sum_parts
 from mixfleet.executor.model.backends.triton.target import Target, parts_of, power_above
 from mixfleet.executor.model.quantization.formats import FP8, Floats, Matrix, Quantized
 
-FEW_ROWS = 128  # up to here, a product is spread over the card by splitting its inputs
+FEW_ROWS = 128  # up to here, a matmul is spread over the card by splitting its inputs
 LEAST_STEP = 32
 
 
@@ -30,8 +30,8 @@ class Picks:
 
 
 @dataclass(frozen=True)
-class Product:
-    """One matrix; or one for each expert, if its tensors have a leading axis."""
+class TritonMatmul:
+    """Multiplies by one matrix, or by one for each expert if its tensors have a leading axis."""
 
     matrix: Matrix
     rounds_rows: bool  # to int8

@@ -1,6 +1,6 @@
 """Rows times a matrix in any format, which is widened in registers. It serves experts too.
 
-The weights are the product's left side: Hopper takes only that side from registers.
+The weights are the matmul's left side: Hopper takes only that side from registers.
 """
 
 import triton

@@ -11,7 +11,7 @@ from mixfleet.executor.model.backends.torch.attention import Attention
 from mixfleet.executor.model.backends.torch.matmul import Kernel
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.experts import GroupedExperts
-from mixfleet.executor.model.backends.triton.matmul import Product
+from mixfleet.executor.model.backends.triton.matmul import TritonMatmul
 from mixfleet.executor.model.backends.triton.rows import add_norm, gate
 from mixfleet.executor.model.backends.triton.sampling import sample
 from mixfleet.executor.model.backends.triton.target import Target
@@ -46,7 +46,7 @@ class CudaOperations(Operations):
             return super().kernel(matrix, held_as, dtype)
         # Without int8 tensor cores, rounding the rows would lose precision and gain nothing.
         rounds_rows = held_as == "w8a8" and matrix.by_channel and self._target.tensor_cores
-        return Product(matrix, rounds_rows, self._target)
+        return TritonMatmul(matrix, rounds_rows, self._target)
 
     def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
         if not any(experts):

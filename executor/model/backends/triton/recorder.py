@@ -1,4 +1,4 @@
-"""CUDA graphs, as `graphs.py` asks for them."""
+"""Records CUDA graphs. They share their temporaries, so none may expect those to last."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ class CudaRecorder:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """The default stream cannot be recorded. Replays run on it, like everything else."""
+        """Switch to a side stream, as the default one, where replays run, cannot be recorded."""
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(_side_stream(self._device)):
             yield
@@ -30,7 +30,7 @@ class CudaRecorder:
         return self._graph.replay
 
     def free_bytes(self) -> int:
-        """By the driver's count, which includes the graphs themselves."""
+        """The card's free memory by the driver's count, which includes the graphs themselves."""
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self._device)[0]
@@ -38,5 +38,5 @@ class CudaRecorder:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One, because cuBLAS keeps a workspace for each."""
+    """The one side stream of a card: cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

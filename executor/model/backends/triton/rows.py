@@ -36,7 +36,7 @@ def gate(gate_up: Tensor) -> Tensor:
 
 
 def encode_rows(rows: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As `numbers.encode`."""
+    """Round each row to 8-bit codes and a scale, as `formats.encode` does."""
     count, width = rows.shape
     codes = rows.new_empty(count, width, dtype=kind)
     scales = rows.new_empty(count, 1, dtype=torch.float32)
@@ -48,7 +48,7 @@ def encode_rows(rows: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def sum_parts(parts: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """[rows, parts, width] to [rows, width], in float32 and in a fixed order."""
+    """Sum [rows, parts, width] to [rows, width], in float32 and in a fixed order."""
     count, each, width = parts.shape
     out = parts.new_empty(count, width, dtype=dtype)
     _sum_parts[(count, parts_of(width, COLUMNS))](parts, weights, out, each, width, COLUMNS)

@@ -25,7 +25,7 @@ INFINITE_GAP = tl.constexpr(0x7F800000)
 
 def sample(logits: Tensor, settings: Sequence[types.SamplingParams], positions: Ints) -> Tensor:
     count, vocab = logits.shape
-    draws = sampler.Draws.of(settings, positions, vocab)
+    draws = sampler.SamplingArrays.of(settings, positions, vocab)
     floats = draws.temperatures.view(np.int32), draws.top_p.view(np.int32)
     table = np.column_stack([*floats, draws.top_k, draws.keys]).astype(np.int32)
     tokens = logits.new_empty(count, dtype=torch.int64)

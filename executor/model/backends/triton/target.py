@@ -1,4 +1,4 @@
-"""What decides the size of a kernel's tiles on a card."""
+"""The properties of a card that decide the size of a kernel's tiles."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Target:
 
     @property
     def programs(self) -> int:
-        """Enough at once to hide the latency of memory."""
+        """How many programs must run at once to hide the latency of memory."""
         return 4 * self.processors
 
 

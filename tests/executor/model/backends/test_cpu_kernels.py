@@ -15,11 +15,11 @@ from mixfleet.executor.model.backends.cpu.attention import InPlaceAttention
 from mixfleet.executor.model.backends.cpu.compiler import instruction_flags
 from mixfleet.executor.model.backends.cpu.layers import FusedDecoder
 from mixfleet.executor.model.backends.cpu.library import load_library
-from mixfleet.executor.model.backends.cpu.matmul import Packed
+from mixfleet.executor.model.backends.cpu.matmul import PackedMatmul
 from mixfleet.executor.model.backends.cpu.operations import CpuOperations
 from mixfleet.executor.model.backends.select import choose_operations
-from mixfleet.executor.model.backends.self_check import REFERENCE, Comparer, error_of
-from mixfleet.executor.model.backends.torch.matmul import DequantMatmul, mix
+from mixfleet.executor.model.backends.self_check import REFERENCE, KernelComparer, error_of
+from mixfleet.executor.model.backends.torch.matmul import DequantMatmul, hadamard_rotate
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.loader.assembly import load_decoder
@@ -63,7 +63,7 @@ def matrix_of(weights, held_as):
 
 def packed(fast, matrix, held_as):
     kernel = fast.kernel(matrix, held_as, torch.float32)
-    assert isinstance(kernel, Packed)
+    assert isinstance(kernel, PackedMatmul)
     return kernel
 
 
@@ -97,8 +97,8 @@ def test_the_largest_codes_do_not_saturate(fast):
 @pytest.mark.parametrize("inputs", [1, 6, 44, 576, 1536])
 def test_w8a8_mixes_rows_as_the_weights_were_mixed(fast, inputs):
     weights, rows = normal(40, inputs, seed=1), normal(9, inputs)
-    kernel = fast.mixing(packed(fast, quantize(mix(weights), "w8a8"), "w8a8"), inputs)
-    assert isinstance(kernel, Packed)
+    kernel = fast.hadamard(packed(fast, quantize(hadamard_rotate(weights), "w8a8"), "w8a8"), inputs)
+    assert isinstance(kernel, PackedMatmul)
     assert error_of(kernel(rows), rows @ weights.T) < 0.02
 
 
@@ -120,7 +120,7 @@ def test_a_packed_head_gives_back_its_rows(fast):
 
 @pytest.mark.parametrize("width", [2, 14, 48, 1538, 4096])
 def test_norms_and_gates(fast, width):
-    compare = Comparer(fast, CPU, torch.float32)
+    compare = KernelComparer(fast, CPU, torch.float32)
     assert compare.norms(width) < 1e-5
     assert compare.gate(width) < 1e-5
 
@@ -157,7 +157,7 @@ def test_attention_over_shuffled_pages_among_nans(fast, attention, heads, kv_hea
     assert isinstance(fast.attention(cache, [None], heads), InPlaceAttention)
     # A rotated key may differ in its last bit, and then round the other way.
     tolerance = 1e-5 if kv == "fp32" else 1e-2
-    assert Comparer(fast, CPU, torch.float32).attention(cache, heads) < tolerance
+    assert KernelComparer(fast, CPU, torch.float32).attention(cache, heads) < tolerance
 
 
 @pytest.mark.parametrize("kv", ["bf16", "int8", "fp8"])

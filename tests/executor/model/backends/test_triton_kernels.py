@@ -15,8 +15,8 @@ from interpreter import TARGETS, NoWaiting
 from mixfleet.executor.model.backends.self_check import (
     REFERENCE,
     TOLERANCES,
-    Checked,
-    Comparer,
+    CheckedOperations,
+    KernelComparer,
     error_of,
 )
 from mixfleet.executor.model.backends.torch.matmul import DequantMatmul, Hadamard
@@ -48,7 +48,7 @@ AMPERE, TURING = CudaOperations(TARGETS["sm_80"]), CudaOperations(TARGETS["sm_75
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_norms_and_the_gate(dtype):
-    compare = Comparer(AMPERE, CPU, dtype)
+    compare = KernelComparer(AMPERE, CPU, dtype)
     assert compare.norms(100) < TOLERANCES[dtype] / 3
     assert compare.gate(2 * 1100) < TOLERANCES[dtype] / 3
 
@@ -251,7 +251,7 @@ def test_draws_are_the_references(dtype, vocab):
 
 
 def test_the_start_up_comparison_of_attention_passes_with_room_to_spare():
-    operations = Checked(AMPERE, CPU, torch.bfloat16)
+    operations = CheckedOperations(AMPERE, CPU, torch.bfloat16)
     cache = cache_for(GroupedAttention(2, 1, 64), "bf16", "bf16", 16)
     chosen = operations.attention(cache, [None], 2)
     (finding,) = operations.findings.values()

@@ -1,4 +1,4 @@
-// Rows times a packed matrix. products.py describes the packing.
+// Rows times a packed matrix. matmul.py describes the packing.
 //
 // A tile is a few rows by one panel, with its sums in registers. Each sum adds its inputs in order,
 // so a row's result does not depend on the rest of the batch, or on the number of threads.
