@@ -99,7 +99,7 @@ def test_fused_bf16_kernels(held_as):
     assert error(kernel(rows), expected) < (0.01 if held_as == "int4" else 0.04)
 
 
-def test_mixing_keeps_an_outlier_from_drowning_its_row():
+def test_rotation_keeps_an_outlier_from_drowning_its_row():
     rows, weights = normal(16, 576), normal(64, 576)
     rows[:, 5], weights[:, 5] = 100, 0
 
@@ -107,7 +107,7 @@ def test_mixing_keeps_an_outlier_from_drowning_its_row():
         kernel = matmul.choose_kernel(quantize(prepare(weights), "w8a8"), "w8a8", torch.float32)
         return error(kernel(prepare(rows)), rows @ weights.T)
 
-    assert error_of(matmul.mix) < error_of(torch.clone) / 3
+    assert error_of(matmul.hadamard_rotate) < error_of(torch.clone) / 3
 
 
 @pytest.mark.parametrize("rows", [60, 300])
