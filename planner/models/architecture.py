@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from mixfleet.planner.models.cache import CacheSpec
+
 Split = Literal["heads", "kv_heads", "mlp", "vocab", "none"]
 Block = Literal["attention", "mlp", "experts", "embedding", "head"]
 
@@ -31,6 +33,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Multi-head or grouped-query attention (GQA), which caches keys and values."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -38,6 +42,10 @@ class GroupedAttention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    kind: ClassVar = "grouped"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(kv_heads=self.kv_heads, vectors=2, width=self.head_dim, window=self.window)
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Indexer:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """Caches `kv_rank + rope_dim` values a token, whole on every rank of a stage."""
+    """Multi-head latent attention (MLA), which caches one compressed vector for each token."""
 
     heads: int
     kv_rank: int
@@ -62,23 +70,34 @@ class LatentAttention:
     value_dim: int
     indexer: Indexer | None = None
     window: ClassVar[None] = None
+    kind: ClassVar = "latent"
+
+    def cache_spec(self) -> CacheSpec:
+        indexer, width = self.indexer, self.kv_rank + self.rope_dim
+        keys = indexer.head_dim / indexer.pool if indexer and not indexer.shared else 0.0
+        return CacheSpec(kv_heads=1, vectors=1, width=width, indexer_values=keys)
 
 
 @dataclass(frozen=True)
 class LinearAttention:
-    """Caches nothing for a token, and a state of fixed size for each sequence."""
+    """Linear attention, which caches a state of fixed size for each sequence, and no tokens."""
 
     heads: int
     key_dim: int
     value_dim: int
     state_bytes: int  # recurrent and convolution state of one sequence
     window: ClassVar[None] = None
+    kind: ClassVar = "linear"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(state_bytes=self.state_bytes)
 
 
 @dataclass(frozen=True)
 class DenseMlp:
     width: int
     bias: bool = False
+    kind: ClassVar = "dense"
 
 
 @dataclass(frozen=True)
@@ -94,11 +113,14 @@ class Routing:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts (MoE), of which each token uses `active`."""
+
     count: int
     active: int
     width: int
     shared_width: int = 0
     routing: Routing = Routing()
+    kind: ClassVar = "experts"
 
 
 Attention = GroupedAttention | LatentAttention | LinearAttention
@@ -106,11 +128,14 @@ Attention = GroupedAttention | LatentAttention | LinearAttention
 
 @dataclass(frozen=True)
 class Layer:
-    """Layers that cost the same compare equal."""
+    """One decoder layer. Layers that cost the same compare equal."""
 
     attention: Attention
     mlp: DenseMlp | Experts
     tensors: tuple[TensorSpec, ...]
+
+    def cache_spec(self) -> CacheSpec:
+        return self.attention.cache_spec()
 
 
 @dataclass(frozen=True)
@@ -123,10 +148,11 @@ class Rope:
 
 @dataclass(frozen=True)
 class Architecture:
-    """`heads`, `kv_heads`, `mlp_width` and `vocab` are the axes that a plan's shards cut.
+    """A text model's shape, layer by layer.
 
-    A layer with other dimensions, such as experts or linear attention, is cut in the same
-    proportions. Latent attention counts as one KV head.
+    `heads`, `kv_heads`, `mlp_width` and `vocab` are the axes that a plan's shards cut. A layer with
+    other dimensions, such as experts or linear attention, is cut in the same proportions. Latent
+    attention counts as one KV head.
     """
 
     family: str  # the text model's `model_type`
@@ -171,6 +197,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Model:
+    """An architecture, with the config that it was read from and where that came from."""
+
     source: str  # a Hub id, or an absolute path
     revision: str | None
     architecture: Architecture

@@ -58,7 +58,7 @@ def test_a_rectangle_moves_between_unlike_caches(kv):
         cache_of(GROUPED, kv, (4, 6), (1, 4)),
     )
     here, there = torch.tensor([3, 30, 7]), torch.tensor([9, 1, 2])
-    entries = normal(3, 3, source.head_width) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
+    entries = normal(3, 3, source.spec.head_width) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
     source.write(4, (0, 3), here, entries)
     target.write(4, (1, 3), there, source.read(4, (1, 3), here))
     for moved, entry in zip(target.read(4, (1, 3), there), entries[:, 1:], strict=True):
@@ -94,12 +94,12 @@ def test_slivers_of_a_matrix(held_as):
 @pytest.mark.parametrize("held_as", ["int4", "fp8"])
 def test_fused_bf16_kernels(held_as):
     rows, matrix = normal(3, 256).bfloat16(), quantize(normal(48, 256), held_as)
-    kernel = matmul.FusedInt4.of(matrix) if held_as == "int4" else matmul.Fp8Rows(matrix)
+    kernel = matmul.Int4Matmul.of(matrix) if held_as == "int4" else matmul.Fp8Matmul(matrix)
     expected = rows.float() @ matrix.band(EVERY_ROW, torch.float32).T
     assert error(kernel(rows), expected) < (0.01 if held_as == "int4" else 0.04)
 
 
-def test_mixing_keeps_an_outlier_from_drowning_its_row():
+def test_rotation_keeps_an_outlier_from_drowning_its_row():
     rows, weights = normal(16, 576), normal(64, 576)
     rows[:, 5], weights[:, 5] = 100, 0
 
@@ -107,7 +107,7 @@ def test_mixing_keeps_an_outlier_from_drowning_its_row():
         kernel = matmul.choose_kernel(quantize(prepare(weights), "w8a8"), "w8a8", torch.float32)
         return error(kernel(prepare(rows)), rows @ weights.T)
 
-    assert error_of(matmul.mix) < error_of(torch.clone) / 3
+    assert error_of(matmul.hadamard_rotate) < error_of(torch.clone) / 3
 
 
 @pytest.mark.parametrize("rows", [60, 300])
