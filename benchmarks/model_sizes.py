@@ -11,6 +11,7 @@ import csv
 import sys
 from pathlib import Path
 
+from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue, sizes
 from mixfleet.planner.models.architecture import Architecture, Experts, LinearAttention
 from mixfleet.planner.models.sources import load_model
@@ -23,7 +24,8 @@ def exact_columns(architecture: Architecture) -> dict[str, object]:
     windows = [window for layer in layers if (window := layer.attention.window)]
     experts = [layer.mlp for layer in layers if isinstance(layer.mlp, Experts)]
     return {
-        "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture),
+        "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture)
+        - sizes.indexer_bytes_per_token(architecture),
         "sliding_kv_bytes_per_token": sizes.kv_bytes_per_token(architecture, sliding=True),
         "sliding_window": max(windows, default=""),
         "layers": len(layers),
@@ -45,7 +47,12 @@ def main() -> int:
     print(f"{'model':42}{'parameters':>17}{'off by':>8}{'KV/token':>10}{'expected':>10}")
     missed = exact = catalogued = 0
     for row in rows:
-        architecture = load_model(str(folder / row["model"])).architecture
+        try:
+            architecture = load_model(str(folder / row["model"])).architecture
+        except InputError:
+            print(f"{row['model']:42}  MISS: mixfleet cannot read it")
+            missed += 1
+            continue
         ours, parameters = exact_columns(architecture), sizes.parameters(architecture)
         off_by = parameters - int(row["total_parameters"])
         misses = [column for column, value in ours.items() if str(value) != row[column]]
