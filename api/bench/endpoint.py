@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 
 from mixfleet.api.bench.answers import TimedAnswer, message_in, read_events
-from mixfleet.api.bench.prompts import BenchPrompts
+from mixfleet.api.bench.load import BenchPrompts
 from mixfleet.common.errors import InputError, MixfleetError, suggestion
 from mixfleet.planner.plan.file import plan_from_document
 from mixfleet.planner.plan.schema import Plan

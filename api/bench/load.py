@@ -1,63 +1,54 @@
 """From the flags of `bench` to the requests that it sends."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from random import Random
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.plan.schema import Plan
-from mixfleet.planner.simulator.arrivals import TraceReplay, draw_lengths, poisson_times, replayed
-from mixfleet.planner.simulator.limits import (
-    MAX_LENGTH,
-    check_drawn,
-    check_load_flags,
-    check_replayed,
+from mixfleet.planner.simulator.arrivals import (
+    TraceReplay,
+    arriving_at,
+    draw_requests,
+    poisson_times,
+    replayed,
 )
+from mixfleet.planner.simulator.limits import MAX_LENGTH, LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.occupancy import servable
-from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
+from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest
 from mixfleet.planner.workload.workload import Workload
 
 DEFAULT_CLIENTS = 8
 DEFAULT_RUN_S = 60
 REQUESTS_PER_CLIENT = 5
 FEWEST_REQUESTS = 20
-MAX_CLIENTS = 100_000  # each holds a connection
 MAX_RUN_DAYS = 30
+# After a space, each is one token in the common vocabularies, so a length needs no tokenizer.
+_WORDS = """
+the of and to in is was for on as with by at from that this it not are be have one all can will
+new time year day way man world life hand part child eye place work week case point number group
+fact home water room mother area money story month book job word side kind head house service
+friend father power hour game line end law car city name team minute idea body back face level
+office door health person art war history party result change morning reason girl moment air
+force food road river light table music paper field market price plan tree land fire ground
+good first last long great little old right big high small large next early young few public
+"""
+WORDS = tuple(_WORDS.split())
 
 
-@dataclass(frozen=True)
-class LoadFlags:
-    trace: Path | None = None
-    rate: float | None = None
-    clients: int | None = None
-    requests: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    seed: int = 0
+class BenchFlags(LoadFlags):
+    """The flags of `bench`. A load that is too large is refused before any connection is made."""
+
+    max_clients = 100_000  # each holds a connection
 
     def __post_init__(self) -> None:
-        check_load_flags(
-            rate=self.rate,
-            clients=self.clients,
-            requests=self.requests,
-            input_tokens=self.input_tokens,
-            output_tokens=self.output_tokens,
-            max_clients=MAX_CLIENTS,
-        )
-        if self.rate and self.clients:
-            raise InputError(
-                "Give --rate or --clients, not both: closed-loop clients set the rate."
-            )
-        if self.trace and (self.input_tokens or self.output_tokens):
-            raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
+        super().__post_init__()
         if not self.trace:  # as far as it can be told before the endpoint is asked for its plan
-            _request_count(
-                self, self.rate, Workload(self.input_tokens or 1, self.output_tokens or 1)
-            )
+            _request_count(self, self.rate, self.with_lengths(Workload(1, 1)))
 
     @property
     def leave_the_load_to_the_plan(self) -> bool:
-        return replace(self, requests=None, seed=0) == LoadFlags()
+        return replace(self, requests=None, seed=0) == BenchFlags()
 
 
 @dataclass(frozen=True)
@@ -72,35 +63,27 @@ class BenchLoad:
         return len(self.requests) / span_s if span_s else None
 
 
-def make_load(flags: LoadFlags, plan: Plan | None) -> BenchLoad:
+def make_load(flags: BenchFlags, plan: Plan | None) -> BenchLoad:
     """The plan gives whatever the flags leave out."""
     rng = Random(flags.seed)
     workload = plan.workload if plan else Workload()
     hit_rate = workload.prefix_hit_rate
-    if flags.trace:
-        trace = read_trace(flags.trace)
-        return _from_trace(
-            replace(trace, requests=trace.requests[: flags.requests]), flags, hit_rate
-        )
+    if trace := flags.read_trace():
+        return _from_trace(trace, flags, hit_rate)
     if flags.input_tokens or flags.output_tokens:
-        workload = Workload(
-            flags.input_tokens or workload.input_tokens,
-            flags.output_tokens or workload.output_tokens,
-        )
+        workload = flags.with_lengths(workload)
     elif plan:
         workload = servable(workload, *plan.replicas) or workload
 
     rate = flags.rate or (plan.predicted.requests_per_s if plan else None)
-    lengths = draw_lengths(workload.requests, _request_count(flags, rate, workload), rng)
+    requests = draw_requests(workload, _request_count(flags, rate, workload), rng)
     if flags.clients or not rate:
-        clients = flags.clients or DEFAULT_CLIENTS
-        return BenchLoad(tuple(TraceRequest(*pair) for pair in lengths), clients, hit_rate)
-    times_s = poisson_times(len(lengths), rate, rng)
-    requests = (TraceRequest(*pair, at_s) for pair, at_s in zip(lengths, times_s, strict=True))
+        return BenchLoad(tuple(requests), flags.clients or DEFAULT_CLIENTS, hit_rate)
+    requests = arriving_at(requests, poisson_times(len(requests), rate, rng))
     return BenchLoad(tuple(requests), None, hit_rate)
 
 
-def _request_count(flags: LoadFlags, rate: float | None, workload: Workload) -> int:
+def _request_count(flags: BenchFlags, rate: float | None, workload: Workload) -> int:
     """How many requests to draw. Raises InputError if the run would be too large or too long."""
     if flags.clients or not rate:
         usual = REQUESTS_PER_CLIENT * (flags.clients or DEFAULT_CLIENTS)
@@ -120,7 +103,7 @@ def _check_span(span_s: float) -> None:
         )
 
 
-def _from_trace(trace: Trace, flags: LoadFlags, hit_rate: float) -> BenchLoad:
+def _from_trace(trace: Trace, flags: BenchFlags, hit_rate: float) -> BenchLoad:
     if (longest := max(request.input_tokens for request in trace.requests)) > MAX_LENGTH:
         raise InputError(
             f"{trace.name} has a prompt of {longest:,} tokens, and the limit is {MAX_LENGTH:,}. "
@@ -134,3 +117,28 @@ def _from_trace(trace: Trace, flags: LoadFlags, hit_rate: float) -> BenchLoad:
     requests = tuple(replayed(TraceReplay(trace, flags.rate), Random(flags.seed)))
     _check_span(requests[-1].arrival_s)
     return BenchLoad(requests, None, hit_rate)
+
+
+class BenchPrompts:
+    """As token ids below `vocab`, or as text where the vocabulary is not known.
+
+    They follow no seed: a run that repeated the last one's would find them in the prefix cache.
+    """
+
+    def __init__(self, vocab: int | None, prefix_hit_rate: float = 0.0) -> None:
+        self._vocab, self._shared_share = vocab, prefix_hit_rate
+        self._rng = Random()
+        self._nonce = self._rng.random()
+
+    def of(self, request: TraceRequest) -> str | list[int]:
+        length = request.input_tokens
+        tokens = [token for block in request.blocks for token in self._shared(block, BLOCK_TOKENS)]
+        tokens = tokens[:length] or self._shared(None, round(length * self._shared_share))
+        tokens += self._draw(self._rng, length - len(tokens))
+        return tokens if self._vocab else "".join(f" {WORDS[index]}" for index in tokens)
+
+    def _shared(self, name: Hashable, count: int) -> list[int]:
+        return self._draw(Random(f"{self._nonce} {name!r}"), count)
+
+    def _draw(self, rng: Random, count: int) -> list[int]:
+        return rng.choices(range(self._vocab or len(WORDS)), k=count)

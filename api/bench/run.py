@@ -1,25 +1,91 @@
 """Sends a load to an endpoint, and to the simulation of its plan."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import fmean
 from time import perf_counter
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mixfleet.api.bench.answers import TimedAnswer
 from mixfleet.api.bench.endpoint import Endpoint, connect
-from mixfleet.api.bench.figures import BenchFigures, measure
-from mixfleet.api.bench.load import BenchLoad, LoadFlags, make_load
-from mixfleet.planner.cost.stage import peaks_of
+from mixfleet.api.bench.load import BenchFlags, BenchLoad, make_load
+from mixfleet.planner.cost.stage import Peaks, peaks_of
 from mixfleet.planner.plan.schema import Plan, Predicted
 from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_layout
 from mixfleet.planner.workload.traces import Trace, TraceRequest, workload_of
+
+
+@dataclass(frozen=True)
+class BenchFigures:
+    """Of the requests that succeeded. A figure is None where nothing gives it."""
+
+    requests_per_s: float
+    output_tokens_per_s: float
+    ttft_ms_p50: float | None
+    ttft_ms_p99: float | None
+    tpot_ms_p50: float | None
+    tpot_ms_p99: float | None
+    itl_ms_p50: float | None
+    itl_ms_p99: float | None
+    mfu: float | None
+    tokens_per_gpu_s: float | None
+    input_tokens_mean: float | None  # as the endpoint counts them
+    output_tokens_mean: float | None
+    prefix_hit_rate: float | None
+    requests: int  # with those that failed
+    failed: int
+    errors: dict[str, int]  # how many failed for each cause, the commonest first
+    measured_s: float
+
+
+def measure(
+    answers: Sequence[TimedAnswer],
+    measured_s: float,
+    peaks: Peaks | None = None,
+    useful_flops: float | None = None,
+) -> BenchFigures:
+    good = [answer for answer in answers if not answer.error]
+    streams = [answer.token_times_s for answer in good]
+    ttft_s = [answer.token_times_s[0] - answer.sent_s for answer in good]
+    tpot_s = [(times[-1] - times[0]) / (len(times) - 1) for times in streams if len(times) > 1]
+    itl_s = [later - earlier for times in streams for earlier, later in pairwise(times)]
+    inputs = [answer.input_tokens for answer in good if answer.input_tokens]
+    tokens_per_s = sum(map(len, streams)) / measured_s
+    return BenchFigures(
+        requests_per_s=len(good) / measured_s,
+        output_tokens_per_s=tokens_per_s,
+        ttft_ms_p50=_ms_at(ttft_s, 50),
+        ttft_ms_p99=_ms_at(ttft_s, 99),
+        tpot_ms_p50=_ms_at(tpot_s, 50),
+        tpot_ms_p99=_ms_at(tpot_s, 99),
+        itl_ms_p50=_ms_at(itl_s, 50),
+        itl_ms_p99=_ms_at(itl_s, 99),
+        mfu=min(1.0, useful_flops / measured_s / peaks.flops) if peaks and useful_flops else None,
+        tokens_per_gpu_s=tokens_per_s / peaks.cards if peaks else None,
+        input_tokens_mean=fmean(inputs) if inputs else None,
+        output_tokens_mean=fmean(map(len, streams)) if streams else None,
+        prefix_hit_rate=sum(a.cached_tokens for a in good) / sum(inputs) if inputs else None,
+        requests=len(answers),
+        failed=len(answers) - len(good),
+        errors=dict(Counter(answer.error for answer in answers if answer.error).most_common()),
+        measured_s=measured_s,
+    )
+
+
+def _ms_at(seconds: Sequence[float], percentile: float) -> float | None:
+    if not seconds:
+        return None
+    return 1e3 * float(np.percentile(seconds, percentile, method="inverted_cdf"))
 
 
 @dataclass(frozen=True)
@@ -34,7 +100,7 @@ class Bench:
     speculates: bool = False
 
 
-async def bench(url: str, api_key: str | None, model: str | None, flags: LoadFlags) -> Bench:
+async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFlags) -> Bench:
     async with connect(url, api_key, model) as endpoint:
         plan = endpoint.plan
         load = make_load(flags, plan)
@@ -107,7 +173,8 @@ def _progress_bar(requests: int) -> Iterator[Callable[[TimedAnswer], None]]:
 
         def on_answer(answer: TimedAnswer) -> None:
             nonlocal failed
-            failed += bool(answer.error)
+            if answer.error:
+                failed += 1
             progress.update(bar, advance=1, description=f"{failed:,} failed" if failed else "")
 
         yield on_answer

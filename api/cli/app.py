@@ -2,30 +2,33 @@
 
 import io
 import sys
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from mixfleet.api.cli.commands import (
-    bench,
-    calibrate,
-    cards,
-    doctor,
-    estimate,
-    export,
-    fetch,
-    model,
-    plan,
-    probe,
-    schema,
-    serve,
-    simulate,
-    tune_draft,
-    validate,
-)
 from mixfleet.api.cli.output import note
 from mixfleet.common.errors import MixfleetError
+
+# In the order of --help. Each is a module in `commands`, with a function named `command`.
+_COMMANDS = (
+    "probe",
+    "doctor",
+    "plan",
+    "serve",
+    "fetch",
+    "simulate",
+    "bench",
+    "validate",
+    "tune-draft",
+    "export",
+    "estimate",
+    "model",
+    "cards",
+    "calibrate",
+    "schema",
+)
 
 
 class _PlainSwitches(TyperCommand):
@@ -45,24 +48,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (
-    probe,
-    doctor,
-    plan,
-    serve,
-    fetch,
-    simulate,
-    bench,
-    validate,
-    tune_draft,
-    export,
-    estimate,
-    model,
-    cards,
-    calibrate,
-    schema,
-):
-    name = module.__name__.rpartition(".")[2].replace("_", "-")
+for name in _COMMANDS:
+    module = import_module(f"mixfleet.api.cli.commands.{name.replace('-', '_')}")
     app.command(name, cls=_PlainSwitches)(module.command)
 
 

@@ -1,6 +1,7 @@
 """Arguments and options that mean the same in several commands."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -41,6 +42,13 @@ OutputTokens = Annotated[
     int | None, typer.Option(metavar="N", help="A fixed answer length, in place of the plan's.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="Of arrivals and lengths.")]
+
+
+def finite(value: float) -> float:
+    """An option's callback. A NaN would pass every check, and JSON has no infinity."""
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
 
 
 # The flags that `plan` and `serve` share.

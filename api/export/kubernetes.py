@@ -7,12 +7,11 @@ from typing import Any
 
 import yaml
 
-from mixfleet.api.export.images import images_for
-from mixfleet.api.export.names import safe_name
-from mixfleet.api.export.routes import ROUTES, routes_text
+from mixfleet.api.export.files import ROUTES, routes_text, safe_name
 from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import (
+    VERSION,
     Ports,
     Site,
     VllmNode,
@@ -31,11 +30,12 @@ LOADING_S = 3600  # a download included
 _LABEL_VALUE = re.compile(r"[a-z0-9]([-a-z0-9_.]{0,61}[a-z0-9])?", re.IGNORECASE | re.ASCII)
 
 Manifest = dict[str, Any]
+NVIDIA_IMAGE = f"vllm/vllm-openai:v{VERSION}"
 
 
 def kubernetes_files(plan: Plan, given_images: Sequence[str] = ()) -> dict[str, str]:
     manifests: list[Manifest] = []
-    images = images_for(plan, given_images)
+    images = _images_for(plan, given_images)
     for replica in plan.replicas:
         nodes = nodes_of(plan.fleet, replica)
         manifests += _services(plan, nodes[0])
@@ -48,6 +48,33 @@ def kubernetes_files(plan: Plan, given_images: Sequence[str] = ()) -> dict[str, 
     return {
         "mixfleet.yaml": with_checksum(yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False))
     }
+
+
+def _images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:
+    """By platform. Each one given is DEVICE=NAME, or a bare name if the plan has one platform."""
+    types = (plan.fleet.cards[rank.id].type for each in plan.replicas for rank in each.ranks)
+    used = {card.platform: card.name for card in types}
+    images: dict[str, str] = {}
+    for text in given:
+        platform, _, name = (part.strip() for part in text.rpartition("="))
+        if not platform and len(used) == 1:
+            (platform,) = used
+        if not name or platform not in used:
+            forms = " or ".join(f"{each}=NAME" for each in used)
+            raise InputError(
+                f"--image takes {forms} for this plan, not '{text}'. "
+                "A build of vLLM runs on one kind of device."
+            )
+        if images.setdefault(platform, name) != name:
+            raise InputError(f"--image names two images for {platform}.")
+    images.setdefault("cuda", NVIDIA_IMAGE)
+    for platform, card in used.items():
+        if platform not in images:
+            raise InputError(
+                f"Give --image {platform}=NAME with a build of vLLM for {card}: "
+                "the default is NVIDIA's."
+            )
+    return images
 
 
 class _Dumper(yaml.SafeDumper):
@@ -159,7 +186,7 @@ def _picks_cards(node: VllmNode) -> bool:
     kinds = {(c.type.name, c.free_bytes) for c in node.host.cards if c.type.device != "cpu"}
     if node.on_cpu or (len(kinds) == 1 and not node.host.topology):
         return False
-    if _is_amd(node):
+    if node.cards[0].type.rocm:
         raise InputError(
             f"The cards of {node.host.name} differ, and a pod can pick only NVIDIA's by name. "
             "Export --to vllm instead."
@@ -167,12 +194,8 @@ def _picks_cards(node: VllmNode) -> bool:
     return True
 
 
-def _is_amd(node: VllmNode) -> bool:
-    return node.cards[0].type.rocm
-
-
 def _resource(node: VllmNode) -> str:
-    return "amd.com/gpu" if _is_amd(node) else "nvidia.com/gpu"
+    return "amd.com/gpu" if node.cards[0].type.rocm else "nvidia.com/gpu"
 
 
 def _model_folders(plan: Plan) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address
 from urllib.parse import quote
 
-from mixfleet.api.export.names import file_stem
+from mixfleet.api.export.files import file_stem
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.launch.ray.matching import resource_of
 from mixfleet.hardware_profiles.fleet import Host

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from shlex import join, quote
 
-from mixfleet.api.export.names import file_stem, safe_name
-from mixfleet.api.export.routes import ROUTES, routes_text
+from mixfleet.api.export.files import ROUTES, file_stem, routes_text, safe_name
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import (
     PROGRAM_VARIABLE,
@@ -48,13 +47,13 @@ def vllm_scripts(plan: Plan) -> dict[str, str]:
 
 
 def _file_name(node: VllmNode) -> str:
-    host = file_stem(node.host.name)
-    return f"{host}.{safe_name(node.replica.name, *[node.rank] * (node.count > 1))}.sh"
+    parts = (node.replica.name, node.rank) if node.count > 1 else (node.replica.name,)
+    return f"{file_stem(node.host.name)}.{safe_name(*parts)}.sh"
 
 
 def _script(node: VllmNode, command: VllmCommand, address: str) -> Iterator[str]:
     """Comments hold names as Python literals, in which nothing can end the line."""
-    part = f", node {node.rank + 1} of {node.count}" * (node.count > 1)
+    part = f", node {node.rank + 1} of {node.count}" if node.count > 1 else ""
     yield "#!/bin/sh"
     yield f"# Replica {node.replica.name!r}{part}. Run it on {node.host.name!r}."
     yield f"# Written by mixfleet for vLLM {VERSION}. Arguments are passed on to vLLM."
@@ -67,6 +66,8 @@ def _script(node: VllmNode, command: VllmCommand, address: str) -> Iterator[str]
     if command.own_address:  # vLLM binds to it, which takes a number and not a name
         yield f"address=${{MIXFLEET_HOST_IP:-$({join(['python3', '-c', _RESOLVE, address])})}}"
         yield from (f'export {name}="$address"' for name in command.own_address)
-    host = ['${MIXFLEET_HOST_IP:+--host "$MIXFLEET_HOST_IP"}'] * (node.rank == 0)  # the last wins
-    options = [*map(join, command.arguments), *host, '"$@"']
+    options = [*map(join, command.arguments)]
+    if node.rank == 0:  # the last --host wins
+        options.append('${MIXFLEET_HOST_IP:+--host "$MIXFLEET_HOST_IP"}')
+    options.append('"$@"')
     yield f'exec "${{{PROGRAM_VARIABLE}:-vllm}}" ' + " \\\n  ".join(options)

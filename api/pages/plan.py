@@ -1,15 +1,20 @@
 """A plan as one page to send to a colleague. It has no script, so it reads the same anywhere."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import log10
 from pathlib import Path
 
 from mixfleet.api.pages.chart import chart
-from mixfleet.api.pages.groups import groups_of
 from mixfleet.api.pages.rendering import colours_of, render
-from mixfleet.api.pages.topology import thickness_px, zones_of
+from mixfleet.api.reports.plan import idle_by_reason
+from mixfleet.api.reports.replicas import ReplicaGroup
 from mixfleet.common.outputs import OutputKind
+from mixfleet.hardware_profiles.fleet import Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.plan.placement import Memory, Rank, Replica, length
 from mixfleet.planner.plan.schema import Plan, Predicted
 
 _BASELINES = {
@@ -17,6 +22,7 @@ _BASELINES = {
     "per_type": "Even pipelines, each of one type of card",
     "by_memory": "Pipelines of any cards, with layers in proportion to memory",
 }
+_MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
 def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
@@ -25,19 +31,17 @@ def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
     # The curves are of the 99th percentile, which a target for another does not bound.
     tpot_s, ttft_s = (targets.tpot_s, targets.ttft_s) if targets.percentile == 99 else (None, None)
-    idle: dict[str, list[str]] = defaultdict(list)
-    for card in plan.idle:
-        idle[card.reason].append(card.id)
     return render(
         "plan.html",
         plan=plan,
         model_name=_short_name(plan.model.source),
         refusal=capabilities_of(plan.engine).plan_refusal(plan),
         colours=colours_of(plan.fleet),
-        zones=zones_of(plan),
-        thickness_px=thickness_px,
-        groups=groups_of(plan),
-        idle=idle,
+        zones=_zones(plan),
+        thickness_px=_thickness_px,
+        holdings=_holdings,
+        groups=_groups(plan),
+        idle=idle_by_reason(plan),
         baselines=_BASELINES,
         charts=[
             chart("Time per output token", "tpot_ms_p99", lines, predicted, tpot_s),
@@ -59,3 +63,95 @@ def _is_plan_page(text: str) -> bool:
 
 
 PLAN_PAGE = OutputKind("a plan's page", _is_plan_page)
+
+
+# The topology section: zones of hosts, with like hosts on one tile.
+
+
+@dataclass(frozen=True)
+class _HostTile:
+    hosts: Sequence[Host]
+    users: Sequence[str | None]  # of each card: its replica, "" if not named, or None if idle
+
+
+@dataclass(frozen=True)
+class _Zone:
+    name: str
+    tiles: Sequence[_HostTile]
+
+    @property
+    def hosts(self) -> int:
+        return sum(len(tile.hosts) for tile in self.tiles)
+
+    @property
+    def cards(self) -> int:
+        return sum(len(tile.hosts) * len(tile.users) for tile in self.tiles)
+
+
+def _zones(plan: Plan) -> list[_Zone]:
+    fleet = plan.fleet
+    named = len(fleet.hosts) <= _MOST_NAMED_HOSTS
+    user_of = {
+        rank.id: replica.name if named else ""
+        for replica in plan.replicas
+        for rank in replica.ranks
+    }
+    zones: dict[str, dict[Hashable, list[Host]]] = defaultdict(lambda: defaultdict(list))
+    for host in fleet.hosts:
+        zones[host.zone][host.name if named else _host_key(host, user_of)].append(host)
+    return [
+        _Zone(name, [_HostTile(hosts, _users(hosts[0], user_of)) for hosts in alike.values()])
+        for name, alike in zones.items()
+    ]
+
+
+def _thickness_px(link: Link) -> float:
+    """1.5 at 1 Gbit/s, and 2 more for each factor of ten."""
+    return round(min(max(1.5 + 2 * log10(link.bandwidth_bytes_s / 125e6), 1), 7), 1)
+
+
+def _users(host: Host, user_of: Mapping[str, str]) -> tuple[str | None, ...]:
+    return tuple(user_of.get(card.id) for card in host.cards)
+
+
+def _host_key(host: Host, user_of: Mapping[str, str]) -> Hashable:
+    types = tuple(card.type.name for card in host.cards)
+    return types, _users(host, user_of), host.link, host.nic, host.topology
+
+
+# The layer and memory sections, in which like replicas share a drawing.
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """Cards that are filled alike."""
+
+    layers: int
+    rank: Rank  # the first of them
+    ids: Sequence[str]
+
+
+def _holdings(group: ReplicaGroup) -> list[_Holding]:
+    alike: dict[tuple[int, str, Memory], list[Rank]] = defaultdict(list)
+    for stage in (stage for replica in group.replicas for stage in replica.stages):
+        for rank in stage.cards:
+            alike[length(stage.layers), rank.type, rank.memory].append(rank)
+    return [_Holding(key[0], ranks[0], [rank.id for rank in ranks]) for key, ranks in alike.items()]
+
+
+def _groups(plan: Plan) -> list[ReplicaGroup]:
+    """Those that serve the most come first. Each is a run of the plan's replicas."""
+    reasons = {name: each.reason for each in plan.bottlenecks for name in each.replicas}
+    runs = groupby(
+        plan.replicas, key=lambda replica: (reasons.get(replica.name), _replica_key(replica))
+    )
+    groups = [ReplicaGroup(list(run), reason) for (reason, _), run in runs]
+    return sorted(groups, key=lambda group: -group.share)
+
+
+def _replica_key(replica: Replica) -> Hashable:
+    stages = tuple(
+        (stage.layers, *((rank.type, length(rank.heads), rank.memory) for rank in stage.cards))
+        for stage in replica.stages
+    )
+    return replica.role, replica.weights, replica.kv, replica.speculation, replica.limits, stages

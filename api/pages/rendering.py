@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from mixfleet.api.reports.names import card_ranges, span_of
+from mixfleet.api.reports.formatting import card_ranges, counted, format_figure, span_of
 from mixfleet.common.units import format_bandwidth, format_bytes, format_duration
 from mixfleet.hardware_profiles.fleet import Fleet
 
@@ -26,7 +26,7 @@ def _figure(value: float) -> str:
             return f"{float(f'{value / size:.3g}'):,g}{unit}"
     if value < 0.01:
         value = round(value, 4)  # or it would get an exponent
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return format_figure(value)
 
 
 def _duration(seconds: float) -> str:
@@ -35,10 +35,6 @@ def _duration(seconds: float) -> str:
 
 def _percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _few_cards(ids: Sequence[str]) -> str:
@@ -59,7 +55,7 @@ _TEMPLATES.filters |= {
     "figure": _figure,
     "ms": lambda milliseconds: _duration(milliseconds / 1000),
     "percent": _percent,
-    "counted": _counted,
+    "counted": counted,
     "cards": _few_cards,
     "span": span_of,
     "bytes": format_bytes,

@@ -10,7 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from mixfleet.api.bench.run import Bench
-from mixfleet.api.reports.tables import facts_table, figures_table
+from mixfleet.api.reports.formatting import (
+    counted,
+    facts_table,
+    figures_table,
+    format_ms,
+)
 from mixfleet.common.units import format_duration
 
 MAX_CAUSES = 3
@@ -18,19 +23,15 @@ NOTABLE_LAG_S = 0.1
 LENGTH_TOLERANCE = 0.1
 
 
-def _duration(ms: float) -> str:
-    return format_duration(ms / 1e3)
-
-
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "requests_per_s": ("Requests/s", "{:,.2f}".format),
     "output_tokens_per_s": ("Output tokens/s", "{:,.1f}".format),
-    "ttft_ms_p50": ("Time to first token, p50", _duration),
-    "ttft_ms_p99": ("Time to first token, p99", _duration),
-    "tpot_ms_p50": ("Time per output token, p50", _duration),
-    "tpot_ms_p99": ("Time per output token, p99", _duration),
-    "itl_ms_p50": ("Gap between tokens, p50", _duration),
-    "itl_ms_p99": ("Gap between tokens, p99", _duration),
+    "ttft_ms_p50": ("Time to first token, p50", format_ms),
+    "ttft_ms_p99": ("Time to first token, p99", format_ms),
+    "tpot_ms_p50": ("Time per output token, p50", format_ms),
+    "tpot_ms_p99": ("Time per output token, p99", format_ms),
+    "itl_ms_p50": ("Gap between tokens, p50", format_ms),
+    "itl_ms_p99": ("Gap between tokens, p99", format_ms),
     "mfu": ("MFU", "{:.1%}".format),
     "tokens_per_gpu_s": ("Tokens per GPU-second", "{:,.1f}".format),
 }
@@ -58,8 +59,9 @@ def _predicted(run: Bench) -> dict[str, float | None]:
 def bench_report(run: Bench) -> Group:
     title = Text.assemble(("Measured", "bold"), f"  {run.model} at {run.url}")
     facts = facts_table(_facts(run))
-    legend = ["", "Predicted: the same requests, simulated."] * bool(run.predicted)
-    legend += ["Plan: the same rate, simulated in steady state."] * bool(run.planned)
+    legend = ["", "Predicted: the same requests, simulated."] if run.predicted else []
+    if run.planned:
+        legend.append("Plan: the same rate, simulated in steady state.")
     return Group(title, "", facts, "", _figures(run), *(Text(line, "dim") for line in legend))
 
 
@@ -96,7 +98,7 @@ def bench_failure(run: Bench) -> str:
 def _facts(run: Bench) -> Iterator[tuple[str, str]]:
     load, measured = run.load, run.measured
     if load.clients:
-        yield "Load", f"{load.clients:,} closed-loop client{'s' * (load.clients > 1)}"
+        yield "Load", counted(load.clients, "closed-loop client")
     elif rate := load.offered_requests_per_s:
         yield "Load", f"{rate:,.2f} requests/s offered"
     failed = f", of which {measured.failed:,} failed" if measured.failed else ""
@@ -107,7 +109,9 @@ def _facts(run: Bench) -> Iterator[tuple[str, str]]:
 
 
 def _figures(run: Bench) -> Table:
-    others = ["Predicted", "Ratio"] * bool(run.predicted) + ["Plan"] * bool(run.planned)
+    others = ["Predicted", "Ratio"] if run.predicted else []
+    if run.planned:
+        others.append("Plan")
     table = figures_table("", "Measured", *others)
     for key, (label, show) in _ROWS.items():
         if (measured := getattr(run.measured, key)) is None:

@@ -8,7 +8,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.tables import figures_table
+from mixfleet.api.reports.formatting import counted, figures_table
 from mixfleet.hardware_profiles.engines import ErrorSpread, engine_to_document
 from mixfleet.planner.calibration.calibrate import Calibration, Comparison, Score, score, scores_by
 from mixfleet.planner.calibration.fit import LEEWAY
@@ -34,11 +34,8 @@ def calibration_document(calibration: Calibration) -> dict[str, Any]:
 
 
 def calibration_report(calibration: Calibration) -> Group:
-    title = Text.assemble(
-        ("Calibrated", "bold"),
-        f"  {', '.join(calibration.profiles)}, on {calibration.rows:,} measured "
-        f"row{'s' * (calibration.rows > 1)}",
-    )
+    names, rows = ", ".join(calibration.profiles), counted(calibration.rows, "measured row")
+    title = Text.assemble(("Calibrated", "bold"), f"  {names}, on {rows}")
     worst = sorted(calibration.in_sample, key=lambda each: -each.error)[:WORST_ROWS]
     suspects = [
         f"Far off: {each.measurement.origin} has {each.figure} {each.measured:,.1f}, "

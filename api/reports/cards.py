@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from rich.console import Group
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from mixfleet.common.units import format_bandwidth, format_duration
@@ -23,10 +23,7 @@ cpu is one thread, measured in fp32; `threads` scales its rates."""
 def profiles_document(
     cards: Sequence[CardProfile], links: Sequence[LinkProfile]
 ) -> dict[str, object]:
-    return {
-        "cards": [*map(_card_document, cards)],
-        "links": [asdict(link) for link in links],
-    }
+    return {"cards": [*map(_card_document, cards)], "links": [*map(asdict, links)]}
 
 
 def _card_document(card: CardProfile) -> dict[str, object]:
@@ -51,10 +48,8 @@ def profiles_report(cards: Sequence[CardProfile], links: Sequence[LinkProfile]) 
 
 
 def _table(first: str, *figures: str) -> Table:
-    table = Table(first, box=None, padding=(0, 0, 0, 1), pad_edge=False)
-    for header in figures:
-        table.add_column(header, justify="right")
-    return table
+    columns = (Column(heading, justify="right") for heading in figures)
+    return Table(first, *columns, box=None, padding=(0, 0, 0, 1), pad_edge=False)
 
 
 def _card_cells(profile: CardProfile) -> list[str]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group
 from rich.text import Text
 
-from mixfleet.api.reports.tables import facts_table
-from mixfleet.common.units import format_bytes, format_duration
+from mixfleet.api.reports.formatting import facts_table, format_ms
+from mixfleet.common.units import format_bytes
 from mixfleet.planner.estimate.estimate import Estimate
 
 
@@ -25,7 +25,7 @@ def _facts(estimate: Estimate) -> Iterator[tuple[str, str]]:
     if estimate.fits:
         yield "Fits", "yes"
     else:
-        remedy = " Try more cards, or smaller --weights." * (estimate.running == 0)
+        remedy = " Try more cards, or smaller --weights." if estimate.running == 0 else ""
         yield "Fits", f"no: {estimate.reason}.{remedy}"
     weights = ", ".join(map(format_bytes, estimate.weights_bytes_per_rank))
     yield "Weights per rank", f"{weights} in {estimate.weights}"
@@ -33,7 +33,7 @@ def _facts(estimate: Estimate) -> Iterator[tuple[str, str]]:
         yield "Layers per stage", ", ".join(map(str, estimate.layers_per_stage))
     yield "KV cache", f"{estimate.kv_tokens:,} tokens in {estimate.kv}"
     if estimate.ttft_ms is not None and estimate.itl_ms is not None:
-        limit = ", all that the cache holds; the rest wait" * estimate.kv_limited
+        limit = ", all that the cache holds; the rest wait" if estimate.kv_limited else ""
         yield "Requests at once", f"{estimate.running:,}{limit}"
         yield "Throughput", f"{estimate.output_tokens_per_s:,.1f} output tokens/s"
         ttft = {
@@ -41,5 +41,5 @@ def _facts(estimate: Estimate) -> Iterator[tuple[str, str]]:
             "clients": "on average, with queueing",
             "queued": f"on average, in a queue of {estimate.requests:,}",
         }[estimate.mode]
-        yield "Time to first token", f"{format_duration(estimate.ttft_ms / 1e3)} {ttft}"
-        yield "Gap between tokens", f"{format_duration(estimate.itl_ms / 1e3)} on average"
+        yield "Time to first token", f"{format_ms(estimate.ttft_ms)} {ttft}"
+        yield "Gap between tokens", f"{format_ms(estimate.itl_ms)} on average"

@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.tables import facts_table
+from mixfleet.api.reports.formatting import facts_table
 from mixfleet.common.units import format_bytes
 
 Fields = Mapping[str, Any]

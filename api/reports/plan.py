@@ -7,21 +7,23 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.names import card_ranges
+from mixfleet.api.reports.formatting import card_ranges, format_figure, format_ms
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
 from mixfleet.planner.plan.schema import Advice, Plan
 
 
 def plan_report(plan: Plan) -> RenderableType:
-    return Group(
-        *_heading(plan),
-        "",
-        ReplicaMaps(plan),
-        "",
-        _summary(plan),
-        *(_advice(plan.advice) if plan.advice else []),
-    )
+    advice = _advice(plan.advice) if plan.advice else ()
+    return Group(*_heading(plan), "", ReplicaMaps(plan), "", _summary(plan), *advice)
+
+
+def idle_by_reason(plan: Plan) -> dict[str, list[str]]:
+    """The ids of the cards that the plan leaves idle, by the reason for it."""
+    idle = defaultdict(list)
+    for card in plan.idle:
+        idle[card.reason].append(card.id)
+    return idle
 
 
 def _heading(plan: Plan) -> Iterator[Text]:
@@ -34,13 +36,14 @@ def _heading(plan: Plan) -> Iterator[Text]:
     )
     lengths = f"{workload.input_tokens:,.0f} tokens in, {workload.output_tokens:,.0f} out"
     parts = [f"{lengths} (mean of the trace)" if workload.trace else lengths]
-    parts += [f"{workload.prefix_hit_rate:.0%} cached"] * (workload.prefix_hit_rate > 0)
+    if workload.prefix_hit_rate > 0:
+        parts.append(f"{workload.prefix_hit_rate:.0%} cached")
     for name, seconds in (("TTFT", targets.ttft_s), ("TPOT", targets.tpot_s)):
-        parts += [f"p{targets.percentile:g} {name} ≤ {format_duration(seconds)}"] if seconds else []
+        if seconds:
+            parts.append(f"p{targets.percentile:g} {name} ≤ {format_duration(seconds)}")
     if plan.objective != "throughput":
-        parts += [
-            f"least {plan.objective}" + (f" at {plan.rate:g} requests/s" if plan.rate else "")
-        ]
+        at_rate = f" at {plan.rate:g} requests/s" if plan.rate else ""
+        parts.append(f"least {plan.objective}{at_rate}")
     yield Text(" · ".join(parts), "dim")
 
 
@@ -50,18 +53,15 @@ def _summary(plan: Plan) -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column()
 
-    def ms(value: float) -> str:
-        return format_duration(value / 1000)
-
     table.add_row(
         "Predicted",
         Text.assemble(
-            (f"{_figure(predicted.output_tokens_per_s)} tokens/s", "bold"),
-            f" at {_figure(predicted.requests_per_s)} requests/s"
-            f" · {_figure(predicted.tokens_per_gpu_s)} a card · MFU {predicted.mfu:.0%}\n"
-            f"TTFT {ms(predicted.ttft_ms_p50)}, p99 {ms(predicted.ttft_ms_p99)}"
-            f" · TPOT {ms(predicted.tpot_ms_p50)}, p99 {ms(predicted.tpot_ms_p99)}"
-            f" · ITL p99 {ms(predicted.itl_ms_p99)}",
+            (f"{format_figure(predicted.output_tokens_per_s)} tokens/s", "bold"),
+            f" at {format_figure(predicted.requests_per_s)} requests/s"
+            f" · {format_figure(predicted.tokens_per_gpu_s)} a card · MFU {predicted.mfu:.0%}\n"
+            f"TTFT {format_ms(predicted.ttft_ms_p50)}, p99 {format_ms(predicted.ttft_ms_p99)}"
+            f" · TPOT {format_ms(predicted.tpot_ms_p50)}, p99 {format_ms(predicted.tpot_ms_p99)}"
+            f" · ITL p99 {format_ms(predicted.itl_ms_p99)}",
         ),
     )
     if price := plan.price:
@@ -81,13 +81,10 @@ def _summary(plan: Plan) -> Table:
     share = solver.objective / solver.bound if solver.bound else 1
     table.add_row(
         "Solver",
-        f"{_figure(solver.objective)} requests/s in its own model: "
-        f"{share:.0%} of the upper bound, {_figure(solver.bound)}",
+        f"{format_figure(solver.objective)} requests/s in its own model: "
+        f"{share:.0%} of the upper bound, {format_figure(solver.bound)}",
     )
-    reasons: dict[str, list[str]] = defaultdict(list)
-    for card in plan.idle:
-        reasons[card.reason].append(card.id)
-    for index, (reason, ids) in enumerate(reasons.items()):
+    for index, (reason, ids) in enumerate(idle_by_reason(plan).items()):
         types = Counter(plan.fleet.cards[card].type.name for card in ids)
         which = (
             card_ranges(ids) if len(ids) <= 4 else ", ".join(f"{n:,} {t}" for t, n in types.items())
@@ -96,10 +93,6 @@ def _summary(plan: Plan) -> Table:
     if plan.notes:
         table.add_row("Notes", Text(" ".join(plan.notes), "dim"))
     return table
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _advice(advice: Advice) -> Iterator[RenderableType]:

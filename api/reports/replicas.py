@@ -8,21 +8,36 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
 from rich.text import Text
 
-from mixfleet.api.reports.names import card_ranges, ranges_by_host, span_of
+from mixfleet.api.reports.formatting import (
+    card_ranges,
+    counted,
+    ranges_by_host,
+    span_of,
+)
 from mixfleet.planner.plan.placement import Memory, Rank, Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
 
 _MOST_MAP_CELLS, _FEWEST_MAP_CELLS, _BAR_CELLS = 16, 6, 10
-_MOST_KINDS, _MOST_ROWS = 6, 18  # shown in full; the JSON has the rest
+_MOST_GROUPS, _MOST_ROWS = 6, 18  # shown in full; the JSON has the rest
 _WHOLE_PLAN_ROWS = 24  # it is worth a few more to leave nothing out
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
 _PARTS = (("█", "weights", "blue"), ("▓", "KV", "green"), ("░", "workspace", "yellow"))
 
 
 @dataclass(frozen=True, eq=False)
-class _Kind:
+class ReplicaGroup:
+    """Replicas that differ only in which cards they have, so that one drawing stands for all."""
+
     replicas: Sequence[Replica]
-    bottleneck: str
+    bottleneck: str | None = None
+
+    @property
+    def first(self) -> Replica:
+        return self.replicas[0]
+
+    @property
+    def names(self) -> list[str]:
+        return [replica.name for replica in self.replicas]
 
     @property
     def share(self) -> float:
@@ -36,62 +51,64 @@ class ReplicaMaps:
     plan: Plan
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        kinds = _kinds(self.plan)
-        types = dict.fromkeys(rank.type for kind in kinds for rank in kind.replicas[0].ranks)
+        groups = _groups(self.plan)
+        types = dict.fromkeys(rank.type for group in groups for rank in group.first.ranks)
         colours = dict(zip(types, cycle(_COLOURS)))
 
-        def lines(some: Sequence[_Kind], map_cells: int) -> dict[_Kind, list[Text]]:
+        def lines(some: Sequence[ReplicaGroup], map_cells: int) -> dict[ReplicaGroup, list[Text]]:
             return _aligned(
-                {k: list(_stage_rows(self.plan, k.replicas, colours, map_cells)) for k in some}
+                {g: list(_stage_rows(self.plan, g.replicas, colours, map_cells)) for g in some}
             )
 
-        shown = _busiest(lines(kinds, _MOST_MAP_CELLS))
+        shown = _busiest(lines(groups, _MOST_MAP_CELLS))
         excess = len(lines(shown, _MOST_MAP_CELLS)[shown[0]][0]) - options.max_width
         map_cells = max(_MOST_MAP_CELLS - max(excess, 0), _FEWEST_MAP_CELLS)
-        for kind, rows in lines(shown, map_cells).items():
-            yield _title(kind.replicas)
+        for group, rows in lines(shown, map_cells).items():
+            yield _title(group)
             yield from rows
-            if kind.bottleneck:
-                text = Text(f"bottleneck: {kind.bottleneck}", "dim")
+            if group.bottleneck:
+                text = Text(f"bottleneck: {group.bottleneck}", "dim")
                 yield Padding(text, (0, 0, 0, 2), expand=False)
-        if rest := [replica for kind in kinds if kind not in shown for replica in kind.replicas]:
+        if rest := [
+            replica for group in groups if group not in shown for replica in group.replicas
+        ]:
             share = sum(replica.share for replica in rest if replica.role != "decode")
             cards = sum(len(replica.ranks) for replica in rest)
-            more = f"{len(rest):,} more replica{'s' * (len(rest) > 1)}"
-            on = f"{cards:,} card{'s' * (cards > 1)}"
+            more, on = counted(len(rest), "more replica"), counted(cards, "card")
             yield Text(f"{more} on {on}, {share:.0%} of requests: see --html or --json")
         legend = Text("  ").join(Text(f"{glyph} {part}", colour) for glyph, part, colour in _PARTS)
         yield Text("  Layers, cards (+ more hosts), GiB a card: ", "dim") + legend
 
 
-def _kinds(plan: Plan) -> list[_Kind]:
-    named = {replica.name: replica for replica in plan.replicas}
-    kinds = [
-        _Kind([named.pop(name) for name in bottleneck.replicas if name in named], bottleneck.reason)
-        for bottleneck in plan.bottlenecks
-    ]
-    return [kind for kind in kinds if kind.replicas] + [_Kind([r], "") for r in named.values()]
+def _groups(plan: Plan) -> list[ReplicaGroup]:
+    """A group for each of the plan's bottlenecks, and one for each replica that has none."""
+    unplaced = {replica.name: replica for replica in plan.replicas}
+    groups = []
+    for bottleneck in plan.bottlenecks:
+        if replicas := [unplaced.pop(name) for name in bottleneck.replicas if name in unplaced]:
+            groups.append(ReplicaGroup(replicas, bottleneck.reason))
+    return groups + [ReplicaGroup([replica]) for replica in unplaced.values()]
 
 
-def _busiest(rows: dict[_Kind, list[Text]]) -> list[_Kind]:
+def _busiest(rows: dict[ReplicaGroup, list[Text]]) -> list[ReplicaGroup]:
     """As many as fit, and at least one of each role, in the plan's order."""
 
-    def height(kinds: Iterable[_Kind]) -> int:
-        return sum(2 + len(rows[kind]) for kind in kinds)
+    def height(groups: Iterable[ReplicaGroup]) -> int:
+        return sum(2 + len(rows[group]) for group in groups)
 
     if height(rows) <= _WHOLE_PLAN_ROWS:
         return list(rows)
-    ranked = sorted(rows, key=lambda kind: -kind.share)
-    shown = list({kind.replicas[0].role: kind for kind in reversed(ranked)}.values())
-    for kind in ranked:
-        more = {*shown, kind}
-        if len(more) > _MOST_KINDS or height(more) > _MOST_ROWS:
+    ranked = sorted(rows, key=lambda group: -group.share)
+    shown = list({group.first.role: group for group in reversed(ranked)}.values())
+    for group in ranked:
+        more = {*shown, group}
+        if len(more) > _MOST_GROUPS or height(more) > _MOST_ROWS:
             break
-        shown.append(kind)
-    return [kind for kind in rows if kind in shown]
+        shown.append(group)
+    return [group for group in rows if group in shown]
 
 
-def _aligned(rows: dict[_Kind, list[list[Text]]]) -> dict[_Kind, list[Text]]:
+def _aligned(rows: dict[ReplicaGroup, list[list[Text]]]) -> dict[ReplicaGroup, list[Text]]:
     columns = zip(*(row for some in rows.values() for row in some), strict=True)
     widths = [max(map(len, cells)) for cells in columns]
 
@@ -99,16 +116,12 @@ def _aligned(rows: dict[_Kind, list[list[Text]]]) -> dict[_Kind, list[Text]]:
         cells = (cell + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True))
         return Text("  ") + Text(" ").join(cells)
 
-    return {kind: list(map(line, some)) for kind, some in rows.items()}
+    return {group: list(map(line, some)) for group, some in rows.items()}
 
 
-def _title(replicas: Sequence[Replica]) -> Text:
-    first, limits = replicas[0], replicas[0].limits
-    name = span_of([replica.name for replica in replicas])
-    parts = [
-        f"{sum(replica.share for replica in replicas):.0%}"
-        + f" {first.role}" * (first.role != "both")
-    ]
+def _title(group: ReplicaGroup) -> Text:
+    first, limits = group.first, group.first.limits
+    parts = [f"{group.share:.0%}" if first.role == "both" else f"{group.share:.0%} {first.role}"]
     parts.append(first.weights if first.kv == first.weights else f"{first.weights}, {first.kv} KV")
     if speculation := first.speculation:
         parts.append(f"{speculation.draft.rpartition('/')[2]} drafts {speculation.tokens}")
@@ -118,13 +131,13 @@ def _title(replicas: Sequence[Replica]) -> Text:
         f"{_short(limits.kv_tokens)} KV",
         f"{_short(limits.max_context)} context",
     ]
-    return Text.assemble((name, "bold"), " ", " · ".join(parts))
+    return Text.assemble((span_of(group.names), "bold"), " ", " · ".join(parts))
 
 
 def _short(tokens: int) -> str:
     for unit, size in (("M", 1e6), ("k", 1e3)):
         if tokens >= size:
-            return f"{tokens / size:.{int(tokens < 10 * size)}f}{unit}"
+            return f"{tokens / size:.{1 if tokens < 10 * size else 0}f}{unit}"
     return str(tokens)
 
 
@@ -146,7 +159,7 @@ def _stage_rows(
         for index, name in enumerate(dict.fromkeys(rank.type for rank in ranks)):
             same = [rank for rank in ranks if rank.type == name]
             fullest = max(same, key=lambda r: r.memory.used_bytes / r.memory.usable_bytes).memory
-            layout = [f"TP{degree}"] * (degree > 1) + [f"PP{len(stages)}"] * (len(stages) > 1)
+            layout = [f"{axis}{n}" for axis, n in (("TP", degree), ("PP", len(stages))) if n > 1]
             yield [
                 _layer_map(stages, total, colours[name], map_cells),
                 Text("" if index else f"{start}-{end - 1}" if end - start > 1 else str(start)),

@@ -6,7 +6,11 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.tables import facts_table, figures_table
+from mixfleet.api.reports.formatting import (
+    facts_table,
+    figures_table,
+    format_ms,
+)
 from mixfleet.common.units import format_duration
 from mixfleet.planner.plan.placement import Stage
 from mixfleet.planner.plan.schema import Plan
@@ -63,7 +67,7 @@ def _facts(plan: Plan, run: Simulation) -> Iterator[tuple[str, str]]:
 def _verdict(run: Simulation) -> str:
     targets = run.targets
     figures = (
-        f"p{targets.percentile:g} {name} {format_duration(ms / 1e3)} of {format_duration(target_s)}"
+        f"p{targets.percentile:g} {name} {format_ms(ms)} of {format_duration(target_s)}"
         for name, ms, target_s in (
             ("TTFT", run.ttft_ms_at_percentile, targets.ttft_s),
             ("TPOT", run.tpot_ms_at_percentile, targets.tpot_s),
@@ -82,22 +86,19 @@ def _latencies(run: Simulation) -> Table:
         ("Gap between tokens", run.itl_ms_p50, run.itl_ms_p99),
     ):
         if any(milliseconds):  # answers of one token have no gaps
-            table.add_row(name, *(format_duration(ms / 1e3) for ms in milliseconds))
+            table.add_row(name, *map(format_ms, milliseconds))
     return table
 
 
 def _busy_shares(plan: Plan, run: Simulation) -> Table:
     """The cards of a stage work in step, so they have one figure."""
 
-    def busy(stage: Stage) -> float:
-        return run.card_busy[stage.cards[0].id]
-
     simulated = [replica for replica in plan.replicas if replica.ranks[0].id in run.card_busy]
     table = Table(
         "Replica", "Busy share of each stage", box=None, pad_edge=False, header_style="dim"
     )
     for replica in simulated[:MAX_REPLICA_ROWS]:
-        stages = (f"{_cards(stage)} {busy(stage):.0%}" for stage in replica.stages)
+        stages = (f"{_cards(s)} {run.card_busy[s.cards[0].id]:.0%}" for s in replica.stages)
         table.add_row(replica.name, " > ".join(stages))
     if more := len(simulated[MAX_REPLICA_ROWS:]):
         table.add_row("", Text(f"and {more:,} more; --json lists every card", "dim"))

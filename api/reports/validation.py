@@ -61,12 +61,10 @@ def tuning_report(tuning: "Tuning") -> Group:
 def advice(drafts: Sequence["Acceptance"]) -> Text:
     """The flags for the draft that would be fastest, if it is worth having."""
     best = max(drafts, key=lambda each: each.predicted_speedup or 0)
+    if reason := _against(best):
+        return Text(reason)
     flags = f"--speculate {shlex.quote(best.draft)} --acceptance {best.acceptance:.2f}"
-    return (
-        Text(reason)
-        if (reason := _against(best))
-        else Text.assemble("Plan with: ", (flags, "bold"))
-    )
+    return Text.assemble("Plan with: ", (flags, "bold"))
 
 
 def _against(draft: "Acceptance") -> str | None:
@@ -94,7 +92,7 @@ def _quality(kinds: Sequence["ReplicaCheck"]) -> Table:
     for kind in kinds:
         quality, others = kind.quality, len(kind.replicas) - 1
         table.add_row(
-            kind.replicas[0] + f" and {others:,} alike" * bool(others),
+            f"{kind.replicas[0]} and {others:,} alike" if others else kind.replicas[0],
             ", ".join(kind.weights),
             ", ".join(kind.kv),
             f"{quality.top1_agreement:.1%}",

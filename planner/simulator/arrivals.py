@@ -73,7 +73,11 @@ def replayed(load: TraceReplay, rng: Random) -> Sequence[TraceRequest]:
         times = [request.arrival_s * stretch for request in requests]
     else:
         times = poisson_times(len(requests), load.rate, rng)
-    return [replace(request, arrival_s=at) for request, at in zip(requests, times, strict=True)]
+    return arriving_at(requests, times)
+
+
+def arriving_at(requests: Sequence[TraceRequest], times_s: Sequence[float]) -> list[TraceRequest]:
+    return [replace(request, arrival_s=at) for request, at in zip(requests, times_s, strict=True)]
 
 
 def poisson_times(count: int, rate: float, rng: Random) -> list[float]:
@@ -82,9 +86,9 @@ def poisson_times(count: int, rate: float, rng: Random) -> list[float]:
     return [at * count / rate / times[-1] for at in times]
 
 
-def draw_lengths(lengths: Sequence[Lengths], count: int, rng: Random) -> list[Lengths]:
+def draw_requests(workload: Workload, count: int, rng: Random) -> list[TraceRequest]:
     """In random order, but each run covers the distribution, so that short simulations agree."""
-    ordered = _neighbours_alike(lengths)
+    ordered = _neighbours_alike(workload.requests)
     runs = -(-count // _STRATIFIED_RUN)
     offset = rng.random()
     evenly = [ordered[int((index + offset) * len(ordered) / count)] for index in range(count)]
@@ -93,7 +97,7 @@ def draw_lengths(lengths: Sequence[Lengths], count: int, rng: Random) -> list[Le
         run = evenly[index::runs]
         rng.shuffle(run)
         drawn += run
-    return drawn
+    return [TraceRequest(*lengths) for lengths in drawn]
 
 
 def draw_under_way(

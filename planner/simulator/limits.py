@@ -1,11 +1,14 @@
 """How large a load `simulate` and `bench` take. Both keep the time of every token in memory."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from pathlib import Path
+from typing import ClassVar
 
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MIN_RATE
-from mixfleet.planner.workload.traces import TraceRequest
+from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
 from mixfleet.planner.workload.workload import Workload
 
 MAX_REQUESTS = 2_000_000
@@ -14,34 +17,68 @@ MAX_RUN_INPUT_TOKENS = 2_000_000_000  # each takes 8 bytes while its request is 
 MAX_RUN_OUTPUT_TOKENS = 200_000_000  # each takes about 60 bytes until the end
 
 
-def check_load_flags(
-    *,
-    rate: float | None,
-    clients: int | None,
-    requests: int | None,
-    input_tokens: int | None,
-    output_tokens: int | None,
-    max_clients: int,
+@dataclass(frozen=True)
+class LoadFlags:
+    """A load as the user asked for it. Raises InputError for flags that are out of range or clash.
+
+    Whatever is None is left to the plan.
+    """
+
+    # Of the whole fleet. Those that are simulated count among a run's requests.
+    max_clients: ClassVar[int] = 100_000_000
+
+    trace: str | Path | None = None
+    rate: float | None = None
+    clients: int | None = None
+    requests: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _check_range("--rate", self.rate, MIN_RATE, MAX_RATE)
+        _check_range("--clients", self.clients, 1, self.max_clients, whole=True)
+        _check_range("--requests", self.requests, 1, MAX_REQUESTS, whole=True)
+        _check_range("--input-tokens", self.input_tokens, 1, MAX_LENGTH)
+        _check_range("--output-tokens", self.output_tokens, 1, MAX_LENGTH)
+        if self.rate and self.clients:
+            raise InputError(
+                "Give --rate or --clients, not both: closed-loop clients set the rate."
+            )
+        if self.trace and (self.input_tokens or self.output_tokens):
+            raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
+
+    def with_lengths(self, workload: Workload) -> Workload:
+        """The workload, or one of fixed lengths if a flag gives either length."""
+        if not (self.input_tokens or self.output_tokens):
+            return workload
+        return Workload(
+            self.input_tokens or workload.input_tokens,
+            self.output_tokens or workload.output_tokens,
+            workload.prefix_hit_rate,
+        )
+
+    def read_trace(self) -> Trace | None:
+        """The first `requests` rows of the trace, if one was given."""
+        if not self.trace:
+            return None
+        trace = read_trace(self.trace)
+        return replace(trace, requests=trace.requests[: self.requests])
+
+
+def _check_range(
+    flag: str, value: float | None, least: float, most: float, *, whole: bool = False
 ) -> None:
-    """Raise InputError for a flag that is outside its range."""
-    ranges: dict[str, tuple[float | None, float, float]] = {
-        "--rate": (rate, MIN_RATE, MAX_RATE),
-        "--clients": (clients, 1, max_clients),
-        "--requests": (requests, 1, MAX_REQUESTS),
-        "--input-tokens": (input_tokens, 1, MAX_LENGTH),
-        "--output-tokens": (output_tokens, 1, MAX_LENGTH),
-    }
-    for flag, (value, least, most) in ranges.items():
-        if value is None:
-            continue
-        if not isinstance(value, Real) or not value > 0:
-            raise InputError(f"{flag} must be a number above zero, not {value!r}.")
-        if value > most:
-            raise InputError(f"{flag} is {value:,}, and the limit is {most:,}. Give less.")
-        if value < least:
-            raise InputError(f"{flag} is {value}, and the least is {least:g}. Give more.")
-        if flag in ("--clients", "--requests") and not isinstance(value, Integral):
-            raise InputError(f"{flag} must be a whole number, not {value}.")
+    if value is None:
+        return
+    if not isinstance(value, Real) or not value > 0:
+        raise InputError(f"{flag} must be a number above zero, not {value!r}.")
+    if value > most:
+        raise InputError(f"{flag} is {value:,}, and the limit is {most:,}. Give less.")
+    if value < least:
+        raise InputError(f"{flag} is {value}, and the least is {least:g}. Give more.")
+    if whole and not isinstance(value, Integral):
+        raise InputError(f"{flag} must be a whole number, not {value}.")
 
 
 def check_drawn(count: float, workload: Workload, remedy: str) -> None:

@@ -20,28 +20,23 @@ from mixfleet.planner.simulator.arrivals import (
     Load,
     Poisson,
     TraceReplay,
-    draw_lengths,
+    arriving_at,
+    draw_requests,
     draw_under_way,
     poisson_times,
     replayed,
 )
 from mixfleet.planner.simulator.cluster import SimulatedCluster
-from mixfleet.planner.simulator.limits import check_drawn, check_load_flags, check_replayed
+from mixfleet.planner.simulator.limits import LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.workload.traces import (
-    TraceRequest,
-    read_trace,
-    workload_from_trace,
-    workload_of,
-)
+from mixfleet.planner.workload.traces import workload_from_trace, workload_of
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A fleet of more replicas is simulated by a few of each kind, running at most so many requests.
 MAX_REPLICAS = 16
 MAX_RUNNING = 1000
-MAX_CLIENTS = 100_000_000  # of the whole fleet; those simulated count among a run's requests
 # What a run of default length may cost, in units of one simulated token.
 EFFORT = 1_000_000
 _STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
@@ -73,37 +68,17 @@ def simulate(
         raise InputError("Give clients or concurrency, not both: they are one setting.")
     clients = concurrency if clients is None else clients
     ttft_s, tpot_s = _seconds("--ttft", ttft), _seconds("--tpot", tpot)
-    check_load_flags(
-        rate=rate,
-        clients=clients,
-        requests=requests,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        max_clients=MAX_CLIENTS,
-    )
-    if rate and clients:
-        raise InputError("Give --rate or --clients, not both: closed-loop clients set the rate.")
+    flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens)
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
-    workload = plan.workload
-    if input_tokens or output_tokens:
-        if trace:
-            raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
-        workload = Workload(
-            input_tokens or workload.input_tokens,
-            output_tokens or workload.output_tokens,
-            workload.prefix_hit_rate,
-        )
+    workload = flags.with_lengths(plan.workload)
 
     load: Poisson | ClosedLoop | TraceReplay
     if clients:
         if trace:
             workload = replace(workload_from_trace(trace), prefix_hit_rate=workload.prefix_hit_rate)
         load = ClosedLoop(workload, clients, requests)
-    elif trace:
-        read = read_trace(trace)
-        load = TraceReplay(
-            replace(read, requests=read.requests[:requests]), rate, workload.prefix_hit_rate
-        )
+    elif rows := flags.read_trace():
+        load = TraceReplay(rows, rate, workload.prefix_hit_rate)
     elif rate:
         load = Poisson(workload, rate, requests)
     else:  # the plan's rate counts only the requests that it can hold
@@ -146,7 +121,10 @@ def simulate_layout(layout: FleetSample, load: Load, seed: int, targets: Slo) ->
         cluster = _replay(layout, load, rng)
     elif isinstance(load, AllAtOnce):
         cluster = SimulatedCluster(layout, layout.replicas, load.workload.prefix_hit_rate, rng)
-        requests, first = _drawn(load.workload, load.requests, rng), load.clients or load.requests
+        requests, first = (
+            draw_requests(load.workload, load.requests, rng),
+            load.clients or load.requests,
+        )
         cluster.run(requests[:first], requests[first:])
     else:
         cluster = run_until_settled(layout, load, rng)
@@ -181,12 +159,13 @@ def run_steady(
     )
     drain = count < _FEWEST_REQUESTS and not cluster.under_way  # else a drain measures nothing
     if isinstance(load, Poisson):
-        times = poisson_times(count, load.rate, rng)
-        timed = zip(_drawn(workload, count, rng), times, strict=True)
-        cluster.run([replace(request, arrival_s=at) for request, at in timed], drain=drain)
+        times_s = poisson_times(count, load.rate, rng)
+        cluster.run(arriving_at(draw_requests(workload, count, rng), times_s), drain=drain)
     else:
         waiting = max(0, load.clients - len(cluster.under_way))
-        cluster.run(_drawn(workload, waiting, rng), _drawn(workload, count, rng), drain=drain)
+        cluster.run(
+            draw_requests(workload, waiting, rng), draw_requests(workload, count, rng), drain=drain
+        )
     return cluster
 
 
@@ -218,10 +197,6 @@ def run_until_settled(
             break
         running = {replica.name: ended[replica.name] for replica in replicas}
     return cluster
-
-
-def _drawn(workload: Workload, count: int, rng: Random) -> list[TraceRequest]:
-    return [TraceRequest(*lengths) for lengths in draw_lengths(workload.requests, count, rng)]
 
 
 def sample_for(layout: FleetSample, load: Poisson) -> Sequence[Replica]:

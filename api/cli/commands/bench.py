@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mixfleet.api.cli import options
-from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 from mixfleet.api.http.keys import keys_in
 from mixfleet.common.errors import InputError, MixfleetError
 
@@ -40,26 +40,17 @@ def command(
     """
     import asyncio
 
-    from mixfleet.api.bench.load import LoadFlags
+    from mixfleet.api.bench.load import BenchFlags
     from mixfleet.api.bench.run import bench
-    from mixfleet.api.reports.bench import (
-        bench_document,
-        bench_failure,
-        bench_report,
-        bench_warnings,
-    )
+    from mixfleet.api.reports import bench as reports
 
     if api_key_file:
         if api_key is not None:
             raise InputError("Give --api-key or --api-key-file, not both.")
         api_key = keys_in(api_key_file)[0]
-    flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
+    flags = BenchFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
     run = asyncio.run(bench(url, api_key, model, flags))
-    if as_json:
-        print_json(bench_document(run))
-    else:
-        console().print(bench_report(run))
-    for warning in bench_warnings(run):
-        note(f"warning: {warning}")
+    document, report = reports.bench_document(run), reports.bench_report(run)
+    print_result(as_json, document, report, reports.bench_warnings(run))
     if run.measured.failed:
-        raise MixfleetError(bench_failure(run))
+        raise MixfleetError(reports.bench_failure(run))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mixfleet.api.cli.options import Force
-from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.cli.output import JsonFlag, note, print_result
 from mixfleet.common.errors import InputError
 
 
@@ -65,9 +65,5 @@ def command(
         (profile,) = calibration.profiles.values()
         saved.write(with_checksum(engine_to_yaml(profile)))
         note(f"Saved the profile. Use it with --engine {output}")
-    if as_json:
-        print_json(calibration_document(calibration))
-    else:
-        console().print(calibration_report(calibration))
-    for warning in calibration.warnings:
-        note(f"warning: {warning}")
+    document = calibration_document(calibration)
+    print_result(as_json, document, calibration_report(calibration), calibration.warnings)

@@ -1,6 +1,6 @@
 """`mixfleet cards`."""
 
-from mixfleet.api.cli.output import JsonFlag, console, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 
 
 def command(as_json: JsonFlag = False) -> None:
@@ -9,7 +9,5 @@ def command(as_json: JsonFlag = False) -> None:
     from mixfleet.hardware_profiles.cards import card_profiles
     from mixfleet.hardware_profiles.links import link_profiles
 
-    if as_json:
-        print_json(profiles_document(card_profiles(), link_profiles()))
-    else:
-        console().print(profiles_report(card_profiles(), link_profiles()))
+    cards, links = card_profiles(), link_profiles()
+    print_result(as_json, profiles_document(cards, links), profiles_report(cards, links))

@@ -1,12 +1,18 @@
 """`mixfleet doctor`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Group
+from rich.text import Text
 
 from mixfleet.api.cli.extras import require_serve_extra
-from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.cli.output import JsonFlag, note, print_result
+
+if TYPE_CHECKING:
+    from mixfleet.executor.tools.doctor.doctor import Check, Health
 
 
 def command(
@@ -33,7 +39,6 @@ def command(
     require_serve_extra("The doctor")
     import asyncio
 
-    from mixfleet.api.reports.health import health_report
     from mixfleet.executor.tools.doctor.doctor import CardHealth, Check, Health, examine_machine
     from mixfleet.executor.tools.probe.discovery import discover, host_name
 
@@ -49,9 +54,25 @@ def command(
             for index, card in enumerate(host.cards)
         ]
         health = Health(cards, [])
-    if as_json:
-        print_json({"passed": health.passed, **asdict(health)})
-    else:
-        console().print(health_report(health))
+    print_result(as_json, {"passed": health.passed, **asdict(health)}, _report(health))
     if not health.passed:
         raise typer.Exit(1)
+
+
+def _report(health: "Health") -> Group:
+    lines = []
+    for card in health.cards:
+        kernels = card.kernels and f"{card.kernels} kernels"
+        facts = [card.name, kernels, *map(" ".join, card.versions.items())]
+        lines.append(Text.assemble((f"{card.device}: ", "bold"), ", ".join(filter(None, facts))))
+        lines += _outcomes(card.checks)
+    if health.links:
+        lines += [Text("Links:", "bold"), *_outcomes(health.links)]
+    return Group(*lines, Text("All checks passed." if health.passed else "Some checks failed."))
+
+
+def _outcomes(checks: Sequence["Check"]) -> Iterator[Text]:
+    failed = [check for check in checks if check.problem]
+    yield Text(f"  {len(checks) - len(failed)} of {len(checks)} passed")
+    for check in failed:
+        yield Text.assemble(("  FAILED ", "bold red"), f"{check.subject} {check.problem}")

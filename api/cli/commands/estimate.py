@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from mixfleet.api.cli.output import JsonFlag, console, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 
 
 def command(
+    context: typer.Context,
     model: Annotated[
         str,
         typer.Option(
@@ -89,26 +90,6 @@ def command(
     from mixfleet.api.reports.estimate import estimate_report
     from mixfleet.planner.estimate.estimate import estimate
 
-    result = estimate(
-        model=model,
-        card=card,
-        tp=tp,
-        pp=pp,
-        hosts=hosts,
-        link=link,
-        network=network,
-        engine=engine,
-        weights=weights,
-        kv=kv,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        concurrency=concurrency,
-        static=static,
-        memory_utilization=memory_utilization,
-        max_context=max_context,
-        max_batch_tokens=max_batch_tokens,
-    )
-    if as_json:
-        print_json({"figures": "predicted", **asdict(result)})
-    else:
-        console().print(estimate_report(result))
+    # Every other option is a keyword of `estimate`, under the same name.
+    result = estimate(**{name: v for name, v in context.params.items() if name != "as_json"})
+    print_result(as_json, {"figures": "predicted", **asdict(result)}, estimate_report(result))

@@ -43,7 +43,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the launch files that run a plan with other tooling."""
-    from mixfleet.api.export.folder import left_over, write_files
+    from mixfleet.api.export.files import left_over, write_files
     from mixfleet.hardware_profiles.fleet_file.hosts import is_address
     from mixfleet.planner.plan.file import load_plan
 
@@ -59,7 +59,7 @@ def command(
             )
     if output:
         write_files(output, files, {"the plan": plan_path}, force=force)
-        note(f"Saved {len(files)} file{'s' * (len(files) > 1)} in {output}")
+        note(f"Saved {len(files)} {'files' if len(files) > 1 else 'file'} in {output}")
         if stale := left_over(output, files):
             note(f"warning: from another plan, {output} still holds {', '.join(stale)}.")
     if as_json:
@@ -75,9 +75,9 @@ def _hosts_called(plan: "Plan", to: ExportTarget) -> list["Host"]:
     if to == ExportTarget.RAY:
         return [hosts[0]] if len(hosts) > 1 else []
     used = {rank.id.rpartition("/")[0] for replica in plan.replicas for rank in replica.ranks}
-    return [
-        host for host in hosts if host.name in used and to == ExportTarget.VLLM and len(used) > 1
-    ]
+    if to == ExportTarget.KUBERNETES or len(used) == 1:
+        return []
+    return [host for host in hosts if host.name in used]
 
 
 def _files(plan: "Plan", to: ExportTarget, images: list[str]) -> dict[str, str]:

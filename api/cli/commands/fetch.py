@@ -1,13 +1,19 @@
 """`mixfleet fetch`"""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.table import Column, Table
 
 from mixfleet.api.cli.options import PlanPath
-from mixfleet.api.cli.output import JsonFlag, console, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 from mixfleet.common.errors import InputError, suggestion
+from mixfleet.common.units import format_bytes
+
+if TYPE_CHECKING:
+    from mixfleet.executor.checkpoints import FetchReport
 
 
 def command(
@@ -23,26 +29,35 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Download the weights that each host needs, ahead of time. Without --ray, to this machine."""
-    from mixfleet.api.reports.fetched import fetched_report
     from mixfleet.executor.checkpoints import fetch_tokenizer, files_by_host, stock
     from mixfleet.planner.plan.file import load_plan
 
     plan = load_plan(plan_path)
-    shares = files_by_host(plan)
+    host_files = files_by_host(plan)
     for name in hosts or ():
         if name not in (known := plan.fleet.hosts_by_name):
             raise InputError(f"The plan has no host '{name}'. {suggestion(name, known)}")
-    wanted = {name: shares.get(name) for name in hosts or shares}
-    used = {name: share for name, share in wanted.items() if share}
+    wanted = {name: host_files.get(name) for name in hosts or host_files}
+    used = {name: files for name, files in wanted.items() if files}
     if ray is None:
-        stocks = {name: stock(share) for name, share in used.items()}
+        fetched = {name: stock(files) for name, files in used.items()}
     else:
         from mixfleet.executor.launch.ray.launcher import stock_hosts
 
-        stocks = stock_hosts(ray, plan.fleet, used)
+        fetched = stock_hosts(ray, plan.fleet, used)
         fetch_tokenizer(plan.model)  # for `serve`, as this machine need not be one of the hosts
-    held = {name: stocks.get(name, []) for name in wanted}
-    if as_json:
-        print_json({"hosts": [{"name": n, "models": list(map(asdict, held[n]))} for n in held]})
-    else:
-        console().print(fetched_report(held))
+    held = {name: fetched.get(name, []) for name in wanted}
+    document = {"hosts": [{"name": n, "models": list(map(asdict, held[n]))} for n in held]}
+    print_result(as_json, document, _report(held))
+
+
+def _report(fetched: Mapping[str, Sequence["FetchReport"]]) -> Table:
+    figures = (Column(name, justify="right", no_wrap=True) for name in ("Files", "Size"))
+    table = Table("Host", *figures, Column("Folder", overflow="fold"), box=None, pad_edge=False)
+    for host, held in fetched.items():
+        for report in held:
+            files = f"{len(report.files)} of {report.files_in_checkpoint}"
+            table.add_row(host, files, format_bytes(report.weight_bytes), report.folder)
+        if not held:
+            table.add_row(host, "0", "", "The plan leaves it idle.")
+    return table

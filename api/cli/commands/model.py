@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mixfleet.api.cli.output import JsonFlag, console, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 
 
 def command(
@@ -22,7 +22,4 @@ def command(
     from mixfleet.planner.models.summary import summarize
 
     summary = summarize(load_model(model))
-    if as_json:
-        print_json(summary)
-    else:
-        console().print(model_report(summary))
+    print_result(as_json, summary, model_report(summary))

@@ -12,7 +12,6 @@ from mixfleet.common.outputs import Inputs, OutputFile, check_outputs
 
 if TYPE_CHECKING:
     from mixfleet.planner.options import PlanOptions
-    from mixfleet.planner.plan.schema import Plan
 
 # On a page, unasked. Each what-if is a solve, and on a larger fleet they add up to minutes.
 _MOST_CARDS_ADVISED = 64
@@ -33,59 +32,47 @@ def command(
     flags: dict[str, Any],
 ) -> None:
     """Find the best placement of a model on a fleet, and print it."""
+    from mixfleet.api.pages.plan import PLAN_PAGE, plan_page
     from mixfleet.api.reports.plan import plan_report
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
     from mixfleet.planner.options import make_options
     from mixfleet.planner.plan.file import PLAN_FILE, plan_to_json
     from mixfleet.planner.planning import plan_for
+    from mixfleet.planner.search.curve import curve_of
 
     described = load_fleet(fleet)
     if html and len(described.cards) <= _MOST_CARDS_ADVISED and "advise" not in described.defaults:
         flags = flags | {"advise": True}
-    brief = make_options(described, flags)
+    options = make_options(described, flags)
     saved = OutputFile(output, PLAN_FILE, force) if output else None
-    page = _page_output(html, force) if html else None
-    check_outputs(
-        [*filter(None, (saved, page))], {"the fleet file": fleet, **_inputs(brief, flags)}
-    )
+    page = OutputFile(html, PLAN_PAGE, force) if html else None
+    inputs = {"the fleet file": fleet, **_inputs(options, flags)}
+    check_outputs([*filter(None, (saved, page))], inputs)
     with console(stderr=True).status("Planning"):
-        made = plan_for(brief, curves=html is not None)
+        plan = plan_for(options, curves=html is not None)
     if as_json:
-        sys.stdout.buffer.write(plan_to_json(made).encode())
+        sys.stdout.buffer.write(plan_to_json(plan).encode())
     else:
-        console().print(plan_report(made))
+        console().print(plan_report(plan))
     if saved:
-        saved.write(plan_to_json(made))
+        saved.write(plan_to_json(plan))
         note(f"Saved {output}")
     if page:
-        _save_page(made, page)
+        with console(stderr=True).status("Drawing"):
+            text = plan_page(plan, curve_of(plan))
+        page.write(text)
         note(f"Saved {html}")
 
 
-def _inputs(brief: "PlanOptions", flags: dict[str, Any]) -> Inputs:
+def _inputs(options: "PlanOptions", flags: dict[str, Any]) -> Inputs:
     """The files that planning reads, besides the fleet file."""
     from mixfleet.hardware_profiles.engines import engine_file
     from mixfleet.planner.models.sources import config_file
 
-    chosen = {**brief.fleet.defaults, **flags}
+    chosen = {**options.fleet.defaults, **flags}
     return {
         "the trace": chosen.get("trace"),
         "the engine profile": engine_file(chosen.get("engine", "native")),
-        "the model's config": config_file(brief.model),
-        "the draft's config": config_file(brief.draft) if brief.draft else None,
+        "the model's config": config_file(options.model),
+        "the draft's config": config_file(options.draft) if options.draft else None,
     }
-
-
-def _page_output(path: Path, force: bool) -> OutputFile:
-    from mixfleet.api.pages.plan import PLAN_PAGE
-
-    return OutputFile(path, PLAN_PAGE, force)
-
-
-def _save_page(made: "Plan", page: OutputFile) -> None:
-    from mixfleet.api.pages.plan import plan_page
-    from mixfleet.planner.search.curve import curve_of
-
-    with console(stderr=True).status("Drawing"):
-        text = plan_page(made, curve_of(made))
-    page.write(text)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mixfleet.api.cli import options
-from mixfleet.api.cli.output import JsonFlag, console, note, print_json
+from mixfleet.api.cli.output import JsonFlag, print_result
 
 
 def command(
@@ -33,7 +33,7 @@ def command(
     from mixfleet.planner.simulator.simulate import simulate
 
     plan = load_plan(plan_path)
-    simulation = simulate(
+    run = simulate(
         plan,
         trace=trace,
         rate=rate,
@@ -45,9 +45,5 @@ def command(
         tpot=tpot,
         seed=seed,
     )
-    if as_json:
-        print_json({"figures": "simulated", **asdict(simulation)})
-    else:
-        console().print(simulation_report(plan, simulation))
-    for warning in simulation_warnings(simulation):
-        note(f"warning: {warning}")
+    document = {"figures": "simulated", **asdict(run)}
+    print_result(as_json, document, simulation_report(plan, run), simulation_warnings(run))

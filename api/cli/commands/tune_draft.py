@@ -6,17 +6,10 @@ from typing import Annotated
 
 import typer
 
+from mixfleet.api.cli import sample_run
 from mixfleet.api.cli.extras import require_serve_extra
-from mixfleet.api.cli.options import Force, PlanPath, RayAddress
-from mixfleet.api.cli.output import JsonFlag, console, print_json
-from mixfleet.api.cli.trials import (
-    AnswerTokens,
-    MaxPrompts,
-    PromptsPath,
-    finite,
-    sample_prompts,
-    start_trial,
-)
+from mixfleet.api.cli.options import Force, PlanPath, RayAddress, finite
+from mixfleet.api.cli.output import JsonFlag, print_result
 from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import OutputFile
 
@@ -25,7 +18,7 @@ MAX_EPOCHS = 1000
 
 def command(
     plan_path: PlanPath,
-    prompts_path: PromptsPath,
+    prompts_path: sample_run.PromptsPath,
     draft: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="The model to start from; by default the plan's draft."),
@@ -38,19 +31,24 @@ def command(
         typer.Option(metavar="FILE", help="Save the held-out prompts, outside that folder."),
     ] = None,
     force: Force = False,
-    max_prompts: MaxPrompts = 2000,
-    answer_tokens: AnswerTokens = 128,
+    max_prompts: sample_run.MaxPrompts = 2000,
+    answer_tokens: sample_run.AnswerTokens = 128,
     held_out: Annotated[
         float,
         typer.Option(
-            metavar="F", min=0.01, max=0.9, callback=finite, help="The share kept for measuring."
+            metavar="F",
+            min=0.01,
+            max=0.9,
+            callback=finite,
+            help="The share kept for measuring.",
         ),
     ] = 0.2,
     epochs: Annotated[
         int, typer.Option(metavar="N", min=1, max=MAX_EPOCHS, help="Passes over the answers.")
     ] = 2,
     learning_rate: Annotated[
-        float, typer.Option(metavar="F", min=0, max=1, callback=finite, help="Adam's, at its peak.")
+        float,
+        typer.Option(metavar="F", min=0, max=1, callback=finite, help="Adam's, at its peak."),
     ] = 1e-4,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32, help="Of the split and the order.")
@@ -63,7 +61,7 @@ def command(
     from mixfleet.planner.models.sources import config_file, load_model
     from mixfleet.planner.plan.file import load_plan
 
-    plan, prompts = load_plan(plan_path), sample_prompts(prompts_path, max_prompts, seed)
+    plan, prompts = load_plan(plan_path), sample_run.sample_prompts(prompts_path, max_prompts, seed)
     student = plan.draft_model if draft is None else load_model(draft)
     if student is None:
         raise InputError(
@@ -82,7 +80,7 @@ def command(
     if held_out_file:
         held_out_file.check(files | configs)
     tuning = tune_draft(
-        start_trial(plan, ray),
+        sample_run.start(plan, ray),
         prompts,
         student,
         output,
@@ -92,7 +90,4 @@ def command(
         held_out_file=held_out_file,
         force=force,
     )
-    if as_json:
-        print_json({"figures": "measured", **asdict(tuning)})
-    else:
-        console().print(tuning_report(tuning))
+    print_result(as_json, {"figures": "measured", **asdict(tuning)}, tuning_report(tuning))

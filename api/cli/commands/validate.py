@@ -5,17 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mixfleet.api.cli import sample_run
 from mixfleet.api.cli.extras import require_serve_extra
-from mixfleet.api.cli.options import PlanPath, RayAddress
-from mixfleet.api.cli.output import JsonFlag, console, print_json
-from mixfleet.api.cli.trials import (
-    AnswerTokens,
-    MaxPrompts,
-    PromptsPath,
-    finite,
-    sample_prompts,
-    start_trial,
-)
+from mixfleet.api.cli.options import PlanPath, RayAddress, finite
+from mixfleet.api.cli.output import JsonFlag, print_result
 
 
 def _threshold(text: str, most: float | None = None) -> Any:
@@ -27,7 +20,7 @@ def _threshold(text: str, most: float | None = None) -> Any:
 
 def command(
     plan_path: PlanPath,
-    prompts_path: PromptsPath,
+    prompts_path: sample_run.PromptsPath,
     reference: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="The original of a checkpoint published quantized."),
@@ -36,8 +29,8 @@ def command(
         str | None,
         typer.Option(metavar="MODEL", help="A draft model to measure; by default the plan's."),
     ] = None,
-    max_prompts: MaxPrompts = 64,
-    answer_tokens: AnswerTokens = 128,
+    max_prompts: sample_run.MaxPrompts = 64,
+    answer_tokens: sample_run.AnswerTokens = 128,
     min_agreement: Annotated[float, _threshold("Top-1 agreement, from 0 to 1.", 1)] = 0.9,
     max_kl: Annotated[float, _threshold("Mean KL divergence, in nats.")] = 0.05,
     max_perplexity_rise: Annotated[float, _threshold("As a share: 0.05 is 5%.")] = 0.05,
@@ -49,24 +42,22 @@ def command(
     from mixfleet.planner.models.sources import load_model
     from mixfleet.planner.plan.file import load_plan
 
-    plan, prompts = load_plan(plan_path), sample_prompts(prompts_path, max_prompts)
+    plan, prompts = load_plan(plan_path), sample_run.sample_prompts(prompts_path, max_prompts)
     original, drafter = (None if name is None else load_model(name) for name in (reference, draft))
-    trial = start_trial(plan, ray)
+    run = sample_run.start(plan, ray)
 
     from mixfleet.api.reports.validation import validation_report
     from mixfleet.executor.tools.validate.validate import Thresholds, validate
 
     validation = validate(
-        trial,
+        run,
         prompts,
         Thresholds(min_agreement, max_kl, max_perplexity_rise),
         answer_tokens=answer_tokens,
         reference=original,
         draft=drafter,
     )
-    if as_json:
-        print_json({"figures": "measured", "passed": not validation.failures, **asdict(validation)})
-    else:
-        console().print(validation_report(validation))
+    document = {"figures": "measured", "passed": not validation.failures, **asdict(validation)}
+    print_result(as_json, document, validation_report(validation))
     if validation.failures:
         raise typer.Exit(1)

@@ -16,9 +16,8 @@ from typer.testing import CliRunner
 
 from mixfleet.api.bench.answers import TimedAnswer, read_events
 from mixfleet.api.bench.endpoint import api_url
-from mixfleet.api.bench.figures import measure
-from mixfleet.api.bench.load import LoadFlags, make_load
-from mixfleet.api.bench.prompts import BenchPrompts
+from mixfleet.api.bench.load import BenchFlags, BenchPrompts, make_load
+from mixfleet.api.bench.run import measure
 from mixfleet.api.cli.app import app
 from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.stage import Peaks
@@ -271,6 +270,6 @@ def test_prompts_share_just_what_the_load_says():
 
 
 def test_the_seed_fixes_the_arrivals():
-    loads = [make_load(LoadFlags(rate=2, seed=seed), None) for seed in (0, 0, 1)]
+    loads = [make_load(BenchFlags(rate=2, seed=seed), None) for seed in (0, 0, 1)]
     assert loads[0] == loads[1] != loads[2]
     assert loads[0].offered_requests_per_s == pytest.approx(2)

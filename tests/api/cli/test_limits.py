@@ -10,7 +10,7 @@ import pytest
 from commands import command_line
 
 import mixfleet
-from mixfleet.api.bench.load import LoadFlags, make_load
+from mixfleet.api.bench.load import BenchFlags, make_load
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.simulator import simulate
 
@@ -141,8 +141,8 @@ def test_counts_are_whole(run):
 def test_a_trace_is_held_to_the_limits_of_bench(run):
     for trace, message in {"long.csv": "output tokens", "slow.csv": "years"}.items():
         with pytest.raises(mixfleet.InputError, match=message):
-            make_load(LoadFlags(trace=Path(trace)), None)
-    assert len(make_load(LoadFlags(trace=Path("long.csv"), requests=9), None).requests) == 9
+            make_load(BenchFlags(trace=Path(trace)), None)
+    assert len(make_load(BenchFlags(trace=Path("long.csv"), requests=9), None).requests) == 9
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_tuning_checks_its_outputs_before_it_starts(run, monkeypatch):
     Path("other/notes.txt").write_text("mine")
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Mine"}]}\n')
     with monkeypatch.context() as patch:
-        patch.setattr("mixfleet.api.cli.commands.tune_draft.start_trial", None)
+        patch.setattr("mixfleet.api.cli.sample_run.start", None)
         for flags, message in {
             "-o other": "is not a tuned draft",
             "-o model --force": "holds the plan's model",

@@ -17,9 +17,8 @@ from typer.testing import CliRunner
 from vllm_plans import CPU, pin, vllm_plan
 
 from mixfleet.api.cli.app import app
-from mixfleet.api.export.images import NVIDIA_IMAGE
-from mixfleet.api.export.kubernetes import kubernetes_files
-from mixfleet.api.export.names import safe_name
+from mixfleet.api.export.files import safe_name
+from mixfleet.api.export.kubernetes import NVIDIA_IMAGE, kubernetes_files
 from mixfleet.api.export.scripts import vllm_scripts
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.engines import load_engine

@@ -18,7 +18,7 @@ from mixfleet.planner.simulator.arrivals import (
     ClosedLoop,
     Poisson,
     TraceReplay,
-    draw_lengths,
+    draw_requests,
 )
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_layout
@@ -248,7 +248,7 @@ def test_drawn_lengths_keep_both_means():
     rng = Random(0)
     lengths = [(rng.randint(1, 4000), int(rng.expovariate(1 / 200)) + 1) for _ in range(2000)]
     for seed in range(5):
-        drawn = draw_lengths(lengths, 300, Random(seed))
-        for side in (0, 1):
+        drawn = draw_requests(Workload(lengths=tuple(lengths)), 300, Random(seed))
+        for side, name in enumerate(("input_tokens", "output_tokens")):
             mean = fmean(pair[side] for pair in lengths)
-            assert fmean(pair[side] for pair in drawn) == approx(mean, rel=0.025)
+            assert fmean(getattr(request, name) for request in drawn) == approx(mean, rel=0.025)

@@ -1,12 +1,15 @@
 """Writes exported files, and loses none of the user's."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mixfleet.common.outputs import Inputs, OutputFile, OutputKind, writing
+from mixfleet.planner.plan.schema import Plan
 
 _MARKS = ("# Written by mixfleet for vLLM", " for mixfleet on ")  # in vLLM's files, and in Ray's
 # How each sort of file begins and ends. Its checksum, where it has one, vouches for the rest.
@@ -16,6 +19,39 @@ _SHAPES = {
     ".yaml": r"apiVersion: v1\n(.*\n){4} +app.kubernetes.io/managed-by: mixfleet\n([^#\n].*\n|\n)*",
     ".json": r'\{\n  "model": .*\n  "replicas": \[\n(?s:.*)"max_context": \d+\n    }\n  ]\n}\n',
 }
+_LONGEST = 52  # a DNS label has 63 characters, and Kubernetes adds to ours
+ROUTES = "routes.json"
+
+
+def file_stem(host: str) -> str:
+    """Fit for a systemd unit, and unlike any other host's, even where file names ignore case."""
+    stem = re.sub(r"^[.-]|[^a-z0-9_.-]", "_", host.lower())[:64]
+    return stem if stem == host else f"{stem}-{sha256(host.encode()).hexdigest()[:8]}"
+
+
+def safe_name(*parts: object) -> str:
+    """A DNS label. Different parts give different names, whatever had to be dropped from them."""
+    texts = [*map(str, parts)]
+    name = re.sub(r"[^a-z0-9]+", "-", "-".join(texts).lower()).strip("-")
+    if name.split("-") == texts and len(name) <= _LONGEST:
+        return name
+    digest = sha256(repr(texts).encode()).hexdigest()[:8]
+    return f"{name[: _LONGEST - len(digest) - 1]}-{digest}".lstrip("-")
+
+
+def routes_text(plan: Plan, urls: Mapping[str, str]) -> str:
+    replicas = [
+        {
+            "name": replica.name,
+            "url": urls[replica.name],
+            "role": replica.role,
+            "share": replica.share,
+            "hands_off_to": replica.hands_off_to,
+            "max_context": replica.limits.max_context,
+        }
+        for replica in plan.replicas
+    ]
+    return json.dumps({"model": plan.model.source, "replicas": replicas}, indent=2) + "\n"
 
 
 def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force: bool) -> None:

@@ -1,6 +1,5 @@
 """What `validate` and `tune-draft` share: a plan, and the prompts to try it on."""
 
-import math
 import random
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,13 +22,6 @@ MaxPrompts = Annotated[
 AnswerTokens = Annotated[int, typer.Option(metavar="N", min=1, help="The longest answer.")]
 
 
-def finite(value: float) -> float:
-    """An option's callback. A NaN would pass every check, and JSON has no infinity."""
-    if not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a finite number.")
-    return value
-
-
 def sample_prompts(path: Path, most: int, seed: int = 0) -> list["Prompt"]:
     from mixfleet.planner.workload.prompts import read_prompts
 
@@ -40,7 +32,7 @@ def sample_prompts(path: Path, most: int, seed: int = 0) -> list["Prompt"]:
     return random.Random(seed).sample(prompts, most)
 
 
-def start_trial(plan: "Plan", ray: str | None) -> "SampleRun":
+def start(plan: "Plan", ray: str | None) -> "SampleRun":
     from mixfleet.api.http.text.tokenizer import Tokenizer
     from mixfleet.executor.launch.ray import launcher_for
     from mixfleet.executor.tools.validate.sample import SampleRun
