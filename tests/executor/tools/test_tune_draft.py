@@ -10,8 +10,7 @@ from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.common.outputs import OutputFile
 from mixfleet.executor.launch.devices import Device
 from mixfleet.executor.tools.tune_draft import tune
-from mixfleet.executor.tools.tune_draft import tune as training
-from mixfleet.executor.tools.tune_draft.tune import Schedule
+from mixfleet.executor.tools.tune_draft.tune import Schedule, train
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.workload.prompts import read_prompts
 
@@ -57,7 +56,7 @@ def test_tuning_raises_acceptance_on_prompts_that_it_never_saw(
 
     def watched(source, examples, *rest):
         seen.update(example.prompt.turns for example in examples)
-        return training.train(source, examples, *rest)
+        return train(source, examples, *rest)
 
     monkeypatch.setattr(tune, "train", watched)
     saved = OutputFile(tmp_path / "held-out.jsonl", tune.HELD_OUT_PROMPTS)
@@ -82,7 +81,7 @@ def test_the_seed_alone_decides_the_weights(plan, draft, tmp_path, monkeypatch):
         return (tmp_path / name / "model.safetensors").read_bytes()
 
     first, other = weights("first", 0), weights("other", 1)
-    monkeypatch.setattr(training, "CHECKPOINTING_TOKENS", 0)  # which must change only the memory
+    monkeypatch.setattr(tune, "CHECKPOINTING_TOKENS", 0)  # which must change only the memory
     assert first == weights("again", 0) != other
 
 
