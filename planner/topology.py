@@ -22,13 +22,15 @@ class NetworkChannel(NamedTuple):
 
 @dataclass(frozen=True)
 class NetworkPath:
+    """The way from one card to another, and the shared channels that it crosses."""
+
     bandwidth_bytes_s: float  # of its narrowest part
     latency_s: float
     channels: tuple[NetworkChannel, ...] = ()  # none inside a host
 
 
 class Topology:
-    """Each host hangs off its zone by its NIC, and every two zones are joined directly."""
+    """The network: each host is joined to its zone by its NIC, and every two zones directly."""
 
     def __init__(self, fleet: Fleet, hosts: Iterable[Host] | None = None) -> None:
         hosts = fleet.hosts if hosts is None else tuple(hosts)
@@ -39,7 +41,7 @@ class Topology:
             self._graph.add_edge(("zone", one), ("zone", other), link=fleet.zone_link(one, other))
 
     def between(self, source: Host, target: Host) -> NetworkPath:
-        """Out through one NIC and in through the other."""
+        """The path out through one host's NIC, and in through the other's."""
         path = [("host", source.name), ("zone", source.zone)]
         if target.zone != source.zone:
             path.append(("zone", target.zone))
@@ -53,7 +55,7 @@ class Topology:
         )
 
     def channel(self, source: Node, target: Node) -> NetworkChannel | None:
-        """None where nothing limits the traffic."""
+        """The channel from one node to the next, or None where nothing limits the traffic."""
         link: Link | None = self._graph.get_edge_data(source, target, {}).get("link")
         return NetworkChannel(source, target, link.bandwidth_bytes_s) if link else None
 
@@ -64,5 +66,6 @@ class Topology:
 
 
 def inside(host: Host, card_indices: Sequence[int]) -> NetworkPath:
+    """The path among these cards of one host."""
     link = host.link_among(card_indices)
     return NetworkPath(link.bandwidth_bytes_s, link.latency_s)

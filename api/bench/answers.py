@@ -13,7 +13,10 @@ MESSAGE_CHARS = 300
 
 @dataclass
 class TimedAnswer:
-    """Times are on the clock of `perf_counter`. Tokens that came together have the same."""
+    """When a request was sent, and when each of its tokens came or what went wrong.
+
+    Times are on the clock of `perf_counter`. Tokens that came together have the same.
+    """
 
     sent_s: float
     token_times_s: list[float] = field(default_factory=list)
@@ -40,7 +43,7 @@ class _Choice(BaseModel):
 
     @property
     def has_output(self) -> bool:
-        """Many servers send the role ahead of the first token."""
+        """Whether it holds more than the role, which many servers send before the first token."""
         return bool(self.text) or any(v for key, v in (self.delta or {}).items() if key != "role")
 
 
@@ -51,7 +54,10 @@ class _Chunk(BaseModel):
 
 
 async def read_events(pieces: AsyncIterator[bytes], answer: TimedAnswer) -> str | None:
-    """Fill in `answer` from a body of server-sent events. Returns what went wrong, if anything."""
+    """Fill in `answer` from a body of server-sent events. Returns what went wrong, if anything.
+
+    httpx2's reader would refuse an endpoint that streams under another content type.
+    """
     finished, rest = False, b""
     async for piece in pieces:
         now_s = perf_counter()
@@ -73,7 +79,7 @@ async def read_events(pieces: AsyncIterator[bytes], answer: TimedAnswer) -> str 
 
 
 def _count(chunk: _Chunk, now_s: float, answer: TimedAnswer) -> None:
-    """A chunk may hold several tokens, or a token with no text. Only the usage says so."""
+    """Time a chunk's tokens. It may hold several, or one with no text: only the usage says so."""
     times_s = answer.token_times_s
     if any(choice.has_output for choice in chunk.choices or ()):
         times_s.append(now_s)

@@ -25,6 +25,8 @@ _REQUEST_REFUSED = (400, 404, 405, 422, 501)
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A connected endpoint, and the form of request that it accepts."""
+
     web: httpx2.AsyncClient
     url: str  # up to and including /v1
     model: str
@@ -37,7 +39,7 @@ class Endpoint:
         return BenchPrompts(vocab, prefix_hit_rate)
 
     async def ask(self, prompt: str | list[int], output_tokens: int) -> TimedAnswer:
-        """A failure is in the answer, and is not raised."""
+        """Send one request and time its answer. A failure is in the answer, and is not raised."""
         route = "chat/completions" if self.chat else "completions"
         body = self._body(prompt, output_tokens)
         answer = TimedAnswer(sent_s=perf_counter())
@@ -53,7 +55,7 @@ class Endpoint:
         return answer
 
     async def useful_flops(self) -> float | None:
-        """Since our server started."""
+        """The useful FLOPs since `mixfleet serve` started, or None if it does not say."""
         try:
             status = _document(await _get(self.web, _beside(self.url, "status")))
             return float(sum(replica["useful_flops"] for replica in status["replicas"]))
@@ -91,7 +93,7 @@ async def connect(
 
 
 def api_url(typed: str) -> str:
-    """People give the server's address, its /v1, or a whole route."""
+    """The API's base URL, from the server's address, its /v1, or a whole route."""
     try:
         url = httpx2.URL(typed if "://" in typed else f"http://{typed}")
     except (httpx2.InvalidURL, ValueError):
@@ -144,7 +146,10 @@ async def _plan(web: httpx2.AsyncClient, url: str) -> Plan | None:
 
 
 async def _first_that_answers(endpoint: Endpoint) -> Endpoint:
-    """Some endpoints have only the chat route, and some refuse parameters that are new to them."""
+    """Find a form of request that the endpoint accepts.
+
+    Some endpoints have only the chat route, and some refuse parameters that are new to them.
+    """
     refusals = []
     for chat, extensions in product((False, True), (True, False)):
         candidate = replace(endpoint, chat=chat, extensions=extensions)

@@ -1,4 +1,4 @@
-"""From the flags of `bench` to the requests that it sends."""
+"""From the flags of `bench` to the requests and prompts that it sends."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -53,6 +53,8 @@ class BenchFlags(LoadFlags):
 
 @dataclass(frozen=True)
 class BenchLoad:
+    """The requests to send, by the clock or from closed-loop clients."""
+
     requests: tuple[TraceRequest, ...]
     clients: int | None = None  # each sends when its last answer ends; None goes by `arrival_s`
     prefix_hit_rate: float = 0.0  # the share of each prompt that all have in common
@@ -64,7 +66,7 @@ class BenchLoad:
 
 
 def make_load(flags: BenchFlags, plan: Plan | None) -> BenchLoad:
-    """The plan gives whatever the flags leave out."""
+    """The load that the flags ask for. The plan gives whatever they leave out."""
     rng = Random(flags.seed)
     workload = plan.workload if plan else Workload()
     hit_rate = workload.prefix_hit_rate
@@ -120,9 +122,10 @@ def _from_trace(trace: Trace, flags: BenchFlags, hit_rate: float) -> BenchLoad:
 
 
 class BenchPrompts:
-    """As token ids below `vocab`, or as text where the vocabulary is not known.
+    """Random prompts, which share a prefix only where the load means them to.
 
-    They follow no seed: a run that repeated the last one's would find them in the prefix cache.
+    They are token ids below `vocab`, or text where the vocabulary is not known. They follow no
+    seed: a run that repeated the last one's would find them in the prefix cache.
     """
 
     def __init__(self, vocab: int | None, prefix_hit_rate: float = 0.0) -> None:

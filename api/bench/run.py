@@ -1,4 +1,4 @@
-"""Sends a load to an endpoint, and to the simulation of its plan."""
+"""Sends a load to an endpoint, measures it, and simulates the same load on its plan."""
 
 import asyncio
 from collections import Counter
@@ -27,7 +27,10 @@ from mixfleet.planner.workload.traces import Trace, TraceRequest, workload_of
 
 @dataclass(frozen=True)
 class BenchFigures:
-    """Of the requests that succeeded. A figure is None where nothing gives it."""
+    """The figures of the requests that succeeded, defined as the simulator's are.
+
+    A figure is None where nothing gives it.
+    """
 
     requests_per_s: float
     output_tokens_per_s: float
@@ -90,6 +93,8 @@ def _ms_at(seconds: Sequence[float], percentile: float) -> float | None:
 
 @dataclass(frozen=True)
 class Bench:
+    """The result of a run: what was measured, beside what was predicted."""
+
     url: str
     model: str
     load: BenchLoad
@@ -131,7 +136,7 @@ async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFl
 async def send(
     endpoint: Endpoint, load: BenchLoad, on_answer: Callable[[TimedAnswer], None]
 ) -> list[TimedAnswer]:
-    """Returns the answers in the order that they ended."""
+    """Send the whole load, and return the answers in the order that they ended."""
     prompts, unsent = endpoint.prompts(load.prefix_hit_rate), iter(load.requests)
     answers = []
 
@@ -156,7 +161,10 @@ async def send(
 
 
 def _simulate(plan: Plan, load: BenchLoad) -> Simulation:
-    """A run starts idle and ends drained, so the plan's steady-state figures are not its match."""
+    """Simulate the same requests.
+
+    A run starts idle and ends drained, so the plan's steady-state figures are not its match.
+    """
     trace = Trace("bench", load.requests, timed=True)
     same: AllAtOnce | TraceReplay = TraceReplay(trace, None, load.prefix_hit_rate)
     if load.clients:

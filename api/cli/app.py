@@ -33,7 +33,7 @@ _COMMANDS = (
 
 class _PlainSwitches(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
-        """Typer's help would show <bool> beside a switch, as if it took a value."""
+        """Clear each switch's metavar, or the help would show <bool> as if it took a value."""
         parameters = super().get_params(ctx)
         for parameter in parameters:
             if getattr(parameter, "is_flag", False):

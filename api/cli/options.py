@@ -45,7 +45,7 @@ Seed = Annotated[int, typer.Option(metavar="N", help="Of arrivals and lengths.")
 
 
 def finite(value: float) -> float:
-    """An option's callback. A NaN would pass every check, and JSON has no infinity."""
+    """Refuse an option's NaN, which would pass every check, and infinity, which JSON lacks."""
     if not math.isfinite(value):
         raise typer.BadParameter(f"{value} is not a finite number.")
     return value

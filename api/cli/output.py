@@ -12,7 +12,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Markup is off, so that users' names stay plain text. Style with `rich.text.Text`."""
+    """A console without markup, so that users' names stay plain. Style with `rich.text.Text`."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 

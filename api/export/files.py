@@ -1,4 +1,4 @@
-"""Writes exported files, and loses none of the user's."""
+"""What every export shares: safe names, routes.json, and writing that loses no user's file."""
 
 import json
 import re
@@ -19,12 +19,12 @@ _SHAPES = {
     ".yaml": r"apiVersion: v1\n(.*\n){4} +app.kubernetes.io/managed-by: mixfleet\n([^#\n].*\n|\n)*",
     ".json": r'\{\n  "model": .*\n  "replicas": \[\n(?s:.*)"max_context": \d+\n    }\n  ]\n}\n',
 }
-_LONGEST = 52  # a DNS label has 63 characters, and Kubernetes adds to ours
+_LONGEST_LABEL = 52  # a DNS label has 63 characters, and Kubernetes adds to ours
 ROUTES = "routes.json"
 
 
 def file_stem(host: str) -> str:
-    """Fit for a systemd unit, and unlike any other host's, even where file names ignore case."""
+    """A host's name for files and systemd units, unique even where file names ignore case."""
     stem = re.sub(r"^[.-]|[^a-z0-9_.-]", "_", host.lower())[:64]
     return stem if stem == host else f"{stem}-{sha256(host.encode()).hexdigest()[:8]}"
 
@@ -33,13 +33,14 @@ def safe_name(*parts: object) -> str:
     """A DNS label. Different parts give different names, whatever had to be dropped from them."""
     texts = [*map(str, parts)]
     name = re.sub(r"[^a-z0-9]+", "-", "-".join(texts).lower()).strip("-")
-    if name.split("-") == texts and len(name) <= _LONGEST:
+    if name.split("-") == texts and len(name) <= _LONGEST_LABEL:
         return name
     digest = sha256(repr(texts).encode()).hexdigest()[:8]
-    return f"{name[: _LONGEST - len(digest) - 1]}-{digest}".lstrip("-")
+    return f"{name[: _LONGEST_LABEL - len(digest) - 1]}-{digest}".lstrip("-")
 
 
 def routes_text(plan: Plan, urls: Mapping[str, str]) -> str:
+    """routes.json: what a load balancer in front of the exported servers has to know."""
     replicas = [
         {
             "name": replica.name,

@@ -51,7 +51,10 @@ def kubernetes_files(plan: Plan, given_images: Sequence[str] = ()) -> dict[str, 
 
 
 def _images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:
-    """By platform. Each one given is DEVICE=NAME, or a bare name if the plan has one platform."""
+    """The container image with vLLM for each platform in the plan.
+
+    Each one given is DEVICE=NAME, or a bare name if the plan has one platform.
+    """
     types = (plan.fleet.cards[rank.id].type for each in plan.replicas for rank in each.ranks)
     used = {card.platform: card.name for card in types}
     images: dict[str, str] = {}
@@ -182,7 +185,7 @@ def _probe(patience_s: int, period_s: int = 5) -> Manifest:
 
 
 def _picks_cards(node: VllmNode) -> bool:
-    """A device plugin hands out any of a host's cards, which will not do where they differ."""
+    """Whether the pod must name its cards, as a device plugin would hand out any of unlike ones."""
     kinds = {(c.type.name, c.free_bytes) for c in node.host.cards if c.type.device != "cpu"}
     if node.on_cpu or (len(kinds) == 1 and not node.host.topology):
         return False
@@ -214,5 +217,5 @@ def _hostname(host: Host) -> str:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes would expand $(NAME), and halve $$."""
+    """Escape text for Kubernetes, which would expand $(NAME) and halve $$."""
     return text.replace("$", "$$")

@@ -43,7 +43,7 @@ WantedBy=multi-user.target
 
 
 def ray_files(plan: Plan) -> dict[str, str]:
-    """By file name. The fleet's first host is the head. Idle hosts join too, as spares."""
+    """Each file's text, by name. The first host is the head, and idle hosts join as spares."""
     head, files = plan.fleet.hosts[0], {}
     for host in plan.fleet.hosts:
         command, stem = _start_command(host, head), f"mixfleet-ray-{file_stem(host.name)}"
@@ -80,6 +80,6 @@ def _is_ip(address: str | None) -> bool:
 
 
 def _systemd_join(command: Sequence[str]) -> str:
-    """systemd reads JSON's escapes in double quotes, and expands % and $ even there."""
+    """Quote a command for systemd, which reads JSON's escapes and expands % and $ even in them."""
     words = (w if w == shlex.quote(w) else json.dumps(w, ensure_ascii=False) for w in command)
     return " ".join(words).replace("%", "%%").replace("$", "$$")

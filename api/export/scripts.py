@@ -52,7 +52,7 @@ def _file_name(node: VllmNode) -> str:
 
 
 def _script(node: VllmNode, command: VllmCommand, address: str) -> Iterator[str]:
-    """Comments hold names as Python literals, in which nothing can end the line."""
+    """A script's lines. Comments hold names as Python literals, in which nothing ends a line."""
     part = f", node {node.rank + 1} of {node.count}" if node.count > 1 else ""
     yield "#!/bin/sh"
     yield f"# Replica {node.replica.name!r}{part}. Run it on {node.host.name!r}."

@@ -16,6 +16,7 @@ class Axis:
     logarithmic: bool = False
 
     def place(self, value: float) -> float:
+        """Where a value lies on the axis, from 0 to 1."""
         low, high = self.ticks[0], self.ticks[-1]
         return log10(value / low) / log10(high / low) if self.logarithmic else value / high
 
@@ -37,6 +38,8 @@ def chart(
     chosen: Predicted,
     target_s: float | None,
 ) -> Chart:
+    """A chart of one latency, the `field` of Predicted, against throughput."""
+
     def point(predicted: Predicted) -> tuple[float, float]:
         return predicted.output_tokens_per_s, getattr(predicted, field)
 
@@ -48,7 +51,7 @@ def chart(
 
 
 def linear_axis(values: Iterable[float]) -> Axis:
-    """From zero to a little past the greatest, in round steps."""
+    """An axis from zero to a little past the greatest value, in round steps."""
     most = max(values) * 1.03 or 1
     power = 10.0 ** floor(log10(most / _MOST_INTERVALS))
     step = next(n * power for n in (1, 2, 2.5, 5, 10, 20) if most <= n * power * _MOST_INTERVALS)

@@ -14,7 +14,7 @@ from mixfleet.planner.plan.schema import Plan
 
 
 def shell() -> str:
-    """Its policy lets its own script run, and no other."""
+    """The dashboard's page. Its content security policy lets only its own script run."""
     script = render("dashboard.js")
     digest = b64encode(sha256(script.encode()).digest()).decode()
     return render("dashboard.html", script=script, digest=digest)

@@ -16,7 +16,10 @@ _EFFORT = 0.3  # of a default run's, because the dashboard's first reader waits 
 
 @dataclass(frozen=True)
 class Expectations:
-    """At the plan's own rate and lengths. Prefill replicas hold a request too briefly to say."""
+    """What the dashboard should show at the plan's own rate and lengths.
+
+    Prefill replicas are left out of `running` and `kv_tokens`: they hold a request too briefly.
+    """
 
     queue: float  # requests with no token yet, in the whole fleet
     card_busy: Mapping[str, float]
@@ -25,19 +28,19 @@ class Expectations:
 
 
 def expectations_of(plan: Plan) -> Expectations:
-    layout, rate = FleetSample.of(plan), plan.predicted.requests_per_s
-    run = run_at(plan, layout, rate, _EFFORT)
-    # A large fleet is simulated by a few replicas of each kind, which stand for the others.
+    sample, rate = FleetSample.of(plan), plan.predicted.requests_per_s
+    run = run_at(plan, sample, rate, _EFFORT)
+    # A large fleet is simulated by a few replicas of each class, which stand for the others.
     places = {
-        rank.id: (layout.kind_of[replica.name], index)
-        for replica in layout.replicas
+        rank.id: (sample.kind_of[replica.name], index)
+        for replica in sample.replicas
         for index, rank in enumerate(replica.ranks)
     }
     busy: dict[tuple[ReplicaClass, int], list[float]] = defaultdict(list)
     for card, share in run.card_busy.items():
         busy[places[card]].append(share)
-    counts = running_under(layout, Poisson(plan.workload, rate))
-    running = {r.name: counts[r.name] for r in layout.replicas if r.role != "prefill"}
+    counts = running_under(sample, Poisson(plan.workload, rate))
+    running = {r.name: counts[r.name] for r in sample.replicas if r.role != "prefill"}
     workload = plan.workload
     shared = workload.input_tokens - workload.prefill_tokens  # a cached prefix is held once
     own = workload.context_in_flight - shared

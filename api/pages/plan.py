@@ -26,7 +26,7 @@ _MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
 def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
-    """`curve` is the plan's own. Its baselines are drawn if they have theirs."""
+    """The page's HTML. `curve` is the plan's own, and baselines are drawn if they have theirs."""
     curves = {name: each.curve for name, each in plan.baselines.items() if each.curve}
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
     # The curves are of the 99th percentile, which a target for another does not bound.
@@ -51,7 +51,7 @@ def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
 
 
 def _short_name(source: str) -> str:
-    """A folder on the planner's machine means nothing to the page's reader."""
+    """A model's name without its folder, which means nothing to the page's reader."""
     path = Path(source)
     if not path.is_absolute():
         return source
@@ -106,7 +106,7 @@ def _zones(plan: Plan) -> list[_Zone]:
 
 
 def _thickness_px(link: Link) -> float:
-    """1.5 at 1 Gbit/s, and 2 more for each factor of ten."""
+    """A link's line width: 1.5 at 1 Gbit/s, and 2 more for each factor of ten."""
     return round(min(max(1.5 + 2 * log10(link.bandwidth_bytes_s / 125e6), 1), 7), 1)
 
 
@@ -140,7 +140,7 @@ def _holdings(group: ReplicaGroup) -> list[_Holding]:
 
 
 def _groups(plan: Plan) -> list[ReplicaGroup]:
-    """Those that serve the most come first. Each is a run of the plan's replicas."""
+    """Runs of like replicas in the plan, with those that serve the most first."""
     reasons = {name: each.reason for each in plan.bottlenecks for name in each.replicas}
     runs = groupby(
         plan.replicas, key=lambda replica: (reasons.get(replica.name), _replica_key(replica))

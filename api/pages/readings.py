@@ -17,6 +17,8 @@ Trend = Sequence[Sequence[tuple[float, float]]]
 
 @dataclass(frozen=True)
 class MetricsReading:
+    """The samples of /metrics at one moment."""
+
     at_s: float
     metrics: Mapping[str, Mapping[str, float]]  # by name, then by its own label's value or ""
 
@@ -42,6 +44,8 @@ def read(exposition: str, at_s: float) -> MetricsReading:
 
 @dataclass(frozen=True)
 class MetricsSpan:
+    """Two readings, between which rates and percentiles are taken."""
+
     then: MetricsReading
     now: MetricsReading
 
@@ -53,7 +57,7 @@ class MetricsSpan:
         return self.now.total(counter) - self.then.total(counter)
 
     def percentile_ms(self, histogram: str, percentile: float) -> float | None:
-        """Interpolated inside its bucket, as by `histogram_quantile`. None with no samples."""
+        """A percentile, interpolated as by `histogram_quantile`. None with no samples."""
         then, now = (reading.of(f"{histogram}_bucket") for reading in (self.then, self.now))
         if not (rank := self.gain(f"{histogram}_count") * percentile / 100):
             return None
@@ -68,7 +72,7 @@ class MetricsSpan:
 
 
 class History:
-    """Readings are taken only while someone looks, so a span can reach back to the start."""
+    """The recent readings. They are taken only while someone looks, so a span can be long."""
 
     def __init__(self, started_s: float) -> None:
         self._readings = deque([MetricsReading(started_s, {})])

@@ -10,12 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mixfleet.api.bench.run import Bench
-from mixfleet.api.reports.formatting import (
-    counted,
-    facts_table,
-    figures_table,
-    format_ms,
-)
+from mixfleet.api.reports.formatting import counted, facts_table, figures_table, format_ms
 from mixfleet.common.units import format_duration
 
 MAX_CAUSES = 3
@@ -51,7 +46,7 @@ def bench_document(run: Bench) -> dict[str, object]:
 
 
 def _predicted(run: Bench) -> dict[str, float | None]:
-    """Answers of one token have no gaps, which a simulation gives as gaps of zero."""
+    """The simulated figures. Answers of one token have no gaps: None, not the simulator's zero."""
     figures = {key: getattr(run.predicted, key) for key in _ROWS}
     return {key: (value or None) if "_ms_" in key else value for key, value in figures.items()}
 

@@ -70,7 +70,7 @@ def _errors(calibration: Calibration) -> Table:
 
 
 def _constants(calibration: Calibration) -> Table:
-    """A single profile is shown beside where it started."""
+    """The fitted constants. A single profile is shown beside where it started."""
     card = calibration.in_sample[0].measurement.question.card
     speeds = {name: engine.speed(card) for name, engine in calibration.profiles.items()}
     if len(speeds) == 1:

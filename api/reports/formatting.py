@@ -1,4 +1,4 @@
-"""The two kinds of table that reports are made of."""
+"""The tables, figures and short names that reports and pages are made of."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -40,12 +40,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def span_of(names: Sequence[str]) -> str:
-    """Of replicas in a row: "r0", or "r0-r5 (6)"."""
+    """A short name for replicas in a row: "r0", or "r0-r5 (6)"."""
     return names[0] if len(names) == 1 else f"{names[0]}-{names[-1]} ({len(names):,})"
 
 
 def card_ranges(ids: Sequence[str]) -> str:
-    """Such as "a100/0-3 l4/0,2"."""
+    """A short name for many cards, such as "a100/0-3 l4/0,2"."""
     return " ".join(ranges_by_host(ids))
 
 

@@ -8,12 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.padding import Padding
 from rich.text import Text
 
-from mixfleet.api.reports.formatting import (
-    card_ranges,
-    counted,
-    ranges_by_host,
-    span_of,
-)
+from mixfleet.api.reports.formatting import card_ranges, counted, ranges_by_host, span_of
 from mixfleet.planner.plan.placement import Memory, Rank, Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
 
@@ -46,7 +41,7 @@ class ReplicaGroup:
 
 @dataclass(frozen=True)
 class ReplicaMaps:
-    """The kinds that serve the most. Their layer maps narrow to fit the terminal."""
+    """Draws the groups that serve the most. Their layer maps narrow to fit the terminal."""
 
     plan: Plan
 
@@ -69,9 +64,7 @@ class ReplicaMaps:
             if group.bottleneck:
                 text = Text(f"bottleneck: {group.bottleneck}", "dim")
                 yield Padding(text, (0, 0, 0, 2), expand=False)
-        if rest := [
-            replica for group in groups if group not in shown for replica in group.replicas
-        ]:
+        if rest := [r for group in groups if group not in shown for r in group.replicas]:
             share = sum(replica.share for replica in rest if replica.role != "decode")
             cards = sum(len(replica.ranks) for replica in rest)
             more, on = counted(len(rest), "more replica"), counted(cards, "card")
@@ -91,7 +84,7 @@ def _groups(plan: Plan) -> list[ReplicaGroup]:
 
 
 def _busiest(rows: dict[ReplicaGroup, list[Text]]) -> list[ReplicaGroup]:
-    """As many as fit, and at least one of each role, in the plan's order."""
+    """As many groups as fit, and at least one of each role, in the plan's order."""
 
     def height(groups: Iterable[ReplicaGroup]) -> int:
         return sum(2 + len(rows[group]) for group in groups)
@@ -171,7 +164,7 @@ def _stage_rows(
 
 
 def _card_list(ranks: Sequence[Rank], stages: Sequence[Stage]) -> list[str]:
-    """By host. Stages whose cards are not neighbours stay apart, so that their pairing shows."""
+    """The cards by host, or by stage where they are not neighbours, so that their pairing shows."""
     apart = [card_ranges([rank.id for rank in stage.cards if rank in ranks]) for stage in stages]
     if any("," in cards for cards in apart):
         return [" ".join(apart[:2]), *apart[2:]]

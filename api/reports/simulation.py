@@ -6,11 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.formatting import (
-    facts_table,
-    figures_table,
-    format_ms,
-)
+from mixfleet.api.reports.formatting import facts_table, figures_table, format_ms
 from mixfleet.common.units import format_duration
 from mixfleet.planner.plan.placement import Stage
 from mixfleet.planner.plan.schema import Plan
@@ -91,7 +87,7 @@ def _latencies(run: Simulation) -> Table:
 
 
 def _busy_shares(plan: Plan, run: Simulation) -> Table:
-    """The cards of a stage work in step, so they have one figure."""
+    """How busy each stage is. The cards of a stage work in step, so they have one figure."""
 
     simulated = [replica for replica in plan.replicas if replica.ranks[0].id in run.card_busy]
     table = Table(

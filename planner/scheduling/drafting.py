@@ -1,4 +1,4 @@
-"""How far ahead to speculate, from live acceptance and batch size.
+"""How many tokens to draft in speculative decoding, from live acceptance and batch size.
 
 depth = policy.depth(scheduler.decodes_per_step)    # once a step: propose at most so many
 policy.record(step, outputs)                        # beside `finish_step`
@@ -16,7 +16,7 @@ _PRIOR = 10  # verdicts that the plan's acceptance counts for
 
 
 class DraftPolicy:
-    """Takes the depth with the most tokens a second, up to the plan's.
+    """Chooses the draft depth with the most tokens a second, up to the plan's.
 
     `step_s(decodes, depth)` predicts a step's time; `ReplicaCost.decode_s` is one.
     """
@@ -33,17 +33,23 @@ class DraftPolicy:
         return self._accepted / self._judged
 
     def depth(self, decodes: int) -> int:
-        """Zero where drafts are a loss, except for an occasional probe to see if they still are."""
+        """How many tokens to draft for each request, in a step of so many decodes.
+
+        It is zero where drafts are a loss, except for an occasional probe to see if they still are.
+        """
         speeds, gain, acceptance = [], 0.0, self.acceptance
         for depth in range(self._deepest + 1):
             gain += acceptance**depth
             speeds.append(gain / self._step_s(max(decodes, 1), depth))
         best = speeds.index(max(speeds))
-        self._idle_steps = 0 if best else self._idle_steps + 1
-        return best or int(self._idle_steps % PROBE_EVERY == 0)
+        if best:
+            self._idle_steps = 0
+            return best
+        self._idle_steps += 1
+        return 1 if self._idle_steps % PROBE_EVERY == 0 else 0
 
     def record(self, step: Step, outputs: Sequence[Sequence[int]]) -> None:
-        """Drafts after the first rejected one were never judged, so they do not count."""
+        """Update the acceptance. Drafts after a rejected one were never judged, so do not count."""
         accepted = judged = 0
         for request, output in zip(step.decodes, outputs, strict=False):
             if drafts := step.drafts.get(request):

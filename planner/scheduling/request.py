@@ -1,67 +1,53 @@
-"""What a scheduler is given, and what it hands out."""
+"""The scheduler's input and output: requests, and the steps that it makes of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort"]
-# "out": to be prefilled and then leased. "leased": that is done. "in": its KV is on its way here.
-HandOff = Literal["out", "leased", "in"]
+# A request's part in a KV transfer. "out": it is to be prefilled and then leased. "leased": it is
+# prefilled, and keeps its pages for the transfer. "in": its KV is on its way here.
+KvTransferState = Literal["out", "leased", "in"]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
-    """One sequence. Callers may read its fields; only the scheduler writes them.
+    """One sequence, and its state in a scheduler.
 
-    Requests share cached pages only if their `salt` is equal. With None, it shares with nobody,
-    and no time goes on hashing it.
+    Callers give the fields up to `salt`. They may read the rest, which only the scheduler writes.
+    Requests share cached pages only if their `salt` is equal. With None, a request shares with
+    nobody, and no time goes on hashing it.
     """
 
-    __slots__ = (
-        "cached_tokens",
-        "computed",
-        "finish_reason",
-        "hand_off",
-        "id",
-        "keys",
-        "max_length",
-        "pages",
-        "pages_sent",
-        "preemptions",
-        "prompt_tokens",
-        "published",
-        "quiet_length",
-        "salt",
-        "stop_token_ids",
-        "tokens",
-    )
+    id: int
+    prompt: InitVar[Iterable[int]]
+    max_tokens: InitVar[int]
+    stop_token_ids: Iterable[int] = ()
+    salt: int | str | None = 0
 
-    def __init__(
-        self,
-        id: int,
-        prompt: Iterable[int],
-        max_tokens: int,
-        stop_token_ids: Iterable[int] = (),
-        salt: int | str | None = 0,
-    ) -> None:
-        self.id = id
-        self.tokens = list(prompt)  # then the output, with the stop token if one ended it
+    tokens: list[int] = field(init=False)  # the prompt, then the output with any stop token
+    prompt_tokens: int = field(init=False)
+    max_length: int = field(init=False)
+    finish_reason: FinishReason | None = None
+    hand_off: KvTransferState | None = None
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache when first admitted
+    preemptions: int = 0
+    # Tokens whose KV was written, or will be by a step in flight. Never a draft. It is one more
+    # than the known tokens while a step that runs ahead has the next.
+    computed: int = 0
+    # Its page table, vLLM's block table: room for every known token while it runs, else empty.
+    pages: list[int] = field(default_factory=list)
+    pages_sent: int = 0  # how many of them the workers have been told of
+    pages_cached: int = 0  # how many have been offered to the prefix cache
+    page_hashes: list[bytes] = field(default_factory=list)
+    fast_path_length: int = 0  # up to which it can grow with no new page and without ending
+
+    def __post_init__(self, prompt: Iterable[int], max_tokens: int) -> None:
+        self.tokens = list(prompt)
         self.prompt_tokens = len(self.tokens)
         self.max_length = self.prompt_tokens + max_tokens
-        self.stop_token_ids = frozenset(stop_token_ids)
-        self.salt = salt
-        self.finish_reason: FinishReason | None = None
-        self.hand_off: HandOff | None = None
-        self.cached_tokens = 0  # of the prompt, found in the prefix cache when first admitted
-        self.preemptions = 0
-        # Tokens whose KV was written, or will be by a step in flight. Never a draft. It is one more
-        # than the known tokens while a step that runs ahead has the next.
-        self.computed = 0
-        self.pages: list[int] = []  # room for every known token while it runs, else empty
-        self.pages_sent = 0
-        self.published = 0  # pages offered to the prefix cache
-        self.keys: list[bytes] = []
-        self.quiet_length = 0  # up to which it can grow with no new page and without ending
+        self.stop_token_ids = frozenset(self.stop_token_ids)
 
     @property
     def sampling(self) -> bool:
@@ -89,8 +75,8 @@ class Work(NamedTuple):
 class Step:
     """One forward pass. `id`, `forget` and `work` say all that workers need.
 
-    Most of a step is requests that are one token behind. They are kept as columns, because the
-    simulator needs no more than their positions, and a record for each would triple its time.
+    Most of a step is decodes. They are kept as columns, because the simulator needs no more than
+    their positions, and a record for each would triple its time.
     """
 
     id: int  # counts from 0
@@ -99,13 +85,13 @@ class Step:
     positions: list[int]  # of each decode's one token
     drafts: dict[Request, Sequence[int]]  # that follow it, for the decodes that have any
     new_pages: dict[Request, list[int]]  # for the few decodes that start a page
-    chunks: list[Work]
+    chunks: list[Work]  # of prefills
     sampled: list[Request]  # those whose work samples, in the order of `work`
     awaited: Sequence[int] = ()  # the last decodes take these outputs of the step before
 
     @property
     def tokens(self) -> list[int]:
-        """Each decode's. A negative one, `~n`, stands for output n of the step before."""
+        """Each decode's input token. A negative one, `~n`, is output n of the step before."""
         known = zip(
             self.decodes[: len(self.decodes) - len(self.awaited)], self.positions, strict=False
         )
@@ -113,7 +99,7 @@ class Step:
 
     @cached_property
     def work(self) -> list[Work]:
-        """Decodes, then chunks. A request appears at most once."""
+        """Each request's part: decodes, then prefill chunks. A request appears at most once."""
         decodes = []
         for request, at, token in zip(self.decodes, self.positions, self.tokens, strict=True):
             drafts, pages = self.drafts.get(request, ()), self.new_pages.get(request, ())

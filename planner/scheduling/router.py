@@ -38,13 +38,15 @@ class Route:
 
 
 @dataclass(eq=False)
-class _Target:
+class _ReplicaLoad:
+    """The router's view of one replica."""
+
     name: str
     share: float
     longest: int
     up: bool = True
     speed: float = 1.0
-    decoders: list["_Target"] = field(default_factory=list)  # that it hands off to
+    decoders: list["_ReplicaLoad"] = field(default_factory=list)  # that it hands off to
     load: int = 0
     stamp: int = 0  # of its one current heap entry
 
@@ -64,19 +66,19 @@ class Router:
     """
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
-        self._targets: dict[str, _Target] = {}  # those that take arrivals
-        self._decoders: dict[str, _Target] = {}
-        self._feeders: dict[str, list[_Target]] = {}  # by decode replica
+        self._targets: dict[str, _ReplicaLoad] = {}  # those that take arrivals
+        self._decoders: dict[str, _ReplicaLoad] = {}
+        self._sources: dict[str, list[_ReplicaLoad]] = {}  # prefill replicas, by decoder
         for replica in sorted(replicas, key=lambda replica: replica.role != "decode"):
             if replica.share > 0:
-                self._enrol(replica)
+                self._add_replica(replica)
         # One heap for each context limit. A change adds an entry, and leaves the old one stale.
-        self._heaps: dict[int, list[tuple[float, int, _Target]]] = {}
+        self._heaps: dict[int, list[tuple[float, int, _ReplicaLoad]]] = {}
         self._stamps = count()  # ties go to the replica left alone for longest
-        self._holders: OrderedDict[int, _Target] = OrderedDict()
+        self._holders: OrderedDict[int, _ReplicaLoad] = OrderedDict()
         self._prompts = self._prompt_tokens = 0
         for target in self._targets.values():
-            self._reprice(target)
+            self._update_heap(target)
 
     @property
     def max_context(self) -> int:
@@ -92,17 +94,17 @@ class Router:
         """Say whether a replica can take requests. Its open routes must still be released."""
         if target := self._targets.get(replica):
             target.up = up
-            self._reprice(target)
+            self._update_heap(target)
         elif decoder := self._decoders.get(replica):
             decoder.up = up
-            for feeder in self._feeders[replica]:
-                self._reprice(feeder)
+            for source in self._sources[replica]:
+                self._update_heap(source)
 
     def set_speed(self, replica: str, speed: float) -> None:
         """Correct its planned share by this factor, which is above 0."""
         if (target := self._targets.get(replica)) and target.speed != speed:
             target.speed = speed
-            self._reprice(target)
+            self._update_heap(target)
         elif decoder := self._decoders.get(replica):
             decoder.speed = speed
 
@@ -129,10 +131,10 @@ class Router:
         if target and allowed and not allowed(target.name):
             able = (each for each in self._targets.values() if each.usable)
             others = (each for each in able if each.longest >= length and allowed(each.name))
-            target = min(others, key=_Target.cost, default=None)
+            target = min(others, key=_ReplicaLoad.cost, default=None)
         if target is None:
             return None
-        prefixes = {} if unique else _prefixes(prompt, cache_salt)
+        prefixes = {} if unique else _prefix_hashes(prompt, cache_salt)
         holder, held_tokens = self._holder(prefixes, length)
         if holder is not None and (allowed is None or allowed(holder.name)):
             held = held_tokens / len(prompt)
@@ -149,9 +151,10 @@ class Router:
         return route
 
     def hand_off(self, route: Route) -> str | None:
-        """The decode replica with the least load over share; None if none that is up can hold it.
+        """Claim the decode replica with the least load over share, for a KV transfer.
 
-        Calling it again moves the claim, as when the first choice has gone down.
+        None if none that is up can hold the request. Calling it again moves the claim, as when the
+        first choice has gone down.
         """
         self._set_decoder(route, None)
         able = [
@@ -181,10 +184,10 @@ class Router:
         self._set_load(route, 0)
         self._set_decoder(route, None)
 
-    def _enrol(self, replica: Replica) -> None:
-        target = _Target(replica.name, replica.share, longest_request(replica.limits))
+    def _add_replica(self, replica: Replica) -> None:
+        target = _ReplicaLoad(replica.name, replica.share, longest_request(replica.limits))
         if replica.role == "decode":
-            self._decoders[replica.name], self._feeders[replica.name] = target, []
+            self._decoders[replica.name], self._sources[replica.name] = target, []
             return
         if replica.role == "prefill":
             target.decoders = [
@@ -194,7 +197,7 @@ class Router:
                 return
             target.longest = min(target.longest, max(d.longest for d in target.decoders))
             for decoder in target.decoders:
-                self._feeders[decoder.name].append(target)
+                self._sources[decoder.name].append(target)
         self._targets[replica.name] = target
 
     def _set_decoder(self, route: Route, decoder: str | None) -> None:
@@ -208,9 +211,9 @@ class Router:
         target = self._targets[route.replica]
         target.load += load - route.load
         route.load = load
-        self._reprice(target)
+        self._update_heap(target)
 
-    def _reprice(self, target: _Target) -> None:
+    def _update_heap(self, target: _ReplicaLoad) -> None:
         heap = self._heaps.setdefault(target.longest, [])
         target.stamp = next(self._stamps)
         if target.usable:
@@ -218,7 +221,8 @@ class Router:
         if len(heap) > 4 * len(self._targets):
             heap[:] = sorted(entry for entry in heap if entry[1] == entry[2].stamp)
 
-    def _cheapest(self, length: int) -> _Target | None:
+    def _cheapest(self, length: int) -> _ReplicaLoad | None:
+        """The usable replica of least cost that holds so many tokens. Drops stale entries."""
         best = []
         for longest, heap in self._heaps.items():
             if longest >= length:
@@ -227,7 +231,7 @@ class Router:
                 best += heap[:1]
         return min(best)[2] if best else None
 
-    def _holder(self, prefixes: dict[int, int], length: int) -> tuple[_Target | None, int]:
+    def _holder(self, prefixes: dict[int, int], length: int) -> tuple[_ReplicaLoad | None, int]:
         """The usable replica that was last sent the longest of these prefixes, and its tokens."""
         for key, tokens in reversed(prefixes.items()):
             holder = self._holders.get(key)
@@ -235,7 +239,7 @@ class Router:
                 return holder, tokens
         return None, 0
 
-    def _remember(self, prefixes: Iterable[int], target: _Target) -> None:
+    def _remember(self, prefixes: Iterable[int], target: _ReplicaLoad) -> None:
         for key in prefixes:
             self._holders[key] = target
             self._holders.move_to_end(key)
@@ -243,7 +247,7 @@ class Router:
             self._holders.popitem(last=False)
 
 
-def _prefixes(prompt: Sequence[int], cache_salt: str) -> dict[int, int]:
+def _prefix_hashes(prompt: Sequence[int], cache_salt: str) -> dict[int, int]:
     """Lengths by hash, for prefixes that grow by a quarter each, so that a long prompt has few.
 
     A collision costs only a cache miss.

@@ -1,7 +1,7 @@
-"""One replica's continuous batching, with prefix caching, preemption, drafts and hand-offs.
+"""One replica's continuous batching, with prefix caching, preemption, drafts and KV transfer.
 
-There are no prefill and decode phases. Each request has a computed-token count that chases its
-known-token count, and a token is sampled whenever the two meet.
+As in vLLM, there are no prefill and decode phases. Each request has a count of computed tokens that
+catches up with its known tokens, and a token is sampled whenever the two meet.
 
 The caller promises that every stage runs every step, whole and in the order issued, even when the
 requests in it have since been aborted. That order is what makes it safe to hand a page to a new
@@ -14,11 +14,11 @@ owner, or to share it as a prefix, while a step that writes it is still in fligh
         stream(request.id, tokens, request.finish_reason)
         scheduler.propose(request, drafts)      # to speculate
 
-With `ahead`, a second step is issued while the first runs, so that a lone stage never waits for
-the caller. Its decodes then name tokens that the first has yet to sample. One that turns out to be
-a stop token wastes a row, whose output is dropped.
+With `ahead`, vLLM's async scheduling, a second step is issued while the first runs, so that a lone
+stage never waits for the caller. Its decodes then name tokens that the first has yet to sample. One
+that turns out to be a stop token wastes a row, whose output is dropped.
 
-A hand-off has a `Request` at each end, made from the same arguments:
+A KV transfer has a `Request` at each end, made from the same arguments:
 
     source.add(sent, hand_off=True)
     target.expect(received)                     # once a step has `fresh` work for `sent`
@@ -33,10 +33,8 @@ from collections.abc import Sequence
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
-from mixfleet.planner.scheduling.kv_pages import PagePool, extend_keys, pages_for
+from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes, pages_for
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
-
-__all__ = ["FinishReason", "Request", "Scheduler", "Step", "Work", "longest_request", "runs_ahead"]
 
 
 def longest_request(limits: Limits) -> int:
@@ -58,37 +56,41 @@ def runs_ahead(replica: Replica, fleet: Fleet) -> bool:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest request gives up its own.
+    """Batches requests into steps, first come, first served.
 
-    A request that is part of a hand-off never does: its pages stay where they are.
+    When pages run out, the newest request is preempted. One that is part of a KV transfer never is:
+    its pages stay where they are.
     """
 
     def __init__(self, limits: Limits, *, ahead: bool = False) -> None:
-        """`ahead` is for one microbatch, no drafts, and one token from each sample."""
+        """`ahead` needs one microbatch, no drafts, and one token from each sample."""
         self.limits, self.ahead = limits, ahead
         self.preemptions = 0
         self._pool = PagePool(limits.kv_tokens // PAGE_TOKENS)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
-        self._held: dict[int, Request] = {}  # leased or reserved: it has pages and takes no steps
+        self._in_transfer: dict[int, Request] = {}  # leased or reserved: has pages, takes no steps
         # A running request is in one of these two queues, unless it is `sampling`.
-        self._one_behind: list[Request] = []
-        self._far_behind: deque[Request] = deque()
-        self._proposed: dict[Request, Sequence[int]] = {}
-        self._unannounced: dict[Request, int] = {}  # reservations, and the steps issued before them
+        self._decoding: list[Request] = []  # one token left to compute
+        self._prefilling: deque[Request] = deque()  # computed in chunks
+        self._drafts: dict[Request, Sequence[int]] = {}
+        self._pending: dict[Request, int] = {}  # unannounced reservations: steps issued before
         self._in_flight: deque[Step] = deque()
-        self._forget: list[int] = []
+        self._freed_ids: list[int] = []
         self._steps_issued = 0
 
     @property
     def running(self) -> int:
         """Requests that have pages, leased and reserved ones too."""
-        return len(self._running) + len(self._held)
+        return len(self._running) + len(self._in_transfer)
 
     @property
     def decodes_per_step(self) -> int:
-        """Greedy batching would put every decode in one step, and leave the other stages idle."""
-        return -((len(self._far_behind) - len(self._running)) // self.limits.microbatches)
+        """The most decodes that one step takes: an even share for each microbatch.
+
+        Greedy batching would put every decode in one step, and leave the other stages idle.
+        """
+        return -((len(self._prefilling) - len(self._running)) // self.limits.microbatches)
 
     @property
     def waiting(self) -> int:
@@ -96,7 +98,7 @@ class Scheduler:
 
     @property
     def kv_tokens_in_use(self) -> int:
-        """In whole pages, leaving out those that only the prefix cache holds."""
+        """The tokens in the pages that requests hold, without those only in the prefix cache."""
         return (self._pool.size - self._pool.available) * PAGE_TOKENS
 
     def add(self, request: Request, *, hand_off: bool = False) -> None:
@@ -137,9 +139,9 @@ class Scheduler:
             if not self._admit():
                 break
         finished = self._steps_issued - len(self._in_flight)
-        safe = [request for request, issued in self._unannounced.items() if issued <= finished]
+        safe = [request for request, issued in self._pending.items() if issued <= finished]
         for request in safe:
-            del self._unannounced[request]
+            del self._pending[request]
         return safe
 
     def resume(self, request_id: int, output: Sequence[int], *, kv_arrived: bool = True) -> None:
@@ -150,38 +152,38 @@ class Scheduler:
         """
         if not (request := self._find(request_id)):
             return
-        reserved = bool(request.pages) and request not in self._unannounced
+        reserved = bool(request.pages) and request not in self._pending
         if (
             request.hand_off != "in"
             or len(output) > 1
             or (kv_arrived and not (reserved and output))
         ):
             raise ValueError(f"request {request_id} is not ready to resume with {output}")
-        if output and (reason := _append(request, output[0])):
-            self._end(request, reason)
+        if output and (reason := _append_token(request, output[0])):
+            self._finish(request, reason)
             return
         request.hand_off = None
         if request.pages:
-            self._unannounced.pop(request, None)
-            self._running[request_id] = self._held.pop(request_id)
+            self._pending.pop(request, None)
+            self._running[request_id] = self._in_transfer.pop(request_id)
             if kv_arrived:
                 request.computed = request.prompt_tokens
-                self._far_behind.appendleft(request)  # one token must not wait for a long prompt
+                self._prefilling.appendleft(request)  # one token must not wait for a long prompt
             else:
-                self._far_behind.append(request)
+                self._prefilling.append(request)
 
     def abort(self, request_id: int) -> None:
         """End a request or a lease, and free its pages at once. An unknown id is ignored."""
         if request := self._find(request_id):
-            self._end(request, "abort")
+            self._finish(request, "abort")
 
     def propose(self, request: Request, drafts: Sequence[int]) -> None:
-        """Guess the tokens that follow those that `finish_step` has just returned for a request.
+        """Give draft tokens, to follow those that `finish_step` has just returned for a request.
 
         Its next step verifies as many as the token budget, the free pages and `max_tokens` allow.
         """
         if drafts and request.id in self._running and request.computed + 1 == len(request.tokens):
-            self._proposed[request] = drafts
+            self._drafts[request] = drafts
 
     def next_step(self) -> Step | None:
         """The next forward pass, or None if nothing can run or enough steps are in flight.
@@ -192,15 +194,15 @@ class Scheduler:
         if early and not (self.ahead and self._worth_running_ahead()):
             return None
         budget = self.limits.max_batch_tokens
-        decodes = self._one_behind[: min(self.decodes_per_step, budget)]
-        del self._one_behind[: len(decodes)]
-        awaited = self._anticipate(decodes, budget) if early else ()
+        decodes = self._decoding[: min(self.decodes_per_step, budget)]
+        del self._decoding[: len(decodes)]
+        awaited = self._decode_ahead(decodes, budget) if early else ()
         budget -= len(decodes)
         new_pages: dict[Request, list[int]] = {}
-        drafts = self._take_drafts(decodes, budget, new_pages) if self._proposed else {}
+        drafts = self._take_drafts(decodes, budget, new_pages) if self._drafts else {}
         if drafts:
             budget -= sum(map(len, drafts.values()))
-        chunks = self._next_chunks(budget) if self._far_behind or self._waiting else []
+        chunks = self._prefill_chunks(budget) if self._prefilling or self._waiting else []
         if not decodes and not chunks:
             return None
 
@@ -212,10 +214,10 @@ class Scheduler:
             if not at % PAGE_TOKENS and request not in new_pages:
                 new_pages[request] = _unsent_pages(request)
         sampled = decodes + [chunk.request for chunk in chunks if chunk.sample]
-        id, forget = self._steps_issued, self._forget
+        id, forget = self._steps_issued, self._freed_ids
         step = Step(id, forget, decodes, positions, drafts, new_pages, chunks, sampled, awaited)
         self._steps_issued += 1
-        self._forget = []
+        self._freed_ids = []
         self._in_flight.append(step)
         return step
 
@@ -234,48 +236,50 @@ class Scheduler:
         self._in_flight.popleft()
         gained = []
         outgrown = []
-        one_behind = self._one_behind
+        decoding = self._decoding
         for pair in zip(step.sampled, outputs, strict=True):
             request, output = pair
             # The usual case is kept short: it runs for every token that is served or simulated.
             if (
-                (known := len(request.tokens)) < request.quiet_length
+                (known := len(request.tokens)) < request.fast_path_length
                 and len(output) == 1
                 and output[0] not in request.stop_token_ids
             ):
                 request.tokens.append(output[0])
                 if request.computed == known:  # else it is in the next step already
-                    one_behind.append(request)
+                    decoding.append(request)
                 gained.append(pair)
             elif not request.finish_reason:
-                gained.append(
-                    (request, self._extend(request, output, step.drafts.get(request, ())))
-                )
+                kept = self._append_output(request, output, step.drafts.get(request, ()))
+                gained.append((request, kept))
                 if len(request.tokens) > len(request.pages) * PAGE_TOKENS and not request.hand_off:
                     outgrown.append(request)
         for request in outgrown:  # last, when the requests that ended have freed their pages
-            self._grow(request)
+            self._ensure_pages(request)
         return gained
 
     def _find(self, id: int) -> Request | None:
-        return self._running.get(id) or self._waiting.get(id) or self._held.get(id)
+        return self._running.get(id) or self._waiting.get(id) or self._in_transfer.get(id)
 
     def _worth_running_ahead(self) -> bool:
-        """A step with a prompt in it is long. Those who arrive during it should make the next."""
-        return len(self._in_flight) == 1 and bool(
-            not self._in_flight[0].chunks or self._far_behind or self._waiting
-        )
+        """Whether to issue a second step while the first runs.
 
-    def _anticipate(self, decodes: list[Request], most: int) -> list[int]:
-        """Add those that the step in flight will not take to their length. Gives their rows in it.
+        A step with a prefill is long, and requests that arrive during it should make the next.
+        """
+        has_prefills = bool(self._prefilling or self._waiting)
+        return len(self._in_flight) == 1 and (has_prefills or not self._in_flight[0].chunks)
 
-        One that needs a page when there is none waits for its token, and then for `_grow`.
+    def _decode_ahead(self, decodes: list[Request], most: int) -> list[int]:
+        """Add to `decodes` the requests that the step in flight samples, and return their rows.
+
+        One that the step will take to its length is left out. One that needs a page when there is
+        none waits for its token, and then for `_ensure_pages`.
         """
         sampled, rows = self._in_flight[0].sampled, []
         for row, request in enumerate(sampled):
-            if request.computed < request.quiet_length:
+            if request.computed < request.fast_path_length:
                 rows.append(row)
-            elif 0 < request.quiet_length < request.max_length - 1 and self._pool.available:
+            elif 0 < request.fast_path_length < request.max_length - 1 and self._pool.available:
                 self._allocate(request, 1)
                 rows.append(row)
         del rows[most - len(decodes) :]
@@ -285,10 +289,10 @@ class Scheduler:
     def _take_drafts(
         self, decodes: list[Request], budget: int, new_pages: dict[Request, list[int]]
     ) -> dict[Request, Sequence[int]]:
-        """A guess never costs another request its pages."""
+        """The draft tokens that fit the budget and the free pages. A draft never preempts."""
         taken = {}
         for request in decodes:
-            drafts, known = self._proposed.pop(request, ()), len(request.tokens)
+            drafts, known = self._drafts.pop(request, ()), len(request.tokens)
             count = min(len(drafts), budget, request.max_length - known - 1)
             if (missing := pages_for(known + count) - len(request.pages)) > 0:
                 self._allocate(request, min(missing, self._pool.available))
@@ -301,12 +305,13 @@ class Scheduler:
                 budget -= count
         return taken
 
-    def _next_chunks(self, budget: int) -> list[Work]:
+    def _prefill_chunks(self, budget: int) -> list[Work]:
+        """Spend the token budget on prefills, and admit waiting requests while some is left."""
         chunks = []
-        while budget and (self._far_behind or self._admit()):
-            if not self._far_behind:  # that was a reservation
+        while budget and (self._prefilling or self._admit()):
+            if not self._prefilling:  # that was a reservation
                 continue
-            request = self._far_behind[0]
+            request = self._prefilling[0]
             start, fresh = request.computed, not request.pages_sent
             tokens = request.tokens[start : start + budget]
             request.computed += len(tokens)
@@ -314,19 +319,19 @@ class Scheduler:
             pages, sampling = _unsent_pages(request), request.sampling
             chunks.append(Work(request, start, tokens, sampling, pages, fresh))
             if sampling:
-                self._far_behind.popleft()
+                self._prefilling.popleft()
         for chunk in chunks:  # only now, so that none reads a page that the same step writes
             if chunk.request.salt is not None:
-                self._publish(chunk.request)
+                self._cache_full_pages(chunk.request)
         return chunks
 
-    def _extend(
+    def _append_output(
         self, request: Request, output: Sequence[int], drafts: Sequence[int]
     ) -> Sequence[int]:
-        """Append the tokens up to the request's end, and return them."""
+        """Append the tokens up to the request's end, queue it again, and return those kept."""
         known, reason = len(request.tokens), None
         for token in output:
-            if reason := _append(request, token):
+            if reason := _append_token(request, token):
                 output = output[: len(request.tokens) - known]
                 break
         # The whole rollback: KV past this count is written again before anything reads it.
@@ -336,12 +341,12 @@ class Scheduler:
             request.computed += 1
         if request.hand_off:
             request.hand_off = "leased"
-            self._held[request.id] = self._running.pop(request.id)
+            self._in_transfer[request.id] = self._running.pop(request.id)
         elif request.pages and not request.sampling:  # else preempted, or in the next step already
             behind = len(request.tokens) - request.computed
-            (self._one_behind if behind == 1 else self._far_behind).append(request)
+            (self._decoding if behind == 1 else self._prefilling).append(request)
         if reason:
-            self._end(request, reason)
+            self._finish(request, reason)
         return output
 
     def _admit(self) -> bool:
@@ -354,16 +359,16 @@ class Scheduler:
         cached = []
         if request.salt is not None or request.preemptions:
             reusable = (len(request.tokens) - 1) // PAGE_TOKENS  # the last token must give logits
-            if len(request.keys) < reusable:
-                _extend_keys(request, reusable)
-            cached = self._pool.cached_prefix(request.keys[:reusable])
-        incoming = request.hand_off == "in"
-        missing = pages_for(len(request.tokens) + incoming) - len(cached)
+            if len(request.page_hashes) < reusable:
+                _hash_pages(request, reusable)
+            cached = self._pool.cached_prefix(request.page_hashes[:reusable])
+        incoming = request.hand_off == "in"  # then its source adds a token
+        missing = pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # A spare page for each running request, or the newcomer would soon be preempted.
         if missing + self._pool.unused_among(cached) + self.running > self._pool.available:
             return False
         self._pool.share(cached)
-        request.pages_sent, request.published = 0, len(cached)
+        request.pages_sent, request.pages_cached = 0, len(cached)
         request.computed = len(cached) * PAGE_TOKENS
         request.pages = cached
         self._allocate(request, missing)
@@ -371,27 +376,30 @@ class Scheduler:
             request.cached_tokens = request.computed
         del self._waiting[request.id]
         if incoming:
-            self._held[request.id] = request
-            self._unannounced[request] = self._steps_issued
+            self._in_transfer[request.id] = request
+            self._pending[request] = self._steps_issued
         else:
             self._running[request.id] = request
-            self._far_behind.append(request)
+            self._prefilling.append(request)
         return True
 
     def _allocate(self, request: Request, pages: int) -> None:
         request.pages += self._pool.allocate(pages)
         if request.hand_off != "out":
-            request.quiet_length = min(len(request.pages) * PAGE_TOKENS, request.max_length - 1)
+            request.fast_path_length = min(len(request.pages) * PAGE_TOKENS, request.max_length - 1)
 
-    def _publish(self, request: Request) -> None:
-        first, end = request.published, min(request.computed, len(request.tokens)) // PAGE_TOKENS
+    def _cache_full_pages(self, request: Request) -> None:
+        first, end = request.pages_cached, min(request.computed, len(request.tokens)) // PAGE_TOKENS
         if end > first:
-            _extend_keys(request, end)
-            self._pool.publish(request.pages[first:end], request.keys[first:end])
-            request.published = end
+            _hash_pages(request, end)
+            self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
+            request.pages_cached = end
 
-    def _grow(self, request: Request) -> None:
-        """Find pages for its new tokens. The oldest always can, or waits for a hand-off to end."""
+    def _ensure_pages(self, request: Request) -> None:
+        """Allocate pages for a request's new tokens, preempting the newest requests if need be.
+
+        The oldest always gets its pages, or else waits for a KV transfer to end.
+        """
         missing = pages_for(len(request.tokens)) - len(request.pages)
         while request.pages and missing > self._pool.available:
             self._preempt(next(r for r in reversed(self._running.values()) if not r.hand_off))
@@ -399,51 +407,58 @@ class Scheduler:
             self._allocate(request, missing)
 
     def _preempt(self, request: Request) -> None:
-        """It will recompute whatever the prefix cache has lost by the time it runs again."""
-        self._publish(request)
+        """Free a request's pages, and put it first among the waiting.
+
+        It will recompute whatever the prefix cache has lost by the time it runs again.
+        """
+        self._cache_full_pages(request)
         self._free(request)
         request.preemptions += 1
         self.preemptions += 1
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
-    def _end(self, request: Request, reason: FinishReason) -> None:
+    def _finish(self, request: Request, reason: FinishReason) -> None:
         request.finish_reason = reason
         if not request.pages:
             del self._waiting[request.id]
             return
         if request.salt is not None:
-            self._publish(request)  # its output, which the conversation's next turn will repeat
+            self._cache_full_pages(request)  # a conversation's next turn repeats its output
         self._free(request)
 
     def _free(self, request: Request) -> None:
         if self._running.pop(request.id, None) is None:
-            del self._held[request.id]
-            self._unannounced.pop(request, None)
+            del self._in_transfer[request.id]
+            self._pending.pop(request, None)
         elif not request.sampling:
-            (self._far_behind if request in self._far_behind else self._one_behind).remove(request)
-        self._proposed.pop(request, None)
+            (self._prefilling if request in self._prefilling else self._decoding).remove(request)
+        self._drafts.pop(request, None)
         self._pool.release(request.pages)
         request.pages = []
-        request.quiet_length = 0
+        request.fast_path_length = 0
         if request.pages_sent:
-            self._forget.append(request.id)
+            self._freed_ids.append(request.id)
 
 
-def _append(request: Request, token: int) -> FinishReason | None:
+def _append_token(request: Request, token: int) -> FinishReason | None:
     request.tokens.append(token)
     if token in request.stop_token_ids:
         return "stop"
     return "length" if len(request.tokens) == request.max_length else None
 
 
-def _extend_keys(request: Request, pages: int) -> None:
-    """One that shares with nobody still finds its own pages again after a preemption."""
+def _hash_pages(request: Request, pages: int) -> None:
+    """Hash a request's first `pages` pages.
+
+    One that shares with nobody gets a salt of its own, to find its pages again after a preemption.
+    """
     salt = f"own {request.id}" if request.salt is None else str(request.salt)
-    extend_keys(request.keys, request.tokens, pages, salt)
+    extend_hashes(request.page_hashes, request.tokens, pages, salt)
 
 
 def _unsent_pages(request: Request) -> list[int]:
+    """The pages that the workers have yet to hear of, which from now on count as sent."""
     pages = request.pages[request.pages_sent :]
     request.pages_sent = len(request.pages)
     return pages

@@ -1,4 +1,4 @@
-"""What is asked of a simulated fleet, and the requests that this comes to."""
+"""The kinds of load that a simulation takes, and the requests that are drawn for them."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -58,6 +58,7 @@ Load = Poisson | ClosedLoop | AllAtOnce | TraceReplay
 
 
 def replayed(load: TraceReplay, rng: Random) -> Sequence[TraceRequest]:
+    """A trace's requests, at its own times or at the load's rate."""
     requests, span_s = load.trace.requests, load.trace.requests[-1].arrival_s
     if load.rate is None:
         if not load.trace.timed:
@@ -81,14 +82,14 @@ def arriving_at(requests: Sequence[TraceRequest], times_s: Sequence[float]) -> l
 
 
 def poisson_times(count: int, rate: float, rng: Random) -> list[float]:
-    """A Poisson process given its count, so that every seed offers exactly this rate."""
+    """Arrival times of a Poisson process, scaled so that every seed offers exactly this rate."""
     times = list(accumulate(rng.expovariate(1) for _ in range(count)))
     return [at * count / rate / times[-1] for at in times]
 
 
 def draw_requests(workload: Workload, count: int, rng: Random) -> list[TraceRequest]:
-    """In random order, but each run covers the distribution, so that short simulations agree."""
-    ordered = _neighbours_alike(workload.requests)
+    """Draw requests in random order, stratified so that short simulations agree."""
+    ordered = _stratified(workload.requests)
     runs = -(-count // _STRATIFIED_RUN)
     offset = rng.random()
     evenly = [ordered[int((index + offset) * len(ordered) / count)] for index in range(count)]
@@ -103,11 +104,11 @@ def draw_requests(workload: Workload, count: int, rng: Random) -> list[TraceRequ
 def draw_under_way(
     lengths: Sequence[Lengths], count: int, rng: Random
 ) -> list[tuple[Lengths, int]]:
-    """Requests as a glance at a busy replica finds them, each with the tokens it has produced.
+    """Draw the requests that a busy replica is running, each with the tokens it has produced.
 
     Long answers are found more often, and progress is even. The furthest along come first.
     """
-    ordered = _neighbours_alike(lengths)
+    ordered = _stratified(lengths)
     ends = list(accumulate(output for _, output in ordered))
     offset = rng.random()
     places = [(index + offset) / count for index in range(count)]
@@ -116,8 +117,8 @@ def draw_under_way(
     return [(pair, int(pair[1] * at)) for pair, at in zip(found, reversed(places), strict=True)]
 
 
-def _neighbours_alike(lengths: Sequence[Lengths]) -> list[Lengths]:
-    """Bands of like output, each sorted by input: an even sample is then even in both."""
+def _stratified(lengths: Sequence[Lengths]) -> list[Lengths]:
+    """Sort into bands of like output, each by input, so that an even sample is even in both."""
     by_output = sorted(lengths, key=lambda pair: pair[::-1])
     band = 2 * isqrt(len(lengths))
     return [
@@ -140,7 +141,7 @@ class SyntheticPrompts:
         return self._last_token
 
     def salt(self, request: TraceRequest) -> int | None:
-        """None where it can share nothing, which spares the scheduler from hashing it."""
+        """The cache salt: None if it can share nothing, which spares the scheduler its hashing."""
         return 0 if request.blocks or self._shared_share else None
 
     def common_prefix(self, length: int) -> list[int]:

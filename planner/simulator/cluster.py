@@ -26,66 +26,71 @@ class _Wires(dict[NetworkChannel, Wire]):
 
 
 class SimulatedCluster:
-    """Runs some of a layout's replicas. The rest appear only as traffic on shared links.
+    """Simulates some of a fleet's replicas. The rest appear only as traffic on shared links.
 
     Where a sample has more prefill than decode replicas for its share, the surplus requests leave
-    after their hand-off.
+    after their KV transfer.
     """
 
     def __init__(
-        self, layout: FleetSample, replicas: Sequence[Replica], prefix_hit_rate: float, rng: Random
+        self, sample: FleetSample, replicas: Sequence[Replica], prefix_hit_rate: float, rng: Random
     ) -> None:
-        self.layout = layout
-        self.kept = layout.kept(replicas)
-        self.replicas = {replica.name: replica for replica in layout.rewired(replicas)}
-        self.pipelines: dict[str, SimulatedReplica] = {}  # those that have been sent a request
+        self.sample = sample
+        self.kept = sample.kept(replicas)
+        self.replicas = {replica.name: replica for replica in sample.rewired(replicas)}
+        classes = {name: sample.kind_of[name] for name in self.replicas}
+        counts = Counter(classes.values())
+        # How many of the fleet's replicas each of these stands for, and their share of arrivals.
+        self.weights = {name: len(each.replicas) / counts[each] for name, each in classes.items()}
+        self.share = sample.share_of(self.replicas.values())
+        self.simulated: dict[str, SimulatedReplica] = {}  # those that have been sent a request
         self.wires = _Wires(
             (channel, Wire(channel.bandwidth_bytes_s, crowding))
-            for channel, crowding in layout.crowding(replicas).items()
+            for channel, crowding in sample.crowding(replicas).items()
         )
-        self.jobs: list[RequestRecord] = []  # by arrival
+        self.records: list[RequestRecord] = []  # by arrival
         self.under_way: list[RequestRecord] = []  # already running at time 0
         self.rejected = 0
         self._clock, self._rng = Clock(), Random(rng.random())
         # Requests that leave add no load, so a prefill replica's share must shrink to match.
         self._router = Router(
-            replace(r, share=layout.shares[name] * (self.kept[name] if r.role == "prefill" else 1))
+            replace(r, share=sample.shares[name] * (self.kept[name] if r.role == "prefill" else 1))
             for name, r in self.replicas.items()
         )
-        sampled = len(replicas) < len(layout.replicas)
-        self._hand_offs = SimulatedKvTransfers(
-            layout, self._clock, self.wires, self.ended, sampled=sampled
+        sampled = len(replicas) < len(sample.replicas)
+        self._kv_transfers = SimulatedKvTransfers(
+            sample, self._clock, self.wires, self.ended, sampled=sampled
         )
         self._owed: dict[str | None, float] = defaultdict(float)  # requests to keep, by pool
         self._prompts = SyntheticPrompts(prefix_hit_rate)
         self._unsent: deque[TraceRequest] = deque()
-        self._unstarted = 0  # requests, sent or not, that are yet to get a first token
+        self._awaiting_first_token = 0  # requests, sent or not
         self._drain = True
 
     def start_under_way(self, replica: str, requests: Sequence[tuple[Lengths, int]]) -> None:
         """Begin with requests that have already produced so many tokens, as many as fit."""
-        pipeline, started = self._pipeline(replica), {}
+        simulated, started = self._replica(replica), {}
         longest = max(prompt for (prompt, _), _ in requests)
         if prefix := self._prompts.common_prefix(longest):
-            pipeline.preload(prefix)
+            simulated.preload(prefix)
         for (prompt, output), produced in requests:
             if (produced := max(produced, 1)) < output:
                 asked = TraceRequest(prompt, output)
                 tokens = self._prompts.of(asked) + [*TOKEN] * (produced - 1)
-                job = RequestRecord(Route(replica, 0), 0.0, prompt, output, produced, replica)
+                record = RequestRecord(Route(replica, 0), 0.0, prompt, output, produced, replica)
                 request = SimulatedRequest(
-                    job, tokens, output - produced + 1, self._prompts.salt(asked)
+                    record, tokens, output - produced + 1, self._prompts.salt(asked)
                 )
-                pipeline.scheduler.expect(request)
-                started[request.id] = job
-        reserved = [request.id for request in pipeline.scheduler.reservations()]
+                simulated.scheduler.expect(request)
+                started[request.id] = record
+        reserved = [request.id for request in simulated.scheduler.reservations()]
         for id in started.keys() - reserved:
-            pipeline.scheduler.abort(id)
-        for id, route in zip(reserved, self._claims(replica, len(reserved)), strict=True):
-            pipeline.scheduler.resume(id, TOKEN)
+            simulated.scheduler.abort(id)
+        for id, route in zip(reserved, self._routes_to(replica, len(reserved)), strict=True):
+            simulated.scheduler.resume(id, TOKEN)
             started[id].route = route
             self.under_way.append(started[id])
-        pipeline.wake()
+        simulated.wake()
 
     def run(
         self,
@@ -99,81 +104,85 @@ class SimulatedCluster:
         Without `drain`, stop as soon as every request has its first token.
         """
         self._unsent.extend(in_turn)
-        self._unstarted, self._drain = len(timed) + len(in_turn), drain
+        self._awaiting_first_token, self._drain = len(timed) + len(in_turn), drain
         for request in timed:
             self._clock.at(request.arrival_s, self._arrive, request)
         self._clock.run()
 
     def running_at_last_arrival(self) -> Counter[str]:
         """Requests between their first token and their last, by the replica that decodes them."""
-        at_s = self.jobs[-1].arrival_s if self.jobs else 0.0
-        jobs = self.under_way + self.jobs
-        return Counter(job.decoder for job in jobs if job.decoder and job.running_at(at_s))
+        at_s = self.records[-1].arrival_s if self.records else 0.0
+        records = self.under_way + self.records
+        return Counter(r.decoder for r in records if r.decoder and r.running_at(at_s))
 
     def reserved(self, request: SimulatedRequest) -> None:
-        self._hand_offs.reserved(request)
+        self._kv_transfers.reserved(request)
 
     def chunk_issued(self, request: SimulatedRequest) -> None:
-        """The first of a request that is to be handed off."""
-        job, source = request.job, self.pipelines[request.job.route.replica]
-        target = self._router.hand_off(job.route)
+        """Choose a decode replica and begin a KV transfer, at a request's first chunk."""
+        record, source = request.record, self.simulated[request.record.route.replica]
+        target = self._router.hand_off(record.route)
         assert target
-        pool = self.layout.pool_of[target]
+        pool = self.sample.pool_of[target]
         self._owed[pool] += self.kept[target]
-        job.decoder = target if self._owed[pool] >= 0.5 else None
-        self._owed[pool] -= bool(job.decoder)
-        self._hand_offs.begin(source, request, self._pipeline(target))
+        record.decoder = target if self._owed[pool] >= 0.5 else None
+        if record.decoder:
+            self._owed[pool] -= 1
+        self._kv_transfers.begin(source, request, self._replica(target))
 
     def chunk_done(self, request: SimulatedRequest, end: int) -> None:
-        job = request.job
+        """Pass a chunk's KV to its transfer, and note the first token after a prompt's last."""
+        record = request.record
         if request.hand_off:
-            self._hand_offs.computed(request, end)
-        if end == request.prompt_tokens and job.prefilled == end and len(job.token_times_s) == 1:
-            job.prefilled += 1
-            job.cached_tokens = request.cached_tokens
-            self._router.first_token(job.route)
+            self._kv_transfers.computed(request, end)
+        if end == request.prompt_tokens == record.prefilled and len(record.token_times_s) == 1:
+            record.prefilled += 1
+            record.cached_tokens = request.cached_tokens
+            self._router.first_token(record.route)
             self._count_start()
 
-    def ended(self, job: RequestRecord) -> None:
-        self._router.release(job.route)
+    def ended(self, record: RequestRecord) -> None:
+        self._router.release(record.route)
         self._send_next()
 
-    def _claims(self, replica: str, count: int) -> Iterable[Route]:
+    def _routes_to(self, replica: str, count: int) -> Iterable[Route]:
+        """Count requests that a replica is already decoding in the router's loads."""
         if self.replicas[replica].role == "both":
             return [self._router.assign(replica) for _ in range(count)]
         sources = [name for name, r in self.replicas.items() if replica in r.hands_off_to]
-        shares = [self.layout.shares[name] for name in sources]
+        shares = [self.sample.shares[name] for name in sources]
         chosen = self._rng.choices(sources, shares, k=count)
         return [self._router.assign(source, replica) for source in chosen]
 
-    def _pipeline(self, name: str) -> SimulatedReplica:
-        if name not in self.pipelines:
-            self.pipelines[name] = SimulatedReplica(
-                self.replicas[name], self.layout, self._clock, self.wires, self, self._rng
+    def _replica(self, name: str) -> SimulatedReplica:
+        if name not in self.simulated:
+            self.simulated[name] = SimulatedReplica(
+                self.replicas[name], self.sample, self._clock, self.wires, self, self._rng
             )
-        return self.pipelines[name]
+        return self.simulated[name]
 
     def _arrive(self, request: TraceRequest) -> None:
         output, salt = request.output_tokens, self._prompts.salt(request)
         fits = request.input_tokens + output <= self._router.max_context
         prompt = self._prompts.of(request) if fits else None
         if prompt and (route := self._router.route(prompt, output, unique=salt is None)):
-            job = RequestRecord(
+            record = RequestRecord(
                 route, self._clock.now_s, len(prompt), output, decoder=route.replica
             )
-            self.jobs.append(job)
-            pipeline = self._pipeline(route.replica)
-            hand_off = pipeline.replica.role == "prefill" and output > 1
-            pipeline.scheduler.add(SimulatedRequest(job, prompt, output, salt), hand_off=hand_off)
-            pipeline.wake()
+            self.records.append(record)
+            simulated = self._replica(route.replica)
+            hand_off = simulated.replica.role == "prefill" and output > 1
+            sent = SimulatedRequest(record, prompt, output, salt)
+            simulated.scheduler.add(sent, hand_off=hand_off)
+            simulated.wake()
         else:
             self.rejected += 1
             self._count_start()
             self._send_next()
 
     def _count_start(self) -> None:
-        self._unstarted -= 1
-        if not self._unstarted and not self._drain:
+        self._awaiting_first_token -= 1
+        if not self._awaiting_first_token and not self._drain:
             self._clock.stop()
 
     def _send_next(self) -> None:

@@ -12,6 +12,8 @@ _BURST = 10  # transfers: a longer queue on a crowded link is overload, and no l
 
 
 class Clock:
+    """An event queue. Actions run in order of time, and then in the order of being queued."""
+
     def __init__(self) -> None:
         self.now_s = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -32,23 +34,24 @@ class Clock:
 
 @dataclass(slots=True, eq=False)
 class Wire:
-    """One direction of a link. Steps take turns, and so do caches.
+    """One direction of a link, on which steps' activations take turns, and so do KV transfers.
 
-    The two are separate connections: a step does not wait for a cache, but shares the link with it.
+    The two are separate connections: a step does not wait for a transfer, but shares the link with
+    it.
     """
 
     bandwidth_bytes_s: float
     crowding: float = 1.0  # each transfer stands for this many, of replicas left unsimulated
     steps_free_s: float = 0.0
-    caches_free_s: float = 0.0
-    caches: list[tuple[float, float]] = field(default_factory=list)  # when sent, and for how long
+    kv_free_s: float = 0.0
+    kv_sends: list[tuple[float, float]] = field(default_factory=list)  # when sent, and for how long
 
     def send_step(self, now_s: float, wire_bytes: float) -> float:
-        """When the last byte has left."""
+        """Queue a step's activations, and return when their last byte has left."""
         sending_s = wire_bytes / self.bandwidth_bytes_s
         busy_s, queue_s = sending_s * self.crowding, self.steps_free_s - now_s
-        if self.caches_free_s > now_s:
-            self.caches_free_s += busy_s
+        if self.kv_free_s > now_s:
+            self.kv_free_s += busy_s
             sending_s *= 2
         if queue_s <= 0:
             self.steps_free_s = now_s + busy_s
@@ -56,16 +59,20 @@ class Wire:
         self.steps_free_s += busy_s
         return now_s + self._wait_s(queue_s, busy_s) + sending_s
 
-    def send_cache(self, now_s: float, wire_bytes: float) -> float:
+    def send_kv(self, now_s: float, wire_bytes: float) -> float:
+        """Queue part of a KV transfer, and return when its last byte has left."""
         sending_s = wire_bytes / self.bandwidth_bytes_s
         busy_s = sending_s * self.crowding
-        queue_s = max(now_s, self.caches_free_s, self.steps_free_s) - now_s
-        self.caches_free_s = now_s + queue_s + busy_s
-        self.caches.append((now_s, busy_s))
+        queue_s = max(now_s, self.kv_free_s, self.steps_free_s) - now_s
+        self.kv_free_s = now_s + queue_s + busy_s
+        self.kv_sends.append((now_s, busy_s))
         return now_s + self._wait_s(queue_s, busy_s) + sending_s
 
     def _wait_s(self, queue_s: float, busy_s: float) -> float:
-        """The transfers that one stands for would come spread out, and queue that much less."""
+        """How long a send waits behind a queue.
+
+        The sends that one stands for would come spread out, and queue that much less.
+        """
         return max(queue_s / self.crowding, queue_s - _BURST * busy_s)
 
 

@@ -1,4 +1,7 @@
-"""How large a load `simulate` and `bench` take. Both keep the time of every token in memory."""
+"""The flags that describe a load to `simulate` and `bench`, and the limits on its size.
+
+There are limits because both commands keep the time of every token in memory.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

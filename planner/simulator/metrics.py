@@ -1,7 +1,7 @@
 """The figures of a finished simulation."""
 
 from bisect import bisect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
@@ -27,7 +27,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True, kw_only=True)
 class Simulation(Predicted):
-    """Every figure is simulated. Rates are what was served, whatever was offered."""
+    """The result of a simulation. Rates are what was served, whatever was offered."""
 
     offered_requests_per_s: float | None  # for load that arrives by the clock
     ttft_ms_mean: float
@@ -52,7 +52,7 @@ class Simulation(Predicted):
 
 
 def as_predicted(run: Simulation) -> Predicted:
-    """The figures of it that a plan keeps."""
+    """The figures of a simulation that a plan keeps."""
     return Predicted(**{each.name: getattr(run, each.name) for each in fields(Predicted)})
 
 
@@ -62,12 +62,17 @@ class _Window:
 
     start_s: float
     end_s: float
-    jobs: Sequence[RequestRecord]
+    records: Sequence[RequestRecord]
     steady: bool
 
     @property
     def length_s(self) -> float:
         return self.end_s - self.start_s
+
+    @property
+    def prefix_hit_rate(self) -> float:
+        cached = sum(record.cached_tokens for record in self.records)
+        return cached / sum(record.input_tokens for record in self.records)
 
     def cut(self, times_s: list[float]) -> list[float]:
         return times_s[bisect(times_s, self.start_s) : bisect(times_s, self.end_s)]
@@ -75,47 +80,73 @@ class _Window:
     def holds(self, times_s: Floats) -> NDArray[np.bool_]:
         return ((times_s > self.start_s) | (not self.steady)) & (times_s <= self.end_s)
 
+    def sizes(self, log: Sequence[Sequence[float]]) -> StepSize:
+        """The logged steps that were issued in the window, as a StepSize of arrays."""
+        table = np.array(log, dtype=np.float64).reshape(-1, 1 + len(StepSize._fields))
+        return StepSize(*table[self.holds(table[:, 0]), 1:].T)
+
+
+@dataclass(frozen=True)
+class _Distribution:
+    """Weighted samples of a latency."""
+
+    seconds: Floats
+    weights: Floats
+
+    def at(self, percentiles: float | Floats) -> Floats:
+        if not len(self.seconds):
+            return np.zeros_like(percentiles, dtype=np.float64)
+        weights = self.weights if np.ptp(self.weights) else None  # equal ones need no sorting
+        found = np.percentile(self.seconds, percentiles, weights=weights, method="inverted_cdf")
+        return np.asarray(found)
+
+    def ms_at(self, percentile: float) -> float:
+        return 1e3 * float(self.at(percentile))
+
+    @property
+    def mean_ms(self) -> float:
+        return 1e3 * float(self.seconds @ self.weights / (self.weights.sum() or 1))
+
 
 class Latencies:
-    """Of the requests in the window, each weighing as many as it stands for."""
+    """The TTFT and TPOT of the requests measured, each weighing as many as it stands for."""
 
     def __init__(self, cluster: SimulatedCluster, *, steady: bool) -> None:
-        if not cluster.jobs:
+        if not cluster.records:
             raise InputError("Every request is longer than any replica of the plan can hold.")
         self.window = window = _window(cluster, steady)
-        self.weights = weights = _weights(cluster)
-        self.ttft = _Spread(
-            np.array([job.token_times_s[0] - job.arrival_s for job in window.jobs]),
-            np.array([weights[job.route.replica] for job in window.jobs]),
+        self.ttft = _Distribution(
+            np.array([record.token_times_s[0] - record.arrival_s for record in window.records]),
+            np.array([cluster.weights[record.route.replica] for record in window.records]),
         )
-        self.paces_s = dict(_paces(cluster.under_way + cluster.jobs, window))
-        self.tpot = _Spread(
-            np.array(list(self.paces_s.values())),
-            np.array([weights[job.decoder or ""] for job in self.paces_s]),
+        self.tpots_s = _tpots(cluster.under_way + cluster.records, window)
+        self.tpot = _Distribution(
+            np.array(list(self.tpots_s.values())),
+            np.array([cluster.weights[record.decoder or ""] for record in self.tpots_s]),
         )
 
 
 def measure(
     cluster: SimulatedCluster, targets: Slo, *, steady: bool, open_loop: bool
 ) -> Simulation:
+    """The figures of a finished run. With `steady`, its warm-up and drain are left out."""
     latencies = Latencies(cluster, steady=steady)
-    window, weights = latencies.window, latencies.weights
-    ttft, tpot = latencies.ttft, latencies.tpot
-    scale = 1 / cluster.layout.share_of(cluster.replicas.values())
+    window, ttft, tpot = latencies.window, latencies.ttft, latencies.tpot
+    scale = 1 / cluster.share
     per_s = scale / window.length_s
-    tokens, itl = _tokens(cluster, window, weights)
+    tokens, itl = _tokens(cluster, window)
     # Counted in tokens, because requests end in waves.
-    requests_per_s = tokens * per_s / fmean(job.output_tokens for job in window.jobs)
+    requests_per_s = tokens * per_s / fmean(record.output_tokens for record in window.records)
 
-    stable = not (open_loop and _any_queue_grew(cluster.jobs, window))
+    stable = not (open_loop and _any_queue_grew(cluster.records, window))
     ttft_s, tpot_s = float(ttft.at(targets.percentile)), float(tpot.at(targets.percentile))
     kept = ttft_s <= (targets.ttft_s or inf) and tpot_s <= (targets.tpot_s or inf)
-    met = _share_within(targets, window, latencies.paces_s, weights)
-    span_s = cluster.jobs[-1].arrival_s if open_loop else 0.0
-    requests = len(cluster.jobs) + cluster.rejected
+    met = _share_within(targets, window, latencies.tpots_s, cluster.weights)
+    span_s = cluster.records[-1].arrival_s if open_loop else 0.0
+    requests = len(cluster.records) + cluster.rejected
 
-    use = _Use(cluster, window)
-    peaks = peaks_of(cluster.layout.fleet, cluster.layout.replicas)
+    used = _Utilization(cluster, window)
+    peaks = peaks_of(cluster.sample.fleet, cluster.sample.replicas)
     return Simulation(
         requests_per_s=requests_per_s,
         offered_requests_per_s=requests * scale / span_s if span_s else None,
@@ -133,20 +164,19 @@ def measure(
         targets_met=stable and kept if targets.given else None,
         ttft_ms_at_percentile=1e3 * ttft_s,
         tpot_ms_at_percentile=1e3 * tpot_s,
-        mfu=min(1.0, use.flops * per_s / peaks.flops),
-        mbu=min(1.0, use.bytes_read * per_s / peaks.bandwidth_bytes_s),
+        mfu=min(1.0, used.flops * per_s / peaks.flops),
+        mbu=min(1.0, used.bytes_read * per_s / peaks.bandwidth_bytes_s),
         tokens_per_gpu_s=tokens * per_s / peaks.cards,
-        prefix_hit_rate=sum(job.cached_tokens for job in window.jobs)
-        / sum(job.input_tokens for job in window.jobs),
+        prefix_hit_rate=window.prefix_hit_rate,
         requests=requests,
         rejected=cluster.rejected,
-        preemptions=sum(pipeline.scheduler.preemptions for pipeline in cluster.pipelines.values()),
+        preemptions=sum(each.scheduler.preemptions for each in cluster.simulated.values()),
         stable=stable,
         steady_state=window.steady,
         measured_s=window.length_s,
         replicas_simulated=len(cluster.replicas),
-        card_busy={card: min(1.0, s / window.length_s) for card, s in use.card_s.items()},
-        link_busy={link: min(1.0, s / window.length_s) for link, s in use.link_s.items()},
+        card_busy={card: min(1.0, s / window.length_s) for card, s in used.card_s.items()},
+        link_busy={link: min(1.0, s / window.length_s) for link, s in used.link_s.items()},
     )
 
 
@@ -157,14 +187,12 @@ def served_rate(cluster: SimulatedCluster, workload: Workload) -> float:
     the workload's, so each rate weighs as much as the time that its steps took.
     """
     window = _window(cluster, steady=True)
-    (pipeline,) = cluster.pipelines.values()
-    steps = _batches(pipeline.steps, window)
-    wasted = _batches(pipeline.wasted, window)
-    hits = sum(job.cached_tokens for job in window.jobs) / sum(j.input_tokens for j in window.jobs)
+    (simulated,) = cluster.simulated.values()
+    steps, wasted = window.sizes(simulated.steps), window.sizes(simulated.wasted)
     prefill_tokens = steps.prefill_tokens.sum() - wasted.prefill_tokens.sum()
-    prefilled = prefill_tokens / (workload.input_tokens * (1 - hits))
-    decoded = _tokens(cluster, window, _weights(cluster))[0] / workload.output_tokens
-    steps_s = sum(pipeline.kind.cost.stages_s(steps))
+    prefilled = prefill_tokens / (workload.input_tokens * (1 - window.prefix_hit_rate))
+    decoded = _tokens(cluster, window)[0] / workload.output_tokens
+    steps_s = sum(simulated.replica_class.cost.stages_s(steps))
     prefill_share = np.average(steps.prefill_tokens / steps.tokens, weights=steps_s)
     return float(prefill_share * prefilled + (1 - prefill_share) * decoded) / window.length_s
 
@@ -172,44 +200,34 @@ def served_rate(cluster: SimulatedCluster, workload: Workload) -> float:
 def pooled_rate(cluster: SimulatedCluster, workload: Workload) -> float:
     """The whole fleet's steady requests a second."""
     window = _window(cluster, steady=True)
-    tokens, _ = _tokens(cluster, window, _weights(cluster))
-    part = cluster.layout.share_of(cluster.replicas.values())
-    return tokens / workload.output_tokens / window.length_s / part
+    tokens, _ = _tokens(cluster, window)
+    return tokens / workload.output_tokens / window.length_s / cluster.share
 
 
 def _window(cluster: SimulatedCluster, steady: bool) -> _Window:
-    """From the end of the warm-up until load begins to fall, or else the whole run."""
-    jobs = cluster.jobs
-    warm_s = jobs[int(WARM_UP_SHARE * len(jobs))].arrival_s
-    if steady and (measured := [job for job in jobs if job.arrival_s > warm_s]):
+    """The time to measure: from the end of the warm-up until load falls, or else the whole run."""
+    records = cluster.records
+    warm_s = records[int(WARM_UP_SHARE * len(records))].arrival_s
+    if steady and (measured := [record for record in records if record.arrival_s > warm_s]):
         # Overloaded replicas stay full after the last arrival, until one's queue runs out.
-        emptied_s = {job.route.replica: job.token_times_s[0] for job in jobs}
-        end_s = max(jobs[-1].arrival_s, min(emptied_s.values()))
+        emptied_s = {record.route.replica: record.token_times_s[0] for record in records}
+        end_s = max(records[-1].arrival_s, min(emptied_s.values()))
         return _Window(WARM_UP_SHARE * end_s, end_s, measured, True)
-    return _Window(0.0, max(job.token_times_s[-1] for job in jobs), jobs, False)
+    return _Window(0.0, max(record.token_times_s[-1] for record in records), records, False)
 
 
-def _weights(cluster: SimulatedCluster) -> dict[str, float]:
-    """How many replicas each simulated one stands for."""
-    kinds = {name: cluster.layout.kind_of[name] for name in cluster.replicas}
-    simulated = Counter(kinds.values())
-    return {name: len(kind.replicas) / simulated[kind] for name, kind in kinds.items()}
-
-
-def _tokens(
-    cluster: SimulatedCluster, window: _Window, weights: dict[str, float]
-) -> tuple[float, "_Spread"]:
-    """How many tokens fell in the window, with those decoded elsewhere; the gaps before them."""
-    jobs = [job for job in cluster.under_way + cluster.jobs if job.token_times_s]
-    counts = np.array([len(job.token_times_s) for job in jobs])
-    times_s = np.fromiter(chain.from_iterable(job.token_times_s for job in jobs), np.float64)
+def _tokens(cluster: SimulatedCluster, window: _Window) -> tuple[float, _Distribution]:
+    """How many tokens fell in the window, with those decoded elsewhere, and their ITL."""
+    records = [record for record in cluster.under_way + cluster.records if record.token_times_s]
+    counts = np.array([len(record.token_times_s) for record in records])
+    times_s = np.fromiter(chain.from_iterable(r.token_times_s for r in records), np.float64)
     inside = window.holds(times_s)
     follows = inside.copy()
     follows[np.cumsum(counts) - counts] = False
-    decoders = [job.decoder or job.route.replica for job in jobs]
-    gap_weights = np.repeat([weights[name] for name in decoders], counts)[follows]
+    decoders = [record.decoder or record.route.replica for record in records]
+    gap_weights = np.repeat([cluster.weights[name] for name in decoders], counts)[follows]
     elsewhere = np.repeat([1 / cluster.kept[name] - 1 for name in decoders], counts)[follows]
-    gaps = _Spread(np.diff(times_s, prepend=0)[follows], gap_weights)
+    gaps = _Distribution(np.diff(times_s, prepend=0)[follows], gap_weights)
     return float(inside.sum() + elsewhere.sum()), gaps
 
 
@@ -217,93 +235,74 @@ def _tpot_s(times_s: Sequence[float]) -> float:
     return (times_s[-1] - times_s[0]) / max(1, len(times_s) - 1)
 
 
-def _pace_s(job: RequestRecord, seen_s: Sequence[float]) -> float:
-    """The first gap may hold a hand-off, so it is spread over the whole answer, seen or not."""
-    if job.produced or len(seen_s) < 3 or seen_s[0] != job.token_times_s[0]:
+def _seen_tpot_s(record: RequestRecord, seen_s: Sequence[float]) -> float:
+    """A request's TPOT, from those of its tokens that were seen.
+
+    The first gap may hold a KV transfer, so it is spread over the whole answer, seen or not.
+    """
+    if record.produced or len(seen_s) < 3 or seen_s[0] != record.token_times_s[0]:
         return _tpot_s(seen_s)
-    later_s = _tpot_s(seen_s[1:]) * (job.output_tokens - 2)
-    return (seen_s[1] - seen_s[0] + later_s) / (job.output_tokens - 1)
+    later_s = _tpot_s(seen_s[1:]) * (record.output_tokens - 2)
+    return (seen_s[1] - seen_s[0] + later_s) / (record.output_tokens - 1)
 
 
-def _paces(jobs: Sequence[RequestRecord], window: _Window) -> list[tuple[RequestRecord, float]]:
+def _tpots(records: Sequence[RequestRecord], window: _Window) -> dict[RequestRecord, float]:
     """The TPOT, within the window, of each request that has most of its tokens there.
 
     To count only whole requests would favour short ones. A very short run counts what it has.
     """
-    inside = [(job, window.cut(job.token_times_s)) for job in jobs]
+    inside = [(record, window.cut(record.token_times_s)) for record in records]
     for least_share in (0.5, 0):
-        if paces := [
-            (job, _pace_s(job, times_s))
-            for job, times_s in inside
-            if len(times_s) > max(1, least_share * job.output_tokens)
-        ]:
-            return paces
-    return [(job, _tpot_s(job.token_times_s)) for job in jobs if len(job.token_times_s) > 1]
+        if tpots := {
+            record: _seen_tpot_s(record, times_s)
+            for record, times_s in inside
+            if len(times_s) > max(1, least_share * record.output_tokens)
+        }:
+            return tpots
+    return {r: _tpot_s(r.token_times_s) for r in records if len(r.token_times_s) > 1}
 
 
 def _share_within(
-    targets: Slo, window: _Window, paces_s: dict[RequestRecord, float], weights: dict[str, float]
+    targets: Slo, window: _Window, tpots_s: dict[RequestRecord, float], weights: dict[str, float]
 ) -> float:
-    """Of the requests whose TPOT is known, or that have a single token."""
-    jobs = [job for job in window.jobs if job in paces_s or job.output_tokens == 1] or window.jobs
+    """The share that met the targets, of the requests with a known TPOT or a single token."""
+    records = [r for r in window.records if r in tpots_s or r.output_tokens == 1] or window.records
     met = [
-        job.token_times_s[0] - job.arrival_s <= (targets.ttft_s or inf)
-        and paces_s.get(job, _tpot_s(job.token_times_s)) <= (targets.tpot_s or inf)
-        for job in jobs
+        record.token_times_s[0] - record.arrival_s <= (targets.ttft_s or inf)
+        and tpots_s.get(record, _tpot_s(record.token_times_s)) <= (targets.tpot_s or inf)
+        for record in records
     ]
-    return float(np.average(met, weights=[weights[job.route.replica] for job in jobs]))
+    return float(np.average(met, weights=[weights[record.route.replica] for record in records]))
 
 
-def _any_queue_grew(jobs: Sequence[RequestRecord], window: _Window) -> bool:
-    """The fleet's, or that of one replica, which may be the only one for long requests."""
+def _any_queue_grew(records: Sequence[RequestRecord], window: _Window) -> bool:
+    """Whether the fleet's queue grew, or one replica's, which may take all the long requests."""
     by_replica = defaultdict(list)
-    for job in jobs:
-        by_replica[job.route.replica].append(job)
-    start_s, end_s = window.jobs[0].arrival_s, jobs[-1].arrival_s
-    return any(_queue_grew(some, start_s, end_s) for some in (jobs, *by_replica.values()))
+    for record in records:
+        by_replica[record.route.replica].append(record)
+    start_s, end_s = window.records[0].arrival_s, records[-1].arrival_s
+    return any(_queue_grew(some, start_s, end_s) for some in (records, *by_replica.values()))
 
 
-def _queue_grew(jobs: Sequence[RequestRecord], start_s: float, end_s: float) -> bool:
-    """By more than chance allows: at exactly full load it would wander by about the root."""
+def _queue_grew(records: Sequence[RequestRecord], start_s: float, end_s: float) -> bool:
+    """Whether it grew by more than chance: at full load it wanders by about the count's root."""
 
     def queued(at_s: float) -> int:
-        return sum(job.arrival_s < at_s < job.token_times_s[0] for job in jobs)
+        return sum(record.arrival_s < at_s < record.token_times_s[0] for record in records)
 
-    return queued(end_s) - queued(start_s) > 2 * sqrt(len(jobs))
-
-
-@dataclass(frozen=True)
-class _Spread:
-    seconds: Floats
-    weights: Floats
-
-    def at(self, percentiles: float | Floats) -> Floats:
-        if not len(self.seconds):
-            return np.zeros_like(percentiles, dtype=np.float64)
-        if np.ptp(self.weights) == 0:  # needs no sorting
-            return np.asarray(np.percentile(self.seconds, percentiles, method="inverted_cdf"))
-        return np.asarray(
-            np.percentile(self.seconds, percentiles, weights=self.weights, method="inverted_cdf")
-        )
-
-    def ms_at(self, percentile: float) -> float:
-        return 1e3 * float(self.at(percentile))
-
-    @property
-    def mean_ms(self) -> float:
-        return 1e3 * float(self.seconds @ self.weights / (self.weights.sum() or 1))
+    return queued(end_s) - queued(start_s) > 2 * sqrt(len(records))
 
 
-class _Use:
-    """Totals over the steps issued in the window, priced a replica at a time as arrays."""
+class _Utilization:
+    """FLOPs, bytes read and busy time of the window's steps, priced as one array a replica."""
 
     def __init__(self, cluster: SimulatedCluster, window: _Window) -> None:
         self.flops = self.bytes_read = 0.0
         self.card_s = {r.id: 0.0 for replica in cluster.replicas.values() for r in replica.ranks}
         self.link_s: dict[str, float] = defaultdict(float)
-        for pipeline in cluster.pipelines.values():
-            steps, wasted = _batches(pipeline.steps, window), _batches(pipeline.wasted, window)
-            cost, replica = pipeline.kind.cost, pipeline.replica
+        for simulated in cluster.simulated.values():
+            steps, wasted = window.sizes(simulated.steps), window.sizes(simulated.wasted)
+            cost, replica = simulated.replica_class.cost, simulated.replica
             times = 1 / cluster.kept[replica.name] if replica.role == "decode" else 1
             depth = replica.speculation.tokens if replica.speculation and steps.drafts.any() else 0
             stages_s = cost.stages_s(steps, depth)
@@ -312,28 +311,19 @@ class _Use:
                 self.flops += times * float(useful)
                 self.bytes_read += times * float(np.sum(priced.bytes_read(steps)))
                 self.card_s |= {rank.id: float(np.sum(step_s)) for rank in stage.cards}
-            for route, hop in zip(pipeline.routes, cost.hops, strict=True):
+            for route, hop in zip(simulated.routes, cost.hops, strict=True):
                 wire_bytes = float(steps.tokens.sum()) * hop.wire_bytes_per_token
                 for channel in route.channels:
                     crowded_bytes = wire_bytes * cluster.wires[channel].crowding
-                    self.link_s[_name(channel)] += crowded_bytes / channel.bandwidth_bytes_s
+                    self.link_s[_link_name(channel)] += crowded_bytes / channel.bandwidth_bytes_s
         for channel, wire in cluster.wires.items():
-            if wire.caches:
-                sent_s, busy_s = np.array(wire.caches).T
-                self.link_s[_name(channel)] += float(busy_s[window.holds(sent_s)].sum())
+            if wire.kv_sends:
+                sent_s, busy_s = np.array(wire.kv_sends).T
+                self.link_s[_link_name(channel)] += float(busy_s[window.holds(sent_s)].sum())
 
 
-def _batches(log: Sequence[Sequence[float]], window: _Window) -> StepSize:
-    table = np.array(log, dtype=np.float64).reshape(-1, 1 + len(StepSize._fields))
-    return StepSize(*table[window.holds(table[:, 0]), 1:].T)
-
-
-def _name(channel: NetworkChannel) -> str:
-    match channel.source, channel.target:
-        case ("host", host), _:
-            return f"{host} out"
-        case _, ("host", host):
-            return f"{host} in"
-        case (_, source), (_, target):
-            return f"{source} to {target}"
-    raise AssertionError(channel)
+def _link_name(channel: NetworkChannel) -> str:
+    (source_sort, source), (target_sort, target) = channel.source, channel.target
+    if source_sort == "host":
+        return f"{source} out"
+    return f"{target} in" if target_sort == "host" else f"{source} to {target}"

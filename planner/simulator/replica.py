@@ -1,4 +1,4 @@
-"""One simulated replica: the real scheduler, in front of stages and links that take time."""
+"""Simulated replicas, which run the real scheduler, and the KV transfers between them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
-from mixfleet.planner.scheduling.scheduler import Request, Scheduler, Step, Work, runs_ahead
+from mixfleet.planner.scheduling.request import Request, Step, Work
+from mixfleet.planner.scheduling.scheduler import Scheduler, runs_ahead
 from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.topology import NetworkChannel
@@ -19,63 +20,69 @@ TOKEN = (0,)  # the only one that a simulated model says, or drafts
 
 
 class SimulatedRequest(Request):
-    __slots__ = ("job", "times_s")
+    """A scheduler's request, with the record in which its tokens are timed."""
+
+    __slots__ = ("record", "times_s")
     _ids = count()
 
     def __init__(
-        self, job: RequestRecord, prompt: Sequence[int], max_tokens: int, salt: int | str | None
+        self, record: RequestRecord, prompt: Sequence[int], max_tokens: int, salt: int | str | None
     ) -> None:
         super().__init__(next(self._ids), prompt, max_tokens, salt=salt)
-        self.job, self.times_s = job, job.token_times_s
+        self.record, self.times_s = record, record.token_times_s
 
 
-class Listener(Protocol):
+class ReplicaListener(Protocol):
+    """What a replica tells its cluster of its requests."""
+
     def reserved(self, request: SimulatedRequest) -> None: ...
     def chunk_issued(self, request: SimulatedRequest) -> None: ...
     def chunk_done(self, request: SimulatedRequest, end: int) -> None: ...
-    def ended(self, job: RequestRecord) -> None: ...
+    def ended(self, record: RequestRecord) -> None: ...
 
 
 class SimulatedReplica:
-    """Each stage works on one step at a time, in order, and sends while it starts the next."""
+    """The real scheduler, in front of stages and links that take simulated time.
+
+    Each stage works on one step at a time, in order, and sends while it starts the next.
+    """
 
     def __init__(
         self,
         replica: Replica,
-        layout: FleetSample,
+        sample: FleetSample,
         clock: Clock,
         shared_wires: Mapping[NetworkChannel, Wire],
-        listener: Listener,
+        listener: ReplicaListener,
         rng: Random,
     ) -> None:
         self.replica = replica
-        self.kind = layout.kind_of[replica.name]
-        self.routes = layout.routes[replica.name][:-1]
-        self.scheduler = Scheduler(
-            replica.limits,
-            ahead=capabilities_of(layout.engine).runs_ahead and runs_ahead(replica, layout.fleet),
-        )
-        self.steps: list[tuple[float, ...]] = []  # when issued, then the Batch
+        self.replica_class = sample.kind_of[replica.name]
+        self.routes = sample.routes[replica.name][:-1]
+        ahead = capabilities_of(sample.engine).runs_ahead and runs_ahead(replica, sample.fleet)
+        self.scheduler = Scheduler(replica.limits, ahead=ahead)
+        self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
         self._clock, self._listener, self._rng = clock, listener, rng
         self._free_s = [0.0] * len(replica.stages)
+        # For each hop: its wires, bytes a token, latency, and whether others use it too.
         self._hops = [
             (
                 [shared_wires[c] for c in route.channels] or [Wire(route.bandwidth_bytes_s)],
                 hop.wire_bytes_per_token,
                 route.latency_s,
-                any(layout.sharers[channel] > 1 for channel in route.channels),
+                any(sample.sharers[channel] > 1 for channel in route.channels),
             )
-            for route, hop in zip(self.routes, self.kind.cost.hops, strict=True)
+            for route, hop in zip(self.routes, self.replica_class.cost.hops, strict=True)
         ]
         self._policy, self._depth = None, 0
         if speculation := replica.speculation:
-            self._policy = DraftPolicy(speculation, self.kind.cost.decode_s)
+            self._policy = DraftPolicy(speculation, self.replica_class.cost.decode_s)
             self._acceptance = speculation.acceptance
-            self._said = [TOKEN * count for count in range(speculation.tokens + 2)]
+            self._outputs = [TOKEN * count for count in range(speculation.tokens + 2)]
 
     def wake(self) -> None:
-        """After the other events of this instant, so that arrivals can share a step."""
+        """Issue steps after this instant's other events, so that arrivals can share a step."""
         self._clock.at(self._clock.now_s, self._issue)
 
     def preload(self, prefix: Sequence[int]) -> None:
@@ -90,33 +97,36 @@ class SimulatedReplica:
             for request in self.scheduler.reservations():
                 self._listener.reserved(request)  # type: ignore[arg-type]
         while step := self.scheduler.next_step():
-            batch = self._batch(step)
-            self.steps.append((now_s, *batch))
-            self._compute(step, batch.tokens, self.kind.stages_s(batch, self._depth), 0, now_s)
+            size = self._size_of(step)
+            self.steps.append((now_s, *size))
+            stages_s = self.replica_class.stages_s(size, self._depth)
+            self._compute(step, size.tokens, stages_s, 0, now_s)
 
-    def _batch(self, step: Step) -> StepSize:
+    def _size_of(self, step: Step) -> StepSize:
         decodes = len(step.decodes)
         context, tokens, pairs = sum(step.positions) + decodes, 0, 0.0
         for chunk in step.chunks:
             end = chunk.start + len(chunk.tokens)
-            if chunk.start >= chunk.request.prompt_tokens and end == chunk.start + chunk.sample:
+            is_one_token = chunk.sample and len(chunk.tokens) == 1
+            if is_one_token and chunk.start >= chunk.request.prompt_tokens:
                 decodes, context = decodes + 1, context + end  # its cache has just been received
             else:
                 tokens += len(chunk.tokens)
-                pairs += _pairs(chunk.start, end)
+                pairs += _attention_pairs(chunk.start, end)
                 self._count_chunk(chunk, end)
         drafts = sum(map(len, step.drafts.values())) if step.drafts else 0
         return StepSize(decodes, context, tokens, pairs, len(step.sampled) + drafts, drafts)
 
     def _count_chunk(self, chunk: Work, end: int) -> None:
+        """Log what a chunk recomputes, and report the first chunk of a KV transfer."""
         request = chunk.request
         assert isinstance(request, SimulatedRequest)
-        job = request.job
-        done = min(end, len(request.tokens) - 1 if request.output_tokens else job.prefilled)
+        record = request.record
+        done = min(end, len(request.tokens) - 1 if request.output_tokens else record.prefilled)
         if done > chunk.start:
-            undone = StepSize(0, 0, done - chunk.start, _pairs(chunk.start, done), 0)
+            undone = StepSize(0, 0, done - chunk.start, _attention_pairs(chunk.start, done), 0)
             self.wasted.append((self._clock.now_s, *undone))
-        job.prefilled = max(job.prefilled, end)
+        record.prefilled = max(record.prefilled, end)
         if chunk.fresh and request.hand_off:
             self._listener.chunk_issued(request)
 
@@ -134,14 +144,14 @@ class SimulatedReplica:
                 return
             ready_s = self._send(tokens, stage, ready_s)
         free_s[-1] = max(ready_s, free_s[-1]) + stages_s[-1]
-        self._clock.at(free_s[-1] + self.kind.cost.return_s, self._finish, step)
+        self._clock.at(free_s[-1] + self.replica_class.cost.return_s, self._finish, step)
 
     def _cross_network(self, step: Step, tokens: int, stages_s: list[float], stage: int) -> None:
         arrival_s = self._send(tokens, stage, self._clock.now_s)
         self._compute(step, tokens, stages_s, stage + 1, arrival_s)
 
     def _send(self, tokens: int, stage: int, now_s: float) -> float:
-        """Bytes stream through every link of a route at once, so the slowest sets the arrival."""
+        """When a step reaches the next stage. Bytes cross all links at once: the slowest counts."""
         wires, bytes_per_token, latency_s, _ = self._hops[stage]
         sent_s = now_s
         for wire in wires:
@@ -156,20 +166,20 @@ class SimulatedReplica:
         if self._policy:
             self._policy.record(step, outputs)
             self._depth = self._policy.depth(scheduler.decodes_per_step)
-            drafts = self._said[self._depth]
+            drafts = self._outputs[self._depth]
             for request, tokens in gained:
                 request.times_s += (now_s,) * (len(tokens) - 1)
                 scheduler.propose(request, drafts)
         for request, _ in gained:
             request.times_s.append(now_s)
             if request.finish_reason:
-                self._listener.ended(request.job)
+                self._listener.ended(request.record)
         for chunk in step.chunks:
             self._listener.chunk_done(chunk.request, chunk.start + len(chunk.tokens))  # type: ignore[arg-type]
         self._issue()
 
     def _verify(self, step: Step) -> list[tuple[int, ...]]:
-        """Each draft is accepted by chance, if those before it were."""
+        """A step's outputs. Each draft token is accepted by chance, if those before it were."""
         outputs, rejected = [], 0
         chance, acceptance, drafts_of = self._rng.random, self._acceptance, step.drafts.get
         for request in step.sampled:
@@ -177,16 +187,13 @@ class SimulatedReplica:
             while accepted < drafts and chance() < acceptance:
                 accepted += 1
             rejected += drafts - accepted
-            outputs.append(self._said[accepted + 1])
+            outputs.append(self._outputs[accepted + 1])
         self.wasted.append((self._clock.now_s, *StepSize(0, 0, 0, 0, rejected, rejected)))
         return outputs
 
 
-def _pairs(start: int, end: int) -> float:
+def _attention_pairs(start: int, end: int) -> float:
     return (end - start) * (start + end + 1) / 2
-
-
-# KV caches on their way from prefill replicas to decode replicas.
 
 
 class _Leg(NamedTuple):
@@ -203,27 +210,28 @@ class _Transfer:
     source: SimulatedReplica
     target: SimulatedReplica
     sent: SimulatedRequest
-    received: (
-        SimulatedRequest | None
-    )  # None if the target only stands for one that is not simulated
+    received: SimulatedRequest | None  # None if the real target is not simulated
     next_token: int | None  # the first still to send, once the target has pages
     ready_tokens: int = 0
     arrival_s: float = 0.0
 
 
 class SimulatedKvTransfers:
-    """Each chunk's cache leaves when its step has finished and the target has reserved pages."""
+    """Moves KV caches from prefill replicas to decode replicas.
+
+    Each chunk's KV leaves when its step has finished and the target has reserved pages.
+    """
 
     def __init__(
         self,
-        layout: FleetSample,
+        sample: FleetSample,
         clock: Clock,
         wires: Mapping[NetworkChannel, Wire],
         on_gone: Callable[[RequestRecord], None],
         *,
         sampled: bool,
     ) -> None:
-        self._layout, self._clock, self._wires = layout, clock, wires
+        self._sample, self._clock, self._wires = sample, clock, wires
         self._on_gone, self._sampled = on_gone, sampled
         self._transfers: dict[RequestRecord, _Transfer] = {}
         self._legs: dict[tuple[SimulatedReplica, SimulatedReplica, bool], list[_Leg]] = {}
@@ -231,45 +239,46 @@ class SimulatedKvTransfers:
     def begin(
         self, source: SimulatedReplica, sent: SimulatedRequest, target: SimulatedReplica
     ) -> None:
-        job, received = sent.job, None
-        if job.decoder:
-            received = SimulatedRequest(job, sent.tokens, job.output_tokens, sent.salt)
+        record, received = sent.record, None
+        if record.decoder:
+            received = SimulatedRequest(record, sent.tokens, record.output_tokens, sent.salt)
             target.scheduler.expect(received)
             target.wake()
-        self._transfers[job] = _Transfer(source, target, sent, received, None if received else 0)
+        self._transfers[record] = _Transfer(source, target, sent, received, None if received else 0)
 
     def reserved(self, received: SimulatedRequest) -> None:
-        transfer = self._transfers[received.job]
+        transfer = self._transfers[received.record]
         transfer.next_token = received.cached_tokens
         self._stream(transfer)
 
     def computed(self, sent: SimulatedRequest, tokens: int) -> None:
-        if transfer := self._transfers.get(sent.job):
+        if transfer := self._transfers.get(sent.record):
             transfer.ready_tokens = tokens
             self._stream(transfer)
 
     def _stream(self, transfer: _Transfer) -> None:
+        """Send what is ready, and after the prompt's last token schedule the arrival."""
         if transfer.next_token is None or transfer.ready_tokens <= transfer.next_token:
             return
         now_s, tokens = self._clock.now_s, transfer.ready_tokens - transfer.next_token
         transfer.next_token = transfer.ready_tokens
         last = transfer.ready_tokens == transfer.sent.prompt_tokens
         for leg in self._legs_of(transfer):
-            wire_bytes = tokens * leg.token_bytes + last * leg.sequence_bytes
-            sent_s = max(wire.send_cache(now_s, wire_bytes) for wire in leg.wires)
+            wire_bytes = tokens * leg.token_bytes + (leg.sequence_bytes if last else 0)
+            sent_s = max(wire.send_kv(now_s, wire_bytes) for wire in leg.wires)
             transfer.arrival_s = max(transfer.arrival_s, sent_s + leg.latency_s)
         if last:
             self._clock.at(transfer.arrival_s, self._arrive, transfer)
 
     def _arrive(self, transfer: _Transfer) -> None:
-        del self._transfers[transfer.sent.job]
+        del self._transfers[transfer.sent.record]
         transfer.source.scheduler.abort(transfer.sent.id)
         transfer.source.wake()
         if transfer.received:
             transfer.target.scheduler.resume(transfer.received.id, TOKEN)
             transfer.target.wake()
         else:
-            self._on_gone(transfer.sent.job)
+            self._on_gone(transfer.sent.record)
 
     def _legs_of(self, transfer: _Transfer) -> list[_Leg]:
         source, target, stays = key = transfer.source, transfer.target, bool(transfer.received)
@@ -281,7 +290,7 @@ class SimulatedKvTransfers:
                     route.latency_s,
                     *wire_bytes,
                 )
-                for route, *wire_bytes in self._layout.hand_off(
+                for route, *wire_bytes in self._sample.kv_paths(
                     source.replica, target.replica, apart=self._sampled
                 )
             ]

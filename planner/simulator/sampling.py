@@ -1,4 +1,4 @@
-"""Which replicas are alike, and which links they share. This keeps large fleets cheap."""
+"""Groups a fleet's replicas into classes, so that a few of each can be simulated for all."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology, ins
 
 _CONTEXT_GRID = 256  # tokens of mean context between exact prices
 # Roughly, for weighing a link's users: a cache's bytes for a layer over a hop's, for one request.
-_CACHE_WEIGHT = 0.3
-_NEGLIGIBLE = 0.005  # of the requests: the most that the kinds left out of a sample may serve
+_KV_WEIGHT = 0.3
+_NEGLIGIBLE = 0.005  # of the requests: the most that the classes left out of a sample may serve
 
 
 @dataclass(eq=False)
@@ -32,11 +32,11 @@ class ReplicaClass:
     replicas: list[Replica]
     _lines: dict[tuple[int, ...], list[tuple[float, float]]] = field(default_factory=dict)
 
-    def stages_s(self, batch: StepSize, depth: int) -> list[float]:
+    def stages_s(self, size: StepSize, depth: int) -> list[float]:
         """Each stage's time. Steps of decodes alone come again and again, so are interpolated."""
-        decodes, context, prefill_tokens, _, sampled, drafts = batch
+        decodes, context, prefill_tokens, _, sampled, drafts = size
         if prefill_tokens:
-            return self.cost.stages_s(batch, depth)
+            return self.cost.stages_s(size, depth)
         width = decodes * _CONTEXT_GRID
         cell, beyond = divmod(context, width)
         if (lines := self._lines.get(key := (decodes, cell, drafts, depth))) is None:
@@ -51,7 +51,10 @@ class ReplicaClass:
 
 
 class FleetSample:
-    """Of the replicas that have a share. Those that split the phases form a pool in each zone."""
+    """The replicas that serve, in classes from which `choose` takes a few to simulate.
+
+    Replicas that split prefill from decode form a pool in each zone.
+    """
 
     def __init__(
         self,
@@ -73,20 +76,19 @@ class FleetSample:
         self._uses = {replica.name: list(self._channels(replica)) for replica in self.replicas}
         self.sharers = Counter(channel for uses in self._uses.values() for channel, _ in uses)
         self._traffic = self._traffic_of(self.replicas)
-        kinds: dict[Hashable, ReplicaClass] = {}
+        classes: dict[Hashable, ReplicaClass] = {}
         self.kind_of: dict[str, ReplicaClass] = {}
         for replica in self.replicas:
-            if (kind := kinds.get(key := self._key(replica))) is None:
-                kind = kinds[key] = ReplicaClass(
-                    ReplicaCost(fleet, architecture, engine, replica, draft), []
-                )
-            self.kind_of[replica.name] = kind
-            kind.replicas.append(replica)
-        self.kinds = list(kinds.values())
+            if (key := self._class_key(replica)) not in classes:
+                cost = ReplicaCost(fleet, architecture, engine, replica, draft)
+                classes[key] = ReplicaClass(cost, [])
+            self.kind_of[replica.name] = classes[key]
+            classes[key].replicas.append(replica)
+        self.kinds = list(classes.values())
 
     @classmethod
     def of(cls, plan: Plan, replicas: Sequence[Replica] | None = None) -> Self:
-        """Of the plan's own replicas, or of others in their place."""
+        """Build it from the plan's own replicas, or from others in their place."""
         draft = plan.draft_model.architecture if plan.draft_model else None
         replicas = plan.replicas if replicas is None else replicas
         return cls(plan.fleet, plan.model.architecture, plan.engine, replicas, draft)
@@ -96,13 +98,13 @@ class FleetSample:
         return any(self.pool_of.values())
 
     def with_shares(self, shares: Mapping[str, float]) -> Self:
-        layout = copy(self)
-        layout.shares, layout._whole_share = dict(shares), {}
-        layout._traffic = layout._traffic_of(self.replicas)
-        return layout
+        changed = copy(self)
+        changed.shares, changed._whole_share = dict(shares), {}
+        changed._traffic = changed._traffic_of(self.replicas)
+        return changed
 
     def share_of(self, some: Iterable[Replica], without: str = "decode") -> float:
-        """Of the fleet's arrivals; or `without` prefill replicas, of its decoding."""
+        """These replicas' share of the fleet's arrivals; `without` "prefill", of its decoding."""
         if without not in self._whole_share:
             self._whole_share[without] = self._sum_shares(self.replicas, without)
         return self._sum_shares(some, without) / self._whole_share[without]
@@ -110,42 +112,42 @@ class FleetSample:
     def _sum_shares(self, some: Iterable[Replica], without: str) -> float:
         return sum(self.shares[replica.name] for replica in some if replica.role != without)
 
-    def sample(self, part: float) -> list[Replica]:
-        """About this part of each kind and at least one, with enough prefill for its decoders."""
-        kinds = self._weighty_kinds()
+    def choose(self, part: float) -> list[Replica]:
+        """About this part of each class and at least one, with enough prefill for the decoders."""
+        classes = self._significant_classes()
         chosen = [
             replica
-            for kind in kinds
-            if kind.replicas[0].role != "prefill"
-            for replica in kind.replicas[: max(1, round(len(kind.replicas) * part))]
+            for each in classes
+            if each.replicas[0].role != "prefill"
+            for replica in each.replicas[: max(1, round(len(each.replicas) * part))]
         ]
         decoding = self._pool_parts(chosen, "decode")
-        for kind in kinds:
-            if (first := kind.replicas[0]).role == "prefill":
-                count = ceil(len(kind.replicas) * decoding[self.pool_of[first.name]] - 1e-9)
-                chosen += kind.replicas[:count]
+        for each in classes:
+            if (first := each.replicas[0]).role == "prefill":
+                count = ceil(len(each.replicas) * decoding[self.pool_of[first.name]] - 1e-9)
+                chosen += each.replicas[:count]
         return chosen
 
-    def kept(self, sample: Sequence[Replica]) -> dict[str, float]:
+    def kept(self, chosen: Sequence[Replica]) -> dict[str, float]:
         """For each replica, the share of its pool's prefills that the sample also decodes."""
-        decoding, prefilling = (self._pool_parts(sample, role) for role in ("decode", "prefill"))
-        pools = {replica.name: self.pool_of[replica.name] for replica in sample}
+        decoding, prefilling = (self._pool_parts(chosen, role) for role in ("decode", "prefill"))
+        pools = {replica.name: self.pool_of[replica.name] for replica in chosen}
         return {
             name: min(1.0, decoding[pool] / prefilling[pool]) if pool else 1.0
             for name, pool in pools.items()
         }
 
-    def rewired(self, sample: Sequence[Replica]) -> Sequence[Replica]:
-        """In a sample, each prefill replica hands off to all the decode replicas of its pool."""
-        if len(sample) == len(self.replicas):
-            return sample
+    def rewired(self, chosen: Sequence[Replica]) -> Sequence[Replica]:
+        """The sample, with each prefill replica sending KV to all its pool's decode replicas."""
+        if len(chosen) == len(self.replicas):
+            return chosen
         decoders = defaultdict(list)
-        for replica in sample:
+        for replica in chosen:
             if replica.role == "decode":
                 decoders[self.pool_of[replica.name]].append(replica.name)
         return [
             replace(r, hands_off_to=tuple(decoders[self.pool_of[r.name]])) if r.hands_off_to else r
-            for r in sample
+            for r in chosen
         ]
 
     def crowding(self, simulated: Iterable[Replica]) -> dict[NetworkChannel, float]:
@@ -153,7 +155,7 @@ class FleetSample:
         traffic = self._traffic_of(simulated)
         return {channel: self._traffic[channel] / share for channel, share in traffic.items()}
 
-    def hand_off(
+    def kv_paths(
         self, source: Replica, target: Replica, *, apart: bool
     ) -> Iterator[tuple[NetworkPath, float, float]]:
         """For each two stages with layers in common: the route, and bytes a token and a sequence.
@@ -170,28 +172,30 @@ class FleetSample:
                 efficiency = priced.link_efficiency
                 yield route, token_bytes / efficiency, sequence_bytes / efficiency
 
-    def _weighty_kinds(self) -> list[ReplicaClass]:
-        """Without the odd ones made of leftover cards, too few to move a percentile."""
+    def _significant_classes(self) -> list[ReplicaClass]:
+        """The classes, without those of leftover cards that serve too few to move a percentile."""
         rivals: dict[Hashable, list[tuple[float, ReplicaClass]]] = defaultdict(list)
-        for kind in self.kinds:
-            first = kind.replicas[0]
-            job = first.role, self.pool_of[first.name], longest_request(first.limits)
-            rivals[job].append((sum(self.shares[r.name] for r in kind.replicas), kind))
-        odd = set()
-        for kinds in rivals.values():
-            spare = _NEGLIGIBLE * sum(share for share, _ in kinds)
-            for share, kind in sorted(kinds, key=lambda pair: pair[0]):
+        for each in self.kinds:
+            first = each.replicas[0]
+            duty = first.role, self.pool_of[first.name], longest_request(first.limits)
+            rivals[duty].append((sum(self.shares[r.name] for r in each.replicas), each))
+        negligible = set()
+        for classes in rivals.values():
+            spare = _NEGLIGIBLE * sum(share for share, _ in classes)
+            for share, each in sorted(classes, key=lambda pair: pair[0]):
                 if (spare := spare - share) > 0:
-                    odd.add(kind)
-        return [kind for kind in self.kinds if kind not in odd]
+                    negligible.add(each)
+        return [each for each in self.kinds if each not in negligible]
 
     def _pool(self, replica: Replica) -> str | None:
+        """The zone where a prefill or decode replica's requests decode. None if it does both."""
         if replica.role == "prefill":
             replica = next(self._named[n] for n in replica.hands_off_to if n in self._named)
         zone = self.fleet.host_of(replica.stages[0].cards[0].id).zone
         return zone if replica.role == "decode" else None
 
     def _pool_parts(self, some: Iterable[Replica], role: str) -> dict[str | None, float]:
+        """For each pool, the part of its replicas of this role that these are, by share."""
         part: dict[str | None, float] = defaultdict(float)
         whole = part.copy()
         for totals, replicas in ((part, some), (whole, self.replicas)):
@@ -201,14 +205,14 @@ class FleetSample:
         return defaultdict(lambda: 1.0, {pool: part[pool] / whole[pool] for pool in whole})
 
     def _channels(self, replica: Replica) -> Iterator[tuple[NetworkChannel, float]]:
-        """Those that it uses, each with a weight for the bytes that a request sends."""
+        """The channels that a replica uses, each weighted by the bytes that a request sends."""
         for route in self.routes[replica.name][:-1]:
             for channel in route.channels:
                 yield channel, 1.0
         if pool := self.pool_of[replica.name]:
             for stage in replica.stages:
                 host, sends = self.fleet.host_of(stage.cards[0].id), replica.role == "prefill"
-                weight = _CACHE_WEIGHT * length(stage.layers)
+                weight = _KV_WEIGHT * length(stage.layers)
                 yield self._topology.nic(host, outward=sends), weight
                 if sends and (link := self._topology.channel(("zone", host.zone), ("zone", pool))):
                     yield link, weight
@@ -233,7 +237,7 @@ class FleetSample:
             return inside(host, (source.index, target.index))
         return self._topology.between(host, self.fleet.host_of(target.id))
 
-    def _key(self, replica: Replica) -> Hashable:
+    def _class_key(self, replica: Replica) -> Hashable:
         budgets = [
             channel.bandwidth_bytes_s / crowding
             for channel, crowding in self.crowding([replica]).items()
@@ -259,7 +263,7 @@ class FleetSample:
 
 
 def _serving(replicas: Sequence[Replica]) -> list[Replica]:
-    """Those with a share, and with a partner if they need one."""
+    """The replicas that have a share, and a partner if they only prefill or only decode."""
     shared = [replica for replica in replicas if replica.share > 0]
     fed = {name for replica in shared for name in replica.hands_off_to}
     fed &= {replica.name for replica in shared}

@@ -34,7 +34,7 @@ from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.workload.traces import workload_from_trace, workload_of
 from mixfleet.planner.workload.workload import Slo, Workload
 
-# A fleet of more replicas is simulated by a few of each kind, running at most so many requests.
+# A fleet of more replicas is simulated by a few of each class, running at most so many requests.
 MAX_REPLICAS = 16
 MAX_RUNNING = 1000
 # What a run of default length may cost, in units of one simulated token.
@@ -86,23 +86,22 @@ def simulate(
         load = Poisson(workload, plan.predicted.requests_per_s, requests)
     own = plan.targets
     targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
-    layout = FleetSample.of(plan)
-    _check_size(layout, load)
-    return simulate_layout(layout, load, seed, targets)
+    sample = FleetSample.of(plan)
+    _check_size(sample, load)
+    return simulate_layout(sample, load, seed, targets)
 
 
-def _check_size(layout: FleetSample, load: Poisson | ClosedLoop | TraceReplay) -> None:
+def _check_size(sample: FleetSample, load: Poisson | ClosedLoop | TraceReplay) -> None:
     """Refuse a run that is too large. Requests that no replica holds cost nothing."""
     if isinstance(load, TraceReplay):
-        longest = max(longest_request(replica.limits) for replica in layout.replicas)
+        longest = max(longest_request(replica.limits) for replica in sample.replicas)
         fitting = [r for r in load.trace.requests if r.input_tokens + r.output_tokens <= longest]
         check_replayed(fitting, "Keep the trace's first rows with --requests.")
         return
-    workload = servable(load.workload, *layout.replicas) or Workload(0, 0)
+    workload = servable(load.workload, *sample.replicas) or Workload(0, 0)
     count, flags = float(load.requests or _FEWEST_REQUESTS), "--requests"
     if isinstance(load, ClosedLoop):
-        sample = _sample(layout, load.workload, running_under(layout, load))
-        count += load.clients * layout.share_of(sample, "prefill")
+        count += load.clients * sample.share_of(sample_for(sample, load), "prefill")
         flags = "--clients or --requests"
     check_drawn(count, workload, f"Give fewer {flags}, or shorter lengths.")
 
@@ -114,30 +113,28 @@ def _seconds(flag: str, value: float | str | None) -> float | None:
     return seconds
 
 
-def simulate_layout(layout: FleetSample, load: Load, seed: int, targets: Slo) -> Simulation:
-    """Requests go to replicas with a share above zero. The same arguments give the same result."""
+def simulate_layout(sample: FleetSample, load: Load, seed: int, targets: Slo) -> Simulation:
+    """Run a load against any replicas. The same arguments give the same result.
+
+    Requests go only to replicas with a share above zero.
+    """
     rng = Random(seed)
     if isinstance(load, TraceReplay):
-        cluster = _replay(layout, load, rng)
+        cluster = _replay(sample, load, rng)
     elif isinstance(load, AllAtOnce):
-        cluster = SimulatedCluster(layout, layout.replicas, load.workload.prefix_hit_rate, rng)
-        requests, first = (
-            draw_requests(load.workload, load.requests, rng),
-            load.clients or load.requests,
-        )
+        workload, first = load.workload, load.clients or load.requests
+        cluster = SimulatedCluster(sample, sample.replicas, workload.prefix_hit_rate, rng)
+        requests = draw_requests(workload, load.requests, rng)
         cluster.run(requests[:first], requests[first:])
     else:
-        cluster = run_until_settled(layout, load, rng)
-    return measure(
-        cluster,
-        targets,
-        steady=isinstance(load, Poisson | ClosedLoop),
-        open_loop=isinstance(load, Poisson | TraceReplay),
-    )
+        cluster = run_until_settled(sample, load, rng)
+    steady = isinstance(load, Poisson | ClosedLoop)
+    open_loop = isinstance(load, Poisson | TraceReplay)
+    return measure(cluster, targets, steady=steady, open_loop=open_loop)
 
 
 def run_steady(
-    layout: FleetSample,
+    sample: FleetSample,
     replicas: Sequence[Replica],
     running: dict[str, float],
     load: Poisson | ClosedLoop,
@@ -146,7 +143,7 @@ def run_steady(
 ) -> SimulatedCluster:
     """Give the whole load to these replicas, with `running` requests already under way."""
     workload = load.workload
-    cluster = SimulatedCluster(layout, replicas, workload.prefix_hit_rate, rng)
+    cluster = SimulatedCluster(sample, replicas, workload.prefix_hit_rate, rng)
     # Rounding the running total keeps it right when most replicas have less than one.
     totals = accumulate((running[replica.name] for replica in replicas), initial=0.0)
     for replica, (before, after) in zip(replicas, pairwise(map(round, totals)), strict=True):
@@ -162,36 +159,37 @@ def run_steady(
         times_s = poisson_times(count, load.rate, rng)
         cluster.run(arriving_at(draw_requests(workload, count, rng), times_s), drain=drain)
     else:
-        waiting = max(0, load.clients - len(cluster.under_way))
-        cluster.run(
-            draw_requests(workload, waiting, rng), draw_requests(workload, count, rng), drain=drain
-        )
+        at_once = draw_requests(workload, max(0, load.clients - len(cluster.under_way)), rng)
+        cluster.run(at_once, draw_requests(workload, count, rng), drain=drain)
     return cluster
 
 
-def _replay(layout: FleetSample, load: TraceReplay, rng: Random) -> SimulatedCluster:
-    """Given a rate, a sample of a large fleet gets the whole trace at its share of that rate."""
-    replicas: Sequence[Replica] = layout.replicas
+def _replay(sample: FleetSample, load: TraceReplay, rng: Random) -> SimulatedCluster:
+    """Replay a trace. With a rate, a large fleet's sample gets it all, at its share of that."""
+    replicas: Sequence[Replica] = sample.replicas
     if load.rate:
-        replicas = sample_for(layout, Poisson(workload_of(load.trace), load.rate))
-        load = replace(load, rate=load.rate * layout.share_of(replicas))
-    cluster = SimulatedCluster(layout, replicas, load.prefix_hit_rate, rng)
+        replicas = sample_for(sample, Poisson(workload_of(load.trace), load.rate))
+        load = replace(load, rate=load.rate * sample.share_of(replicas))
+    cluster = SimulatedCluster(sample, replicas, load.prefix_hit_rate, rng)
     cluster.run(replayed(load, rng))
     return cluster
 
 
 def run_until_settled(
-    layout: FleetSample, load: Poisson | ClosedLoop, rng: Random, effort: float = 1
+    sample: FleetSample, load: Poisson | ClosedLoop, rng: Random, effort: float = 1
 ) -> SimulatedCluster:
-    """If a run ends with many more or fewer running than it began with, start again from there."""
-    running = running_under(layout, load)
-    replicas = _sample(layout, load.workload, running)
+    """Run a steady load on a sample of the fleet, until the count of running requests settles.
+
+    If a run ends with many more or fewer running than it began with, the next starts from there.
+    """
+    running = running_under(sample, load)
+    replicas = _sample(sample, load.workload, running)
     if isinstance(load, Poisson):
-        load = replace(load, rate=load.rate * layout.share_of(replicas))
+        load = replace(load, rate=load.rate * sample.share_of(replicas))
     else:
-        load = replace(load, clients=round(load.clients * layout.share_of(replicas, "prefill")))
+        load = replace(load, clients=round(load.clients * sample.share_of(replicas, "prefill")))
     for _ in range(_MAX_RUNS):
-        cluster = run_steady(layout, replicas, running, load, rng, effort)
+        cluster = run_steady(sample, replicas, running, load, rng, effort)
         began, ended = len(cluster.under_way), cluster.running_at_last_arrival()
         if abs(ended.total() - began) <= began / 10 + 3 * sqrt(began + 1):
             break
@@ -199,35 +197,36 @@ def run_until_settled(
     return cluster
 
 
-def sample_for(layout: FleetSample, load: Poisson) -> Sequence[Replica]:
-    return _sample(layout, load.workload, running_under(layout, load))
+def sample_for(sample: FleetSample, load: Poisson | ClosedLoop) -> Sequence[Replica]:
+    """The replicas that are simulated under this load."""
+    return _sample(sample, load.workload, running_under(sample, load))
 
 
-def running_under(layout: FleetSample, load: Poisson | ClosedLoop) -> dict[str, float]:
+def running_under(sample: FleetSample, load: Poisson | ClosedLoop) -> dict[str, float]:
     """About how many requests each replica will be decoding."""
     running: dict[str, float] = {}
-    for kind in layout.kinds:
-        first = kind.replicas[0]
-        share = layout.share_of(kind.replicas, "prefill") / len(kind.replicas)
+    for replica_class in sample.kinds:
+        first = replica_class.replicas[0]
+        share = sample.share_of(replica_class.replicas, "prefill") / len(replica_class.replicas)
         if not share or not (workload := servable(load.workload, first)):
             each = 0.0
         elif isinstance(load, Poisson):
-            each = running_at(load.rate * share, kind, workload)
+            each = running_at(load.rate * share, replica_class, workload)
         else:
             each = min(load.clients * share, most_running(workload, first))
-        running |= {replica.name: each for replica in kind.replicas}
+        running |= {replica.name: each for replica in replica_class.replicas}
     return running
 
 
 def _sample(
-    layout: FleetSample, workload: Workload, running: dict[str, float]
+    sample: FleetSample, workload: Workload, running: dict[str, float]
 ) -> Sequence[Replica]:
-    """All the replicas, or in a large and busy fleet the first few of each kind."""
+    """All the replicas, or in a large and busy fleet the first few of each class."""
     total = sum(running.values())
-    if len(layout.replicas) <= MAX_REPLICAS or not total:
-        return layout.replicas
-    part = min(MAX_RUNNING / total, EFFORT / _turnover_effort(workload, layout.replicas, running))
-    return layout.sample(part) if part < 1 else layout.replicas
+    if len(sample.replicas) <= MAX_REPLICAS or not total:
+        return sample.replicas
+    part = min(MAX_RUNNING / total, EFFORT / _turnover_effort(workload, sample.replicas, running))
+    return sample.choose(part) if part < 1 else sample.replicas
 
 
 def _turnover_effort(
@@ -246,7 +245,7 @@ def _turnover_effort(
 def _default_requests(
     workload: Workload, replicas: Sequence[Replica], running: dict[str, float], effort: float
 ) -> float:
-    """As many as the effort allows. At full effort, enough to replace all those running."""
+    """How many requests the effort allows. At full effort, enough to replace all those running."""
     total = sum(running[replica.name] for replica in replicas)
     each = _turnover_effort(workload, replicas, running) / (total or 1)
     each += 2 * workload.input_tokens / PAGE_TOKENS

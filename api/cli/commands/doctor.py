@@ -60,6 +60,7 @@ def command(
 
 
 def _report(health: "Health") -> Group:
+    """Every failure, and a count of the checks that passed."""
     lines = []
     for card in health.cards:
         kernels = card.kernels and f"{card.kernels} kernels"

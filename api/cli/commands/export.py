@@ -70,7 +70,7 @@ def command(
 
 
 def _hosts_called(plan: "Plan", to: ExportTarget) -> list["Host"]:
-    """Those that other hosts must find on the network. Kubernetes has names of its own."""
+    """The hosts that others must find on the network. Kubernetes has names of its own."""
     hosts = plan.fleet.hosts
     if to == ExportTarget.RAY:
         return [hosts[0]] if len(hosts) > 1 else []

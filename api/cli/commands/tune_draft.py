@@ -36,19 +36,14 @@ def command(
     held_out: Annotated[
         float,
         typer.Option(
-            metavar="F",
-            min=0.01,
-            max=0.9,
-            callback=finite,
-            help="The share kept for measuring.",
+            metavar="F", min=0.01, max=0.9, callback=finite, help="The share kept for measuring."
         ),
     ] = 0.2,
     epochs: Annotated[
         int, typer.Option(metavar="N", min=1, max=MAX_EPOCHS, help="Passes over the answers.")
     ] = 2,
     learning_rate: Annotated[
-        float,
-        typer.Option(metavar="F", min=0, max=1, callback=finite, help="Adam's, at its peak."),
+        float, typer.Option(metavar="F", min=0, max=1, callback=finite, help="Adam's, at its peak.")
     ] = 1e-4,
     seed: Annotated[
         int, typer.Option(metavar="N", min=0, max=2**32, help="Of the split and the order.")

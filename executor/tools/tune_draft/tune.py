@@ -1,4 +1,8 @@
-"""From prompts to a folder with a tuned draft, and its acceptance before and after."""
+"""Tunes a draft model on the served model's answers, and measures it before and after.
+
+A greedy draft is accepted when it equals the target's token, so the loss is the cross-entropy of
+the target's answers, and the target need not be in memory.
+"""
 
 import asyncio
 import json
@@ -27,15 +31,12 @@ from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.workload.prompts import Prompt
 
-# The training itself.
-#
-# A greedy draft is accepted when it equals the target's token, so the loss is the cross-entropy of
-# the target's answers, and the target need not be in memory.
-
 EXAMPLES_PER_UPDATE = 4  # taken one at a time, so that memory does not grow with it
 WARM_UP_SHARE = 0.1
 CHECKPOINTING_TOKENS = 512  # past this, layers' activations are recomputed and not kept
 WINDOW_TOKENS = 4096  # of a longer example, only the end is learned from
+TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
+_HELD_OUT_MARK = {"held_out_by": "mixfleet tune-draft"}  # tells the file from the user's own
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class Schedule:
 
 
 def state_bytes(draft: Architecture) -> int:
-    """In float32. Layers also have a gradient and Adam's two moments; the vocabulary is frozen."""
+    """The memory that training a draft takes, in float32.
+
+    Layers also have a gradient and Adam's two moments; the vocabulary is frozen.
+    """
     trained = sum(tensor.parameters for layer in draft.layers for tensor in layer.tensors)
     frozen = draft.vocab * draft.hidden * (1 if draft.tied else 2)
     return (4 * trained + frozen) * torch.float32.itemsize
@@ -93,15 +97,11 @@ def _fit(model: Any, updates: Sequence[Sequence[Example]], learning_rate: float)
 
 
 def _loss(model: Any, example: Example) -> Any:
-    """Summed over the answer."""
+    """The cross-entropy of an example's answer, summed over its tokens."""
     tokens = torch.tensor(example.tokens[-WINDOW_TOKENS:], device=model.device)
     count = min(len(example.answer), len(tokens) - 1)
     logits = model(tokens[None, :-1], use_cache=False, logits_to_keep=count).logits[0]
     return cross_entropy(logits, tokens[-count:], reduction="sum")
-
-
-TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "vocab.json", "merges.txt", "*.jinja")
-_HELD_OUT_MARK = {"held_out_by": "mixfleet tune-draft"}  # tells the file from the user's own
 
 
 def _is_held_out(text: str) -> bool:
@@ -114,6 +114,8 @@ HELD_OUT_PROMPTS = OutputKind("a file of held-out prompts", _is_held_out, privat
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """The result of `tune_draft`: acceptance on the held-out prompts, before and after."""
+
     model: str
     folder: str
     training_prompts: int
@@ -125,7 +127,7 @@ class Tuning:
 
 
 def tune_draft(
-    trial: SampleRun,
+    run: SampleRun,
     prompts: Sequence[Prompt],
     draft: Model,
     folder: Path,
@@ -139,11 +141,11 @@ def tune_draft(
     """Tune the draft and save it in `folder`. Prompts are saved only to `held_out_file`."""
     output = DraftFolder(folder, force)
     output.check(held_out=held_out_file)
-    require_companion(trial.plan, draft, "draft model")
+    require_companion(run.plan, draft, "draft model")
     if draft.architecture.quantization:
         raise InputError(f"{draft.source} is quantized, so cannot be tuned. Give its original.")
-    device, source = _training_device(trial, draft), trial.fetch(draft)
-    examples, notes = trial.encode(prompts)
+    device, source = _training_device(run, draft), run.fetch(draft)
+    examples, notes = run.encode(prompts)
     if len(examples) < 2:
         raise InputError("Tuning needs at least two distinct prompts, as some are held out.")
     random.Random(schedule.seed).shuffle(examples)
@@ -151,16 +153,16 @@ def tune_draft(
 
     folder = folder.resolve()
     with output.filling() as unfinished:
-        examples = trial.answer(examples, answer_tokens)
+        examples = run.answer(examples, answer_tokens)
         held_out, training = examples[:count], examples[count:]
-        before = model_acceptance(trial, held_out, draft)
+        before = model_acceptance(run, held_out, draft)
         _save_model(train(source, training, schedule, claim(device)), draft, source, unfinished)
         # Read back as serving would, so that the figure is that of the rounded weights.
-        after = model_acceptance(trial, held_out, load_model(str(unfinished)))
+        after = model_acceptance(run, held_out, load_model(str(unfinished)))
     if held_out_file:
         held_out_file.write(_prompt_file(held_out))
     return Tuning(
-        model=trial.plan.model.source,
+        model=run.plan.model.source,
         folder=str(folder),
         training_prompts=len(training),
         training_tokens=sum(len(example.answer) for example in training),
@@ -171,12 +173,12 @@ def tune_draft(
     )
 
 
-def _training_device(trial: SampleRun, draft: Model) -> str:
+def _training_device(run: SampleRun, draft: Model) -> str:
     """The plan's accelerator with the most free memory, or else the CPU.
 
     Another process looks: opening a card here would take memory that its worker is yet to need.
     """
-    accelerators = set(trial.devices.values()) - {"cpu"}
+    accelerators = set(run.devices.values()) - {"cpu"}
     present = asyncio.run(list_devices()) if accelerators else []
     spare_bytes, device = max(
         ((each.free_bytes, each.torch_name) for each in present if each.torch_name in accelerators),

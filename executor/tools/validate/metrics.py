@@ -1,4 +1,4 @@
-"""A replica's predictions beside the reference's, token by token, and what they add up to."""
+"""What `validate` measures: a replica's quality against the reference, and draft acceptance."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -23,11 +23,14 @@ from mixfleet.planner.workload.prompts import ChatTokenizer
 WORST_EXAMPLES = 3
 CONTEXT_TOKENS, CHOICES = 24, 3  # shown of each
 LARGEST_LOSS = 700.0  # whose exponential is still a float
+USUAL_DEPTH = 4  # draft tokens a step, for a plan that does not speculate
+
+Drafter = Callable[[Sequence[int], int], Sequence[int]]  # from a text and a depth, to its drafts
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One model's, for each of an example's tokens but the first."""
+    """One model's predictions of each of an example's tokens but the first."""
 
     losses: NDArray[np.float32]  # minus the log of that token's probability
     best: NDArray[np.int64]  # [tokens, CHOICES]
@@ -36,6 +39,8 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Compared:
+    """Both models' predictions of one example, and their KL divergence at each token."""
+
     example: Example
     reference: Predictions
     planned: Predictions
@@ -66,7 +71,10 @@ class Divergence:
 
 @dataclass(frozen=True, kw_only=True)
 class Quality:
-    """Perplexity is over the prompts alone, since any model finds its own answers likely."""
+    """How near a replica comes to the reference.
+
+    Perplexity is over the prompts alone, since any model finds its own answers likely.
+    """
 
     tokens: int
     top1_agreement: float
@@ -79,7 +87,7 @@ class Quality:
 
 
 def compare(example: Example, reference: Iterable[Tensor], planned: Iterable[Tensor]) -> Compared:
-    """Takes the two models' logits, in matching chunks."""
+    """Compare the two models' logits for one example, given in matching chunks."""
     ours, theirs, kl, done = [], [], [], 1
     for chunks in zip(reference, planned, strict=True):
         expected, found = (logits.log_softmax(1) for logits in chunks)
@@ -130,7 +138,7 @@ def _joined(digests: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Predictions:
 
 
 def _first_new_rows(examples: Sequence[Example]) -> list[int]:
-    """A shared opening counts once, or a long system prompt would outweigh all the rest."""
+    """Each example's first row after a shared prefix, lest a system prompt outweigh the rest."""
     firsts: dict[tuple[int, ...], int] = {}
     before: tuple[int, ...] = ()
     for asked in sorted(example.asked for example in examples):
@@ -160,15 +168,10 @@ def _divergence(compared: Compared, first: int, tokenizer: ChatTokenizer) -> Div
     )
 
 
-# How often drafts would be accepted, found by stepping through answers as speculation does.
-
-USUAL_DEPTH = 4  # for a plan that does not speculate
-
-Drafter = Callable[[Sequence[int], int], Sequence[int]]  # from a text and a depth, to its drafts
-
-
 @dataclass(frozen=True)
 class Acceptance:
+    """How often a draft's tokens would be accepted, and what that would gain."""
+
     draft: str
     acceptance: float  # the chance that one more draft token is accepted
     tokens: int  # drafted in each step, as in a plan's `speculation`
@@ -182,14 +185,14 @@ def ngram_acceptance(plan: Plan, examples: Sequence[Example]) -> Acceptance:
     return _priced(measured, plan, None)
 
 
-def model_acceptance(trial: SampleRun, examples: Sequence[Example], draft: Model) -> Acceptance:
-    """The draft runs where it would be served: on the card that samples, in that card's formats."""
-    decoding = [replica for replica in trial.plan.replicas if replica.role != "prefill"]
+def model_acceptance(run: SampleRun, examples: Sequence[Example], draft: Model) -> Acceptance:
+    """Measure a draft model as it would be served: on the card that samples, in its formats."""
+    decoding = [replica for replica in run.plan.replicas if replica.role != "prefill"]
     stage, shape = decoding[0].stages[-1], draft.architecture
     formats = Formats(dtype=stage.dtype, weights=shape.quantization or stage.dtype, kv=stage.kv)
-    layout = LayerLayout(formats, ((split_stage(shape, [1])[0], trial.devices[stage.cards[0].id]),))
+    layout = LayerLayout(formats, ((split_stage(shape, [1])[0], run.devices[stage.cards[0].id]),))
     layouts = [layout] * len(shape.layers)
-    replay = LayerwiseReplay(shape, trial.fetch(draft), layouts, examples, "Running the draft")
+    replay = LayerwiseReplay(shape, run.fetch(draft), layouts, examples, "Running the draft")
 
     def drafter(index: int) -> Drafter:
         asked = len(examples[index].asked)
@@ -198,13 +201,16 @@ def model_acceptance(trial: SampleRun, examples: Sequence[Example], draft: Model
         return lambda text, depth: guesses[len(text) - asked :][:depth]
 
     drafters = map(drafter, range(len(examples)))
-    return _priced(measure(draft.source, examples, drafters, _depth(trial.plan)), trial.plan, shape)
+    return _priced(measure(draft.source, examples, drafters, _depth(run.plan)), run.plan, shape)
 
 
 def measure(
     draft: str, examples: Sequence[Example], drafters: Iterable[Drafter], depth: int
 ) -> Acceptance:
-    """The planner counts on `depth` drafts in every step, so a missing one counts as rejected."""
+    """Step through the answers as speculative decoding does, and count the accepted drafts.
+
+    The planner counts on `depth` drafts in every step, so a missing one counts as rejected.
+    """
     accepted = judged = steps = gained = 0
     for example, drafter in zip(examples, drafters, strict=True):
         tokens, known = example.tokens, len(example.asked) + 1  # the prefill gives one
@@ -219,7 +225,7 @@ def measure(
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """Of their common beginning."""
+    """The length of two sequences' common prefix."""
     most = min(len(one), len(other))
     return next((index for index in range(most) if one[index] != other[index]), most)
 

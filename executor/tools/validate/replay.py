@@ -39,7 +39,7 @@ class LayerLayout:
 
 
 def layouts_of(replica: Replica, devices: Mapping[str, str]) -> list[LayerLayout]:
-    """One for each layer."""
+    """The layout of each of a replica's layers."""
     return [
         LayerLayout(stage, tuple((rank, devices[rank.id]) for rank in stage.cards))
         for stage in replica.stages
@@ -48,7 +48,7 @@ def layouts_of(replica: Replica, devices: Mapping[str, str]) -> list[LayerLayout
 
 
 class LayerwiseReplay:
-    """Row `n` of an example predicts its token `n + 1`."""
+    """Runs the examples when made, and gives their logits. Row `n` predicts token `n + 1`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class LayerwiseReplay:
 
     @torch.inference_mode()
     def logits(self, example: int, first_row: int = 0) -> Iterator[Tensor]:
-        """From that row on, in chunks of [rows, vocab], in float32 on the host."""
+        """An example's logits from that row on, in chunks of [rows, vocab], in host float32."""
         for start in _chunk_starts(self._examples[example]):
             if len(rows := self._hidden[example, start][max(first_row - start, 0) :]):
                 yield torch.cat([self._project(rows, head) for head in self._heads], 1)
@@ -78,8 +78,8 @@ class LayerwiseReplay:
         return head(rms_norm(rows, norm, self._model.norm_eps)).float().cpu()
 
     def _run_layer(self, layer: int, layout: LayerLayout) -> list[Weights]:
-        """Each rank is a thread. Returns their parts of the head, which only the last layer has."""
-        total = _Sum(len(layout.ranks))
+        """Run a layer, a thread for each rank. Returns the head's shards, if it is the last."""
+        total = _ThreadAllReduce(len(layout.ranks))
 
         @torch.inference_mode()
         def run_rank(rank: int) -> Weights:
@@ -122,7 +122,7 @@ class LayerwiseReplay:
         return load_decoder(loader, span, formats, slots, all_reduce)
 
     def _batches(self) -> Iterator[tuple[tuple[int, int], ForwardBatch]]:
-        """One example after another, so all use the same pages."""
+        """Each example's chunks. One example follows another, so all use the same pages."""
         for index, example in enumerate(self._examples):
             inputs = np.array(example.tokens[:-1])
             pages = np.arange(pages_for(len(inputs)))
@@ -144,7 +144,7 @@ def _chunk_starts(example: Example) -> range:
     return range(0, len(example.tokens) - 1, CHUNK_TOKENS)
 
 
-class _Sum:
+class _ThreadAllReduce:
     """An all-reduce among threads."""
 
     def __init__(self, ranks: int) -> None:

@@ -26,39 +26,18 @@ from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import ChatTokenizer, Prompt, prompt_ids
 
-# This machine's devices, in place of the cards of a plan that runs on a cluster.
-
-
-def stand_ins(plan: Plan, present: Sequence[Device]) -> tuple[dict[str, str], str]:
-    """The torch device for each card, and a note on them: one of its type, any other, or the CPU.
-
-    A replay holds one layer at a time, so ranks may share a device. Those of a stage take turns.
-    """
-    usable = sorted((d for d in present if d.free_bytes), key=lambda device: -device.free_bytes)
-    devices, pairs = {}, set()
-    for stage in (stage for replica in plan.replicas for stage in replica.stages):
-        for turn, rank in enumerate(stage.cards):
-            kind = plan.fleet.cards[rank.id].type
-            alike = [d for d in usable if d.platform == kind.platform and same_card(d.name, kind)]
-            choices = [] if kind.device == "cpu" else alike or usable
-            device = choices[turn % len(choices)] if choices else None
-            devices[rank.id] = device.torch_name if device else "cpu"
-            pairs.add(f"{device.name if device else 'the CPU'} for {kind.name}")
-    used = ", ".join(sorted(pairs))
-    return devices, f"The answers came from the cluster. The rest ran on this machine: {used}."
-
-
-# A progress bar on standard error.
-
 Item = TypeVar("Item")
 
 
 def tracked(items: Sequence[Item], activity: str) -> Iterable[Item]:
+    """The items, with a progress bar on standard error as they are taken."""
     return track(items, escape(activity), console=Console(stderr=True))
 
 
 @dataclass(frozen=True)
 class Example:
+    """A prompt with its token ids, and those of the answer once it has one."""
+
     prompt: Prompt
     asked: tuple[int, ...]
     answer: tuple[int, ...] = ()
@@ -69,8 +48,9 @@ class Example:
 
 
 class SampleRun:
-    """Making one refuses what the native engine would. Nothing is downloaded until it is needed.
+    """Runs a plan on a sample of prompts, for `validate` and `tune-draft`.
 
+    Making one refuses what the native engine would. Nothing is downloaded until it is needed.
     `devices` are where this process computes as each of the plan's cards.
     """
 
@@ -113,7 +93,7 @@ class SampleRun:
         return examples, notes + self._notes
 
     def answer(self, examples: Sequence[Example], max_tokens: int) -> list[Example]:
-        """Greedily, from the whole plan as it is served. Its cards are free again afterwards."""
+        """Answer greedily, from the whole plan as it is served. Its cards are freed afterwards."""
 
         async def one(backend: Deployment, example: Example) -> Example:
             room = min(max_tokens, self._context - len(example.asked))
@@ -137,7 +117,7 @@ class SampleRun:
 
 
 def require_companion(plan: Plan, model: Model, purpose: str) -> None:
-    """A draft or a reference must run here, on the same token ids as the plan's model."""
+    """Raise InputError unless a draft or a reference runs here, on the plan's own token ids."""
     theirs, ours = model.architecture.vocab, plan.model.architecture.vocab
     if theirs != ours:
         raise InputError(
@@ -146,3 +126,23 @@ def require_companion(plan: Plan, model: Model, purpose: str) -> None:
         )
     if reason := native_refusal(model.architecture):
         raise InputError(f"The {purpose} {model.source} cannot run: {reason}.")
+
+
+def stand_ins(plan: Plan, present: Sequence[Device]) -> tuple[dict[str, str], str]:
+    """A device of this machine for each card of a plan on a cluster, and a note on them.
+
+    It is one of the card's type, any other, or the CPU. A replay holds one layer at a time, so
+    ranks may share a device. Those of a stage take turns.
+    """
+    usable = sorted((d for d in present if d.free_bytes), key=lambda device: -device.free_bytes)
+    devices, pairs = {}, set()
+    for stage in (stage for replica in plan.replicas for stage in replica.stages):
+        for turn, rank in enumerate(stage.cards):
+            card = plan.fleet.cards[rank.id].type
+            alike = [d for d in usable if d.platform == card.platform and same_card(d.name, card)]
+            choices = [] if card.device == "cpu" else alike or usable
+            device = choices[turn % len(choices)] if choices else None
+            devices[rank.id] = device.torch_name if device else "cpu"
+            pairs.add(f"{device.name if device else 'the CPU'} for {card.name}")
+    used = ", ".join(sorted(pairs))
+    return devices, f"The answers came from the cluster. The rest ran on this machine: {used}."

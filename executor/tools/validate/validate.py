@@ -24,6 +24,8 @@ from mixfleet.planner.workload.prompts import Prompt
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The limits past which a validation fails."""
+
     min_agreement: float
     max_kl: float
     max_perplexity_rise: float
@@ -41,6 +43,8 @@ class ReplicaCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class Validation:
+    """The result of `validate`. It has passed if there are no `failures`."""
+
     model: str
     reference: str
     prompts: int
@@ -54,7 +58,7 @@ class Validation:
 
 
 def validate(
-    trial: SampleRun,
+    run: SampleRun,
     prompts: Sequence[Prompt],
     thresholds: Thresholds,
     *,
@@ -62,7 +66,8 @@ def validate(
     reference: Model | None = None,
     draft: Model | None = None,
 ) -> Validation:
-    plan = trial.plan
+    """Answer the prompts, compare each kind of replica with the reference, and measure drafts."""
+    plan = run.plan
     if reference is None and (published := plan.model.architecture.quantization):
         raise InputError(
             f"{plan.model.source} is published in {published}. "
@@ -72,28 +77,28 @@ def validate(
     for purpose, model in {"reference": reference, "draft model": draft}.items():
         if model:
             require_companion(plan, model, purpose)
-            trial.fetch(model)  # so that missing weights are refused before the long part
-    examples, notes = trial.encode(prompts)
+            run.fetch(model)  # so that missing weights are refused before the long part
+    examples, notes = run.encode(prompts)
     if published := reference.architecture.quantization:
         notes.append(f"The reference is itself in {published}, and that loss is not measured.")
 
-    examples = trial.answer(examples, answer_tokens)
-    expected = _replay_reference(trial, reference, examples)
+    examples = run.answer(examples, answer_tokens)
+    expected = _replay_reference(run, reference, examples)
     kinds = []
     for alike in _group(plan.replicas):
-        compared = _compare(trial, alike[0], examples, expected)
+        compared = _compare(run, alike[0], examples, expected)
         kinds.append(
             ReplicaCheck(
                 tuple(replica.name for replica in alike),
                 tuple(dict.fromkeys(stage.weights for stage in alike[0].stages)),
                 tuple(dict.fromkeys(stage.kv for stage in alike[0].stages)),
-                summarize(compared, trial.tokenizer),
+                summarize(compared, run.tokenizer),
             )
         )
     served = served_agreement(compared)
     drafts = [ngram_acceptance(plan, examples)]
     if draft:
-        drafts.append(model_acceptance(trial, examples, draft))
+        drafts.append(model_acceptance(run, examples, draft))
     return Validation(
         model=plan.model.source,
         reference=reference.source,
@@ -109,22 +114,20 @@ def validate(
 
 
 def _replay_reference(
-    trial: SampleRun, reference: Model, examples: Sequence[Example]
+    run: SampleRun, reference: Model, examples: Sequence[Example]
 ) -> LayerwiseReplay:
-    """Over the roomiest stage's cards. Weights stay as published, and all sums are in float32."""
+    """Run the reference on the roomiest stage's cards: weights as published, sums in float32."""
     model = reference.architecture
-    stages = (stage for replica in trial.plan.replicas for stage in replica.stages)
+    stages = (stage for replica in run.plan.replicas for stage in replica.stages)
     stage = max(stages, key=lambda each: sum(rank.memory.usable_bytes for rank in each.cards))
     cards = stage.cards[: max_ranks(model)]
     shards = split_stage(model, [rank.memory.usable_bytes for rank in cards])
     layout = LayerLayout(
         Formats(dtype="fp32", weights=model.quantization or model.dtype, kv="fp32"),
-        tuple(zip(shards, (trial.devices[rank.id] for rank in cards), strict=True)),
+        tuple(zip(shards, (run.devices[rank.id] for rank in cards), strict=True)),
     )
     layouts = [layout] * len(model.layers)
-    return LayerwiseReplay(
-        model, trial.fetch(reference), layouts, examples, "Running the reference"
-    )
+    return LayerwiseReplay(model, run.fetch(reference), layouts, examples, "Running the reference")
 
 
 def _group(replicas: Sequence[Replica]) -> list[list[Replica]]:
@@ -137,11 +140,11 @@ def _group(replicas: Sequence[Replica]) -> list[list[Replica]]:
 
 
 def _compare(
-    trial: SampleRun, replica: Replica, examples: Sequence[Example], expected: LayerwiseReplay
+    run: SampleRun, replica: Replica, examples: Sequence[Example], expected: LayerwiseReplay
 ) -> list[Compared]:
-    model, layouts = trial.plan.model, layouts_of(replica, trial.devices)
+    model, layouts = run.plan.model, layouts_of(replica, run.devices)
     found = LayerwiseReplay(
-        model.architecture, trial.fetch(model), layouts, examples, f"Running {replica.name}"
+        model.architecture, run.fetch(model), layouts, examples, f"Running {replica.name}"
     )
     return [
         compare(examples[index], expected.logits(index), found.logits(index))

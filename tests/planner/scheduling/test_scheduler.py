@@ -6,8 +6,9 @@ import pytest
 from mixfleet.common.errors import InputError
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Speculation
 from mixfleet.planner.scheduling.drafting import PROBE_EVERY, DraftPolicy
-from mixfleet.planner.scheduling.kv_pages import PagePool, extend_keys
-from mixfleet.planner.scheduling.scheduler import Request, Scheduler
+from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes
+from mixfleet.planner.scheduling.request import Request
+from mixfleet.planner.scheduling.scheduler import Scheduler
 
 VOCAB = 50
 
@@ -168,7 +169,7 @@ def test_every_step_reads_the_right_tokens_and_no_page_leaks(mode):
     assert {request.finish_reason for request in requests} == {"stop", "length", "abort"}
 
 
-def hand_off_at_random(seed):
+def transfer_at_random(seed):
     """One source and one target, both short of pages. Returns how each request went."""
     rng = random.Random(seed)
     source, target = schedulers = [
@@ -254,8 +255,8 @@ def hand_off_at_random(seed):
     return fates
 
 
-def test_hand_offs_keep_the_text_and_never_leak_or_deadlock():
-    fates = [fate for seed in range(120) for fate in hand_off_at_random(seed)]
+def test_kv_transfers_keep_the_text_and_never_leak_or_deadlock():
+    fates = [fate for seed in range(120) for fate in transfer_at_random(seed)]
     assert all(fates.count(fate) > 50 for fate in ("arrived", "failed", "preempted", "shared"))
 
 
@@ -373,9 +374,9 @@ def test_steps_must_finish_in_order():
 def test_the_cache_evicts_the_tail_of_the_oldest_prefix_first():
     pool, keys, tables = PagePool(4), ([], []), []
     for token, chain in enumerate(keys):
-        extend_keys(chain, [token] * 32, 2)
+        extend_hashes(chain, [token] * 32, 2)
         tables.append(pool.allocate(2))
-        pool.publish(tables[-1], chain)
+        pool.cache(tables[-1], chain)
         pool.release(tables[-1])
     assert pool.allocate(1) == tables[0][1:]
     assert [pool.cached_prefix(chain) for chain in keys] == [tables[0][:1], tables[1]]

@@ -128,15 +128,15 @@ def test_a_zone_link_has_one_budget_each_way(second, budgets):
 KV_TOKEN_BYTES = 36 * 2 * 8 * 128 * 2
 
 
-def hand_off_s(replica, tokens, bandwidth_bytes_s):
+def kv_transfer_s(replica, tokens, bandwidth_bytes_s):
     return tokens * KV_TOKEN_BYTES / cost_of(replica).stages[0].link_efficiency / bandwidth_bytes_s
 
 
-def test_a_hand_off_delays_the_second_token_by_its_last_chunk_only():
+def test_a_kv_transfer_delays_the_second_token_by_its_last_chunk_only():
     source, target = (place(FLEET, [card], limits(batch=1000)) for card in ("h-0/0", "h-1/0"))
     fleet = fleet_of(2, bandwidth="100 Gbit/s")
     result = run(split([source], [target]), AllAtOnce(Workload(3000, 2), 1), fleet)
-    gap_s = hand_off_s(target, 1000, 100e9 / 8) + 1e-3
+    gap_s = kv_transfer_s(target, 1000, 100e9 / 8) + 1e-3
     assert result.tpot_ms_p50 == approx(
         1e3 * (gap_s + round_trip_s(cost_of(target), decode(3001))), rel=1e-3
     )
@@ -151,7 +151,7 @@ def test_only_the_layers_that_change_host_load_the_nic(source, target, crossing)
     replicas = split([place(fleet, source, limits())], [place(fleet, target, limits())])
     result = run(replicas, AllAtOnce(Workload(100, 2), 100), fleet)
     if crossing:
-        each_s = crossing * hand_off_s(replicas[1], 100, 100e6 / 8)
+        each_s = crossing * kv_transfer_s(replicas[1], 100, 100e6 / 8)
         assert result.requests_per_s == approx(1 / each_s, rel=0.02)
         assert result.link_busy["h-0 out"] == approx(1, abs=0.02)
     else:
@@ -170,12 +170,12 @@ def test_a_full_decode_replica_holds_up_its_prefill_replica():
 def test_speculation_gains_the_accepted_drafts_unless_it_would_lose(draft):
     speculation = Speculation("a model as large" if draft else "ngram", 3, 0.7)
     plain = place(FLEET, ["h-0/0"], limits())
-    layout = FleetSample(
+    sample = FleetSample(
         FLEET, MODEL.architecture, ENGINE, [replace(plain, speculation=speculation)], draft
     )
     load = AllAtOnce(Workload(1, 2000), 2)
     gain = (
-        simulate_layout(layout, load, 0, Slo()).requests_per_s / run([plain], load).requests_per_s
+        simulate_layout(sample, load, 0, Slo()).requests_per_s / run([plain], load).requests_per_s
     )
     cost = cost_of(plain)
     expected = speculation.tokens_per_step * cost.decode_s(2, 0) / cost.decode_s(2, 3)
