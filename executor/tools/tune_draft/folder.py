@@ -18,7 +18,7 @@ from mixfleet.common.outputs import (
 )
 
 MARKER_FILE = "mixfleet-tuning.json"
-_PROMPTS_FILE = "held-out.jsonl"  # what marks a folder of release 0.1, which kept prompts there
+_SCRATCH = ".mixfleet-"  # begins the name of an unfinished draft, which a killed run leaves behind
 _EARLIER_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
 
@@ -44,8 +44,9 @@ class DraftFolder:
             if folder.exists() and not folder.is_dir():
                 raise InputError(f"{self.path} already exists, and is not a folder.")
             require_writable(next(each for each in (folder, *folder.parents) if each.exists()))
-            is_ours = _is_tuned_draft(folder)
-            is_taken = not is_ours and folder.is_dir() and any(folder.iterdir())
+            is_ours = (folder / MARKER_FILE).is_file()
+            held = folder.iterdir() if folder.is_dir() else ()
+            is_taken = not is_ours and any(not each.name.startswith(_SCRATCH) for each in held)
         for name, source in (inputs or {}).items():
             if not source or not real_path(source).is_relative_to(folder):
                 continue
@@ -72,7 +73,7 @@ class DraftFolder:
         with writing(self.path):
             folder.parent.mkdir(parents=True, exist_ok=True)
             beside = folder if folder.is_dir() else folder.parent  # it may be a mount point
-            with TemporaryDirectory(prefix=".mixfleet-", dir=beside) as scratch:
+            with TemporaryDirectory(prefix=_SCRATCH, dir=beside) as scratch:
                 unfinished = Path(scratch, "draft")  # the scratch folder itself is private
                 unfinished.mkdir()
                 yield unfinished
@@ -84,16 +85,9 @@ class DraftFolder:
                     unfinished.rename(folder)
 
 
-def _is_tuned_draft(folder: Path) -> bool:
-    is_marked = (folder / MARKER_FILE).is_file() or (folder / _PROMPTS_FILE).is_file()
-    return is_marked and (folder / "config.json").is_file()
-
-
 def _move_files(checkpoint: Path, folder: Path) -> None:
     """Move a checkpoint into a folder, and remove what would be left of an earlier one."""
     stale = {file for pattern in _EARLIER_FILES for file in folder.glob(pattern)}
-    if _is_tuned_draft(folder):
-        stale.add(folder / _PROMPTS_FILE)
     for file in [*checkpoint.iterdir()]:
         stale.discard(file.replace(folder / file.name))
     for file in stale:

@@ -11,6 +11,7 @@ from deployments import CPU, ThreadLauncher
 from trials import chat_model, made_up_prompts
 
 from mixfleet.executor.launch.local import LOOPBACK
+from mixfleet.executor.tools.tune_draft.folder import DraftFolder
 
 pytestmark = pytest.mark.slow
 
@@ -73,8 +74,8 @@ def test_a_tuned_draft_scores_the_same_in_validate(run):
 
 
 def test_a_tuned_draft_replaces_an_earlier_one_and_holds_no_prompts(run):
-    folder = Path(shutil.copytree("model", "tuned-draft"))  # as the last release left one
-    shutil.copy("prompts.txt", folder / "held-out.jsonl")
+    folder = Path(shutil.copytree("model", "tuned-draft"))
+    (folder / "mixfleet-tuning.json").write_text("{}")
     (folder / "model-00001-of-00002.safetensors").write_text("stale")
     (folder / "README.md").write_text("mine")
     checkpoint = {path.name for path in Path("model").iterdir()}
@@ -91,7 +92,7 @@ def test_a_tuned_draft_replaces_an_earlier_one_and_holds_no_prompts(run):
 
 def test_tuning_checks_its_outputs_before_it_starts(run, monkeypatch):
     shutil.copytree("model", "other")
-    Path("other/notes.txt").write_text("mine")
+    Path("other/held-out.jsonl").write_text("mine")
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "Mine"}]}\n')
     with monkeypatch.context() as patch:
         patch.setattr("mixfleet.api.cli.sample_run.start", None)
@@ -107,7 +108,9 @@ def test_tuning_checks_its_outputs_before_it_starts(run, monkeypatch):
             code, out, error = run(f"{TUNE} {flags}")
             assert (code, out) == (2, "") and message in error, flags
     assert run(f"{TUNE} -o other --force")[0] == 0
-    assert Path("other/notes.txt").read_text() == "mine"
+    assert Path("other/held-out.jsonl").read_text() == "mine"
+    Path("killed/.mixfleet-abc").mkdir(parents=True)
+    DraftFolder(Path("killed")).check()
 
 
 def test_bad_input_exits_2(run):
