@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount
@@ -15,10 +17,22 @@ from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import NGRAM, Formats, Replica, Span, Stage
 from mixfleet.planner.topology import NetworkPath, Topology, inside
 
-# The cost of a draft model. It lives whole on the card that samples: the last stage's leader.
+
+def round_trip_s(
+    through_s: Amount, slowest_stage_s: Amount, slowest_hop_s: Amount, microbatches: Amount
+) -> Amount:
+    """The time from one step of a microbatch to its next, in a full pipeline.
+
+    A step takes `through_s` to pass every stage and hop and come back. Meanwhile each stage and
+    each link must carry all the microbatches, one at a time. A hop's latency does not occupy its
+    link, so `slowest_hop_s` is time on the wire alone.
+    """
+    return np.maximum(through_s, microbatches * np.maximum(slowest_stage_s, slowest_hop_s))
 
 
 class DraftCost:
+    """The cost of a draft model. It lives whole on the last stage's leader, which samples."""
+
     def __init__(
         self, draft: Architecture, engine: EngineProfile, card: CardType, stage: Formats, link: Link
     ) -> None:
@@ -116,10 +130,13 @@ class PlacedStage:
 
 @dataclass(frozen=True)
 class Hop:
-    """From one stage to the next. It takes `wire_bytes` / bandwidth, plus the route's latency."""
+    """From one stage to the next. It takes its time on the wire, plus the route's latency."""
 
     route: NetworkPath
     wire_bytes_per_token: float  # grossed up for protocol overhead
+
+    def wire_s(self, tokens: Amount) -> Amount:
+        return tokens * self.wire_bytes_per_token / self.route.bandwidth_bytes_s
 
 
 class ReplicaCost:
@@ -174,9 +191,7 @@ class ReplicaCost:
         """The round trip of steps of decodes alone, each with `depth` drafts."""
         batch = StepSize(decodes, decodes * context, 0, 0, decodes * (1 + depth), decodes * depth)
         stages_s: list[float] = self.stages_s(batch, depth)
-        hops_s = sum(
-            hop.route.latency_s
-            + float(batch.tokens) * hop.wire_bytes_per_token / hop.route.bandwidth_bytes_s
-            for hop in self.hops
-        )
-        return max(sum(stages_s) + hops_s + self.return_s, self._microbatches * max(stages_s))
+        hops_s = sum(hop.route.latency_s + hop.wire_s(batch.tokens) for hop in self.hops)
+        slowest_hop_s = max((hop.wire_s(batch.tokens) for hop in self.hops), default=0.0)
+        through_s = sum(stages_s) + hops_s + self.return_s
+        return float(round_trip_s(through_s, max(stages_s), slowest_hop_s, self._microbatches))

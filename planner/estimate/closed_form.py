@@ -11,6 +11,7 @@ import numpy as np
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.replica import StepTime, UniformCost, UniformReplica
@@ -101,8 +102,8 @@ class _Run:
         beside = np.maximum(in_lane - np.maximum(chunk / prompt, 1), 0)
         beside = np.where(steps > prompt_steps, beside, in_lane * gaps / steps)
         mixed = self._step(beside, chunk)
-        mixed_s = _turn_s(mixed, lanes)
-        gap_s = _turn_s(self._step(in_lane, 0), lanes)
+        mixed_s = round_trip_s(*mixed, lanes)
+        gap_s = round_trip_s(*self._step(in_lane, 0), lanes)
         # Stages keep steps in order, so a prompt in any lane holds up all of them. A backlog's
         # prompts come to all the lanes at once.
         held_up = 1 - (1 - prompt_steps / steps) ** (1 if backlog else lanes)
@@ -122,16 +123,17 @@ class _Run:
     def _wave(self, requests: Amount) -> tuple[Amount, Amount, Amount]:
         """As `_prefill`, and then the gap between tokens."""
         lanes = np.minimum(requests, self._stages)
-        return *self._prefill(requests), _turn_s(self._step(requests / lanes, 0), lanes)
+        return *self._prefill(requests), round_trip_s(*self._step(requests / lanes, 0), lanes)
 
     def _prefill(self, requests: Amount) -> tuple[Amount, Amount]:
         """Seconds to the last first token of requests that start together, and to the mean one."""
         tokens = requests * self._load.input_tokens
         steps = np.ceil(tokens / self._load.batch_tokens)
         step = self._step(0, tokens / steps)
-        last_s = step.through_s + (steps - 1) * step.slowest_s
+        apart_s = np.maximum(step.slowest_stage_s, step.slowest_hop_s)  # between two steps
+        last_s = step.through_s + (steps - 1) * apart_s
         ending_steps = np.minimum(steps, requests)  # those in which some prompt ends
-        return last_s, last_s - (steps - steps / ending_steps) / 2 * step.slowest_s
+        return last_s, last_s - (steps - steps / ending_steps) / 2 * apart_s
 
     def _step(self, decodes: Amount, prefill_tokens: Amount) -> StepTime:
         """At the mean context, since a step's time is all but linear in it."""
@@ -140,7 +142,3 @@ class _Run:
         pairs = prefill_tokens * (prompt + 1) / 2
         sampled = decodes + prefill_tokens / prompt
         return self._cost.step(StepSize(decodes, decodes * context, prefill_tokens, pairs, sampled))
-
-
-def _turn_s(step: StepTime, lanes: Amount) -> Amount:
-    return np.maximum(step.through_s, lanes * step.slowest_s)

@@ -96,7 +96,8 @@ def _group_padding(model: Architecture) -> float:
 
 class StepTime(NamedTuple):
     through_s: Amount  # from the first stage to a sampled token
-    slowest_s: Amount  # on one stage or hop, and so the least time between two steps
+    slowest_stage_s: Amount
+    slowest_hop_s: Amount
 
 
 class UniformCost:
@@ -116,10 +117,11 @@ class UniformCost:
         layer_s = [cost.layer_s(kind, batch) for kind in range(len(cost.kinds))]
         fixed_s = [cost.fixed_s(batch, last=False)] * len(self._hops)
         fixed_s.append(cost.fixed_s(batch, last=True))
-        parts_s = [
+        stages_s = [
             seconds + sum(count * layer_s[kind] for kind, count in counts)
             for seconds, counts in zip(fixed_s, self._counts, strict=True)
         ]
         wire_bytes = cost.output_bytes(batch.tokens) / self._link_efficiency
-        parts_s += [wire_bytes / hop.bandwidth_bytes_s for hop in self._hops]
-        return StepTime(sum(parts_s) + self._latency_s, reduce(maximum, parts_s))
+        hops_s = [wire_bytes / hop.bandwidth_bytes_s for hop in self._hops]
+        through_s = sum(stages_s + hops_s) + self._latency_s
+        return StepTime(through_s, reduce(maximum, stages_s), reduce(maximum, hops_s, 0.0))

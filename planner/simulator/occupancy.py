@@ -6,6 +6,7 @@ lifetimes to get there. The estimate sets only the start, which the measurement 
 
 import numpy as np
 
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
@@ -54,11 +55,12 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     # Steps cannot overtake, so one chunk in a round holds up the whole round.
     held_up = 1 - (1 - with_chunk) ** in_flight
     through_s = (plain_s + held_up * chunk_s).sum(axis=0) + kind.cost.return_s
+    slowest_stage_s, slowest_hop_s = (plain_s + with_chunk * chunk_s).max(axis=0), 0.0
     for hop in kind.cost.hops:
-        wire_bytes = (tokens + held_up * chunk) * hop.wire_bytes_per_token
-        through_s += hop.route.latency_s + wire_bytes / hop.route.bandwidth_bytes_s
-    round_trip_s = np.maximum(through_s, in_flight * (plain_s + with_chunk * chunk_s).max(axis=0))
-    rates = np.maximum.accumulate(running / (steps * round_trip_s))
+        through_s += hop.route.latency_s + hop.wire_s(tokens + held_up * chunk)
+        slowest_hop_s = np.maximum(slowest_hop_s, hop.wire_s(tokens + with_chunk * chunk))
+    trip_s = round_trip_s(through_s, slowest_stage_s, slowest_hop_s, in_flight)
+    rates = np.maximum.accumulate(running / (steps * trip_s))
     return float(np.interp(rate, [0, *rates], [0, *running]))
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Floats, Ints
 from mixfleet.planner.plan.placement import length
 from mixfleet.planner.solver.columns import (
@@ -118,7 +119,7 @@ class RelaxedReplicas:
             self._units * self._least_unit_s.min(axis=1) - self._spare_s, 1e-6
         )
         self.longest_s = np.minimum(
-            np.maximum(table.points.microbatches * slowest_s, serial_s),
+            round_trip_s(serial_s, slowest_s, 0.0, table.points.microbatches),
             table.service.longest_round_trip_s,
         )
 
@@ -135,14 +136,14 @@ class RelaxedReplicas:
         return sent_bytes / bandwidth + min(route.latency_s for route in routes)
 
     def cheapest(
-        self, point: Ints, round_trip_s: Floats, card_price: Floats, toll: Floats
+        self, point: Ints, trip_s: Floats, card_price: Floats, toll: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """For each row: a lower bound on the cost, and each member's units and cards.
 
         `card_price` is by member, and `toll` by row and member, for each unit held.
         """
         unit_s = self._unit_s[point]
-        ceiling_s = round_trip_s / self._table.points.microbatches[point]
+        ceiling_s = trip_s / self._table.points.microbatches[point]
         room = np.floor((ceiling_s[:, None] - self._fixed_s[point]) / unit_s)
         room = np.maximum(np.minimum(self._room[point], room), 0)
         per_card = room * self._share_per_card
@@ -150,7 +151,7 @@ class RelaxedReplicas:
         cost = np.where(room > 0, card_price / np.maximum(per_card, 1e-9) + toll, _NEVER)
         time_s = self._least_unit_s[point] + self._overhead_s[point] / np.maximum(room, 1)
         time_s[room == 0] = _NEVER
-        allowed_s = round_trip_s + self._spare_s[point]
+        allowed_s = trip_s + self._spare_s[point]
 
         def cover(merit: Floats) -> _Cover:
             units = self._fill(merit, supply)

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Floats
 from mixfleet.planner.solver.pricing.screen import promising_points
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
@@ -67,16 +68,15 @@ def evaluate(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) -> Laye
     stage_s = stage_times_s(table, shape, cuts)
     usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
     all_s, slowest_s, latency_s = table.links_s(shape)
-    round_trip_s = np.maximum(
-        stage_s.sum(axis=0) + table.tokens * all_s + latency_s,
-        table.points.microbatches * np.maximum(stage_s.max(axis=0), table.tokens * slowest_s),
-    )[usable]
-    rates = table.service.rate(table.points, usable, round_trip_s)
+    through_s = stage_s.sum(axis=0) + table.tokens * all_s + latency_s
+    depth = table.points.microbatches
+    trip_s = round_trip_s(through_s, stage_s.max(axis=0), table.tokens * slowest_s, depth)[usable]
+    rates = table.service.rate(table.points, usable, trip_s)
     if not rates.any():
         return None
     best = rates.argmax()
     return LayerPartition(
-        table, shape, cuts, int(usable[best]), float(round_trip_s[best]), float(rates[best])
+        table, shape, cuts, int(usable[best]), float(trip_s[best]), float(rates[best])
     )
 
 
@@ -95,8 +95,9 @@ def _best_cuts(
         middle = (low + high) // 2
         cuts, times_s = _cheapest_chain(np.where(costs <= ceilings[middle], costs, np.inf))
         sum_s = times_s.sum() + hops_s
-        if (round_trip_s := max(sum_s, depth * times_s.max())) < best_s:
-            best_s, best = round_trip_s, cuts
+        # The slowest hop is the same for all cuts, and counting it would only make them tie.
+        if (trip_s := round_trip_s(sum_s, times_s.max(), 0.0, depth)) < best_s:
+            best_s, best = trip_s, cuts
         low, high = (middle + 1, high) if sum_s > depth * ceilings[middle] else (low, middle)
     return best
 

@@ -1,9 +1,8 @@
 """Rates of many shapes at once, each with its best operating point and layer split.
 
-Layers count as equal units here, which is exact for a model whose layers are alike. A split takes
-max(sum of stages and hops, microbatches x the slowest of them) to go round. Whether some split
-achieves a given round trip is a greedy question: cap each stage by time and by memory, and fill
-the fastest first. Bisection then finds the least round trip.
+Layers count as equal units here, which is exact for a model whose layers are alike. Whether some
+split achieves a given round trip is a greedy question: cap each stage by time and by memory, and
+fill the fastest first. Bisection then finds the least round trip.
 """
 
 from collections import defaultdict
@@ -12,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.sparse import csr_array
 
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Floats, Ints
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable, positions
@@ -99,7 +99,8 @@ class _Shapes:
         layers_s = total(room * unit_s) - (total(room) - units) * slowest_s
         sum_s = total(fixed_s) + np.maximum(layers_s, units * fastest_s)
         sum_s += table.tokens[point] * self.links_s[shape, 0] + self.links_s[shape, 2]
-        least_s = np.maximum(sum_s, table.points.microbatches[point] * balanced_s)
+        # Leaving out the slowest hop can only shorten it, so this is still a bound.
+        least_s = round_trip_s(sum_s, balanced_s, 0.0, table.points.microbatches[point])
         hopes = np.zeros((shapes, len(points)))
         hopes[shape, column] = table.service.rate(table.points, point, least_s * (1 - _TOLERANCE))
         return hopes
@@ -125,7 +126,7 @@ class _Trials:
         self._depth = table.points.microbatches[self.point]
         all_s, slowest_s, latency_s = shapes.links_s[shape].T
         self._hops_s = table.tokens[self.point] * all_s + latency_s
-        self._link_limit_s = table.tokens[self.point] * slowest_s * self._depth
+        self._slowest_hop_s = table.tokens[self.point] * slowest_s
         if shapes.split is not None:
             units = shapes.split[shape[:, None], fastest_first]
             self.low_s = self.high_s = self._round_trip_s(units)[0]
@@ -134,10 +135,10 @@ class _Trials:
         self.high_s, least_sum_s = self._round_trip_s(self._fill(self._room))
         shared = table.layers.units + (self._fixed_s / self._unit_s).sum(axis=1)
         balanced_s = shared / (1 / self._unit_s).sum(axis=1)
-        self.low_s = np.maximum.reduce([least_sum_s, self._depth * balanced_s, self._link_limit_s])
+        self.low_s = round_trip_s(least_sum_s, balanced_s, self._slowest_hop_s, self._depth)
 
-    def rates(self, round_trip_s: Floats) -> Floats:
-        return self._table.service.rate(self._table.points, self.point, round_trip_s)
+    def rates(self, trip_s: Floats) -> Floats:
+        return self._table.service.rate(self._table.points, self.point, trip_s)
 
     def narrow(self, best: Floats, keep_within: float = 1.0, tolerance: float = _TOLERANCE) -> None:
         """Raises each shape's `best`, and drops a pair as soon as it cannot be the one."""
@@ -170,5 +171,4 @@ class _Trials:
         """The round trip, and the plain sum of stages and hops."""
         stage_s = self._fixed_s + units * self._unit_s
         sum_s = stage_s.sum(axis=1) + self._hops_s
-        slowest_s = np.maximum(self._depth * stage_s.max(axis=1), self._link_limit_s)
-        return np.maximum(sum_s, slowest_s), sum_s
+        return round_trip_s(sum_s, stage_s.max(axis=1), self._slowest_hop_s, self._depth), sum_s
