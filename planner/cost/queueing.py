@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixfleet.hardware_profiles.fleet import Role
+from mixfleet.planner.cost.amounts import Amount
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
@@ -39,6 +40,30 @@ _POOLED_VARIANCE = 0.3
 # the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
 _STEP_SPREAD = 0.04
 _HAND_OFF_QUEUEING = 1.7  # a hand-off's delay at the tail, over its own time on the wire
+
+
+def littles_law_rate(
+    microbatches: Amount, round_trip_s: Amount, per_step: Amount, per_request: Amount
+) -> Amount:
+    """Requests a second: those in flight over the time that each stays.
+
+    A step does `per_step` units of work (decodes, or prompt tokens), of `per_request` for each.
+    """
+    return microbatches / round_trip_s * per_step / per_request
+
+
+def kingman_load(served: Amount, variability: float, percentile: float) -> Amount:
+    """The utilization at which one queue's waits keep a percentile, by Kingman's tail.
+
+    `served` is the requests that its server finishes in the wait allowed. `variability` is the sum
+    of the squared coefficients of variation of the gaps between arrivals and of service times.
+    """
+    return 1 / (1 + variability * _rarity(percentile) / (2 * served))
+
+
+def _rarity(percentile: float) -> float:
+    """That percentile of an exponential distribution, over its mean."""
+    return -log(1 - percentile / 100)
 
 
 @dataclass(frozen=True)
@@ -201,18 +226,18 @@ class ServingConfig:
     def rate(self, points: OperatingPoints, index: Ints, round_trip_s: Floats) -> Floats:
         """Requests a second at `points[index]`; zero where a target is missed."""
         workload, targets = self.workload, self.targets
-        steps_s = points.microbatches[index] / round_trip_s
-        rate = np.full(np.shape(steps_s), inf)
+        depth = points.microbatches[index]
+        rate = np.full(np.shape(round_trip_s), inf)
         latency_s = np.zeros_like(rate)
         if self.role != "prefill":
             decodes = points.decodes[index]
-            rate = steps_s * decodes / self._steps_per_request
+            rate = littles_law_rate(depth, round_trip_s, decodes, self._steps_per_request)
             latency_s += round_trip_s * self._steps_per_request
             if targets.ttft_s is not None:
-                rate /= 1 + self._spare_places(points.microbatches[index] * decodes, rate)
+                rate /= 1 + self._spare_places(depth * decodes, rate)
         if self.role != "decode":
-            tokens_s = steps_s * points.prefill_tokens[index]
-            capacity = tokens_s / workload.prefill_tokens
+            chunk = points.prefill_tokens[index]
+            capacity = littles_law_rate(depth, round_trip_s, chunk, workload.prefill_tokens)
             latency_s += round_trip_s + 1 / capacity
             if targets.ttft_s is not None:
                 capacity *= self._utilization(capacity, targets.ttft_s - round_trip_s)
@@ -227,18 +252,16 @@ class ServingConfig:
         """
         if self.role == "decode":
             return np.asarray(1 / np.sqrt(places))
-        waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * self._rarity)
+        rarity = _rarity(self.targets.percentile)
+        waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * rarity)
         return np.asarray(1 / (np.sqrt(places) + waiting))
 
-    @cached_property
-    def _rarity(self) -> float:
-        return -log(1 - self.targets.percentile / 100)
-
     def _utilization(self, capacity: Floats, allowed_s: Floats) -> Floats:
-        """The load at which a single queue's waits keep the percentile, by Kingman's tail."""
+        """The share of the prefill capacity that can be used, with first tokens in `allowed_s`."""
         longest, long, variance = self._prompt_shape
         wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
-        load = 1 / (1 + _POOLED_VARIANCE * (1 + variance) * self._rarity / (2 * capacity * wait_s))
+        variability = _POOLED_VARIANCE * (1 + variance)
+        load = kingman_load(capacity * wait_s, variability, self.targets.percentile)
         return np.where(longest / capacity < allowed_s, load, 0.0)
 
     @cached_property

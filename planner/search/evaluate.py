@@ -9,6 +9,7 @@ from random import Random
 import numpy as np
 
 from mixfleet.common.errors import InfeasibleError
+from mixfleet.planner.cost.queueing import kingman_load
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import Limits, Replica
 from mixfleet.planner.plan.schema import Predicted
@@ -224,9 +225,9 @@ class CapacitySearch:
         sample = sample_for(self._layout, Poisson(self._workload, self._guess))
         served = self._capacity * self._layout.share_of(sample) * ttft_s * _WAITING_SHARE
         work = np.sum(self._workload.requests, axis=1)
-        variance = 1 + float(work.var() / work.mean() ** 2)
-        rarity = -log(1 - self._targets.percentile / 100)
-        return self._capacity * max(1 / (1 + variance * rarity / (2 * served)), _SLOW_TO_SHOW)
+        variability = 1 + float(work.var() / work.mean() ** 2)
+        load: float = kingman_load(served, variability, self._targets.percentile)
+        return self._capacity * max(load, _SLOW_TO_SHOW)
 
     def _strain(self, rate: float) -> float:
         load, effort = Poisson(self._workload, rate), _PROBE_EFFORT * self._effort

@@ -7,6 +7,7 @@ lifetimes to get there. The estimate sets only the start, which the measurement 
 import numpy as np
 
 from mixfleet.planner.cost.pipeline import round_trip_s
+from mixfleet.planner.cost.queueing import littles_law_rate
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
@@ -60,7 +61,7 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
         through_s += hop.route.latency_s + hop.wire_s(tokens + held_up * chunk)
         slowest_hop_s = np.maximum(slowest_hop_s, hop.wire_s(tokens + with_chunk * chunk))
     trip_s = round_trip_s(through_s, slowest_stage_s, slowest_hop_s, in_flight)
-    rates = np.maximum.accumulate(running / (steps * trip_s))
+    rates = np.maximum.accumulate(littles_law_rate(in_flight, trip_s, decodes, steps))
     return float(np.interp(rate, [0, *rates], [0, *running]))
 
 
