@@ -84,7 +84,7 @@ class PlanOptions:
         own = self.model.architecture
         return FormatChoice(weights or own.quantization, kv or own.kv_format)
 
-    def hand_off_token_s(self, kv: str | None) -> float:
+    def kv_transfer_token_s(self, kv: str | None) -> float:
         """For one token's cache to cross the fleet's fastest NIC; nothing on a single host."""
         if len(self.fleet.hosts) == 1:
             return 0.0
@@ -134,7 +134,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
             f"most {MAX_MEAN_OUTPUT_TOKENS:,}. Plan for shorter ones, with a --max-context that "
             "holds the longest."
         )
-    brief = PlanOptions(
+    options = PlanOptions(
         fleet=fleet,
         model=model,
         engine=load_engine(chosen.get("engine", "native")),
@@ -144,8 +144,8 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         notes=notes,
         **{name: value for name, value in chosen.items() if name in _PASSED_ON},
     )
-    _check_formats(brief)
-    return _with_draft(brief, measured="acceptance" in chosen)
+    _check_formats(options)
+    return _with_draft(options, measured="acceptance" in chosen)
 
 
 def _checked(flags: Mapping[str, object]) -> dict[str, object]:
@@ -203,25 +203,25 @@ def _workload(
     return fitting, max_context, (note,)
 
 
-def _check_formats(brief: PlanOptions) -> None:
-    own = brief.model.architecture.quantization
-    asked = [*brief.weights, *(pin.weights for pin in brief.fleet.pins)]
+def _check_formats(options: PlanOptions) -> None:
+    own = options.model.architecture.quantization
+    asked = [*options.weights, *(pin.weights for pin in options.fleet.pins)]
     if own and (other := next((name for name in asked if name not in (None, own)), None)):
         raise InputError(
-            f"{brief.model.source} is stored in {own}, and cannot be held in {other}. "
+            f"{options.model.source} is stored in {own}, and cannot be held in {other}. "
             "Name the unquantized model to choose its format."
         )
 
 
-def _with_draft(brief: PlanOptions, *, measured: bool) -> PlanOptions:
-    pinned = [str(pin.speculation["draft"]) for pin in brief.fleet.pins if pin.speculation]
-    sources = set(filter(None, [brief.speculate, *pinned]))
+def _with_draft(options: PlanOptions, *, measured: bool) -> PlanOptions:
+    pinned = [str(pin.speculation["draft"]) for pin in options.fleet.pins if pin.speculation]
+    sources = set(filter(None, [options.speculate, *pinned]))
     if not sources:
-        return brief
-    architecture = brief.model.architecture
+        return options
+    architecture = options.model.architecture
     if architecture.has(LinearAttention):
         raise InputError(
-            f"{brief.model.source} cannot speculate: the state of its linear attention "
+            f"{options.model.source} cannot speculate: the state of its linear attention "
             "cannot be taken back when a draft is rejected."
         )
     if len(models := sorted(sources - {NGRAM})) > 1:
@@ -230,9 +230,9 @@ def _with_draft(brief: PlanOptions, *, measured: bool) -> PlanOptions:
     if draft and draft.architecture.vocab != architecture.vocab:
         raise InputError(
             f"The draft model has a vocabulary of {draft.architecture.vocab:,}, "
-            f"and {brief.model.source} one of {architecture.vocab:,}. They must be the same."
+            f"and {options.model.source} one of {architecture.vocab:,}. They must be the same."
         )
-    note = f"Draft acceptance is assumed to be {brief.acceptance}; give yours with --acceptance."
-    stated = ("acceptance" in pin.speculation for pin in brief.fleet.pins if pin.speculation)
-    assumed = not measured and bool(brief.speculate or not all(stated))
-    return replace(brief, draft=draft, notes=brief.notes + (note,) * assumed)
+    note = f"Draft acceptance is assumed to be {options.acceptance}; give yours with --acceptance."
+    stated = ("acceptance" in pin.speculation for pin in options.fleet.pins if pin.speculation)
+    assumed = not measured and bool(options.speculate or not all(stated))
+    return replace(options, draft=draft, notes=options.notes + (note,) * assumed)

@@ -46,55 +46,57 @@ def _rare_collections() -> Iterator[None]:
 
 
 @_rare_collections()
-def plan_for(brief: PlanOptions, *, curves: bool = False) -> Plan:
+def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     """With `curves`, each baseline is also simulated at lighter loads."""
     started = time.perf_counter()
-    judge = Evaluator(brief)
-    outcome = optimize(brief, judge)
-    chosen = outcome.chosen
-    prediction = judge.prediction(chosen, outcome.rate)
+    evaluator = Evaluator(options)
+    optimum = optimize(options, evaluator)
+    chosen = optimum.chosen
+    prediction = evaluator.prediction(chosen, optimum.rate)
     made = Plan(
-        model=brief.model,
-        draft_model=brief.draft,
-        engine=brief.engine,
-        fleet=brief.fleet,
-        workload=brief.workload,
-        objective=brief.objective,
-        rate=None if brief.objective == "throughput" else brief.rate,
-        targets=brief.targets,
-        max_weight_share=brief.max_weight_share,
+        model=options.model,
+        draft_model=options.draft,
+        engine=options.engine,
+        fleet=options.fleet,
+        workload=options.workload,
+        objective=options.objective,
+        rate=None if options.objective == "throughput" else options.rate,
+        targets=options.targets,
+        max_weight_share=options.max_weight_share,
         replicas=prediction.replicas,
-        idle=idle_cards(outcome.solver, chosen),
+        idle=idle_cards(optimum.solver, chosen),
         predicted=prediction.predicted,
-        baselines=_baselines(outcome, judge, prediction.predicted),
-        price=_price(brief.fleet, chosen, prediction.predicted),
-        advice=advise(brief) if brief.advise else None,
+        baselines=_baselines(optimum, evaluator, prediction.predicted),
+        price=_price(options.fleet, chosen, prediction.predicted),
+        advice=advise(options) if options.advise else None,
         bottlenecks=bottlenecks(chosen),
-        notes=tuple(plan_notes(outcome, judge)),
-        solver=SolverSummary(chosen.rate, outcome.bound, 0.0, outcome.family),
+        notes=tuple(plan_notes(optimum, evaluator)),
+        solver=SolverSummary(chosen.rate, optimum.bound, 0.0, optimum.family),
     )
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
     if curves:
-        made = _with_curves(made, outcome, judge)
-    if note := unused_speculation(made, brief):
+        made = _with_curves(made, optimum, evaluator)
+    if note := unused_speculation(made, options):
         made = replace(made, notes=(note, *made.notes))
     if reason := capabilities_of(made.engine).plan_refusal(made):
         made = replace(made, notes=(f"This plan cannot be served: {reason}.", *made.notes))
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 
 
-def _baselines(outcome: Optimum, judge: Evaluator, predicted: Predicted) -> Mapping[str, Baseline]:
-    targets = outcome.solver.brief.targets
+def _baselines(
+    optimum: Optimum, evaluator: Evaluator, predicted: Predicted
+) -> Mapping[str, Baseline]:
+    targets = optimum.solver.options.targets
     within = " within the targets" if targets.given else ""
-    if outcome.solver.brief.objective == "latency":
+    if optimum.solver.options.objective == "latency":
         within = " at this latency"
     output_tokens = predicted.output_tokens_per_s / predicted.requests_per_s
     baselines = {}
-    for name, placement in outcome.baselines.items():
+    for name, placement in optimum.baselines.items():
         if not placement:
             baselines[name] = Baseline(0.0, 0.0, reason=CANNOT_RUN[name] + within)
-        elif rate := judge.held_rate(placement):
+        elif rate := evaluator.held_rate(placement):
             baselines[name] = Baseline(rate * output_tokens, rate, describe(placement))
         else:
             reason = "in simulation it misses the targets at any rate"
@@ -102,11 +104,11 @@ def _baselines(outcome: Optimum, judge: Evaluator, predicted: Predicted) -> Mapp
     return baselines
 
 
-def _with_curves(made: Plan, outcome: Optimum, judge: Evaluator) -> Plan:
+def _with_curves(made: Plan, optimum: Optimum, evaluator: Evaluator) -> Plan:
     baselines = dict(made.baselines)
-    for name, placement in outcome.baselines.items():
+    for name, placement in optimum.baselines.items():
         if placement and baselines[name].requests_per_s:
-            held = judge.prediction(placement, baselines[name].requests_per_s)
+            held = evaluator.prediction(placement, baselines[name].requests_per_s)
             points = curve(made, held.replicas, held.predicted)
             baselines[name] = replace(baselines[name], curve=points)
     return replace(made, baselines=baselines)

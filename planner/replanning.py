@@ -36,19 +36,19 @@ def replan(plan: Plan, gone: Collection[str]) -> Plan:
     zones = {host.zone for host in hosts}
     links = tuple(link for link in fleet.zone_links if zones.issuperset(link.between))
     survivors = replace(fleet, hosts=hosts, zone_links=links)
-    for brief in _briefs(plan, survivors, kept):
+    for options in _options_to_try(plan, survivors, kept):
         try:
-            return _keeping(plan_for(brief), kept, taken={r.name for r in plan.replicas})
+            return _keeping(plan_for(options), kept, taken={r.name for r in plan.replicas})
         except (InfeasibleError, InputError) as error:
             refusal = error
     raise InfeasibleError(str(refusal))
 
 
-def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
+def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
     """From the most faithful to the most lenient."""
     own = plan.model.architecture
     drafting = next((r.speculation for r in plan.replicas if r.speculation), None)
-    brief = PlanOptions(
+    options = PlanOptions(
         fleet=replace(survivors, pins=tuple(map(_pin, kept))),
         model=plan.model,
         engine=plan.engine,
@@ -63,9 +63,9 @@ def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[P
         disaggregate="auto" if any(r.hands_off_to for r in plan.replicas) else "never",
         max_weight_share=plan.max_weight_share,
     )
-    yield brief
+    yield options
     if plan.targets.given:
-        yield replace(brief, targets=Slo(), notes=("The latency targets cannot be met.",))
+        yield replace(options, targets=Slo(), notes=("The latency targets cannot be met.",))
 
 
 def _format(name: str, own: str) -> str | None:

@@ -39,7 +39,7 @@ _POOLED_VARIANCE = 0.3
 # Steps last longer than the mean one when they hold long prompts or contexts: by this share of
 # the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
 _STEP_SPREAD = 0.04
-_HAND_OFF_QUEUEING = 1.7  # a hand-off's delay at the tail, over its own time on the wire
+_KV_TRANSFER_QUEUEING = 1.7  # a KV transfer's delay at the tail, over its own time on the wire
 
 
 def littles_law_rate(
@@ -96,7 +96,7 @@ class ServingConfig:
     speculation: Speculation | None = None
     latency_s: float = inf  # the most that a mean request may take, queueing aside
     limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
-    hand_off_token_s: float = 0.0  # for one token's whole cache to cross a NIC
+    kv_transfer_token_s: float = 0.0  # for one token's whole cache to cross a NIC
 
     @cached_property
     def _drafts(self) -> int:
@@ -203,7 +203,7 @@ class ServingConfig:
         allowed_s = self.targets.tpot_s
         if self.role == "decode":  # the wait for its cache counts among a request's gaps
             tail = np.percentile(prompts / gaps, self.targets.percentile)
-            allowed_s -= _HAND_OFF_QUEUEING * self.hand_off_token_s * float(tail)
+            allowed_s -= _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * float(tail)
         else:
             allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
         return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
@@ -258,14 +258,14 @@ class ServingConfig:
 
     def _utilization(self, capacity: Floats, allowed_s: Floats) -> Floats:
         """The share of the prefill capacity that can be used, with first tokens in `allowed_s`."""
-        longest, long, variance = self._prompt_shape
+        longest, long, variance = self._prompt_spread
         wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
         variability = _POOLED_VARIANCE * (1 + variance)
         load = kingman_load(capacity * wait_s, variability, self.targets.percentile)
         return np.where(longest / capacity < allowed_s, load, 0.0)
 
     @cached_property
-    def _prompt_shape(self) -> tuple[float, float, float]:
+    def _prompt_spread(self) -> tuple[float, float, float]:
         """In mean prompts: one at the percentile, one that is merely long, and their variance."""
         prompts = np.array([prompt for prompt, _ in self.workload.requests], dtype=float)
         prompts /= prompts.mean()

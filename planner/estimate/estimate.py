@@ -69,7 +69,7 @@ def estimate(
     checkpoint's own; `max_context` is by default one request's length.
     """
     engine = engine if isinstance(engine, EngineProfile) else load_engine(engine)
-    question = EstimateOptions(
+    options = EstimateOptions(
         model=model if isinstance(model, Model) else load_model(str(model)),
         card=card_type(card) if isinstance(card, str) else card,
         tp=tp,
@@ -87,50 +87,53 @@ def estimate(
         max_context=max_context,
         max_batch_tokens=max_batch_tokens,
     )
-    posed = pose(question, engine)
-    replica, load = posed.replica, posed.load
-    speed = timing(replica, engine, question.mode, load) if load else None
-    reason = _misfit(question, posed)
+    resolved = pose(options, engine)
+    replica, load = resolved.replica, resolved.load
+    speed = timing(replica, engine, options.mode, load) if load else None
+    reason = _misfit(options, resolved)
     return Estimate(
         fits=reason is None,
         reason=reason,
         ttft_ms=1e3 * float(speed.ttft_s) if speed else None,
         itl_ms=1e3 * float(speed.itl_s) if speed else None,
         output_tokens_per_s=float(speed.output_tokens_per_s) if speed else None,
-        kv_tokens=posed.room.kv_tokens,
-        weights_bytes_per_rank=posed.room.weights_bytes,
+        kv_tokens=resolved.room.kv_tokens,
+        weights_bytes_per_rank=resolved.room.weights_bytes,
         layers_per_stage=tuple(map(length, replica.layers(engine))),
         tp=tp,
-        mode=question.mode,
+        mode=options.mode,
         requests=load.requests if load else 0,
         running=load.running if load else 0,
-        kv_limited=posed.kv_limited,
-        max_context=posed.max_context,
-        model=question.model.source,
+        kv_limited=resolved.kv_limited,
+        max_context=resolved.max_context,
+        model=options.model.source,
         card=replica.card.name,
         engine=engine.name,
         weights=replica.formats.weights,
         kv=replica.formats.kv,
-        notes=(*_caveats(question, posed, engine), *accuracy_notes(engine, [replica.card])),
+        notes=(*_caveats(options, resolved, engine), *accuracy_notes(engine, [replica.card])),
     )
 
 
-def _misfit(question: EstimateOptions, posed: ResolvedEstimate) -> str | None:
-    request_tokens = question.input_tokens + question.output_tokens
-    longest, limit = max(request_tokens, posed.max_context), question.model.architecture.max_context
-    if not posed.load:
+def _misfit(options: EstimateOptions, resolved: ResolvedEstimate) -> str | None:
+    request_tokens = options.input_tokens + options.output_tokens
+    longest, limit = (
+        max(request_tokens, resolved.max_context),
+        options.model.architecture.max_context,
+    )
+    if not resolved.load:
         return f"no room for a request of {longest:,} tokens"
     if longest > limit:
         return f"a request of {longest:,} tokens is longer than the model's context of {limit:,}"
-    if request_tokens > posed.max_context:
+    if request_tokens > resolved.max_context:
         return f"a request of {longest:,} tokens is longer than --max-context"
     return None
 
 
 def _caveats(
-    question: EstimateOptions, posed: ResolvedEstimate, engine: EngineProfile
+    options: EstimateOptions, resolved: ResolvedEstimate, engine: EngineProfile
 ) -> Iterator[str]:
-    replica, model = posed.replica, question.model.architecture
+    replica, model = resolved.replica, options.model.architecture
     if engine.is_native and (refusal := native_refusal(model)):
         yield f"This cannot be served: {refusal}."
     if replica.hosts > 1:

@@ -64,58 +64,58 @@ class ResolvedEstimate:
     kv_limited: bool  # the pool holds fewer requests than are offered
 
 
-def pose(question: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
-    _check_counts(question)
-    replica, batching = _replica(question, engine), capabilities_of(engine).batching
-    prompt, answer = question.input_tokens, question.output_tokens
-    if question.memory_utilization is not None:
-        rules = replace(engine.memory, utilization=question.memory_utilization)
+def pose(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
+    _check_counts(options)
+    replica, batching = _replica(options, engine), capabilities_of(engine).batching
+    prompt, answer = options.input_tokens, options.output_tokens
+    if options.memory_utilization is not None:
+        rules = replace(engine.memory, utilization=options.memory_utilization)
         engine = replace(engine, memory=rules)
     factor = batching.large_card_factor if replica.card.memory_bytes >= _LARGE_CARD_BYTES else 1
-    batch_tokens = question.max_batch_tokens or batching.max_batch_tokens * factor
+    batch_tokens = options.max_batch_tokens or batching.max_batch_tokens * factor
     sequences = min(batching.max_sequences * factor, batch_tokens)
-    max_context = question.max_context or prompt + answer
-    held = room(replica, engine, Limits(sequences, batch_tokens, max_context, 0, question.pp))
+    max_context = options.max_context or prompt + answer
+    held = room(replica, engine, Limits(sequences, batch_tokens, max_context, 0, options.pp))
     if held.kv_tokens < max(max_context, prompt + answer) + held.state_tokens:
         return ResolvedEstimate(replica, held, max_context, None, kv_limited=True)
 
     each = prompt + answer * (1 if batching.reserves_output else _OUTPUT_HELD) + held.state_tokens
-    offered = min(question.concurrency or sequences, sequences)
+    offered = min(options.concurrency or sequences, sequences)
     running = min(offered, int(held.kv_tokens / each))
     load = UniformLoad(
-        question.concurrency or ROUNDS * running, running, prompt, answer, batch_tokens
+        options.concurrency or ROUNDS * running, running, prompt, answer, batch_tokens
     )
     return ResolvedEstimate(replica, held, max_context, load, kv_limited=running < offered)
 
 
-def _check_counts(question: EstimateOptions) -> None:
+def _check_counts(options: EstimateOptions) -> None:
     limits = dict.fromkeys(("tp", "pp", "hosts"), MAX_CARDS) | dict.fromkeys(
         ("input_tokens", "output_tokens", "concurrency", "max_context", "max_batch_tokens"),
         MAX_COUNT,
     )
     for name, most in limits.items():
-        if (count := getattr(question, name)) is not None and not 1 <= count <= most:
+        if (count := getattr(options, name)) is not None and not 1 <= count <= most:
             raise InputError(f"{name.replace('_', '-')} must be from 1 to {most:,}, not {count}.")
     for name in ("tp", "pp", "hosts"):
-        if not isinstance(count := getattr(question, name), Integral):
+        if not isinstance(count := getattr(options, name), Integral):
             raise InputError(f"{name} must be a whole number, not {count}.")
-    if (share := question.memory_utilization) is not None and not 0 < share <= 1:
+    if (share := options.memory_utilization) is not None and not 0 < share <= 1:
         raise InputError(f"memory-utilization must be above 0 and at most 1, not {share}.")
-    if question.static and not question.concurrency:
+    if options.static and not options.concurrency:
         raise InputError("a static batch needs a concurrency, which is its size.")
 
 
-def _replica(question: EstimateOptions, engine: EngineProfile) -> UniformReplica:
-    model, tp, pp, hosts = question.model.architecture, question.tp, question.pp, question.hosts
-    card = question.card
+def _replica(options: EstimateOptions, engine: EngineProfile) -> UniformReplica:
+    model, tp, pp, hosts = options.model.architecture, options.tp, options.pp, options.hosts
+    card = options.card
     if tp * pp % hosts:
         raise InputError(f"{tp * pp} cards (tp {tp} x pp {pp}) do not divide among {hosts} hosts.")
     if pp > len(model.layers):
         raise InputError(f"pp {pp} is more than the model's {len(model.layers)} layers.")
     _check_tp(model, tp, engine)
-    network = parse_network(question.network) if question.network else DEFAULT_NETWORK
-    link = _link(question.link, card, min(tp, tp * pp // hosts))
-    return UniformReplica(model, card, tp, pp, hosts, link, network, _formats(question, card))
+    network = parse_network(options.network) if options.network else DEFAULT_NETWORK
+    link = _link(options.link, card, min(tp, tp * pp // hosts))
+    return UniformReplica(model, card, tp, pp, hosts, link, network, _formats(options, card))
 
 
 def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
@@ -142,10 +142,10 @@ def _link(name: str | None, card: CardType, cards: int) -> Link:
     return link_profile(name, [card] * cards)
 
 
-def _formats(question: EstimateOptions, card: CardType) -> Formats:
-    model = question.model.architecture
-    weights = _format("weights", question.weights, WEIGHT_FORMATS) or model.quantization
-    kv = _format("kv", question.kv, KV_FORMATS) or model.kv_format
+def _formats(options: EstimateOptions, card: CardType) -> Formats:
+    model = options.model.architecture
+    weights = _format("weights", options.weights, WEIGHT_FORMATS) or model.quantization
+    kv = _format("kv", options.kv, KV_FORMATS) or model.kv_format
     if formats := stage_formats(FormatChoice(weights, kv), model.dtype, [card]):
         return formats
     raise InputError(f"{card.name} has no {weights} arithmetic. Choose other weights.")

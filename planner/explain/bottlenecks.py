@@ -12,7 +12,7 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Bottleneck, IdleCard
 from mixfleet.planner.solver.columns import Column
-from mixfleet.planner.solver.pricing.neighbourhood import tidy
+from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.pricing.partition import stage_times_s
 from mixfleet.planner.solver.pricing.screen import screen
 from mixfleet.planner.solver.problem import HostClass, stages_of
@@ -32,32 +32,34 @@ def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
 
 
 def _bottleneck(column: Column, replica: Replica) -> str:
-    layering = column.layering
-    assert layering
-    table, service, point = (
-        layering.table,
-        layering.table.service,
-        layering.table.points[layering.point],
+    partition = column.partition
+    assert partition
+    table, config, point = (
+        partition.table,
+        partition.table.config,
+        partition.table.points[partition.point],
     )
-    if column.market.zone and column.rate < layering.rate * 0.99:
+    if column.demand_class.zone and column.rate < partition.rate * 0.99:
         return "the network, which carries the KV hand-offs"
-    stage_s = stage_times_s(table, layering.shape, layering.cuts)[:, layering.point]
-    all_s, slowest_s, latency_s = table.links_s(layering.shape)
-    tokens = table.tokens[layering.point]
+    stage_s = stage_times_s(table, partition.template, partition.cuts)[:, partition.point]
+    all_s, slowest_s, latency_s = table.links_s(partition.template)
+    tokens = table.tokens[partition.point]
     if tokens * slowest_s >= stage_s.max() or tokens * all_s + latency_s >= stage_s.sum():
-        narrowest = min(route.bandwidth_bytes_s for route in table.inventory.hops(layering.shape))
+        narrowest = min(
+            route.bandwidth_bytes_s for route in table.inventory.hops(partition.template)
+        )
         return f"the {format_bandwidth(narrowest, bits=True)} link between its stages"
     slowest = int(stage_s.argmax())
-    start, end = layering.cuts[slowest : slowest + 2]
+    start, end = partition.cuts[slowest : slowest + 2]
     kind = int(np.argmax(table.layers.before[end] - table.layers.before[start]))
-    cost = table.stages[stages_of(layering.shape)[slowest]].cost
+    cost = table.stages[stages_of(partition.template)[slowest]].cost
     cards = "+".join(dict.fromkeys(rank.type for rank in replica.stages[slowest].cards))
-    speed = f"{cost.main_cost(kind, service.batch(point))} on {cards}"
-    if service.role == "prefill" or point.decodes >= MAX_DECODES:
+    speed = f"{cost.main_cost(kind, config.batch(point))} on {cards}"
+    if config.role == "prefill" or point.decodes >= MAX_DECODES:
         return speed
-    if service.limits.keys() - {"microbatches"}:
+    if config.limits.keys() - {"microbatches"}:
         return f"{speed}, within the pinned limits"
-    if layering.round_trip_s > 0.9 * service.longest_round_trip_s:
+    if partition.round_trip_s > 0.9 * config.longest_round_trip_s:
         return f"{speed}; the TPOT target caps the batch"
     if replica.limits.kv_tokens < 1.2 * point.kv_tokens:
         return f"{speed}; KV memory caps the batch"
@@ -72,14 +74,14 @@ def idle_cards(solver: Solver, placement: SolverResult) -> tuple[IdleCard, ...]:
             if cards:
                 reason = _idle_reason(solver, placement, host, slot)
                 idle += [IdleCard(card.id, reason) for card in cards]
-    order = {card: index for index, card in enumerate(solver.brief.fleet.cards)}
+    order = {card: index for index, card in enumerate(solver.options.fleet.cards)}
     return tuple(sorted(idle, key=lambda card: order[card.id]))
 
 
 def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot: int) -> str:
-    brief, inventory = solver.brief, solver.inventory
+    options, inventory = solver.options, solver.inventory
     group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
-    tables = solver.tables("both", brief.workload, brief.max_context)
+    tables = solver.tables("both", options.workload, options.max_context)
     if not (able := [table for table in tables if group in table.stages]):
         return "it lacks the formats that were asked for"
     if all(table.memory_units[group, MIDDLE, 0] < 1 for table in able):
@@ -87,20 +89,20 @@ def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot:
         needed = format_bytes(able[0].layers.mean(stage.layer_bytes)[0, 0])
         free = format_bytes(max(stage.room_bytes[0, MIDDLE, 0], 0))
         return f"one layer needs {needed}, and it has {free} after workspace"
-    if brief.objective == "cost":
-        how = "without it" if brief.fleet.pins else "for less"
-        return f"the other cards hold {brief.rate:g} requests/s {how}"
+    if options.objective == "cost":
+        how = "without it" if options.fleet.pins else "for less"
+        return f"the other cards hold {options.rate:g} requests/s {how}"
     alone = "too small to serve alone"
-    untimed = replace(able[0].service, targets=Slo(), latency_s=np.inf)
+    untimed = replace(able[0].config, targets=Slo(), latency_s=np.inf)
     if screen(StageCostTable(solver.problem, inventory, untimed), [((group,),)])[0] > 0:
         alone = "too slow to serve alone"
-        if brief.objective == "latency":
+        if options.objective == "latency":
             alone = "by itself it would raise the latency"
     if host.slots[slot].type.mig:
         return f"{alone}, and a MIG slice cannot join other cards"
     if not (changes := list(_changes_with(solver, placement, group))):
-        if capabilities_of(brief.engine).uniform_layout:
-            return f"{alone}, and {brief.engine.name}'s layout rules keep it out of every replica"
+        if capabilities_of(options.engine).uniform_layout:
+            return f"{alone}, and {options.engine.name}'s layout rules keep it out of every replica"
         return f"{alone}, and there is no unpinned replica that it could join"
     change, name = max(changes)
     if change <= -1:
@@ -116,14 +118,18 @@ def _changes_with(
     """The change in each replica's rate, were this card added to it as one more stage."""
     names = dict(zip(placement.columns, (r.name for r in placement.replicas), strict=True))
     for column, name in names.items():
-        if column.table.inventory is solver.inventory and column.layering:
-            shape, stage = column.shape, (group,)
-            longer = [(stage, *shape), (*shape, stage), tidy((*shape[:-1], stage, shape[-1]))]
-            for index, segment in enumerate(shape):
+        if column.table.inventory is solver.inventory and column.partition:
+            template, stage = column.template, (group,)
+            longer = [
+                (stage, *template),
+                (*template, stage),
+                canonical((*template[:-1], stage, template[-1])),
+            ]
+            for index, segment in enumerate(template):
                 if solver.inventory.fits_a_host(joined := (group, *segment)):
-                    longer.append((*shape[:index], joined, *shape[index + 1 :]))
-            if runnable := [shape for shape in longer if column.table.engine_runs(shape)]:
-                yield float(screen(column.table, runnable).max()) / column.layering.rate - 1, name
+                    longer.append((*template[:index], joined, *template[index + 1 :]))
+            if runnable := [template for template in longer if column.table.engine_runs(template)]:
+                yield float(screen(column.table, runnable).max()) / column.partition.rate - 1, name
 
 
 def describe(placement: SolverResult) -> str:

@@ -23,10 +23,10 @@ _MOST_STRETCH = 4096.0
 _MARGINS = (1.04, 1.15, 1.4, 2.0, 4.0)
 
 
-def refusal(brief: PlanOptions) -> InfeasibleError:
+def refusal(options: PlanOptions) -> InfeasibleError:
     """Why no placement holds any rate at all."""
-    untimed = replace(brief, targets=Slo(), latency_s=float("inf"))
-    together = replace(untimed, disaggregate="never", fleet=with_whole_pins(brief.fleet))
+    untimed = replace(options, targets=Slo(), latency_s=float("inf"))
+    together = replace(untimed, disaggregate="never", fleet=with_whole_pins(options.fleet))
     if not quick_rate(together):
         return InfeasibleError(_does_not_fit(together))
     if not quick_rate(untimed):
@@ -34,21 +34,23 @@ def refusal(brief: PlanOptions) -> InfeasibleError:
             "Split phases need room for two replicas, one to prefill and one to decode, and this "
             "fleet has it for one. Use --disaggregate auto, and pin no replica to a single phase."
         )
-    return InfeasibleError(_targets_missed(brief))
+    return InfeasibleError(_targets_missed(options))
 
 
-def out_of_reach(brief: PlanOptions, most: float) -> str:
-    return f"The whole fleet holds about {most:.3g} requests/s, and {brief.rate:g} were asked for."
+def out_of_reach(options: PlanOptions, most: float) -> str:
+    return (
+        f"The whole fleet holds about {most:.3g} requests/s, and {options.rate:g} were asked for."
+    )
 
 
-def quick_rate(brief: PlanOptions) -> float:
-    placement = _quick(brief)
+def quick_rate(options: PlanOptions) -> float:
+    placement = _quick(options)
     return placement.rate if placement else 0.0
 
 
-def _quick(brief: PlanOptions) -> SolverResult | None:
+def _quick(options: PlanOptions) -> SolverResult | None:
     try:
-        return Solver(brief).solve(ROLES[brief.disaggregate], Effort.QUICK)
+        return Solver(options).solve(ROLES[options.disaggregate], Effort.QUICK)
     except InfeasibleError:  # a pin
         return None
 
@@ -63,52 +65,56 @@ def least(works: Callable[[float], bool], low: float, high: float, ratio: float)
     return high
 
 
-def _does_not_fit(brief: PlanOptions) -> str:
-    tables = Solver(brief).tables("both", brief.workload, brief.max_context)
-    table = min(tables, key=lambda t: (not t.stages, t.service.speculation is not None))
-    lines = [f"{brief.model.source} does not fit on {brief.fleet.name}: {fleet_shortfall(table)}."]
-    if remedies := list(_memory_remedies(brief)):
+def _does_not_fit(options: PlanOptions) -> str:
+    tables = Solver(options).tables("both", options.workload, options.max_context)
+    table = min(tables, key=lambda t: (not t.stages, t.config.speculation is not None))
+    lines = [
+        f"{options.model.source} does not fit on {options.fleet.name}: {fleet_shortfall(table)}."
+    ]
+    if remedies := list(_memory_remedies(options)):
         lines += ["Any one of these would make it fit:", *(f"  {remedy}" for remedy in remedies)]
     return "\n".join(lines)
 
 
-def _memory_remedies(brief: PlanOptions) -> Iterator[str]:
-    if brief.max_weight_share < 1 and quick_rate(replace(brief, max_weight_share=1.0)):
+def _memory_remedies(options: PlanOptions) -> Iterator[str]:
+    if options.max_weight_share < 1 and quick_rate(replace(options, max_weight_share=1.0)):
         yield "no --max-weight-share"
-    if not brief.engine.is_native and quick_rate(replace(brief, engine=load_engine("native"))):
+    if not options.engine.is_native and quick_rate(replace(options, engine=load_engine("native"))):
         yield "--engine native, which allows uneven stages and shards"
 
     def fits_shortened(factor: float) -> bool:
-        return quick_rate(replace(brief, max_context=ceil(brief.max_context / factor))) > 0
+        return quick_rate(replace(options, max_context=ceil(options.max_context / factor))) > 0
 
-    most_factor = brief.max_context / brief.workload.longest
+    most_factor = options.max_context / options.workload.longest
     if most_factor > 1 and (factor := least(fits_shortened, 1, most_factor, 1.05)):
-        yield f"--max-context {ceil(brief.max_context / factor)}"
-    if "fp8" not in brief.kv and quick_rate(replace(brief, kv=("fp8",))):
+        yield f"--max-context {ceil(options.max_context / factor)}"
+    if "fp8" not in options.kv and quick_rate(replace(options, kv=("fp8",))):
         yield "--kv fp8"
-    if not brief.model.architecture.quantization:
+    if not options.model.architecture.quantization:
         for weights in (None, "int8", "int4"):
-            if weights not in brief.weights and quick_rate(replace(brief, weights=(weights,))):
+            if weights not in options.weights and quick_rate(replace(options, weights=(weights,))):
                 yield f"--weights {weights}" if weights else "no --weights"
                 break
-    hosts = host_kinds(brief.fleet)
+    hosts = host_kinds(options.fleet)
     label, host = max(hosts.items(), key=lambda kind: sum(c.free_bytes for c in kind[1].cards))
 
     def enough(count: float) -> bool:
-        return quick_rate(replace(brief, fleet=with_more_hosts(brief.fleet, host, int(count)))) > 0
+        return (
+            quick_rate(replace(options, fleet=with_more_hosts(options.fleet, host, int(count)))) > 0
+        )
 
     if count := least(enough, 1, _MOST_HOSTS, 1.02):
         yield f"{int(count)} more host{'s' * (count >= 2)} with {label}"
 
 
-def _targets_missed(brief: PlanOptions) -> str:
-    asked = brief.targets
+def _targets_missed(options: PlanOptions) -> str:
+    asked = options.targets
 
     def nearest(ttft: bool, tpot: bool) -> str | None:
         """Stretches these targets until the solver finds a placement and the simulator agrees."""
 
         def at(factor: float) -> PlanOptions:
-            return replace(brief, targets=asked.scaled(factor**ttft, factor**tpot))
+            return replace(options, targets=asked.scaled(factor**ttft, factor**tpot))
 
         factor = least(lambda factor: quick_rate(at(factor)) > 0, 1, _MOST_STRETCH, 1.04)
         for margin in _MARGINS if factor else ():
@@ -117,12 +123,12 @@ def _targets_missed(brief: PlanOptions) -> str:
                 return _flags(eased.targets.scaled(1.01**ttft, 1.01**tpot))  # for rounding
         return None
 
-    options = [asked.ttft_s and nearest(True, False), asked.tpot_s and nearest(False, True)]
-    if not any(options) and asked.ttft_s and asked.tpot_s:
-        options = [nearest(True, True)]
-    lines = [f"No placement on {brief.fleet.name} meets {_flags(asked)}."]
-    if any(options):
-        lines += ["The nearest targets that can be met:", *(f"  {o}" for o in options if o)]
+    flags = [asked.ttft_s and nearest(True, False), asked.tpot_s and nearest(False, True)]
+    if not any(flags) and asked.ttft_s and asked.tpot_s:
+        flags = [nearest(True, True)]
+    lines = [f"No placement on {options.fleet.name} meets {_flags(asked)}."]
+    if any(flags):
+        lines += ["The nearest targets that can be met:", *(f"  {each}" for each in flags if each)]
     return "\n".join(lines)
 
 

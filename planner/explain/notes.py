@@ -13,65 +13,65 @@ from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum
 
 
-def plan_notes(outcome: Optimum, judge: Evaluator) -> Iterator[str]:
-    brief, chosen = outcome.solver.brief, outcome.chosen
-    yield from brief.notes
-    if brief.objective == "cost" and brief.fleet.hosts[0].cards[0].price_per_hour is None:
+def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
+    options, chosen = optimum.solver.options, optimum.chosen
+    yield from options.notes
+    if options.objective == "cost" and options.fleet.hosts[0].cards[0].price_per_hour is None:
         yield "No card has a price, so the cheapest plan is the one with the fewest cards."
-    if brief.objective == "cost" and brief.rate:
-        held = judge.held_rate(chosen)
+    if options.objective == "cost" and options.rate:
+        held = evaluator.held_rate(chosen)
         yield (
-            f"The figures are for full load, {held:.3g} requests/s. At the {brief.rate:g} asked "
-            f"for, latency is lower and a token costs {held / brief.rate:,.1f} times as much."
+            f"The figures are for full load, {held:.3g} requests/s. At the {options.rate:g} asked "
+            f"for, latency is lower and a token costs {held / options.rate:,.1f} times as much."
         )
-    if brief.objective == "latency":
-        most = judge.held_rate(chosen)
-        yield f"The figures are for {outcome.rate:.3g} requests/s. It holds up to {most:.3g}."
-    yield from _changed_formats(outcome)
-    yield from _phases(outcome, judge)
-    yield from brief.fleet.assumptions
-    used = (card.type for card in brief.fleet.cards.values() if card.id in chosen.cards)
-    yield from accuracy_notes(brief.engine, sorted(set(used), key=lambda card: card.name))
+    if options.objective == "latency":
+        most = evaluator.held_rate(chosen)
+        yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
+    yield from _changed_formats(optimum)
+    yield from _phases(optimum, evaluator)
+    yield from options.fleet.assumptions
+    used = (card.type for card in options.fleet.cards.values() if card.id in chosen.cards)
+    yield from accuracy_notes(options.engine, sorted(set(used), key=lambda card: card.name))
 
 
-def _changed_formats(outcome: Optimum) -> Iterator[str]:
-    own, chosen = outcome.solver.problem.architecture.dtype, outcome.chosen
+def _changed_formats(optimum: Optimum) -> Iterator[str]:
+    own, chosen = optimum.solver.problem.architecture.dtype, optimum.chosen
     changed: dict[str, set[str]] = defaultdict(set)
     for column, replica in dict(zip(chosen.columns, chosen.replicas, strict=True)).items():
         for stage in replica.stages:
-            if stage.dtype not in (own, column.table.service.formats.weights):
+            if stage.dtype not in (own, column.table.config.formats.weights):
                 changed[stage.dtype] |= {rank.type for rank in stage.cards}
     for dtype, cards in changed.items():
         yield f"Stages on {', '.join(sorted(cards))} compute in {dtype}, for lack of fast {own}."
 
 
-def _phases(outcome: Optimum, judge: Evaluator) -> Iterator[str]:
+def _phases(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     """Why the phases were split or kept together, where there was a choice."""
-    brief, chosen, together = outcome.solver.brief, outcome.chosen, outcome.together
-    if brief.disaggregate != "auto" or not together or not outcome.solver.inventory.groups:
+    options, chosen, together = optimum.solver.options, optimum.chosen, optimum.together
+    if options.disaggregate != "auto" or not together or not optimum.solver.inventory.groups:
         return
-    if chosen is outcome.split:
-        if held := judge.held_rate(together):
-            yield f"Splitting prefill from decode gains {judge.held_rate(chosen) / held - 1:.0%}."
+    if chosen is optimum.split:
+        if held := evaluator.held_rate(together):
+            yield f"Splitting prefill from decode gains {evaluator.held_rate(chosen) / held - 1:.0%}."
         return
-    if chosen.is_split or len(chosen.cards) == len(brief.fleet.cards) == 1:
+    if chosen.is_split or len(chosen.cards) == len(options.fleet.cards) == 1:
         return
     reason = "splitting them would not serve more"
-    if token_s := brief.hand_off_token_s(chosen.replicas[0].kv):
-        busy = format_duration(token_s * brief.workload.input_tokens)
+    if token_s := options.kv_transfer_token_s(chosen.replicas[0].kv):
+        busy = format_duration(token_s * options.workload.input_tokens)
         reason += f", when each hand-off keeps a NIC busy for {busy}"
     yield f"Prefill and decode stay together: {reason}."
 
 
-def unused_speculation(plan: Plan, brief: PlanOptions) -> str | None:
+def unused_speculation(plan: Plan, options: PlanOptions) -> str | None:
     """Why drafts that were allowed are in no replica."""
-    if not brief.speculate or any(replica.speculation for replica in plan.replicas):
+    if not options.speculate or any(replica.speculation for replica in plan.replicas):
         return None
-    deepest = Speculation(brief.speculate, max(DRAFT_TOKENS), brief.acceptance)
-    draft = brief.draft.architecture if brief.draft else None
+    deepest = Speculation(options.speculate, max(DRAFT_TOKENS), options.acceptance)
+    draft = options.draft.architecture if options.draft else None
     if (speedup := best_speedup(plan, deepest, draft)) is None:
         return "No replica speculates, as none has room for the draft model."
-    reason = f"No replica speculates: at {brief.acceptance:g} acceptance, drafts would not pay"
-    if speedup >= WORTHWHILE_SPEEDUP and brief.objective != "latency":
+    reason = f"No replica speculates: at {options.acceptance:g} acceptance, drafts would not pay"
+    if speedup >= WORTHWHILE_SPEEDUP and options.objective != "latency":
         return f"{reason} at full load. For a light one, try --objective latency."
     return f"{reason}."

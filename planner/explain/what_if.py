@@ -60,57 +60,59 @@ _NETWORK_FACTOR = 4
 _NOISE = 0.01  # gains below this are within the search's own gap
 
 
-class _Move(NamedTuple):
+class _Variation(NamedTuple):
     name: str
     kind: Literal["tuning", "hardware"]
-    brief: PlanOptions
+    options: PlanOptions
     price_per_hour: float | None = None
 
 
-def advise(brief: PlanOptions) -> Advice:
+def advise(options: PlanOptions) -> Advice:
     """Each move by itself, on the most that the whole fleet can serve."""
-    present = _rate(brief)
+    present = _rate(options)
     what_ifs = [
         # Every move only widens the choice, so the present plan is always still open.
-        WhatIf(move.name, move.kind, max(_rate(move.brief) / present - 1, 0), move.price_per_hour)
-        for move in _moves(brief)
+        WhatIf(move.name, move.kind, max(_rate(move.options) / present - 1, 0), move.price_per_hour)
+        for move in _variations(options)
     ]
     what_ifs.sort(key=lambda what_if: -what_if.gain)
-    if brief.objective != "throughput":
+    if options.objective != "throughput":
         base = f"the most that the whole fleet could serve, {present:.3g} requests/s"
-        scope = f"These gains are in {base}, and not in this plan's {brief.objective}."
+        scope = f"These gains are in {base}, and not in this plan's {options.objective}."
         return Advice(tuple(what_ifs), scope)
     return Advice(tuple(what_ifs), _verdict(what_ifs))
 
 
-def _rate(brief: PlanOptions) -> float:
-    if not (placement := Solver(brief).solve(ROLES[brief.disaggregate], Effort.FULL)):
+def _rate(options: PlanOptions) -> float:
+    if not (placement := Solver(options).solve(ROLES[options.disaggregate], Effort.FULL)):
         raise InfeasibleError("A what-if lost the placement that it started from.")
     return placement.rate
 
 
-def _moves(brief: PlanOptions) -> Iterator[_Move]:
-    model, sixteen_bit = brief.model.architecture, (None, *FLOAT_FORMATS)
-    kv = [name for name in ("fp8",) if runs_formats(brief, kv=name)]
-    weights = [name for name in ("fp8", "w8a8") if runs_formats(brief, weights=name)]
-    if kv and all(name in sixteen_bit for name in brief.kv) and not model.kv_format:
-        yield _Move("8-bit KV", "tuning", replace(brief, kv=(*brief.kv, *kv)))
-    if weights and all(name in sixteen_bit for name in brief.weights) and not model.quantization:
-        yield _Move("8-bit weights", "tuning", replace(brief, weights=(*brief.weights, *weights)))
-    if not brief.speculate and not model.has(LinearAttention):
-        name = f"n-gram speculation at {brief.acceptance:g} acceptance"
-        yield _Move(name, "tuning", replace(brief, speculate=NGRAM))
-    if brief.objective != "throughput":  # such a plan may not even use the cards that there are
+def _variations(options: PlanOptions) -> Iterator[_Variation]:
+    model, sixteen_bit = options.model.architecture, (None, *FLOAT_FORMATS)
+    kv = [name for name in ("fp8",) if runs_formats(options, kv=name)]
+    weights = [name for name in ("fp8", "w8a8") if runs_formats(options, weights=name)]
+    if kv and all(name in sixteen_bit for name in options.kv) and not model.kv_format:
+        yield _Variation("8-bit KV", "tuning", replace(options, kv=(*options.kv, *kv)))
+    if weights and all(name in sixteen_bit for name in options.weights) and not model.quantization:
+        yield _Variation(
+            "8-bit weights", "tuning", replace(options, weights=(*options.weights, *weights))
+        )
+    if not options.speculate and not model.has(LinearAttention):
+        name = f"n-gram speculation at {options.acceptance:g} acceptance"
+        yield _Variation(name, "tuning", replace(options, speculate=NGRAM))
+    if options.objective != "throughput":  # such a plan may not even use the cards that there are
         return
-    if len(brief.fleet.hosts) > 1:
-        faster = with_faster_network(brief.fleet, _NETWORK_FACTOR)
+    if len(options.fleet.hosts) > 1:
+        faster = with_faster_network(options.fleet, _NETWORK_FACTOR)
         name = f"a network {_NETWORK_FACTOR} times as fast"
-        yield _Move(name, "hardware", replace(brief, fleet=faster))
-    for label, host in host_kinds(brief.fleet).items():
+        yield _Variation(name, "hardware", replace(options, fleet=faster))
+    for label, host in host_kinds(options.fleet).items():
         prices = [card.price_per_hour for card in host.cards]
         price = None if None in prices else sum(filter(None, prices))
-        larger = replace(brief, fleet=with_more_hosts(brief.fleet, host, 1))
-        yield _Move(f"one more host with {label}", "hardware", larger, price)
+        larger = replace(options, fleet=with_more_hosts(options.fleet, host, 1))
+        yield _Variation(f"one more host with {label}", "hardware", larger, price)
 
 
 def _verdict(what_ifs: list[WhatIf]) -> str:

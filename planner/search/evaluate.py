@@ -45,7 +45,7 @@ _FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that m
 _NARROW = 1.3  # rates this near each other can be interpolated between
 
 
-def strain(cluster: SimulatedCluster, targets: Slo) -> float:
+def slo_ratio(cluster: SimulatedCluster, targets: Slo) -> float:
     """The greater of the two tail latencies, each over its target."""
     latencies = Latencies(cluster, steady=True)
     percentiles = np.clip(100 - (100 - targets.percentile) * _TAIL, 0, 100)
@@ -56,28 +56,28 @@ def strain(cluster: SimulatedCluster, targets: Slo) -> float:
     )
 
 
-def rate_at_full_strain(strain_at: Callable[[float], float], ceiling: float) -> float:
-    """The rate, up to `ceiling`, at which the strain is 1; zero if it is over 1 however low.
+def rate_at_slo(slo_ratio_at: Callable[[float], float], ceiling: float) -> float:
+    """The rate, up to `ceiling`, at which the SLO ratio is 1; zero if it is over 1 however low.
 
     Probes are dear, so it starts from the top: most placements need only that one.
     """
-    high, high_strain = ceiling, strain_at(ceiling)
-    if high_strain <= 1:
+    high, high_ratio = ceiling, slo_ratio_at(ceiling)
+    if high_ratio <= 1:
         return ceiling
     for fall in _FALLS:
         low = high * fall
-        if (low_strain := strain_at(low)) <= 1:
+        if (low_ratio := slo_ratio_at(low)) <= 1:
             break
-        high, high_strain = low, low_strain
+        high, high_ratio = low, low_ratio
     else:
         return 0.0
     while high > _NARROW * low:
         middle = (low * high) ** 0.5
-        if (middle_strain := strain_at(middle)) <= 1:
-            low, low_strain = middle, middle_strain
+        if (middle_ratio := slo_ratio_at(middle)) <= 1:
+            low, low_ratio = middle, middle_ratio
         else:
-            high, high_strain = middle, middle_strain
-    return low + (high - low) * log(low_strain) / log(low_strain / high_strain)
+            high, high_ratio = middle, middle_ratio
+    return low + (high - low) * log(low_ratio) / log(low_ratio / high_ratio)
 
 
 # The requests a second that a layout serves when it always has a queue.
@@ -186,7 +186,7 @@ class CapacitySearch:
         """The requests a second that it holds, from short runs; 0 if no rate meets the targets."""
         if not self._targets.given:
             return LOAD_FACTOR * self._capacity
-        return LOAD_FACTOR * rate_at_full_strain(self._strain, self._ceiling())
+        return LOAD_FACTOR * rate_at_slo(self._slo_ratio, self._ceiling())
 
     @cached_property
     def confirmed(self) -> Prediction | None:
@@ -229,10 +229,10 @@ class CapacitySearch:
         load: float = kingman_load(served, variability, self._targets.percentile)
         return self._capacity * max(load, _SLOW_TO_SHOW)
 
-    def _strain(self, rate: float) -> float:
+    def _slo_ratio(self, rate: float) -> float:
         load, effort = Poisson(self._workload, rate), _PROBE_EFFORT * self._effort
         run = run_until_settled(self._layout, load, Random(_PROBE_SEED), effort)
-        return strain(run, self._targets)
+        return slo_ratio(run, self._targets)
 
 
 # The simulator's verdict on a placement. The solver ranks; every published figure is from here.
@@ -248,8 +248,8 @@ class Evaluator:
     run, which can lower its rate and never raises it. So ask about the likeliest winner first.
     """
 
-    def __init__(self, brief: PlanOptions) -> None:
-        self._brief = brief
+    def __init__(self, options: PlanOptions) -> None:
+        self._options = options
         self._verdicts: dict[object, tuple[CapacitySearch, float]] = {}
         self._leading_rate = 0.0
 
@@ -259,24 +259,28 @@ class Evaluator:
 
     def prediction(self, placement: SolverResult, rate: float | None = None) -> Prediction:
         """Its figures at `rate`, by default the most that it holds."""
-        trial, held = self._verdict(placement)
+        search, held = self._verdict(placement)
         if rate:
-            return trial.at(rate)
-        return trial.confirmed or trial.at(held)
+            return search.at(rate)
+        return search.confirmed or search.at(held)
 
     def _verdict(self, placement: SolverResult) -> tuple[CapacitySearch, float]:
-        brief, key = self._brief, tuple(placement.replicas)
+        options, key = self._options, tuple(placement.replicas)
         if (verdict := self._verdicts.get(key)) is None:
-            draft = brief.draft.architecture if brief.draft else None
-            layout = FleetSample(brief.fleet, brief.model.architecture, brief.engine, key, draft)
+            draft = options.draft.architecture if options.draft else None
+            layout = FleetSample(
+                options.fleet, options.model.architecture, options.engine, key, draft
+            )
             effort = max(
                 effort
                 for share, effort in _EFFORT_ABOVE.items()
                 if placement.rate >= share * self._leading_rate
             )
-            trial = CapacitySearch(layout, brief.workload, brief.targets, placement.rate, effort)
-            if (held := trial.estimate) > self._leading_rate:
-                held = trial.confirmed.predicted.requests_per_s if trial.confirmed else 0.0
+            search = CapacitySearch(
+                layout, options.workload, options.targets, placement.rate, effort
+            )
+            if (held := search.estimate) > self._leading_rate:
+                held = search.confirmed.predicted.requests_per_s if search.confirmed else 0.0
                 self._leading_rate = max(self._leading_rate, held)
-            verdict = self._verdicts[key] = trial, held
+            verdict = self._verdicts[key] = search, held
         return verdict

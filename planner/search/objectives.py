@@ -21,7 +21,7 @@ _LATENCY_SLACK = 1.1  # at the very least latency a replica could run only one r
 _BUSIEST_LOAD = 0.7  # of capacity; above it, queues would undo the latency that was gained
 _LIGHT_LOAD = 0.3  # at which a latency plan with no rate is shown
 _HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation says more
-_WORTH_SPLITTING = 1.03  # a smaller analytic gain does not pay for the hand-offs' risks
+_WORTH_SPLITTING = 1.03  # a smaller analytic gain does not pay for the KV transfers' risks
 _WORTH_SIMULATING = 0.8  # of the best analytic rate
 _LIVES_UP = 0.8  # of its analytic rate, that a placement holds in simulation
 _TRIES = 5
@@ -48,32 +48,36 @@ class Optimum:
         )
 
 
-def optimize(brief: PlanOptions, judge: Evaluator) -> Optimum:
-    if brief.objective == "cost":
-        return _least_cost(brief, judge)
-    if brief.objective == "latency":
-        return _least_latency(brief, judge)
-    return _most_requests(Solver(brief), judge)
+def optimize(options: PlanOptions, evaluator: Evaluator) -> Optimum:
+    if options.objective == "cost":
+        return _least_cost(options, evaluator)
+    if options.objective == "latency":
+        return _least_latency(options, evaluator)
+    return _most_requests(Solver(options), evaluator)
 
 
-def _most_requests(solver: Solver, judge: Evaluator) -> Optimum:
-    if not (outcome := _best_held(solver, judge)):
-        raise refusal(solver.brief)
-    return outcome
+def _most_requests(solver: Solver, evaluator: Evaluator) -> Optimum:
+    if not (optimum := _best_held(solver, evaluator)):
+        raise refusal(solver.options)
+    return optimum
 
 
-def _best_held(solver: Solver, judge: Evaluator) -> Optimum | None:
+def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | None:
     """None if no placement holds any rate within the targets."""
-    brief = solver.brief
-    pinned_split = any(pin.role != "both" for pin in brief.fleet.pins)
+    options = solver.options
+    pinned_split = any(pin.role != "both" for pin in options.fleet.pins)
     # Baselines never split, so for them every pin serves both phases.
-    plain = Solver(replace(brief, fleet=with_whole_pins(brief.fleet))) if pinned_split else solver
+    plain = (
+        Solver(replace(options, fleet=with_whole_pins(options.fleet))) if pinned_split else solver
+    )
     simple = {name: plain.baseline(name) for name in CANNOT_RUN}
-    may_join = brief.disaggregate != "always" and not pinned_split
+    may_join = options.disaggregate != "always" and not pinned_split
     starts = [*filter(None, simple.values())] if may_join else []
 
     together = solver.solve(ROLES["never"], Effort.FULL, starts=starts) if may_join else None
-    widest = solver.solve(ROLES[brief.disaggregate], Effort.PROVEN, starts=filter(None, [together]))
+    widest = solver.solve(
+        ROLES[options.disaggregate], Effort.PROVEN, starts=filter(None, [together])
+    )
     gain = widest.rate / together.rate if widest and together else inf
     split = widest if widest and widest.is_split and gain > _WORTH_SPLITTING else None
     if widest and not widest.is_split and gain > 1:
@@ -82,20 +86,20 @@ def _best_held(solver: Solver, judge: Evaluator) -> Optimum | None:
 
     solved = sorted(filter(None, [together, split, by_length]), key=lambda p: -p.rate)
     finalists = [p for p in solved if p.rate >= _WORTH_SIMULATING * solved[0].rate]
-    if together and not any(_lives_up(judge, finalist) for finalist in finalists):
+    if together and not any(_lives_up(evaluator, finalist) for finalist in finalists):
         retry = partial(_shallower_together, solver)
-        finalists.append(together := _simulated_best(judge, together, retry))
+        finalists.append(together := _simulated_best(evaluator, together, retry))
     baselines = {
-        name: found and _simulated_best(judge, found, partial(plain.baseline, name))
+        name: found and _simulated_best(evaluator, found, partial(plain.baseline, name))
         for name, found in simple.items()
     }
     known = [*filter(None, baselines.values()), *(finalists if plain is solver else [])]
     for name, found in baselines.items():  # no baseline may lose to a placement of its own kind
         kin = [p for p in known if p is found or plain.is_baseline(name, p)]
-        baselines[name] = max(kin, key=judge.held_rate, default=None)
+        baselines[name] = max(kin, key=evaluator.held_rate, default=None)
     finalists += filter(None, baselines.values()) if may_join else []
-    chosen = max(finalists, key=judge.held_rate, default=None)
-    if not chosen or not judge.held_rate(chosen):
+    chosen = max(finalists, key=evaluator.held_rate, default=None)
+    if not chosen or not evaluator.held_rate(chosen):
         return None
 
     proven = [placement.solution for placement in (widest, by_length) if placement]
@@ -110,63 +114,63 @@ def _shallower_together(solver: Solver, most_stages: int) -> SolverResult | None
     return solver.solve(ROLES["never"], Effort.FULL, most_stages=most_stages)
 
 
-def _lives_up(judge: Evaluator, placement: SolverResult) -> bool:
-    return judge.held_rate(placement) >= _LIVES_UP * placement.rate
+def _lives_up(evaluator: Evaluator, placement: SolverResult) -> bool:
+    return evaluator.held_rate(placement) >= _LIVES_UP * placement.rate
 
 
 def _simulated_best(
-    judge: Evaluator, first: SolverResult, shallower: Callable[[int], SolverResult | None]
+    evaluator: Evaluator, first: SolverResult, shallower: Callable[[int], SolverResult | None]
 ) -> SolverResult:
     """The analytic model is most hopeful about a few deep replicas. Where simulation shows that,
     the search runs again with half the stages."""
     best = last = first
-    while last.depth > 1 and not _lives_up(judge, last):
+    while last.depth > 1 and not _lives_up(evaluator, last):
         retry = shallower(last.depth // 2)
-        if not retry or retry.depth >= last.depth or retry.rate < judge.held_rate(best):
+        if not retry or retry.depth >= last.depth or retry.rate < evaluator.held_rate(best):
             break
-        best, last = max(best, retry, key=judge.held_rate), retry
+        best, last = max(best, retry, key=evaluator.held_rate), retry
     return best
 
 
-def _least_latency(brief: PlanOptions, judge: Evaluator) -> Optimum:
+def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
     """Caps a request's latency at about the least that serves the rate, then serves the most."""
-    pinned_split = any(pin.role != "both" for pin in brief.fleet.pins)
-    if brief.disaggregate == "auto" and not pinned_split:  # a hand-off only adds latency
-        brief = replace(brief, disaggregate="never")
-    needed = (brief.rate or 0) / _BUSIEST_LOAD
+    pinned_split = any(pin.role != "both" for pin in options.fleet.pins)
+    if options.disaggregate == "auto" and not pinned_split:  # a KV transfer only adds latency
+        options = replace(options, disaggregate="never")
+    needed = (options.rate or 0) / _BUSIEST_LOAD
 
     def works(latency_s: float) -> bool:
-        return quick_rate(replace(brief, latency_s=latency_s)) > needed
+        return quick_rate(replace(options, latency_s=latency_s)) > needed
 
     latency_s = (least(works, *_LATENCY_RANGE_S, ratio=1.03) or inf) * _LATENCY_SLACK
-    outcome = _most_requests(Solver(replace(brief, latency_s=latency_s)), judge)
-    held = judge.held_rate(outcome.chosen)
-    if held < (brief.rate or 0):
-        raise InfeasibleError(out_of_reach(brief, held))
-    return replace(outcome, rate=brief.rate or held * _LIGHT_LOAD)
+    optimum = _most_requests(Solver(replace(options, latency_s=latency_s)), evaluator)
+    held = evaluator.held_rate(optimum.chosen)
+    if held < (options.rate or 0):
+        raise InfeasibleError(out_of_reach(options, held))
+    return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
 
 
-def _least_cost(brief: PlanOptions, judge: Evaluator) -> Optimum:
+def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:
     """Asks the solver for more until the cheapest answer holds the rate in simulation too."""
-    assert brief.rate
-    unpriced = [card.id for card in brief.fleet.cards.values() if card.price_per_hour is None]
-    if 0 < len(unpriced) < len(brief.fleet.cards):
+    assert options.rate
+    unpriced = [card.id for card in options.fleet.cards.values() if card.price_per_hour is None]
+    if 0 < len(unpriced) < len(options.fleet.cards):
         raise InputError(
             f"--objective cost needs a price on every card or on none, and {unpriced[0]} has none. "
             "Write 'price: 0' for a card that costs nothing."
         )
-    solver, roles, needed = Solver(brief), ROLES[brief.disaggregate], brief.rate * _HEADROOM
+    solver, roles, needed = Solver(options), ROLES[options.disaggregate], options.rate * _HEADROOM
     for _ in range(_TRIES):
         if not (cheapest := solver.solve(roles, Effort.FULL, rate=needed)):
             break
         # The cards are paid for, so they may as well serve all that they can.
-        if not (outcome := _best_held(Solver(brief, cheapest.cards), judge)):
+        if not (optimum := _best_held(Solver(options, cheapest.cards), evaluator)):
             needed = cheapest.rate * _ON_MISSED_TARGETS
             continue
-        if (held := judge.held_rate(outcome.chosen)) >= brief.rate:
-            return replace(outcome, solver=solver)
-        needed = max(outcome.chosen.rate * brief.rate / held, cheapest.rate) * 1.02
-    everything = _most_requests(solver, judge)
-    if (held := judge.held_rate(everything.chosen)) < brief.rate:
-        raise InfeasibleError(out_of_reach(brief, held))
+        if (held := evaluator.held_rate(optimum.chosen)) >= options.rate:
+            return replace(optimum, solver=solver)
+        needed = max(optimum.chosen.rate * options.rate / held, cheapest.rate) * 1.02
+    everything = _most_requests(solver, evaluator)
+    if (held := evaluator.held_rate(everything.chosen)) < options.rate:
+        raise InfeasibleError(out_of_reach(options, held))
     return everything

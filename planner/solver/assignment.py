@@ -21,18 +21,18 @@ from mixfleet.planner.solver.stage_tables import positions
 # Which real host of its class takes each piece of each replica.
 
 
-class Wanted(NamedTuple):
+class WantedPiece(NamedTuple):
     host: HostClass
     cards: tuple[int, ...]  # by slot
     outward_load: float  # on the host's NIC
     inward_load: float
 
 
-def assign_hosts(wanted: Sequence[Wanted], cuts: Sequence[Sequence[Piece]]) -> list[int]:
+def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
     """An index into its class's hosts for each piece.
 
     `cuts` is the packer's proof that the pieces fit. It knows nothing of NICs, so where there are
-    hand-offs they are spread instead, if the cards allow.
+    KV transfers they are spread instead, if the cards allow.
     """
     by_class: dict[HostClass, list[int]] = defaultdict(list)
     for index, piece in enumerate(wanted):
@@ -47,7 +47,7 @@ def assign_hosts(wanted: Sequence[Wanted], cuts: Sequence[Sequence[Piece]]) -> l
     return [hosts[index] for index in range(len(wanted))]
 
 
-def _as_cut(pieces: Sequence[Wanted], cuts: Sequence[Sequence[Piece]]) -> list[int]:
+def _as_cut(pieces: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
     places: dict[tuple[int, ...], deque[int]] = defaultdict(deque)
     for index, cut in enumerate(cuts):
         for _, cards in cut:
@@ -55,12 +55,12 @@ def _as_cut(pieces: Sequence[Wanted], cuts: Sequence[Sequence[Piece]]) -> list[i
     return [places[piece.cards].popleft() for piece in pieces]
 
 
-def _spread(host: HostClass, pieces: Sequence[Wanted]) -> list[int] | None:
+def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
     """Largest first, each on the host with room whose NIC it strains least; None if one fails."""
     left = [host.counts] * len(host.hosts)
     loads = [[0.0, 0.0] for _ in host.hosts]
     chosen = [0] * len(pieces)
-    alike: dict[Wanted, list[int]] = defaultdict(list)
+    alike: dict[WantedPiece, list[int]] = defaultdict(list)
     for index, piece in enumerate(pieces):
         alike[piece].append(index)
     for piece in sorted(alike, key=lambda p: (-sum(p.cards), -p.outward_load - p.inward_load)):
@@ -95,20 +95,20 @@ def bind(packing: Packing) -> list[Placed]:
         c for c in sorted(packing.counts, key=_order) for _ in range(round(packing.counts[c]))
     ]
     wanted = [
-        Wanted(
+        WantedPiece(
             column.table.inventory.host_of(s),
             column.table.inventory.counts(s),
             *_nic_loads(column, s),
         )
         for column in columns
-        for s in column.shape
+        for s in column.template
     ]
     hosts = iter(assign_hosts(wanted, packing.hosts))
     unused: dict[tuple[HostClass, int], list[Iterator[Card]]] = {}
     placed = []
     for column in columns:
         inventory, stages = column.table.inventory, []
-        for segment in column.shape:
+        for segment in column.template:
             host, index = inventory.host_of(segment), next(hosts)
             slots = unused.setdefault((host, index), [iter(alike) for alike in host.cards[index]])
             stages += [[next(slots[slot]) for slot in inventory.groups[g].slots] for g in segment]
@@ -117,30 +117,34 @@ def bind(packing: Packing) -> list[Placed]:
 
 
 def _order(column: Column) -> tuple[int, float, object]:
-    return ("prefill", "decode", "both").index(column.market.role), -column.rate, column.shape
+    return (
+        ("prefill", "decode", "both").index(column.demand_class.role),
+        -column.rate,
+        column.template,
+    )
 
 
 @lru_cache(maxsize=1024)
 def _nic_loads(column: Column, segment: Segment) -> tuple[float, float]:
-    """The shares of its host's NIC that a segment's hand-offs take, outward and inward."""
-    if column.market.zone is None:
+    """The shares of its host's NIC that a segment's KV transfers take, outward and inward."""
+    if column.demand_class.zone is None:
         return 0.0, 0.0
     inventory = column.table.inventory
-    host, outward = inventory.host_of(segment), column.market.role == "prefill"
+    host, outward = inventory.host_of(segment), column.demand_class.role == "prefill"
     nic = inventory.topology.nic(host.hosts[0], outward=outward)
-    alike = sum(len(other) for other in column.shape if inventory.host_of(other) is host)
+    alike = sum(len(other) for other in column.template if inventory.host_of(other) is host)
     load = column.rate * column.traffic.get(nic, 0) / nic.bandwidth_bytes_s * len(segment) / alike
     return (load, 0.0) if outward else (0.0, load)
 
 
 def replica_of(bound: Placed, name: str) -> Replica:
     """Its share is left at zero."""
-    layering = bound.column.layering
-    assert layering
-    table, limits = layering.table, _limits(layering)
+    partition = bound.column.partition
+    assert partition
+    table, limits = partition.table, _limits(partition)
     stages = []
     for index, (group, cards) in enumerate(
-        zip(stages_of(layering.shape), bound.stages, strict=True)
+        zip(stages_of(partition.template), bound.stages, strict=True)
     ):
         formats, shards = table.stages[group].formats, table.inventory.groups[group].shards
         ranks = tuple(
@@ -148,19 +152,19 @@ def replica_of(bound: Placed, name: str) -> Replica:
                 **vars(shard),
                 id=card.id,
                 type=card.type.name,
-                memory=_memory(layering, index, rank, card.type, card.free_bytes),
+                memory=_memory(partition, index, rank, card.type, card.free_bytes),
             )
             for rank, (card, shard) in enumerate(zip(cards, shards, strict=True))
         )
-        stages.append(Stage(**vars(formats), layers=layering.cuts[index : index + 2], cards=ranks))  # type: ignore[arg-type]
-    service, own = table.service, table.problem.architecture.dtype
+        stages.append(Stage(**vars(formats), layers=partition.cuts[index : index + 2], cards=ranks))  # type: ignore[arg-type]
+    config, own = table.config, table.problem.architecture.dtype
     return Replica(
         name=name,
-        role=service.role,
+        role=config.role,
         share=0.0,
         weights=_common({stage.weights for stage in stages}, own),
         kv=_common({stage.kv for stage in stages}, own),
-        speculation=service.speculation,
+        speculation=config.speculation,
         limits=limits,
         stages=tuple(stages),
     )
@@ -171,17 +175,17 @@ def _common(formats: set[str], own: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _limits(layering: LayerPartition) -> Limits:
+def _limits(partition: LayerPartition) -> Limits:
     """The cache gets all the memory that its tightest rank has left, as far as it can be used."""
-    table, point = layering.table, layering.table.points[layering.point]
-    groups = stages_of(layering.shape)
+    table, point = partition.table, partition.table.points[partition.point]
+    groups = stages_of(partition.template)
     spare_tokens = np.inf
     for index, (group, position) in enumerate(zip(groups, positions(len(groups)), strict=True)):
-        stage, (start, end) = table.stages[group], layering.cuts[index : index + 2]
+        stage, (start, end) = table.stages[group], partition.cuts[index : index + 2]
         kinds = table.layers.before[end] - table.layers.before[start]
         spare_bytes = (
-            stage.room_bytes[:, position, layering.point]
-            - stage.layer_bytes[:, :, layering.point] @ kinds
+            stage.room_bytes[:, position, partition.point]
+            - stage.layer_bytes[:, :, partition.point] @ kinds
         )
         for row, rank in enumerate(stage.ranks):
             token_bytes = kinds @ [rank.slice.kv_bytes_per_token(k) for k in table.layers.kinds]
@@ -190,13 +194,13 @@ def _limits(layering: LayerPartition) -> Limits:
             if token_bytes:
                 spare_tokens = min(spare_tokens, spare_bytes[row] / token_bytes)
     kv_tokens = point.kv_tokens
-    if "kv_tokens" not in table.service.limits:
-        usable = (point.max_sequences + 1) * (table.service.max_context + PAGE_TOKENS)
+    if "kv_tokens" not in table.config.limits:
+        usable = (point.max_sequences + 1) * (table.config.max_context + PAGE_TOKENS)
         kv_tokens = max(kv_tokens, min(kv_tokens + spare_tokens, usable))
     return Limits(
         max_sequences=int(point.max_sequences),
         max_batch_tokens=int(point.max_batch_tokens),
-        max_context=table.service.max_context,
+        max_context=table.config.max_context,
         kv_tokens=int(kv_tokens) // PAGE_TOKENS * PAGE_TOKENS,
         microbatches=int(point.microbatches),
     )
@@ -204,15 +208,15 @@ def _limits(layering: LayerPartition) -> Limits:
 
 @lru_cache(maxsize=4096)
 def _memory(
-    layering: LayerPartition, index: int, rank: int, card: CardType, free_bytes: int
+    partition: LayerPartition, index: int, rank: int, card: CardType, free_bytes: int
 ) -> Memory:
-    table, limits = layering.table, _limits(layering)
-    stage = table.stages[stages_of(layering.shape)[index]]
-    start, end = list(pairwise(layering.cuts))[index]
+    table, limits = partition.table, _limits(partition)
+    stage = table.stages[stages_of(partition.template)[index]]
+    start, end = list(pairwise(partition.cuts))[index]
     last = end == table.layers.count
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
     memory = on_card.account((start, end), limits)
-    workspace = table.workspace_bytes(on_card, table.points[[layering.point]], last)[0]
+    workspace = table.workspace_bytes(on_card, table.points[[partition.point]], last)[0]
     draft = stage.draft if last and rank == 0 else None
     return Memory(
         memory.usable_bytes,

@@ -1,7 +1,7 @@
 """The simple placements that a plan is measured against.
 
 They have the plan's own cost model, formats, targets and tuning of limits, and no split phases.
-Only the shapes are narrowed.
+Only the templates are narrowed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,23 +27,23 @@ CANNOT_RUN = {
 }
 
 
-def baseline_family(
+def baseline_space(
     name: str, architecture: Architecture, inventory: Inventory, tables: Sequence[StageCostTable]
 ) -> SearchSpace:
     def uniform(group: TpGroup) -> bool:
         alike = len({card.type.name for card in group.cards}) == 1
         return alike and divides_evenly(architecture, len(group.slots))
 
-    def by_memory(shape: PipelineTemplate, layers: int) -> list[int]:
-        memory = [inventory.groups[group].free_bytes for group in stages_of(shape)]
+    def by_memory(template: PipelineTemplate, layers: int) -> list[int]:
+        memory = [inventory.groups[group].free_bytes for group in stages_of(template)]
         for end in (0, -1):  # they hold the embedding and the head, so they lose ties
             memory[end] -= 1
         return apportion(layers, memory)
 
     def smallest_that_run(_: Neighbourhood) -> Iterator[PipelineTemplate]:
         groups = [index for index, group in enumerate(inventory.groups) if uniform(group)]
-        shapes: list[PipelineTemplate] = [((group,),) for group in groups]
-        rates = sum(screen(table, shapes) for table in tables)
+        templates: list[PipelineTemplate] = [((group,),) for group in groups]
+        rates = sum(screen(table, templates) for table in tables)
         least: dict[object, int] = {}
         for index, rate in zip(groups, rates, strict=True):  # type: ignore[arg-type]
             group = inventory.groups[index]
@@ -51,7 +51,7 @@ def baseline_family(
             if rate > 0 and least.setdefault(kind, len(group.slots)) == len(group.slots):
                 yield ((index,),)
 
-    def grids(moves: Neighbourhood) -> Iterator[PipelineTemplate]:
+    def grids(neighbourhood: Neighbourhood) -> Iterator[PipelineTemplate]:
         """TP x PP of one card type: packed onto hosts or spread, and across classes of host."""
         alike: dict[tuple[str, int], list[int]] = {}
         for index, group in enumerate(inventory.groups):
@@ -59,19 +59,21 @@ def baseline_family(
                 alike.setdefault((group.cards[0].type.name, len(group.slots)), []).append(index)
         for groups in alike.values():
             for start in range(len(groups)):
-                line = moves.as_many_as_fit(groups[start:] + groups[:start], inventory.stock)
+                line = neighbourhood.as_many_as_fit(
+                    groups[start:] + groups[:start], inventory.stock
+                )
                 for depth in range(1, min(len(line), MAX_STAGES) + 1):
-                    yield from (moves.chain(line[:depth], n) for n in (MAX_STAGES, 2, 1))
+                    yield from (neighbourhood.chain(line[:depth], n) for n in (MAX_STAGES, 2, 1))
 
     return {
-        "obvious": SearchSpace(uniform, shapes=smallest_that_run),
-        "per_type": SearchSpace(uniform, split=even_split, shapes=grids),
+        "obvious": SearchSpace(uniform, templates=smallest_that_run),
+        "per_type": SearchSpace(uniform, split=even_split, templates=grids),
         "by_memory": SearchSpace(lambda group: len(group.slots) == 1, split=by_memory),
     }[name]
 
 
-def even_split(shape: PipelineTemplate, layers: int) -> list[int]:
+def even_split(template: PipelineTemplate, layers: int) -> list[int]:
     """Any remainder goes to the middle stages, since the ends have the embedding and the head."""
-    stages = len(stages_of(shape))
+    stages = len(stages_of(template))
     each, remainder = divmod(layers, stages)
     return [each + (stages - 1 - remainder <= index < stages - 1) for index in range(stages)]

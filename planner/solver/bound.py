@@ -20,8 +20,8 @@ from mixfleet.planner.solver.columns import (
     Column,
     DemandClass,
     channel_load,
-    hand_off_channels,
-    markets,
+    demand_classes,
+    kv_transfer_channels,
 )
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
 from mixfleet.planner.solver.problem import Inventory, SlotKey
@@ -120,7 +120,7 @@ class RelaxedReplicas:
         )
         self.longest_s = np.minimum(
             round_trip_s(serial_s, slowest_s, 0.0, table.points.microbatches),
-            table.service.longest_round_trip_s,
+            table.config.longest_round_trip_s,
         )
 
     def _least_hop_s(self, group: int) -> Floats:
@@ -196,7 +196,7 @@ class RelaxedReplicas:
         return units
 
 
-# An upper bound on the rate of every packing of every shape: the best mix of relaxed replicas.
+# An upper bound on the rate of every packing of every template: the best mix of relaxed replicas.
 
 _CELL_WIDTH = 1.004  # round trips are told apart to this ratio, always in the bound's favour
 _CONVERGED = 1.003
@@ -208,7 +208,7 @@ _COLUMNS_A_ROUND = 3
 class Bound:
     rate: float
     prices: Prices
-    sketches: Sequence[
+    fractional: Sequence[
         tuple[StageCostTable, dict[int, float]]
     ]  # stages of each group, in its replicas
 
@@ -220,7 +220,7 @@ def upper_bound(
     feasible duals, so every round gives a true bound, converged or not."""
     pricers = [pricer for table in tables for pricer in _pricers(table)]
     columns, bound = list(start), np.inf
-    sketches: dict[Column, dict[int, float]] = {}
+    fractional: dict[Column, dict[int, float]] = {}
     for _ in range(_MOST_ROUNDS):
         master = MasterProblem(inventory, demand, columns, whole=False)
         solved = master.relax()
@@ -230,12 +230,12 @@ def upper_bound(
         for pricer in pricers:
             returned, found = pricer.best(prices)
             best_return = max(best_return, returned)
-            sketches |= found
+            fractional |= found
             columns += found
         bound = min(bound, best_return * (packing.value + master.thrift()))
         if best_return < _CONVERGED or bound < _CONVERGED * packing.value:
             break
-    used = [(column.table, sketches[column]) for column in packing.counts if column in sketches]
+    used = [(column.table, fractional[column]) for column in packing.counts if column in fractional]
     return Bound(float(bound), prices, used)
 
 
@@ -244,46 +244,46 @@ def _pricers(table: StageCostTable) -> Iterator["_Pricer"]:
     by_zone = defaultdict(list)
     for group in table.stages:
         by_zone[inventory.groups[group].host.zone].append(group)
-    if table.service.role == "both" and by_zone:
-        yield _Pricer(table, list(table.stages), markets(table, by_zone, ()))
+    if table.config.role == "both" and by_zone:
+        yield _Pricer(table, list(table.stages), demand_classes(table, by_zone, ()))
         return
     for zone, groups in by_zone.items():
-        yield _Pricer(table, groups, markets(table, [zone], inventory.zones))
+        yield _Pricer(table, groups, demand_classes(table, [zone], inventory.zones))
 
 
 class _Pricer:
     """Finds the relaxed replicas that return the most on the price of what they take."""
 
     def __init__(
-        self, table: StageCostTable, groups: list[int], open_markets: list[DemandClass]
+        self, table: StageCostTable, groups: list[int], open_classes: list[DemandClass]
     ) -> None:
-        self._table, self._markets = table, open_markets
+        self._table, self._demand_classes = table, open_classes
         self._relaxed = RelaxedReplicas(table, groups)
         self._members = self._relaxed.members
-        sent = [table.stages[member.group].hand_off_bytes[:, None] for member in self._members]
-        self._hand_off_bytes = table.layers.least(np.array(sent))[:, 0] / channel_load(
-            table.service
+        sent = [table.stages[member.group].kv_transfer_bytes[:, None] for member in self._members]
+        self._kv_transfer_bytes = table.layers.least(np.array(sent))[:, 0] / channel_load(
+            table.config
         )
 
-    def _channels(self, market: DemandClass) -> list[list[NetworkChannel]]:
+    def _channels(self, demand_class: DemandClass) -> list[list[NetworkChannel]]:
         hosts = (member.slot[0].hosts[0] for member in self._members)
         topology = self._table.inventory.topology
-        return [hand_off_channels(self._table, topology, host, market) for host in hosts]
+        return [kv_transfer_channels(self._table, topology, host, demand_class) for host in hosts]
 
     def best(self, prices: Prices) -> tuple[float, dict[Column, dict[int, float]]]:
         """The greatest return, and a few columns that make more than 1, each with its stages."""
         card_price = np.array([prices.cards[member.slot] for member in self._members])
         best_return, found = 0.0, {}
-        for market in self._markets:
-            if (worth := prices.requests[market]) <= 0:
+        for demand_class in self._demand_classes:
+            if (worth := prices.requests[demand_class]) <= 0:
                 continue
-            channels = self._channels(market)
+            channels = self._channels(demand_class)
             tolls = np.array([sum(prices.channel_bytes.get(c, 0) for c in on) for on in channels])
-            cells = self._search(card_price / worth, tolls * self._hand_off_bytes / worth)
+            cells = self._search(card_price / worth, tolls * self._kv_transfer_bytes / worth)
             for returned, rate, units, cards in cells:
                 best_return = max(best_return, returned)
-                column, sketch = self._column(market, rate, units, cards)
-                found[column] = sketch
+                column, stage_counts = self._column(demand_class, rate, units, cards)
+                found[column] = stage_counts
         return best_return, found
 
     def _search(
@@ -291,36 +291,36 @@ class _Pricer:
     ) -> list[tuple[float, float, Floats, Floats]]:
         """Branch and bound over ranges of round trip. A range is credited with the rate of its
         short end and the cost of its long end."""
-        service, points, relaxed = self._table.service, self._table.points, self._relaxed
+        config, points, relaxed = self._table.config, self._table.points, self._relaxed
         point = np.flatnonzero(relaxed.shortest_s <= relaxed.longest_s)
         low_s, high_s = relaxed.shortest_s[point], relaxed.longest_s[point]
         floor, leaves = 1.0, []
         while len(point):
-            rate = service.rate(points, point, low_s)
+            rate = config.rate(points, point, low_s)
             cost, units, cards = relaxed.cheapest(point, high_s, card_price, np.outer(rate, toll))
-            hope = rate / cost
-            floor = max(floor, (service.rate(points, point, high_s) / cost).max())
+            rate_bound = rate / cost
+            floor = max(floor, (config.rate(points, point, high_s) / cost).max())
             narrow = high_s <= low_s * _CELL_WIDTH
-            done = np.flatnonzero((hope >= floor) & narrow)
-            done = done[np.argsort(-hope[done], kind="stable")[:_COLUMNS_A_ROUND]]
-            leaves += [(hope[i], rate[i], units[i], cards[i]) for i in done]
-            wide = (hope >= floor) & ~narrow
+            done = np.flatnonzero((rate_bound >= floor) & narrow)
+            done = done[np.argsort(-rate_bound[done], kind="stable")[:_COLUMNS_A_ROUND]]
+            leaves += [(rate_bound[i], rate[i], units[i], cards[i]) for i in done]
+            wide = (rate_bound >= floor) & ~narrow
             middle_s = np.sqrt(low_s * high_s)[wide]
             point = np.tile(point[wide], 2)
             low_s, high_s = np.append(low_s[wide], middle_s), np.append(middle_s, high_s[wide])
         return sorted(leaves, key=lambda leaf: -leaf[0])[:_COLUMNS_A_ROUND]
 
     def _column(
-        self, market: DemandClass, rate: float, units: Floats, cards: Floats
+        self, demand_class: DemandClass, rate: float, units: Floats, cards: Floats
     ) -> tuple[Column, dict[int, float]]:
         taken: dict[SlotKey, float] = defaultdict(float)
         traffic: dict[NetworkChannel, float] = defaultdict(float)
-        sketch: dict[int, float] = defaultdict(float)
-        channels = self._channels(market)
+        stage_counts: dict[int, float] = defaultdict(float)
+        channels = self._channels(demand_class)
         for index in np.flatnonzero(units > 1e-9):
             member = self._members[index]
             taken[member.slot] += cards[index]
-            sketch[member.group] += cards[index] / member.cards * member.share
+            stage_counts[member.group] += cards[index] / member.cards * member.share
             for channel in channels[index]:
-                traffic[channel] += units[index] * self._hand_off_bytes[index]
-        return Column(self._table, market, float(rate), taken, traffic), sketch
+                traffic[channel] += units[index] * self._kv_transfer_bytes[index]
+        return Column(self._table, demand_class, float(rate), taken, traffic), stage_counts

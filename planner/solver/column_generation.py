@@ -1,6 +1,6 @@
-"""Column generation: grow a pool of shapes by what the prices favour, then pack whole replicas.
+"""Column generation: grow a pool of templates by what the prices favour, then pack whole replicas.
 
-All effort is counted in shapes and nodes, never in seconds, so the result is deterministic.
+All effort is counted in templates and nodes, never in seconds, so the result is deterministic.
 """
 
 from collections import Counter
@@ -14,11 +14,11 @@ from math import inf
 from mixfleet.planner.solver.bound import upper_bound
 from mixfleet.planner.solver.columns import FEW_COLUMNS, Column, ColumnPool
 from mixfleet.planner.solver.master import Demand, MasterProblem, Packing, Prices
-from mixfleet.planner.solver.pricing.neighbourhood import tidy
+from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable
 
-_MOST_TO_ENUMERATE = 2500  # shapes, over all services
+_MOST_TO_ENUMERATE = 2500  # templates, over all serving configs
 _MOST_TO_PACK = 150  # columns in one integer program
 _ENTERING = 80
 _EXPANSIONS_A_ROUND = 4
@@ -30,16 +30,16 @@ _RECUTS = 3
 
 
 class Effort(Enum):
-    QUICK = auto()  # the starting shapes alone: enough to tell what is possible
+    QUICK = auto()  # the starting templates alone: enough to tell what is possible
     FULL = auto()
     PROVEN = auto()  # with a bound
 
 
 @dataclass(frozen=True)
 class Solution:
-    packing: Packing  # every column in it has a layering
+    packing: Packing  # every column in it has a partition
     bound: float
-    exhaustive: bool  # every shape was tried, so the bound is the integer program's own
+    exhaustive: bool  # every template was tried, so the bound is the integer program's own
 
 
 class ColumnGeneration:
@@ -48,27 +48,27 @@ class ColumnGeneration:
         self._tables = [table for table in tables if table.stages]
         self._active: dict[Column, None] = {}  # the columns in the linear program
         # A large fleet has more to gain from a longer search, and its owner will wait for one.
-        self._patience = 1 if sum(pool.inventory.stock.values()) <= _SMALL_FLEET else 1.5
-        shapes, self._listed = self._starting_shapes()
+        self._effort_factor = 1 if sum(pool.inventory.stock.values()) <= _SMALL_FLEET else 1.5
+        templates, self._listed = self._starting_templates()
         for table in self._tables:
-            pool.offer(table, shapes)
+            pool.offer(table, templates)
 
-    def _starting_shapes(self) -> tuple[list[PipelineTemplate], bool]:
+    def _starting_templates(self) -> tuple[list[PipelineTemplate], bool]:
         """They, and whether they are the whole family."""
-        moves, stock = self._pool.moves, self._inventory.stock
-        if self._pool.family.shapes:
-            return list(self._pool.family.shapes(moves)), True
-        # Each order of the slots is a shape, so with many of them there is no need to count.
+        neighbourhood, stock = self._pool.neighbourhood, self._inventory.stock
+        if self._pool.space.templates:
+            return list(self._pool.space.templates(neighbourhood)), True
+        # Each order of the slots is a template, so with many of them there is no need to count.
         if len(stock) <= 4 and sum(stock.values()) <= 8:
             most = _MOST_TO_ENUMERATE // max(len(self._tables), 1)
-            if len(shapes := list(islice(moves.every_shape(), most + 1))) <= most:
-                return shapes, True
-        return [*moves.uniform(), *moves.using_up(stock)], False
+            if len(templates := list(islice(neighbourhood.every_template(), most + 1))) <= most:
+                return templates, True
+        return [*neighbourhood.uniform(), *neighbourhood.using_up(stock)], False
 
     @property
     def _columns(self) -> list[Column]:
         columns, most = self._pool.columns(set(self._tables)), self._demand.most_stages
-        return [c for c in columns if most == MAX_STAGES or len(stages_of(c.shape)) <= most]
+        return [c for c in columns if most == MAX_STAGES or len(stages_of(c.template)) <= most]
 
     def solve(self, effort: Effort, starts: Sequence[Packing] = ()) -> Solution | None:
         """None if no replica was found, or the demanded rate is out of reach.
@@ -76,7 +76,7 @@ class ColumnGeneration:
         `starts` are other searches' results, which this one will at least equal.
         """
         for column in (column for start in starts for column in start.counts):
-            self._pool.offer(column.table, [column.shape])
+            self._pool.offer(column.table, [column.template])
             self._pool.keep(column)
         most = replace(self._demand, rate=None)
         if not self._columns and not most.pinned:
@@ -109,13 +109,16 @@ class ColumnGeneration:
         """The relaxed replicas that give it are also good places to look for real ones."""
         start = list(self._relax(demand)[0].counts)
         relaxed = upper_bound(self._inventory, self._tables, demand, start)
-        for table, sketch in relaxed.sketches:
-            self._pool.offer(table, self._pool.moves.rounded(sketch))
-        roles = {table.service.role for table, _ in relaxed.sketches}
-        if roles | {pin.market.role for pin in demand.pinned} == {"both"} and not self._listed:
+        for table, stage_counts in relaxed.fractional:
+            self._pool.offer(table, self._pool.neighbourhood.rounded(stage_counts))
+        roles = {table.config.role for table, _ in relaxed.fractional}
+        if (
+            roles | {pin.demand_class.role for pin in demand.pinned} == {"both"}
+            and not self._listed
+        ):
             # Not even a fraction of a split replica pays, so spend no effort on whole ones.
-            self._tables = [table for table in self._tables if table.service.role == "both"]
-            self._active = {c: None for c in self._active if c.market.role == "both"}
+            self._tables = [table for table in self._tables if table.config.role == "both"]
+            self._active = {c: None for c in self._active if c.demand_class.role == "both"}
         return relaxed.rate
 
     def _relax(self, demand: Demand) -> tuple[Packing, Prices]:
@@ -135,14 +138,16 @@ class ColumnGeneration:
             prices = self._relax(demand)[1]
             unexpanded = (column for column in self._columns if not self._pool.is_expanded(column))
             self._expand(
-                nlargest(int(_EXPANSIONS_A_ROUND * self._patience), unexpanded, key=prices.gain)
+                nlargest(
+                    int(_EXPANSIONS_A_ROUND * self._effort_factor), unexpanded, key=prices.gain
+                )
             )
 
     def _expand(self, columns: Sequence[Column]) -> None:
         for column in columns:
             self._pool.expand(column)
         for table in self._tables:  # the same cards may do better in another format or role
-            self._pool.offer(table, [column.shape for column in columns])
+            self._pool.offer(table, [column.template for column in columns])
 
     def _polish(self, packing: Packing, proven: float) -> tuple[Packing, float]:
         for _ in range(_POLISH_ROUNDS):
@@ -159,19 +164,23 @@ class ColumnGeneration:
         pool, left = self._pool, Counter(self._inventory.stock)
         for column, count in packing.counts.items():
             left.subtract({slot: round(cards * count) for slot, cards in column.cards.items()})
-        leftovers = [shape for shape in pool.moves.using_up(+left) if shape]
+        leftovers = [template for template in pool.neighbourhood.using_up(+left) if template]
         for table in self._tables:
             pool.offer(table, leftovers)
         self._expand(list(packing.counts))
         for column in packing.counts:
-            pool.offer(column.table, (tidy(column.shape + shape) for shape in leftovers))
+            pool.offer(
+                column.table, (canonical(column.template + template) for template in leftovers)
+            )
             if +left:
-                pool.offer(column.table, pool.moves.neighbours(column.shape, leave_zone=True))
+                pool.offer(
+                    column.table, pool.neighbourhood.neighbours(column.template, leave_zone=True)
+                )
         for one, other in combinations_with_replacement(packing.counts, 2):
-            pool.offer(one.table, [tidy(one.shape + other.shape)])
+            pool.offer(one.table, [canonical(one.template + other.template)])
 
     def _pack(self, hint: Packing | None) -> tuple[Packing, float] | None:
-        """Packs, cuts the chosen shapes on real layers, and packs again if that changed them."""
+        """Packs, cuts the chosen templates on real layers, and packs again if that changed them."""
         relaxed, prices = self._relax(self._demand)
         columns = self._candidates(prices, [*relaxed.counts, *(hint.counts if hint else ())])
         for attempts_left in reversed(range(_RECUTS + 1)):
@@ -184,7 +193,7 @@ class ColumnGeneration:
                 break
             columns = [cut.get(c, c) for c in columns if c in cut or c not in packing.counts]
             if attempts_left == 1:
-                columns = [column for column in columns if column.layering]
+                columns = [column for column in columns if column.partition]
         columns = list(dict.fromkeys([*cut.values(), *(hint.counts if hint else ())]))
         final = MasterProblem(self._inventory, self._demand, columns, whole=True).pack(exactly=True)
         return (final[0], proven) if final else None
@@ -199,14 +208,16 @@ class ColumnGeneration:
         seen: Counter[object] = Counter()
         varied = []
         for column in pool:
-            seen[cards := (column.market, frozenset(column.cards.items()))] += 1
+            seen[cards := (column.demand_class, frozenset(column.cards.items()))] += 1
             if seen[cards] <= _SPREADS:
                 varied.append(column)
-        chosen, pool = [*needed, *varied[: int(_MOST_TO_PACK * self._patience)]], varied
+        chosen, pool = [*needed, *varied[: int(_MOST_TO_PACK * self._effort_factor)]], varied
         for slot in self._inventory.stock:
             chosen += islice((column for column in pool if slot in column.cards), 10)
         for pinned in self._demand.pinned:
-            chosen += islice((c for c in pool if c.market == pinned.market.other_side), 10)
+            chosen += islice(
+                (c for c in pool if c.demand_class == pinned.demand_class.other_side), 10
+            )
         return list(dict.fromkeys(chosen))
 
     def _cut(self, column: Column) -> Column | None:

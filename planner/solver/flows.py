@@ -29,20 +29,24 @@ class Flows:
         self._placed, self._shares = placed, shares
         self._members: dict[DemandClass, list[int]] = defaultdict(list)
         for index, replica in enumerate(placed):
-            self._members[replica.column.market].append(index)
+            self._members[replica.column.demand_class].append(index)
         self._rates = np.array([replica.column.rate for replica in placed])
         loads = self._channel_loads(problem)
         self._capacities = self._throttled(loads) if loads.sum(axis=1).max() > 1 else self._rates
-        supply = {market: self._capacities[own].sum() for market, own in self._members.items()}
+        supply = {
+            demand_class: self._capacities[own].sum() for demand_class, own in self._members.items()
+        }
         self._served = {
-            market: min(supply.get(side, 0.0) for side in (market, market.other_side))
-            for market in supply
+            demand_class: min(
+                supply.get(side, 0.0) for side in (demand_class, demand_class.other_side)
+            )
+            for demand_class in supply
         }
         self.rate = float(min(self._total(part) / share for part, share in shares.items()))
 
     def _total(self, workload: Workload) -> float:
         arriving = (m for m in self._served if m.workload == workload and m.role != "decode")
-        return sum(self._served[market] for market in arriving)
+        return sum(self._served[demand_class] for demand_class in arriving)
 
     def _channel_loads(self, problem: Problem) -> coo_array:
         """[channel, replica]: the share of the channel that the replica takes at its full rate."""
@@ -54,7 +58,13 @@ class Flows:
             hosts = [fleet.host_of(cards[0].id) for cards in replica.stages]
             routes = [topology.between(a, b) if a is not b else None for a, b in pairwise(hosts)]
             traffic = traffic_between(
-                column.table, column.market, column.shape, column.layering, topology, hosts, routes
+                column.table,
+                column.demand_class,
+                column.template,
+                column.partition,
+                topology,
+                hosts,
+                routes,
             )
             entries += [
                 (column.rate * sent / c.bandwidth_bytes_s, rows.setdefault(c, len(rows)), index)
@@ -66,13 +76,13 @@ class Flows:
         """A linear program over how busy each replica is, for the most requests in all."""
         from scipy.optimize import linprog  # slow to import, and seldom needed
 
-        # No more is prefilled in a market than is decoded there, and no less.
+        # No more is prefilled in a demand class than is decoded there, and no less.
         balance = [(0.0, 0, 0)]
-        for row, market in enumerate(m for m in self._members if m.role == "prefill"):
-            for side, sign in ((market, 1), (market.other_side, -1)):
+        for row, demand_class in enumerate(m for m in self._members if m.role == "prefill"):
+            for side, sign in ((demand_class, 1), (demand_class.other_side, -1)):
                 balance += [(sign * self._rates[i], row, i) for i in self._members.get(side, [])]
         matched = _matrix(balance, len(self._rates))
-        arriving = [replica.column.market.role != "decode" for replica in self._placed]
+        arriving = [replica.column.demand_class.role != "decode" for replica in self._placed]
         crowded = loads.tocsr()[loads.sum(axis=1) > 1]
         limits = np.append(np.ones(crowded.shape[0]), np.zeros(matched.shape[0]))
         busy = linprog(-self._rates * arriving, vstack([crowded, matched]), limits, bounds=(0, 1)).x
@@ -85,13 +95,13 @@ class Flows:
 
     def replicas(self) -> list[Replica]:
         replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
-        for market, own in self._members.items():
-            part = self._shares[market.workload] * self._served[market]
-            part /= self._total(market.workload) * self._capacities[own].sum() or 1
-            decoders = self._members.get(market._replace(role="decode"), [])
+        for demand_class, own in self._members.items():
+            part = self._shares[demand_class.workload] * self._served[demand_class]
+            part /= self._total(demand_class.workload) * self._capacities[own].sum() or 1
+            decoders = self._members.get(demand_class._replace(role="decode"), [])
             cells = min(len(own), len(decoders), (len(own) + len(decoders)) // _CELL_REPLICAS) or 1
             for turn, index in enumerate(own):
-                targets = decoders[turn % cells :: cells] if market.role == "prefill" else []
+                targets = decoders[turn % cells :: cells] if demand_class.role == "prefill" else []
                 replicas[index] = replace(
                     replicas[index],
                     share=float(part * self._capacities[index]),

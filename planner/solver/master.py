@@ -1,4 +1,4 @@
-"""The packing problem: how many replicas of each shape, within the cards and the channels."""
+"""The packing problem: how many replicas of each template, within the cards and the channels."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -128,7 +128,7 @@ class Prices:
 
     def revenue(self, column: Column) -> float:
         tolls = sum(self.channel_bytes.get(c, 0.0) * sent for c, sent in column.traffic.items())
-        return column.rate * max(self.requests.get(column.market, 0.0) - tolls, 0.0)
+        return column.rate * max(self.requests.get(column.demand_class, 0.0) - tolls, 0.0)
 
     def gain(self, column: Column) -> float:
         """Above 1, it would improve the program."""
@@ -158,7 +158,7 @@ class MasterProblem:
         self._objective.SetCoefficient(self._rate, 1 if demand.rate is None else 0)
         self._cards = {slot: self._at_most(count) for slot, count in inventory.stock.items()}
         self._channels: dict[NetworkChannel, Any] = {}
-        self._markets = self._market_rows()
+        self._demand_classes = self._demand_class_rows()
         self._counts = {column: self._add(column) for column in columns}
         for column in demand.pinned:
             self._serve(column, solver.NumVar(1, 1, ""))
@@ -166,10 +166,10 @@ class MasterProblem:
     def _at_most(self, limit: float) -> Any:
         return self._solver.Constraint(-self._solver.infinity(), limit)
 
-    def _market_rows(self) -> dict[DemandClass, Any]:
-        """Each row says: what is asked of a market, less what its replicas serve, is at most 0."""
+    def _demand_class_rows(self) -> dict[DemandClass, Any]:
+        """Each row says: what is asked of a demand class, less what its replicas serve, is at most 0."""
         rows = {}
-        pinned_zones = (column.market.zone for column in self._demand.pinned)
+        pinned_zones = (column.demand_class.zone for column in self._demand.pinned)
         zones = dict.fromkeys([*self._inventory.zones, *filter(None, pinned_zones)])
         for workload, share in self._demand.shares.items():
             rows[DemandClass("both", workload, None)] = whole = self._at_most(0)
@@ -177,12 +177,12 @@ class MasterProblem:
             for zone in zones:
                 split = self._solver.NumVar(0, self._solver.infinity(), "")
                 whole.SetCoefficient(split, -1)
-                for market in (
+                for demand_class in (
                     DemandClass("prefill", workload, zone),
                     DemandClass("decode", workload, zone),
                 ):
-                    rows[market] = self._at_most(0)
-                    rows[market].SetCoefficient(split, 1)
+                    rows[demand_class] = self._at_most(0)
+                    rows[demand_class].SetCoefficient(split, 1)
         return rows
 
     def _card_cost(self, slot: SlotKey) -> float:
@@ -204,13 +204,13 @@ class MasterProblem:
         busy = count
         loads = {c: column.rate * sent / c.bandwidth_bytes_s for c, sent in column.traffic.items()}
         # It may have to run below its rate, to share a channel.
-        if column.market.zone or max(loads.values(), default=0) > _LIGHT_LOAD:
+        if column.demand_class.zone or max(loads.values(), default=0) > _LIGHT_LOAD:
             busy = self._solver.NumVar(0, self._solver.infinity(), "")
             self._solver.Add(busy <= count)
-        self._markets[column.market].SetCoefficient(busy, -column.rate / self._unit)
+        self._demand_classes[column.demand_class].SetCoefficient(busy, -column.rate / self._unit)
         for channel, load in loads.items():
             pooled = self._inventory.capacity_bytes_s(channel) > channel.bandwidth_bytes_s
-            caution = self._demand.nic_share if pooled and column.market.zone else 1.0
+            caution = self._demand.nic_share if pooled and column.demand_class.zone else 1.0
             self._channel_row(channel).SetCoefficient(busy, load / caution)
         for channel, share in column.stranded.items():
             self._channel_row(channel).SetCoefficient(count, share)
@@ -233,8 +233,8 @@ class MasterProblem:
         scale = self._value_scale
         prices = Prices(
             {
-                market: row.dual_value() * scale / self._unit
-                for market, row in self._markets.items()
+                demand_class: row.dual_value() * scale / self._unit
+                for demand_class, row in self._demand_classes.items()
             },
             {s: (row.dual_value() + self._card_cost(s)) * scale for s, row in self._cards.items()},
             {
@@ -251,10 +251,14 @@ class MasterProblem:
             for piece, times in column.pieces.items():
                 users[piece].append((count, times))
         hosts = HostPacking(self._solver, users)
-        pinned = {column.market for column in self._demand.pinned}
-        for market in dict.fromkeys(column.market.other_side for column in self._demand.pinned):
-            if market not in pinned:  # a replica pinned to one phase needs one for the other
-                partners = [n for column, n in self._counts.items() if column.market == market]
+        pinned = {column.demand_class for column in self._demand.pinned}
+        for demand_class in dict.fromkeys(
+            column.demand_class.other_side for column in self._demand.pinned
+        ):
+            if demand_class not in pinned:  # a replica pinned to one phase needs one for the other
+                partners = [
+                    n for column, n in self._counts.items() if column.demand_class == demand_class
+                ]
                 self._solver.Add(self._solver.Sum(partners) + self._solver.IntVar(0, 0, "") >= 1)
         if hint:
             known = [hint.counts.get(column, 0) for column in self._counts]

@@ -12,7 +12,7 @@ from mixfleet.planner.models.sharding import level_memory, max_ranks
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
 from mixfleet.planner.solver.columns import Column, DemandClass, column_of
-from mixfleet.planner.solver.pricing.partition import LayerPartition, best_layering
+from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.problem import (
     Inventory,
     PipelineTemplate,
@@ -28,40 +28,40 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_SHARDINGS = 27
 
 
-def pinned_column(brief: PlanOptions, problem: Problem, pin: Pin) -> Column:
+def pinned_column(options: PlanOptions, problem: Problem, pin: Pin) -> Column:
     _check_layers(pin, len(problem.architecture.layers))
-    inventory, shapes = _shapes(problem, pin)
+    inventory, templates = _templates(problem, pin)
     counts = [stage.layers for stage in pin.stages]
-    tables = [StageCostTable(problem, inventory, service) for service in _services(brief, pin)]
+    tables = [StageCostTable(problem, inventory, config) for config in _configs(options, pin)]
 
     def best(tables: list[StageCostTable]) -> LayerPartition | None:
-        layerings = (
-            best_layering(table, shape, counts)
-            for table, shape in product(tables, shapes)
-            if table.engine_runs(shape)
+        partitions = (
+            best_partition(table, template, counts)
+            for table, template in product(tables, templates)
+            if table.engine_runs(template)
         )
-        return max(filter(None, layerings), key=lambda layering: layering.rate, default=None)
+        return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
-    if not any(table.engine_runs(shape) for table, shape in product(tables, shapes)):
+    if not any(table.engine_runs(template) for table, template in product(tables, templates)):
         raise InputError(
             f"{pin.origin}: the {problem.engine.name} engine cannot run this replica: "
             "its cards lack the formats, a MIG slice is not alone in it, or its stages break the "
             "engine's layout rules."
         )
-    if layering := best(tables):
-        zone = None if pin.role == "both" else inventory.host_of(shapes[0][0]).zone
-        market = DemandClass(pin.role, brief.workload, zone)
+    if partition := best(tables):
+        zone = None if pin.role == "both" else inventory.host_of(templates[0][0]).zone
+        demand_class = DemandClass(pin.role, options.workload, zone)
         # With a short context it takes only the light requests, so each counts for less.
-        own, whole = layering.table.service.workload, brief.workload
+        own, whole = partition.table.config.workload, options.workload
         weight = (own.input_tokens + own.output_tokens) / (whole.input_tokens + whole.output_tokens)
-        return column_of(layering.table, market, layering.shape, layering.rate * weight, layering)
-    untimed = [
-        StageCostTable(problem, inventory, replace(t.service, targets=Slo())) for t in tables
-    ]
+        return column_of(
+            partition.table, demand_class, partition.template, partition.rate * weight, partition
+        )
+    untimed = [StageCostTable(problem, inventory, replace(t.config, targets=Slo())) for t in tables]
     if best(untimed):
         raise InfeasibleError(f"{pin.origin}: this replica is too slow for the latency targets.")
-    table = next(table for table in untimed if table.engine_runs(shapes[0]))
-    raise InfeasibleError(f"{pin.origin}: {pin_shortfall(table, shapes[0], pin)}")
+    table = next(table for table in untimed if table.engine_runs(templates[0]))
+    raise InfeasibleError(f"{pin.origin}: {pin_shortfall(table, templates[0], pin)}")
 
 
 def _check_layers(pin: Pin, layers: int) -> None:
@@ -74,8 +74,8 @@ def _check_layers(pin: Pin, layers: int) -> None:
         )
 
 
-def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
-    """An inventory of the pin's own cards, and its shape under each way of cutting the shards."""
+def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
+    """An inventory of the pin's own cards, and its template under each way of cutting the shards."""
     fleet = problem.fleet
     hosts = {fleet.cards[card].host for stage in pin.stages for card in stage.cards}
     cards = {card for stage in pin.stages for card in stage.cards}
@@ -104,51 +104,51 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplat
             cut += [TpGroup(host, slots, levelled)] * all(levelled != group.shards for group in cut)
         choices.append(range(len(groups), len(groups) + len(cut)))
         groups += cut
-    shapes = [
+    templates = [
         tuple(tuple(run) for _, run in groupby(stages, key=lambda group: groups[group].host))
         for stages, _ in zip(product(*choices), range(_MOST_SHARDINGS), strict=False)
     ]
-    return Inventory(fleet, list(classes.values()), groups), shapes
+    return Inventory(fleet, list(classes.values()), groups), templates
 
 
-def _services(brief: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
+def _configs(options: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
     limits = dict(pin.limits)
     if "kv_tokens" in limits:
         limits["kv_tokens"] -= limits["kv_tokens"] % PAGE_TOKENS
-    pool = limits.get("kv_tokens", brief.model.architecture.max_context)
-    max_context = limits.pop("max_context", min(brief.max_context, pool))
-    if max_context > (most := min(pool, brief.model.architecture.max_context)):
+    pool = limits.get("kv_tokens", options.model.architecture.max_context)
+    max_context = limits.pop("max_context", min(options.max_context, pool))
+    if max_context > (most := min(pool, options.model.architecture.max_context)):
         limit = "its kv_tokens" if most == limits.get("kv_tokens") else "the model's limit"
         raise InputError(f"{pin.origin}: max_context is {max_context:,}, but {limit} is {most:,}.")
-    if not (workload := brief.workload.between(0, max_context)):
+    if not (workload := options.workload.between(0, max_context)):
         raise InputError(
             f"{pin.origin}: this replica holds {max_context:,} tokens, "
             "and every request of the workload is longer."
         )
     formats = [
-        brief.format_choice(pin.weights or weights, pin.kv or kv)
-        for weights, kv in product(brief.weights, brief.kv)
+        options.format_choice(pin.weights or weights, pin.kv or kv)
+        for weights, kv in product(options.weights, options.kv)
     ]
-    for choice, speculation in product(dict.fromkeys(formats), _speculations(brief, pin)):
+    for choice, speculation in product(dict.fromkeys(formats), _speculations(options, pin)):
         yield ServingConfig(
             workload,
             max_context,
-            brief.targets,
+            options.targets,
             pin.role,
             choice,
             speculation,
             limits=limits,
-            hand_off_token_s=brief.hand_off_token_s(choice.kv),
+            kv_transfer_token_s=options.kv_transfer_token_s(choice.kv),
         )
 
 
-def _speculations(brief: PlanOptions, pin: Pin) -> list[Speculation | None]:
+def _speculations(options: PlanOptions, pin: Pin) -> list[Speculation | None]:
     if pin.role == "prefill":
         return [None]
     if not pin.speculation:
-        return brief.speculations
+        return options.speculations
     draft = str(pin.speculation["draft"])
-    acceptance = float(pin.speculation.get("acceptance", brief.acceptance))
+    acceptance = float(pin.speculation.get("acceptance", options.acceptance))
     if "tokens" in pin.speculation:
         return [Speculation(draft, int(pin.speculation["tokens"]), acceptance)]
-    return replace(brief, speculate=draft, acceptance=acceptance).speculations[1:]
+    return replace(options, speculate=draft, acceptance=acceptance).speculations[1:]

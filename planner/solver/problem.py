@@ -1,4 +1,4 @@
-"""What the solver is given, and the replica shapes that it works with."""
+"""What the solver is given, and the replica templates that it works with."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -204,8 +204,8 @@ PipelineTemplate = tuple[Segment, ...]  # a replica's stages in order, without l
 SlotKey = tuple[HostClass, int]
 
 
-def stages_of(shape: PipelineTemplate) -> tuple[int, ...]:
-    return tuple(chain.from_iterable(shape))
+def stages_of(template: PipelineTemplate) -> tuple[int, ...]:
+    return tuple(chain.from_iterable(template))
 
 
 @dataclass(frozen=True)
@@ -276,13 +276,13 @@ class Inventory:
             )
         return self._fitting[segment]
 
-    def cards(self, shape: PipelineTemplate) -> Counter[SlotKey]:
-        groups = (self.groups[group] for group in stages_of(shape))
+    def cards(self, template: PipelineTemplate) -> Counter[SlotKey]:
+        groups = (self.groups[group] for group in stages_of(template))
         return Counter((group.host, slot) for group in groups for slot in group.slots)
 
-    def holds(self, shape: PipelineTemplate) -> bool:
-        return all(map(self.fits_a_host, shape)) and all(
-            count <= self.stock[slot] for slot, count in self.cards(shape).items()
+    def holds(self, template: PipelineTemplate) -> bool:
+        return all(map(self.fits_a_host, template)) and all(
+            count <= self.stock[slot] for slot, count in self.cards(template).items()
         )
 
     def route(self, source: int, target: int, *, same_host: bool) -> NetworkPath:
@@ -296,14 +296,14 @@ class Inventory:
                 self._routes[key] = self.topology.between(one.host.hosts[0], other.host.hosts[0])
         return self._routes[key]
 
-    def hops(self, shape: PipelineTemplate) -> Iterator[NetworkPath]:
+    def hops(self, template: PipelineTemplate) -> Iterator[NetworkPath]:
         """From each stage to the next."""
-        placed = [(group, host) for host, segment in enumerate(shape) for group in segment]
+        placed = [(group, host) for host, segment in enumerate(template) for group in segment]
         for (source, here), (target, there) in pairwise(placed):
             yield self.route(source, target, same_host=here == there)
 
-    def return_s(self, shape: PipelineTemplate) -> float:
+    def return_s(self, template: PipelineTemplate) -> float:
         """For sampled tokens to get back to the first stage."""
-        if len(stages_of(shape)) == 1:
+        if len(stages_of(template)) == 1:
             return 0.0
-        return self.route(shape[-1][-1], shape[0][0], same_host=len(shape) == 1).latency_s
+        return self.route(template[-1][-1], template[0][0], same_host=len(template) == 1).latency_s

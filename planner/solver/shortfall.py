@@ -43,7 +43,7 @@ def fleet_shortfall(table: StageCostTable) -> str:
         )
         rows.append((layers_bytes + ends - have, layers_bytes + ends, have, layers_bytes, row))
     short, needed, have, layers_bytes, row = max(rows)
-    what = "weights" if row else f"weights and one request of {table.service.max_context:,} tokens"
+    what = "weights" if row else f"weights and one request of {table.config.max_context:,} tokens"
     left = "under --max-weight-share" if row else "after their workspace"
     sizes = f"it needs {format_bytes(needed)} for {what}, "
     sizes += f"and the cards have {format_bytes(have)} {left}"
@@ -66,9 +66,9 @@ def fleet_shortfall(table: StageCostTable) -> str:
     )
 
 
-def pin_shortfall(table: StageCostTable, shape: PipelineTemplate, pin: Pin) -> str:
+def pin_shortfall(table: StageCostTable, template: PipelineTemplate, pin: Pin) -> str:
     """Names the card that is furthest over, with free layers placed in proportion to memory."""
-    stages = stages_of(shape)
+    stages = stages_of(template)
     counts = [stage.layers or 0 for stage in pin.stages]
     if free := [index for index, count in enumerate(counts) if not count]:
         memory = [table.inventory.groups[stages[index]].free_bytes for index in free]

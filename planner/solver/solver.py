@@ -13,7 +13,7 @@ from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
 from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, bind
-from mixfleet.planner.solver.baselines import baseline_family
+from mixfleet.planner.solver.baselines import baseline_space
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
 from mixfleet.planner.solver.columns import Column, ColumnPool, SearchSpace
 from mixfleet.planner.solver.flows import Flows
@@ -49,12 +49,12 @@ class SolverResult:
 
     @property
     def is_split(self) -> bool:
-        return any(column.market.role != "both" for column in self.columns)
+        return any(column.demand_class.role != "both" for column in self.columns)
 
     @property
     def depth(self) -> int:
         """The most stages in a replica that the solver placed."""
-        return max((len(stages_of(c.shape)) for c in self.solution.packing.counts), default=0)
+        return max((len(stages_of(c.template)) for c in self.solution.packing.counts), default=0)
 
     @cached_property
     def cards(self) -> set[str]:
@@ -62,45 +62,51 @@ class SolverResult:
 
 
 class Solver:
-    def __init__(self, brief: PlanOptions, cards: Set[str] | None = None) -> None:
+    def __init__(self, options: PlanOptions, cards: Set[str] | None = None) -> None:
         """`cards` narrows the fleet."""
-        self.brief = brief
-        draft = brief.draft.architecture if brief.draft else None
+        self.options = options
+        draft = options.draft.architecture if options.draft else None
         self.problem = Problem(
-            brief.fleet, brief.model.architecture, brief.engine, draft, brief.max_weight_share
+            options.fleet,
+            options.model.architecture,
+            options.engine,
+            draft,
+            options.max_weight_share,
         )
-        pinned = {card for pin in brief.fleet.pins for stage in pin.stages for card in stage.cards}
-        self.inventory = Inventory.of(self.problem, (cards or brief.fleet.cards.keys()) - pinned)
+        pinned = {
+            card for pin in options.fleet.pins for stage in pin.stages for card in stage.cards
+        }
+        self.inventory = Inventory.of(self.problem, (cards or options.fleet.cards.keys()) - pinned)
         self._pinned = [
             Placed(
-                pinned_column(brief, self.problem, pin),
-                [[brief.fleet.cards[card] for card in stage.cards] for stage in pin.stages],
+                pinned_column(options, self.problem, pin),
+                [[options.fleet.cards[card] for card in stage.cards] for stage in pin.stages],
             )
-            for pin in brief.fleet.pins
+            for pin in options.fleet.pins
         ]
         self._pool = ColumnPool(self.inventory, SearchSpace())
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
 
     def tables(self, role: Role, workload: Workload, max_context: int) -> list[StageCostTable]:
-        brief = self.brief
+        options = self.options
         if (role, workload) not in self._tables:
-            speculations = [None] if role == "prefill" else brief.speculations
-            services = (
+            speculations = [None] if role == "prefill" else options.speculations
+            configs = (
                 ServingConfig(
                     workload,
                     max_context,
-                    brief.targets,
+                    options.targets,
                     role,
                     formats,
                     speculation,
-                    brief.latency_s,
-                    hand_off_token_s=brief.hand_off_token_s(formats.kv),
+                    options.latency_s,
+                    kv_transfer_token_s=options.kv_transfer_token_s(formats.kv),
                 )
-                for formats, speculation in product(_leanest_kv(brief.formats), speculations)
+                for formats, speculation in product(_leanest_kv(options.formats), speculations)
             )
             self._tables[role, workload] = [
-                StageCostTable(self.problem, self.inventory, s) for s in services
+                StageCostTable(self.problem, self.inventory, s) for s in configs
             ]
         return self._tables[role, workload]
 
@@ -114,42 +120,44 @@ class Solver:
         most_stages: int = MAX_STAGES,
     ) -> SolverResult | None:
         """The most requests a second, or with `rate` the cheapest cards that serve it."""
-        brief = self.brief
-        tables = [t for role in roles for t in self.tables(role, brief.workload, brief.max_context)]
-        demand = Demand({brief.workload: 1.0}, rate, most_stages=most_stages)
+        options = self.options
+        tables = [
+            t for role in roles for t in self.tables(role, options.workload, options.max_context)
+        ]
+        demand = Demand({options.workload: 1.0}, rate, most_stages=most_stages)
         return self._search(self._pool, tables, demand, effort, starts)
 
     def solve_by_length(self, effort: Effort) -> SolverResult | None:
         """Where a few requests are far longer than the rest, only some replicas need hold them."""
-        brief, workload = self.brief, self.brief.workload
+        options, workload = self.options, self.options.workload
         usual = np.percentile([sum(lengths) for lengths in workload.requests], 90)
         cut = max(DEFAULT_CONTEXT, 2 ** int(np.ceil(np.log2(usual))))
-        short, long = workload.between(0, cut), workload.between(cut, brief.max_context)
-        if not short or not long or brief.max_context < 2 * cut or self._pinned:
+        short, long = workload.between(0, cut), workload.between(cut, options.max_context)
+        if not short or not long or options.max_context < 2 * cut or self._pinned:
             return None
         shares = {part: len(part.requests) / len(workload.requests) for part in (short, long)}
-        tables = self.tables("both", short, cut) + self.tables("both", long, brief.max_context)
+        tables = self.tables("both", short, cut) + self.tables("both", long, options.max_context)
         return self._search(self._pool, tables, Demand(shares), effort)
 
     def baseline(self, name: str, most_stages: int = MAX_STAGES) -> SolverResult | None:
-        brief = self.brief
-        tables = self.tables("both", brief.workload, brief.max_context)
-        demand = Demand({brief.workload: 1.0}, most_stages=most_stages)
+        options = self.options
+        tables = self.tables("both", options.workload, options.max_context)
+        demand = Demand({options.workload: 1.0}, most_stages=most_stages)
         return self._search(self._baseline_pool(name), tables, demand, Effort.FULL)
 
     def is_baseline(self, name: str, placement: SolverResult) -> bool:
         """Whether that baseline could have chosen this placement."""
-        pool, workload = self._baseline_pool(name), self.brief.workload
+        pool, workload = self._baseline_pool(name), self.options.workload
         return all(
-            column.market == ("both", workload, None) and pool.admits(column)
+            column.demand_class == ("both", workload, None) and pool.admits(column)
             for column in placement.solution.packing.counts
         )
 
     def _baseline_pool(self, name: str) -> ColumnPool:
         if name not in self._baseline_pools:
-            tables = self.tables("both", self.brief.workload, self.brief.max_context)
-            family = baseline_family(name, self.problem.architecture, self.inventory, tables)
-            self._baseline_pools[name] = ColumnPool(self.inventory, family)
+            tables = self.tables("both", self.options.workload, self.options.max_context)
+            space = baseline_space(name, self.problem.architecture, self.inventory, tables)
+            self._baseline_pools[name] = ColumnPool(self.inventory, space)
         return self._baseline_pools[name]
 
     def _search(
@@ -180,9 +188,11 @@ class Solver:
 
     def _bind(self, solution: Solution, shares: Mapping[Workload, float]) -> SolverResult:
         chosen = bind(solution.packing)
-        open_markets = {replica.column.market for replica in [*self._pinned, *chosen]}
+        open_classes = {replica.column.demand_class for replica in [*self._pinned, *chosen]}
         # Within the packer's tolerance, one side of a split may be left without the other.
-        placed = self._pinned + [p for p in chosen if p.column.market.other_side in open_markets]
+        placed = self._pinned + [
+            p for p in chosen if p.column.demand_class.other_side in open_classes
+        ]
         return SolverResult(
             Flows(self.problem, placed, shares), [p.column for p in placed], solution
         )

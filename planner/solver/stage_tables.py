@@ -1,4 +1,4 @@
-"""Time and memory of every possible stage at every operating point of one service."""
+"""Time and memory of every possible stage at every operating point of one serving config."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,21 +89,21 @@ class StageTable:
     layer_bytes: Floats  # [row, kind, point]
     room_bytes: Floats  # [row, position, point], for layers
     wire_bytes_per_token: float
-    hand_off_bytes: Floats  # [kind], on the wire for one request
+    kv_transfer_bytes: Floats  # [kind], on the wire for one request
 
 
 class StageCostTable:
-    def __init__(self, problem: Problem, inventory: Inventory, service: ServingConfig) -> None:
-        self.problem, self.inventory, self.service = problem, inventory, service
+    def __init__(self, problem: Problem, inventory: Inventory, config: ServingConfig) -> None:
+        self.problem, self.inventory, self.config = problem, inventory, config
         self.layers = Layers(problem.architecture)
-        self._fill(service.points())
+        self._fill(config.points())
         if self.stages and not (useful := self._useful_points()).all():
             useful[0] = True  # the least demanding one explains why a model does not fit
             self._fill(self.points[useful])
 
     def _fill(self, points: OperatingPoints) -> None:
         self.points = points
-        self.tokens: Floats = self.service.batch(points).tokens
+        self.tokens: Floats = self.config.batch(points).tokens
         tables = map(self._tabulate, self.inventory.groups)
         # Groups that lack the service's formats are left out.
         self.stages = {group: table for group, table in enumerate(tables) if table}
@@ -111,7 +111,7 @@ class StageCostTable:
     def _useful_points(self) -> np.ndarray:
         """Leaves out those that no placement could reach, or hold in memory."""
         fastest_s = np.min([self.layers.least(s.layer_s) for s in self.stages.values()], axis=0)
-        rate = self.service.rate(
+        rate = self.config.rate(
             self.points, np.arange(len(self.points)), fastest_s * self.layers.units
         )
         least_bytes = np.min(
@@ -125,15 +125,15 @@ class StageCostTable:
             & (least_bytes * self.layers.units <= free_bytes)
             & (
                 (self.points.microbatches <= 2 * sum(stock.values()))
-                | ("microbatches" in self.service.limits)
+                | ("microbatches" in self.config.limits)
             )
         )
 
     def _tabulate(self, group: TpGroup) -> StageTable | None:
-        problem, service, points = self.problem, self.service, self.points
+        problem, config, points = self.problem, self.config, self.points
         model, engine = problem.architecture, problem.engine
         types = [card.type for card in group.cards]
-        formats = stage_formats(service.formats, model.dtype, types)
+        formats = stage_formats(config.formats, model.dtype, types)
         if formats is None:
             return None
         link = group.host.link_among(group.slots)
@@ -142,17 +142,17 @@ class StageCostTable:
             RankMemory(Slice(model, shard, formats), engine, card.type, card.free_bytes)
             for card, shard in zip(group.cards, group.shards, strict=True)
         )
-        batch = service.batch(points)
+        batch = config.batch(points)
         last_s = cost.fixed_s(batch, last=True)
         draft = None
-        if problem.draft and service.speculation and service.speculation.draft != NGRAM:
+        if problem.draft and config.speculation and config.speculation.draft != NGRAM:
             draft = DraftCost(problem.draft, engine, types[0], formats, link)
-            last_s = last_s + draft.step_s(batch, service.speculation.tokens)
+            last_s = last_s + draft.step_s(batch, config.speculation.tokens)
         earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
         efficiency = engine.speed(types[0]).link_efficiency
-        hand_off_bytes = [
+        kv_transfer_bytes = [
             sum(
-                rank.slice.kv_bytes_per_token(kind) * service.workload.input_tokens
+                rank.slice.kv_bytes_per_token(kind) * config.workload.input_tokens
                 + rank.slice.state_bytes_per_sequence(kind)
                 for rank in ranks
             )
@@ -167,7 +167,7 @@ class StageCostTable:
             _portable([earlier_s, earlier_s, last_s, last_s]),
             *self._memory_rows(ranks, draft),
             wire_bytes_per_token=cost.output_bytes(1) / efficiency,
-            hand_off_bytes=np.array(hand_off_bytes) / efficiency,
+            kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
         )
 
     def _memory_rows(
@@ -199,11 +199,11 @@ class StageCostTable:
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
 
     def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> Floats:
-        speculation = self.service.speculation
+        speculation = self.config.speculation
         sampled = points.max_sequences * (1 + (speculation.tokens if speculation else 0))
         return np.asarray(
             rank.workspace_bytes(
-                points.max_batch_tokens, sampled, self.service.max_context, last=last
+                points.max_batch_tokens, sampled, self.config.max_context, last=last
             )
         )
 
@@ -234,18 +234,18 @@ class StageCostTable:
     @cached_property
     def room_units(self) -> Floats:
         """The same, within the time that the targets leave a stage."""
-        ceiling_s = self.service.longest_round_trip_s / self.points.microbatches
+        ceiling_s = self.config.longest_round_trip_s / self.points.microbatches
         in_time = np.floor((ceiling_s - self.fixed_s) / self.unit_s[:, None])
         return np.clip(in_time, 0, self.memory_units)
 
-    def links_s(self, shape: PipelineTemplate) -> tuple[float, float, float]:
+    def links_s(self, template: PipelineTemplate) -> tuple[float, float, float]:
         """Seconds a token on all its hops and on the slowest, and their latency, there and back."""
-        routes = list(self.inventory.hops(shape))
+        routes = list(self.inventory.hops(template))
         each = [
             self.stages[group].wire_bytes_per_token / route.bandwidth_bytes_s
-            for group, route in zip(stages_of(shape), routes, strict=False)
+            for group, route in zip(stages_of(template), routes, strict=False)
         ]
-        latency_s = sum(route.latency_s for route in routes) + self.inventory.return_s(shape)
+        latency_s = sum(route.latency_s for route in routes) + self.inventory.return_s(template)
         return sum(each), max(each, default=0.0), latency_s
 
     @cached_property
@@ -253,8 +253,8 @@ class StageCostTable:
         """The stages on a MIG slice, which NCCL cannot join to another card."""
         return {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
 
-    def engine_runs(self, shape: PipelineTemplate) -> bool:
-        stages = stages_of(shape)
+    def engine_runs(self, template: PipelineTemplate) -> bool:
+        stages = stages_of(template)
         if not all(group in self.stages for group in stages):
             return False
         if len(stages) > 1 and not self._slices.isdisjoint(stages):
@@ -266,11 +266,11 @@ class StageCostTable:
             for s in map(self.stages.__getitem__, stages)
         }
         # vLLM starts as many workers on every host, and receives a cache only without a pipeline.
-        same_on_each_host = len({len(segment) for segment in shape}) == 1
-        pipelined_decode = self.service.role == "decode" and len(stages) > 1
+        same_on_each_host = len({len(segment) for segment in template}) == 1
+        pipelined_decode = self.config.role == "decode" and len(stages) > 1
         return len(kinds) == 1 and same_on_each_host and not pipelined_decode
 
     def depth_suits(self, stages: int) -> np.ndarray:
         """More steps in flight than stages and hops would only queue."""
-        pinned = "microbatches" in self.service.limits
+        pinned = "microbatches" in self.config.limits
         return np.asarray((self.points.microbatches < 2 * stages) | pinned)

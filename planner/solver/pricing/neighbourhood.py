@@ -1,4 +1,4 @@
-"""Where shapes come from: all of them in a small fleet, or else plain ones and their neighbours."""
+"""Where templates come from: all of them in a small fleet, or else plain ones and their neighbours."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,14 +32,14 @@ class Neighbourhood:
         stage = self._inventory.groups[group]
         return min(have // n for have, n in zip(stage.host.counts, stage.counts, strict=True) if n)
 
-    def every_shape(self, prefix: PipelineTemplate = ()) -> Iterator[PipelineTemplate]:
+    def every_template(self, prefix: PipelineTemplate = ()) -> Iterator[PipelineTemplate]:
         for group in self._groups:
             longer = [(*prefix, (group,))]
             if prefix:
                 longer.append((*prefix[:-1], (*prefix[-1], group)))
-            for shape in filter(self._inventory.holds, longer):
-                yield shape
-                yield from self.every_shape(shape)
+            for template in filter(self._inventory.holds, longer):
+                yield template
+                yield from self.every_template(template)
 
     def chain(self, groups: Iterable[int], per_host: int = MAX_STAGES) -> PipelineTemplate:
         """These stages in order, on as few hosts as that allows."""
@@ -56,11 +56,13 @@ class Neighbourhood:
         for group, depth in product(self._groups, depths):
             yield self.chain([group] * depth)
 
-    def rounded(self, sketch: Mapping[int, float]) -> Iterator[PipelineTemplate]:
-        """Whole shapes near a fractional one."""
-        choices = [range(floor(count), ceil(count) + 1) for count in sketch.values()]
+    def rounded(self, stage_counts: Mapping[int, float]) -> Iterator[PipelineTemplate]:
+        """Whole templates near a fractional one."""
+        choices = [range(floor(count), ceil(count) + 1) for count in stage_counts.values()]
         for counts in islice(product(*choices), 32):
-            groups = [g for g, count in zip(sketch, counts, strict=True) for _ in range(count)]
+            groups = [
+                g for g, count in zip(stage_counts, counts, strict=True) for _ in range(count)
+            ]
             yield from (self.chain(groups), self.chain(groups[::-1]))
 
     def as_many_as_fit(self, groups: Iterable[int], stock: Mapping[SlotKey, int]) -> list[int]:
@@ -94,22 +96,22 @@ class Neighbourhood:
                     yield self.chain([taken[0], *sorted(taken[2:depth]), taken[1]])
 
     def neighbours(
-        self, shape: PipelineTemplate, *, leave_zone: bool = False
+        self, template: PipelineTemplate, *, leave_zone: bool = False
     ) -> Iterator[PipelineTemplate]:
         inventory = self._inventory
-        zones = {inventory.host_of(segment).zone for segment in shape}
+        zones = {inventory.host_of(segment).zone for segment in template}
         fresh = [s for s in self._segments if leave_zone or inventory.host_of(s).zone in zones]
         for segment in fresh:
-            yield tidy((*shape[:-1], segment, shape[-1]))
-            yield tidy((*shape, segment))
-        for index in _distinct(shape):
-            before, segment, after = shape[:index], shape[index], shape[index + 1 :]
+            yield canonical((*template[:-1], segment, template[-1]))
+            yield canonical((*template, segment))
+        for index in _distinct(template):
+            before, segment, after = template[:index], template[index], template[index + 1 :]
             for replacement in [(), *((s,) for s in fresh), *self._edits(segment)]:
-                yield tidy((*before, *replacement, *after))
+                yield canonical((*before, *replacement, *after))
             rest = before + after
-            yield from (tidy((segment, *rest)), tidy((*rest, segment)))
+            yield from (canonical((segment, *rest)), canonical((*rest, segment)))
             for other in _distinct(rest):
-                yield tidy((*rest[:other], rest[other] + segment, *rest[other + 1 :]))
+                yield canonical((*rest[:other], rest[other] + segment, *rest[other + 1 :]))
 
     def _edits(self, segment: Segment) -> Iterator[PipelineTemplate]:
         host = self._inventory.host_of(segment)
@@ -127,19 +129,19 @@ class Neighbourhood:
                     yield ((*rest[:index], *pair, *rest[index:]),)
 
 
-def tidy(shape: PipelineTemplate) -> PipelineTemplate:
+def canonical(template: PipelineTemplate) -> PipelineTemplate:
     """The ends hold the embedding and the head. Between them, like hosts go side by side."""
-    shape = tuple(filter(None, shape))
-    if len(shape) <= 2:
-        return shape
+    template = tuple(filter(None, template))
+    if len(template) <= 2:
+        return template
     middle = sorted(
-        (tuple(sorted(segment)) for segment in shape[1:-1]), reverse=shape[0] > shape[-1]
+        (tuple(sorted(segment)) for segment in template[1:-1]), reverse=template[0] > template[-1]
     )
-    return (shape[0], *middle, shape[-1])
+    return (template[0], *middle, template[-1])
 
 
-def is_whole(shape: PipelineTemplate) -> bool:
-    return 1 <= len(stages_of(shape)) <= MAX_STAGES
+def has_valid_depth(template: PipelineTemplate) -> bool:
+    return 1 <= len(stages_of(template)) <= MAX_STAGES
 
 
 def _distinct(items: Sequence[object]) -> list[int]:

@@ -1,4 +1,4 @@
-"""One shape's real layer ranges and operating point, with every layer costed by itself."""
+"""One template's real layer ranges and operating point, with every layer costed by itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ _SHORTLIST = 4  # operating points to cut for, when the screen's estimate is not
 @dataclass(frozen=True)
 class LayerPartition:
     table: StageCostTable
-    shape: PipelineTemplate
+    template: PipelineTemplate
     cuts: Cuts
     point: int
     round_trip_s: float
     rate: float
 
 
-def best_layering(
-    table: StageCostTable, shape: PipelineTemplate, counts: Sequence[int | None] | None = None
+def best_partition(
+    table: StageCostTable, template: PipelineTemplate, counts: Sequence[int | None] | None = None
 ) -> LayerPartition | None:
     """`counts` fixes the number of layers on some or all of the stages."""
-    stages = stages_of(shape)
+    stages = stages_of(template)
     if not all(group in table.stages for group in stages):
         return None
     counts = counts or [None] * len(stages)
@@ -40,20 +40,20 @@ def best_layering(
         candidates = [(0, *accumulate(count or 0 for count in counts))]
     else:
         exact = table.layers.alike and not any(counts)
-        points = promising_points(table, shape, 1 if exact else _SHORTLIST)
+        points = promising_points(table, template, 1 if exact else _SHORTLIST)
         if not exact:
             points += [0]
         if any(counts):  # the screen knows nothing of them, so look more widely
             suited = np.flatnonzero(table.depth_suits(len(stages)))
             points += suited[:: len(suited) // 48 + 1].tolist()
-        candidates = [_best_cuts(table, shape, point, counts) for point in points]
-    layerings = [evaluate(table, shape, cuts) for cuts in dict.fromkeys(candidates) if cuts]
-    return max(filter(None, layerings), key=lambda layering: layering.rate, default=None)
+        candidates = [_best_cuts(table, template, point, counts) for point in points]
+    partitions = [evaluate(table, template, cuts) for cuts in dict.fromkeys(candidates) if cuts]
+    return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
 
-def stage_times_s(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) -> Floats:
+def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> Floats:
     """[stage, point]; infinite where the stage's layers do not fit."""
-    stages = stages_of(shape)
+    stages = stages_of(template)
     held = np.diff(table.layers.before[list(cuts)], axis=0)
     times = []
     for group, position, kinds in zip(stages, positions(len(stages)), held, strict=True):
@@ -63,29 +63,31 @@ def stage_times_s(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) ->
     return np.array(times)
 
 
-def evaluate(table: StageCostTable, shape: PipelineTemplate, cuts: Cuts) -> LayerPartition | None:
+def evaluate(
+    table: StageCostTable, template: PipelineTemplate, cuts: Cuts
+) -> LayerPartition | None:
     """These layer ranges at their best operating point."""
-    stage_s = stage_times_s(table, shape, cuts)
+    stage_s = stage_times_s(table, template, cuts)
     usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
-    all_s, slowest_s, latency_s = table.links_s(shape)
+    all_s, slowest_s, latency_s = table.links_s(template)
     through_s = stage_s.sum(axis=0) + table.tokens * all_s + latency_s
     depth = table.points.microbatches
     trip_s = round_trip_s(through_s, stage_s.max(axis=0), table.tokens * slowest_s, depth)[usable]
-    rates = table.service.rate(table.points, usable, trip_s)
+    rates = table.config.rate(table.points, usable, trip_s)
     if not rates.any():
         return None
     best = rates.argmax()
     return LayerPartition(
-        table, shape, cuts, int(usable[best]), float(trip_s[best]), float(rates[best])
+        table, template, cuts, int(usable[best]), float(trip_s[best]), float(rates[best])
     )
 
 
 def _best_cuts(
-    table: StageCostTable, shape: PipelineTemplate, point: int, counts: Sequence[int | None]
+    table: StageCostTable, template: PipelineTemplate, point: int, counts: Sequence[int | None]
 ) -> Cuts | None:
     """The least round trip. A lower ceiling on the stages' times can only raise their sum."""
-    costs = _range_costs_s(table, shape, point, counts)
-    all_s, _, latency_s = table.links_s(shape)
+    costs = _range_costs_s(table, template, point, counts)
+    all_s, _, latency_s = table.links_s(template)
     hops_s = table.tokens[point] * all_s + latency_s
     depth = table.points.microbatches[point]
     ceilings = np.unique(costs[np.isfinite(costs)].round(12)) + 1e-12
@@ -103,10 +105,10 @@ def _best_cuts(
 
 
 def _range_costs_s(
-    table: StageCostTable, shape: PipelineTemplate, point: int, counts: Sequence[int | None]
+    table: StageCostTable, template: PipelineTemplate, point: int, counts: Sequence[int | None]
 ) -> Floats:
     """[stage, first layer, end]; infinite for a range that is empty, too big or not as pinned."""
-    before, stages = table.layers.before, stages_of(shape)
+    before, stages = table.layers.before, stages_of(template)
     held = before[None, :] - before[:, None]  # [first, end, kind]
     size = held.sum(axis=2)
     costs = []

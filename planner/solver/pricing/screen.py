@@ -1,4 +1,4 @@
-"""Rates of many shapes at once, each with its best operating point and layer split.
+"""Rates of many templates at once, each with its best operating point and layer split.
 
 Layers count as equal units here, which is exact for a model whose layers are alike. Whether some
 split achieves a given round trip is a greedy question: cap each stage by time and by memory, and
@@ -26,109 +26,117 @@ _CHUNK_CELLS = 300_000  # bounds the temporary arrays
 
 
 def screen(
-    table: StageCostTable, shapes: Sequence[PipelineTemplate], rule: SplitRule | None = None
+    table: StageCostTable, templates: Sequence[PipelineTemplate], rule: SplitRule | None = None
 ) -> Floats:
-    """Requests a second for each shape; zero if it cannot hold the model or keep the targets."""
-    rates = np.zeros(len(shapes))
+    """Requests a second for each template; zero if it cannot hold the model or keep the targets."""
+    rates = np.zeros(len(templates))
     by_depth = defaultdict(list)
-    for index, shape in enumerate(shapes):
-        stages = stages_of(shape)
+    for index, template in enumerate(templates):
+        stages = stages_of(template)
         if len(stages) <= table.layers.units and all(group in table.stages for group in stages):
             by_depth[len(stages)].append(index)
     for indices in by_depth.values():
         size = max(1, _CHUNK_CELLS // len(table.points))
         for start in range(0, len(indices), size):
             chunk = indices[start : start + size]
-            rates[chunk] = _Shapes(table, [shapes[index] for index in chunk], rule).best_rates()
+            rates[chunk] = _Templates(
+                table, [templates[index] for index in chunk], rule
+            ).best_rates()
     return rates
 
 
-def promising_points(table: StageCostTable, shape: PipelineTemplate, count: int) -> list[int]:
-    shapes = _Shapes(table, [shape], None)
-    trials = _Trials(shapes, shapes.hopes() > 0)
-    trials.narrow(np.zeros(1), keep_within=0.8)
-    order = np.argsort(-trials.rates(trials.high_s), kind="stable")
-    return [int(point) for point in trials.point[order[:count]]]
+def promising_points(table: StageCostTable, template: PipelineTemplate, count: int) -> list[int]:
+    templates = _Templates(table, [template], None)
+    bisection = _Bisection(templates, templates.rate_upper_bounds() > 0)
+    bisection.narrow(np.zeros(1), keep_within=0.8)
+    order = np.argsort(-bisection.rates(bisection.high_s), kind="stable")
+    return [int(point) for point in bisection.point[order[:count]]]
 
 
-class _Shapes:
-    """Shapes with the same number of stages."""
+class _Templates:
+    """Templates with the same number of stages."""
 
     def __init__(
-        self, table: StageCostTable, shapes: Sequence[PipelineTemplate], rule: SplitRule | None
+        self, table: StageCostTable, templates: Sequence[PipelineTemplate], rule: SplitRule | None
     ) -> None:
         self.table = table
-        self.groups = np.array([stages_of(shape) for shape in shapes])
+        self.groups = np.array([stages_of(template) for template in templates])
         self.positions = positions(self.groups.shape[1])
         self.points = np.flatnonzero(table.depth_suits(len(self.positions)))
-        self.links_s = np.array([table.links_s(shape) for shape in shapes])
-        self.split = np.array([rule(s, table.layers.units) for s in shapes]) if rule else None
+        self.links_s = np.array([table.links_s(template) for template in templates])
+        self.split = np.array([rule(s, table.layers.units) for s in templates]) if rule else None
 
     def best_rates(self) -> Floats:
-        """A sample of the points gives each shape a rate to beat, which few of the rest could."""
-        hopes, best = self.hopes(), np.zeros(len(self.groups))
-        possible = hopes > 0
+        """A sample of the points gives each template a rate to beat, which few of the rest could."""
+        rate_upper_bounds, best = self.rate_upper_bounds(), np.zeros(len(self.groups))
+        possible = rate_upper_bounds > 0
         rank = np.cumsum(possible, axis=1)
         sample = possible & (rank % (rank[:, -1:] // _SAMPLE + 1) == 0)
-        sample |= possible & (hopes == hopes.max(axis=1, keepdims=True, initial=0))
-        _Trials(self, sample).narrow(best, tolerance=0.05)
-        _Trials(self, possible & (hopes >= best[:, None])).narrow(best)
+        sample |= possible & (
+            rate_upper_bounds == rate_upper_bounds.max(axis=1, keepdims=True, initial=0)
+        )
+        _Bisection(self, sample).narrow(best, tolerance=0.05)
+        _Bisection(self, possible & (rate_upper_bounds >= best[:, None])).narrow(best)
         return best
 
-    def hopes(self) -> Floats:
-        """[shape, point]: a rate that cannot be beaten, from sums over the stages."""
+    def rate_upper_bounds(self) -> Floats:
+        """[template, point]: a rate that cannot be beaten, from sums over the stages."""
         table, points, units = self.table, self.points, self.table.layers.units
         kinds, kind = np.unique(self.groups * 4 + self.positions, return_inverse=True)
-        kind, (shapes, stages) = kind.reshape(self.groups.shape), self.groups.shape
+        kind, (templates, stages) = kind.reshape(self.groups.shape), self.groups.shape
         # Sparse, because a dense product this small is slower on BLAS's threads than on one.
-        rows = np.arange(shapes + 1) * stages
-        counts = csr_array((np.ones(kind.size), kind.ravel(), rows), shape=(shapes, len(kinds)))
+        rows = np.arange(templates + 1) * stages
+        counts = csr_array((np.ones(kind.size), kind.ravel(), rows), shape=(templates, len(kinds)))
         group, position = np.divmod(kinds, 4)
         room = table.room_units[group, position][:, points]
         fixed_s, unit_s = table.fixed_s[group, position][:, points], table.unit_s[group][:, points]
-        shape, column = np.nonzero(counts @ np.where(room >= 1, room, -1e6) >= units)
+        template, column = np.nonzero(counts @ np.where(room >= 1, room, -1e6) >= units)
 
         def total(values: Floats) -> Floats:
-            return np.asarray((counts @ values)[shape, column])
+            return np.asarray((counts @ values)[template, column])
 
         point = points[column]
         balanced_s = (units + total(fixed_s / unit_s)) / total(1 / unit_s)
         # No split is faster in sum than all stages full, less the surplus at the slowest's pace.
-        slowest_s = unit_s[kind].max(axis=1)[shape, column]
-        fastest_s = unit_s[kind].min(axis=1)[shape, column]
+        slowest_s = unit_s[kind].max(axis=1)[template, column]
+        fastest_s = unit_s[kind].min(axis=1)[template, column]
         layers_s = total(room * unit_s) - (total(room) - units) * slowest_s
         sum_s = total(fixed_s) + np.maximum(layers_s, units * fastest_s)
-        sum_s += table.tokens[point] * self.links_s[shape, 0] + self.links_s[shape, 2]
+        sum_s += table.tokens[point] * self.links_s[template, 0] + self.links_s[template, 2]
         # Leaving out the slowest hop can only shorten it, so this is still a bound.
         least_s = round_trip_s(sum_s, balanced_s, 0.0, table.points.microbatches[point])
-        hopes = np.zeros((shapes, len(points)))
-        hopes[shape, column] = table.service.rate(table.points, point, least_s * (1 - _TOLERANCE))
-        return hopes
+        rate_upper_bounds = np.zeros((templates, len(points)))
+        rate_upper_bounds[template, column] = table.config.rate(
+            table.points, point, least_s * (1 - _TOLERANCE)
+        )
+        return rate_upper_bounds
 
 
-class _Trials:
-    """Pairs of a shape and an operating point, with bounds on each pair's least round trip."""
+class _Bisection:
+    """Pairs of a template and an operating point, with bounds on each pair's least round trip."""
 
-    def __init__(self, shapes: _Shapes, pairs: np.ndarray) -> None:
-        self._table = table = shapes.table
-        shape, column = np.nonzero(pairs)
-        self.shape: Ints = shape
-        self.point: Ints = shapes.points[column]
+    def __init__(self, templates: _Templates, pairs: np.ndarray) -> None:
+        self._table = table = templates.table
+        template, column = np.nonzero(pairs)
+        self.template: Ints = template
+        self.point: Ints = templates.points[column]
         at = self.point[:, None]
-        fastest_first = np.argsort(table.unit_s[shapes.groups[shape], at], axis=1, kind="stable")
+        fastest_first = np.argsort(
+            table.unit_s[templates.groups[template], at], axis=1, kind="stable"
+        )
         groups, where = (
-            shapes.groups[shape[:, None], fastest_first],
-            shapes.positions[fastest_first],
+            templates.groups[template[:, None], fastest_first],
+            templates.positions[fastest_first],
         )
         self._unit_s = table.unit_s[groups, at]
         self._fixed_s = table.fixed_s[groups, where, at]
         self._room = table.room_units[groups, where, at]
         self._depth = table.points.microbatches[self.point]
-        all_s, slowest_s, latency_s = shapes.links_s[shape].T
+        all_s, slowest_s, latency_s = templates.links_s[template].T
         self._hops_s = table.tokens[self.point] * all_s + latency_s
         self._slowest_hop_s = table.tokens[self.point] * slowest_s
-        if shapes.split is not None:
-            units = shapes.split[shape[:, None], fastest_first]
+        if templates.split is not None:
+            units = templates.split[template[:, None], fastest_first]
             self.low_s = self.high_s = self._round_trip_s(units)[0]
             self._keep((units <= self._room).all(axis=1))
             return
@@ -138,14 +146,17 @@ class _Trials:
         self.low_s = round_trip_s(least_sum_s, balanced_s, self._slowest_hop_s, self._depth)
 
     def rates(self, trip_s: Floats) -> Floats:
-        return self._table.service.rate(self._table.points, self.point, trip_s)
+        return self._table.config.rate(self._table.points, self.point, trip_s)
 
     def narrow(self, best: Floats, keep_within: float = 1.0, tolerance: float = _TOLERANCE) -> None:
-        """Raises each shape's `best`, and drops a pair as soon as it cannot be the one."""
+        """Raises each template's `best`, and drops a pair as soon as it cannot be the one."""
         while True:
-            np.maximum.at(best, self.shape, self.rates(self.high_s))
-            hope = self.rates(self.low_s)
-            self._keep((hope > 0) & (hope >= best[self.shape] * keep_within * (1 - _TOLERANCE)))
+            np.maximum.at(best, self.template, self.rates(self.high_s))
+            rate_bound = self.rates(self.low_s)
+            self._keep(
+                (rate_bound > 0)
+                & (rate_bound >= best[self.template] * keep_within * (1 - _TOLERANCE))
+            )
             if not (self.high_s > self.low_s * (1 + tolerance)).any():
                 return
             middle_s = np.sqrt(self.low_s * self.high_s)

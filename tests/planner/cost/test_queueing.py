@@ -19,13 +19,13 @@ TARGETS = Slo(5, 0.1)
 @pytest.mark.parametrize("role", ["both", "prefill", "decode"])
 @pytest.mark.parametrize("speculation", [None, Speculation("ngram", 2, 0.6)])
 def test_the_rate_only_falls_as_the_round_trip_grows(role, speculation):
-    service = ServingConfig(VARIED, 8192, TARGETS, role, speculation=speculation)
-    points, round_trips_s = service.points(), np.geomspace(1e-3, 20, 60)
+    config = ServingConfig(VARIED, 8192, TARGETS, role, speculation=speculation)
+    points, round_trips_s = config.points(), np.geomspace(1e-3, 20, 60)
     index = np.arange(len(points))
-    rates = np.array([service.rate(points, index, np.full(len(points), s)) for s in round_trips_s])
+    rates = np.array([config.rate(points, index, np.full(len(points), s)) for s in round_trips_s])
     assert rates[0].max() > 0
     assert (np.diff(rates, axis=0) <= 0).all()
-    assert not rates[round_trips_s > service.longest_round_trip_s].any()
+    assert not rates[round_trips_s > config.longest_round_trip_s].any()
 
 
 @pytest.mark.parametrize(("tokens", "acceptance"), [(1, 0.6), (2, 0.6), (4, 0.8)])
@@ -47,7 +47,7 @@ def test_the_longest_round_trip_allows_for_unlucky_drafts(tokens, acceptance):
 def test_a_slow_hand_off_leaves_less_time_for_steps():
     quick, slow, hopeless = (
         ServingConfig(
-            VARIED, 8192, TARGETS, "decode", hand_off_token_s=token_s
+            VARIED, 8192, TARGETS, "decode", kv_transfer_token_s=token_s
         ).longest_round_trip_s
         for token_s in (0, 2e-4, 1)
     )

@@ -27,8 +27,8 @@ def flags(tmp_path):
 
 
 def test_more_cards_are_tried_when_the_cheapest_miss_the_targets(flags):
-    brief = make_options(parse_fleet(HOSTS), flags | {"objective": "cost", "rate": 0.1})
-    assert optimize(brief, Sceptic(cards=2)).chosen.cards == {"a/0", "a/1"}
+    options = make_options(parse_fleet(HOSTS), flags | {"objective": "cost", "rate": 0.1})
+    assert optimize(options, Sceptic(cards=2)).chosen.cards == {"a/0", "a/1"}
 
 
 @pytest.mark.parametrize("objective", ["throughput", "cost"])

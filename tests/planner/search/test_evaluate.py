@@ -20,7 +20,7 @@ from mixfleet.planner.plan.placement import Speculation
 from mixfleet.planner.search.evaluate import (
     LOAD_FACTOR,
     CapacitySearch,
-    rate_at_full_strain,
+    rate_at_slo,
     saturated_rates,
 )
 from mixfleet.planner.simulator import simulate as simulation
@@ -102,13 +102,13 @@ def test_a_plan_meets_its_targets_on_other_seeds_and_not_at_much_more(
 
 
 def test_no_rate_holds_a_target_that_one_request_misses():
-    trial = CapacitySearch(layout_of(FLEET, unlike_replicas()), FIXED, Slo(tpot_s=1e-3), guess=1)
-    assert (trial.estimate, trial.confirmed) == (0, None)
+    search = CapacitySearch(layout_of(FLEET, unlike_replicas()), FIXED, Slo(tpot_s=1e-3), guess=1)
+    assert (search.estimate, search.confirmed) == (0, None)
 
 
 @pytest.mark.parametrize("threshold", [0.02, 0.3, 0.9, 2])
 def test_the_search_finds_where_the_strain_is_one(threshold):
-    found = rate_at_full_strain(lambda rate: (rate / threshold) ** 2, ceiling=1)
+    found = rate_at_slo(lambda rate: (rate / threshold) ** 2, ceiling=1)
     assert found == approx(min(threshold, 1), rel=0.02)
 
 

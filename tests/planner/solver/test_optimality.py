@@ -23,11 +23,11 @@ BF16 = Formats(dtype="bf16", weights="bf16", kv="bf16")
 
 
 class BruteForce:
-    def __init__(self, brief):
-        self.brief, self.model = brief, brief.model.architecture
-        self.service = ServingConfig(brief.workload, brief.max_context, brief.targets)
-        self.points = self.service.points()
-        self.batch = self.service.batch(self.points)
+    def __init__(self, options):
+        self.options, self.model = options, options.model.architecture
+        self.config = ServingConfig(options.workload, options.max_context, options.targets)
+        self.points = self.config.points()
+        self.batch = self.config.batch(self.points)
         self.stage_s = cache(self._stage_s)
         self.replica_rate = cache(self._replica_rate)
 
@@ -58,7 +58,7 @@ class BruteForce:
         return {split_stage(self.model, weights) for weights in zip(*figures, strict=True)}
 
     def _stage_s(self, cards, shards, layers):
-        engine, points, link = self.brief.engine, self.points, self._host(cards[0]).link
+        engine, points, link = self.options.engine, self.points, self._host(cards[0]).link
         first, last = layers[0] == 0, layers[1] == len(self.model.layers)
         cost = StageCost(self.model, engine, [card.type for card in cards], shards, BF16, link)
         seconds = cost.fixed_s(self.batch, last=last)
@@ -67,7 +67,7 @@ class BruteForce:
             part = Slice(self.model, shard, BF16)
             rank = RankMemory(part, engine, card.type, card.free_bytes)
             used = part.ends_bytes(first=first, last=last) + rank.workspace_bytes(
-                points.max_batch_tokens, points.max_sequences, self.brief.max_context, last=last
+                points.max_batch_tokens, points.max_sequences, self.options.max_context, last=last
             )
             for layer in self.model.layers[slice(*layers)]:
                 used += part.weights_bytes(layer.tensors)
@@ -76,7 +76,7 @@ class BruteForce:
         return seconds
 
     def _host(self, card):
-        return self.brief.fleet.hosts_by_name[card.host]
+        return self.options.fleet.hosts_by_name[card.host]
 
     def _route(self, source, target):
         one, other = self._host(source[0]), self._host(target[0])
@@ -86,7 +86,7 @@ class BruteForce:
     def _rate(self, stages, shards, ranges):
         busy = [self.stage_s(*stage) for stage in zip(stages, shards, ranges, strict=True)]
         latency_s = self._route(stages[-1], stages[0])[1] if len(stages) > 1 else 0
-        sent = self.batch.tokens * self.model.hidden * 2 / self.brief.engine.gpu.link_efficiency
+        sent = self.batch.tokens * self.model.hidden * 2 / self.options.engine.gpu.link_efficiency
         for ends in pairwise(stages):
             bandwidth, latency = self._route(*ends)
             busy.append(sent / bandwidth)
@@ -94,7 +94,7 @@ class BruteForce:
         depth = self.points.microbatches
         round_trip_s = np.maximum(sum(busy) + latency_s, depth * np.max(busy, axis=0))
         usable = np.flatnonzero(np.isfinite(round_trip_s) & (depth < 2 * len(stages)))
-        return self.service.rate(self.points, usable, round_trip_s[usable]).max(initial=0)
+        return self.config.rate(self.points, usable, round_trip_s[usable]).max(initial=0)
 
 
 def ordered_partitions(cards):
@@ -113,9 +113,9 @@ def rank_order(card):
 
 def solved_both_ways(seed, tmp_path, config, **targets):
     fleet = random_fleet(seed, cards=3 + seed % 2)
-    brief = make_options(fleet, {"model": write_model(tmp_path, config), **LENGTHS, **targets})
-    best = BruteForce(brief).best(list(fleet.cards.values()))
-    return Solver(brief).solve(["both"], Effort.PROVEN), best
+    options = make_options(fleet, {"model": write_model(tmp_path, config), **LENGTHS, **targets})
+    best = BruteForce(options).best(list(fleet.cards.values()))
+    return Solver(options).solve(["both"], Effort.PROVEN), best
 
 
 TARGETS = [{}, {"ttft": 0.4, "tpot": 0.04}]

@@ -26,8 +26,8 @@ def model(tmp_path):
 
 
 def solve(fleet, model, **flags):
-    brief = make_options(fleet, {"model": model, **LENGTHS, **flags})
-    return Solver(brief).solve(ROLES[brief.disaggregate], Effort.PROVEN)
+    options = make_options(fleet, {"model": model, **LENGTHS, **flags})
+    return Solver(options).solve(ROLES[options.disaggregate], Effort.PROVEN)
 
 
 @pytest.mark.parametrize("seed", range(12))
