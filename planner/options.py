@@ -10,9 +10,10 @@ from typing import Any, Literal, TypedDict
 from mixfleet.common.errors import InputError, suggestion
 from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
-from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.hardware_profiles.fleet import Fleet, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
-from mixfleet.planner.models.architecture import LinearAttention, Model
+from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.models.architecture import Architecture, LinearAttention, Model
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
 from mixfleet.planner.models.sizes import kv_bytes_per_token, state_bytes_per_sequence
 from mixfleet.planner.models.sources import load_model
@@ -57,6 +58,8 @@ class PlanFlags(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
+    """Everything that a plan is made from, with the defaults filled in."""
+
     fleet: Fleet
     model: Model
     engine: EngineProfile
@@ -77,6 +80,14 @@ class PlanOptions:
     notes: tuple[str, ...] = ()
 
     @property
+    def draft_architecture(self) -> Architecture | None:
+        return self.draft.architecture if self.draft else None
+
+    @property
+    def pins_a_phase(self) -> bool:
+        return any(pin.role != "both" for pin in self.fleet.pins)
+
+    @property
     def formats(self) -> list[FormatChoice]:
         return [self.format_choice(*pair) for pair in product(self.weights, self.kv)]
 
@@ -84,8 +95,21 @@ class PlanOptions:
         own = self.model.architecture
         return FormatChoice(weights or own.quantization, kv or own.kv_format)
 
+    def serving_config(
+        self,
+        role: Role,
+        workload: Workload,
+        max_context: int,
+        formats: FormatChoice,
+        speculation: Speculation | None,
+    ) -> ServingConfig:
+        token_s = self.kv_transfer_token_s(formats.kv)
+        return ServingConfig(
+            workload, max_context, self.targets, role, formats, speculation, self.latency_s, token_s
+        )
+
     def kv_transfer_token_s(self, kv: str | None) -> float:
-        """For one token's cache to cross the fleet's fastest NIC; nothing on a single host."""
+        """The time for one token's cache to cross the fastest NIC; zero on a single host."""
         if len(self.fleet.hosts) == 1:
             return 0.0
         model = self.model.architecture
@@ -102,13 +126,14 @@ class PlanOptions:
 
 
 def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
+    """Checks the flags, and completes them from the fleet file's `defaults`."""
     given = _checked(flags)
     defaults = dict(fleet.defaults)
     # A flag wins, also over a default that describes the workload in the other way.
-    for flag, rival in product(("input_tokens", "output_tokens"), ["trace"]):
+    for flag in ("input_tokens", "output_tokens"):
         if flag in given:
-            defaults.pop(rival, None)
-        if rival in given:
+            defaults.pop("trace", None)
+        if "trace" in given:
             defaults.pop(flag, None)
     chosen: dict[str, Any] = defaults | given
     if "model" not in chosen:
@@ -149,7 +174,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
 
 
 def _checked(flags: Mapping[str, object]) -> dict[str, object]:
-    """Flags pass through the reader of the fleet file's `defaults`, so both follow one rule."""
+    """Reads the flags as if they were a fleet file's `defaults`, so that both follow one rule."""
     nodes = {}
     for name, value in flags.items():
         if name not in PlanFlags.__annotations__:
@@ -188,7 +213,8 @@ def _workload(
             workload = replace(workload, input_tokens=room // 2, output_tokens=max(room // 8, 1))
         whose = "a pinned replica's" if room < max_context else "a"
         assumed = f"{workload.input_tokens:,} tokens in and {workload.output_tokens:,} out"
-        assumed += f", to fit {whose} context of {room:,}" * (workload.longest < Workload().longest)
+        if workload.longest < Workload().longest:
+            assumed += f", to fit {whose} context of {room:,}"
         return workload, max_context, (f"No workload was given, so it assumes {assumed}.",)
     if workload.longest <= max_context:
         return workload, max_context, ()
@@ -234,5 +260,5 @@ def _with_draft(options: PlanOptions, *, measured: bool) -> PlanOptions:
         )
     note = f"Draft acceptance is assumed to be {options.acceptance}; give yours with --acceptance."
     stated = ("acceptance" in pin.speculation for pin in options.fleet.pins if pin.speculation)
-    assumed = not measured and bool(options.speculate or not all(stated))
-    return replace(options, draft=draft, notes=options.notes + (note,) * assumed)
+    assumed = not measured and (options.speculate or not all(stated))
+    return replace(options, draft=draft, notes=(*options.notes, note) if assumed else options.notes)

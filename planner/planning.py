@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from mixfleet.planner.search.curve import curve
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum, optimize
 from mixfleet.planner.solver.baselines import CANNOT_RUN
+from mixfleet.planner.solver.master import Status
 from mixfleet.planner.solver.solver import SolverResult
 
 
@@ -36,7 +37,7 @@ def plan(fleet: Fleet | str | Path, **flags: Unpack[PlanFlags]) -> Plan:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Planning keeps millions of objects. Sweeping them takes a fifth of a large fleet's time."""
+    """Collects garbage less often: sweeps of millions of objects take a fifth of a large plan."""
     usual = gc.get_threshold()
     gc.set_threshold(200_000, *usual[1:])
     try:
@@ -47,7 +48,7 @@ def _rare_collections() -> Iterator[None]:
 
 @_rare_collections()
 def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
-    """With `curves`, each baseline is also simulated at lighter loads."""
+    """Makes and verifies a plan. With `curves`, baselines are also simulated at lighter loads."""
     started = time.perf_counter()
     evaluator = Evaluator(options)
     optimum = optimize(options, evaluator)
@@ -84,9 +85,7 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 
 
-def _baselines(
-    optimum: Optimum, evaluator: Evaluator, predicted: Predicted
-) -> Mapping[str, Baseline]:
+def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> dict[str, Baseline]:
     targets = optimum.solver.options.targets
     within = " within the targets" if targets.given else ""
     if optimum.solver.options.objective == "latency":
@@ -94,7 +93,9 @@ def _baselines(
     output_tokens = predicted.output_tokens_per_s / predicted.requests_per_s
     baselines = {}
     for name, placement in optimum.baselines.items():
-        if not placement:
+        if placement.status is Status.NODE_LIMIT:
+            baselines[name] = Baseline(0.0, 0.0, reason=f"the solver {placement.status.value}")
+        elif not placement:
             baselines[name] = Baseline(0.0, 0.0, reason=CANNOT_RUN[name] + within)
         elif rate := evaluator.held_rate(placement):
             baselines[name] = Baseline(rate * output_tokens, rate, describe(placement))
@@ -107,7 +108,7 @@ def _baselines(
 def _with_curves(made: Plan, optimum: Optimum, evaluator: Evaluator) -> Plan:
     baselines = dict(made.baselines)
     for name, placement in optimum.baselines.items():
-        if placement and baselines[name].requests_per_s:
+        if baselines[name].requests_per_s:
             held = evaluator.prediction(placement, baselines[name].requests_per_s)
             points = curve(made, held.replicas, held.predicted)
             baselines[name] = replace(baselines[name], curve=points)

@@ -18,12 +18,12 @@ def cards_of(replica: Replica) -> frozenset[str]:
 
 
 def workers_of(replica: Replica) -> Replica:
-    """Equal for two replicas whose workers are the same, whatever the router is told of them."""
+    """A replica without its name and routing, and so equal to any with the same workers."""
     return replace(replica, name="", share=0.0, hands_off_to=())
 
 
 def replan(plan: Plan, gone: Collection[str]) -> Plan:
-    """Without the `gone` hosts. Raises InfeasibleError if the others cannot hold the model.
+    """Plans without the `gone` hosts. Raises InfeasibleError if the others cannot hold the model.
 
     Only formats and drafts that the plan already uses are chosen from, so that answers stay of the
     same quality. Its latency targets are dropped if nothing can meet them.
@@ -45,7 +45,7 @@ def replan(plan: Plan, gone: Collection[str]) -> Plan:
 
 
 def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
-    """From the most faithful to the most lenient."""
+    """The options to plan with, from the most faithful to the most lenient."""
     own = plan.model.architecture
     drafting = next((r.speculation for r in plan.replicas if r.speculation), None)
     options = PlanOptions(
@@ -69,7 +69,7 @@ def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> It
 
 
 def _format(name: str, own: str) -> str | None:
-    """The checkpoint's own is left unsaid, so that a card that lacks it may use another."""
+    """None for the checkpoint's own format, so that a card that lacks it may use another."""
     return None if name == own else name
 
 
@@ -87,7 +87,7 @@ def _pin(replica: Replica) -> Pin:
 
 
 def _keeping(plan: Plan, kept: Sequence[Replica], taken: Collection[str]) -> Plan:
-    """A pin cannot fix the shards, so the very replicas are put back, under their old names."""
+    """Puts the kept replicas back under their old names, since a pin cannot fix the shards."""
     originals = {cards_of(replica): replica for replica in kept}
     fresh = (name for number in count() if (name := f"r{number}") not in taken)
     chosen = {

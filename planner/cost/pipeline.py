@@ -47,7 +47,7 @@ class DraftCost:
         self.kv_bytes_per_token = sum(map(part.kv_bytes_per_token, draft.layers))
 
     def step_s(self, batch: StepSize, tokens: int) -> Amount:
-        """One pass that catches up with the target's step, then one for each further draft."""
+        """The time of a pass that catches up with the target, and of one a further draft."""
         decodes = StepSize(batch.decodes, batch.decode_context, 0, 0, batch.decodes)
         catch_up = batch._replace(drafts=0, sampled=batch.decodes)
         return self._pass_s(catch_up) + (tokens - 1) * self._pass_s(decodes) * (batch.decodes > 0)
@@ -58,7 +58,7 @@ class DraftCost:
 
 
 class PlacedStage:
-    """A stage with its layers."""
+    """The cost of a step on one stage, with its own cards and layers."""
 
     def __init__(
         self, fleet: Fleet, architecture: Architecture, engine: EngineProfile, stage: Stage
@@ -71,14 +71,8 @@ class PlacedStage:
         self._layers = architecture.layers
         shards = [(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]
         # Stages that are equal in this take the same time for a layer.
-        self.build = (
-            stage.dtype,
-            stage.weights,
-            stage.kv,
-            *types,
-            *shards,
-            len(cards) > 1 and link,
-        )
+        formats = (stage.dtype, stage.weights, stage.kv)
+        self.build = (*formats, *types, *shards, link if len(cards) > 1 else None)
         self.cost = StageCost(architecture, engine, types, stage.cards, stage, link)
         self.link_efficiency = engine.speed(types[0]).link_efficiency
         self.counts = self.cost.layer_counts(stage.layers)
@@ -113,7 +107,7 @@ class PlacedStage:
         )
 
     def bytes_read(self, batch: StepSize) -> Amount:
-        """Weights and cache, without what ranks repeat."""
+        """The weights and cache that a step reads, without what ranks repeat."""
         head = sum(group.stored_bytes * group.touched_share(batch.sampled) for group in self._head)
         return head + sum(
             count
@@ -140,6 +134,8 @@ class Hop:
 
 
 class ReplicaCost:
+    """The cost of a step through a replica's stages and the hops between them."""
+
     def __init__(
         self,
         fleet: Fleet,

@@ -40,6 +40,8 @@ _POOLED_VARIANCE = 0.3
 # the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
 _STEP_SPREAD = 0.04
 _KV_TRANSFER_QUEUEING = 1.7  # a KV transfer's delay at the tail, over its own time on the wire
+# A channel that is always busy has an unbounded queue, which no latency target survives.
+_CHANNEL_LOAD_UNDER_TARGETS = 0.75
 
 
 def littles_law_rate(
@@ -95,26 +97,33 @@ class ServingConfig:
     formats: FormatChoice = field(default_factory=FormatChoice)
     speculation: Speculation | None = None
     latency_s: float = inf  # the most that a mean request may take, queueing aside
-    limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
     kv_transfer_token_s: float = 0.0  # for one token's whole cache to cross a NIC
+    limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
 
     @cached_property
-    def _drafts(self) -> int:
+    def draft_tokens(self) -> int:
         return self.speculation.tokens if self.speculation else 0
 
     @cached_property
     def _steps_per_request(self) -> float:
-        """Decode steps. The first token comes with the prefill."""
+        """The decode steps of a mean request. Its first token comes with the prefill."""
         gain = self.speculation.tokens_per_step if self.speculation else 1
         return max((self.workload.output_tokens - 1) / gain, 1)
 
     @property
     def tokens_per_request(self) -> float:
-        """That pass through the replica's stages."""
-        prefill = self.workload.prefill_tokens * (self.role != "decode")
-        return prefill + self._steps_per_request * (1 + self._drafts) * (self.role != "prefill")
+        """The tokens of a mean request that pass through the replica's stages."""
+        prefill = 0 if self.role == "decode" else self.workload.prefill_tokens
+        steps = 0 if self.role == "prefill" else self._steps_per_request
+        return prefill + steps * (1 + self.draft_tokens)
+
+    @property
+    def channel_load(self) -> float:
+        """The share of a network channel's bandwidth that may be counted on."""
+        return _CHANNEL_LOAD_UNDER_TARGETS if self.targets.given else 1.0
 
     def points(self) -> OperatingPoints:
+        """The grid of operating points, with the limits and the KV cache that each needs."""
         workload, limits = self.workload, self.limits
         depths = [limits["microbatches"]] if "microbatches" in limits else _MICROBATCHES
         steps = self._steps()
@@ -122,9 +131,9 @@ class ServingConfig:
         decodes, prefill_tokens = np.tile(steps, (len(depths), 1)).T
         decoding = microbatches * decodes
         prefilling = microbatches * prefill_tokens / workload.prefill_tokens
-        step_tokens = decodes * (1 + self._drafts) + prefill_tokens
+        step_tokens = decodes * (1 + self.draft_tokens) + prefill_tokens
         if self.role == "prefill":
-            # A prompt stays until its cache has been handed off.
+            # A prompt stays until its KV transfer ends.
             waiting = 2 * prefilling + 2
         else:
             waiting = (self.role == "both") * (decoding > 1) * np.maximum(prefilling, 1)
@@ -134,29 +143,27 @@ class ServingConfig:
         held = shared + decoding * (workload.context_in_flight - shared + PAGE_TOKENS / 2)
         held += waiting * workload.prefill_tokens
         # Requests of unlike lengths end in bunches. Spare places keep the steps full meanwhile.
-        slack = np.floor(np.sqrt(decoding) - 1).clip(0) * (
-            self.role == "both" and bool(workload.lengths)
-        )
+        varied = self.role == "both" and workload.lengths
+        slack = np.floor(np.sqrt(decoding) - 1).clip(0) if varied else 0
         needed = {
             "max_sequences": decoding + np.ceil(waiting) + slack,
             "max_batch_tokens": np.ceil(step_tokens),
-            "kv_tokens": _round_up(np.maximum(held, self.max_context), PAGE_TOKENS),
+            "kv_tokens": np.ceil(np.maximum(held, self.max_context) / PAGE_TOKENS) * PAGE_TOKENS,
         }
         at_least = needed | {
             "max_sequences": np.maximum(decoding, 1),
-            "max_batch_tokens": decodes * (1 + self._drafts) + prefill_tokens,
+            "max_batch_tokens": decodes * (1 + self.draft_tokens) + prefill_tokens,
         }
         allowed = np.ones(len(decodes), dtype=bool)
         for name in needed.keys() & limits.keys():
             allowed &= at_least[name] <= limits[name]
             needed[name] = np.full(len(decodes), float(limits[name]))
         allowed[0] = True  # however tight the user's limits, one request at a time still runs
-        return self._undominated(
-            OperatingPoints(microbatches, decodes, prefill_tokens, **needed)[allowed]
-        )
+        points = OperatingPoints(microbatches, decodes, prefill_tokens, **needed)
+        return self._undominated(points[allowed])
 
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
-        """More prefill than the point before is no use, if it adds no rate even when slowest."""
+        """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
         if self.longest_round_trip_s == inf:
             return points
         slowest_s = np.full(len(points), self.longest_round_trip_s)
@@ -183,7 +190,7 @@ class ServingConfig:
     def batch(self, points: OperatingPoints) -> StepSize:
         workload = self.workload
         prompts = points.prefill_tokens / workload.prefill_tokens
-        drafts = points.decodes * self._drafts
+        drafts = points.decodes * self.draft_tokens
         return StepSize(
             decodes=points.decodes,
             decode_context=points.decodes * workload.context_in_flight,
@@ -195,7 +202,7 @@ class ServingConfig:
 
     @cached_property
     def longest_round_trip_s(self) -> float:
-        """Full steps must keep the TPOT target, so that it holds even while queues drain."""
+        """The most that the TPOT target allows a full step, so that it holds while queues drain."""
         if self.targets.tpot_s is None or self.role == "prefill":
             return inf
         prompts, outputs = np.array(self.workload.requests, dtype=float).T
@@ -209,12 +216,12 @@ class ServingConfig:
         return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
 
     def _steps_per_gap(self, gaps: Floats) -> float:
-        """For an unlucky request, at the percentile. Short answers vary most."""
+        """Steps a token for a request whose drafts are unlucky. Short answers vary most."""
         if not self.speculation:
             return 1.0
         gain = self.speculation.tokens_per_step
         acceptance = self.speculation.acceptance
-        square = sum((2 * depth + 1) * acceptance**depth for depth in range(self._drafts + 1))
+        square = sum((2 * depth + 1) * acceptance**depth for depth in range(self.draft_tokens + 1))
         # A renewal count is about normal, and the last step's drafts are partly in vain.
         mean = 1 / gain + (square - gain) / (2 * gain**2) / gaps
         deviation = np.sqrt(max(square - gain**2, 0) / gain**3 / gaps)
@@ -246,9 +253,10 @@ class ServingConfig:
         return np.asarray(rate * in_time)
 
     def _spare_places(self, places: Floats, rate: Floats) -> Floats:
-        """As a share of those in use. Requests in flight vary by their square root.
+        """The batch places to keep free, as a share of those in use.
 
-        One with no place may wait for a while, unless it has already had its first token.
+        Requests in flight vary by their square root. One with no place may wait for a while, unless
+        it has already had its first token.
         """
         if self.role == "decode":
             return np.asarray(1 / np.sqrt(places))
@@ -272,7 +280,3 @@ class ServingConfig:
         percentile = self.targets.percentile
         longest, long = np.percentile(prompts, [percentile, max(100 - 8 * (100 - percentile), 0)])
         return float(longest), float(long), float(prompts.var())
-
-
-def _round_up(values: Floats, multiple: int) -> Floats:
-    return np.ceil(values / multiple) * multiple

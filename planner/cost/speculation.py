@@ -1,4 +1,4 @@
-"""Whether drafts that are accepted so often would be worth their time, by the cost model."""
+"""Whether speculative decoding would pay at a given acceptance rate, by the cost model."""
 
 from dataclasses import replace
 from math import inf
@@ -14,7 +14,7 @@ WORTHWHILE_SPEEDUP = 1.05  # a smaller gain is within the cost model's error
 def best_speedup(
     plan: Plan, speculation: Speculation, draft: Architecture | None, most_tokens: float = inf
 ) -> float | None:
-    """Of decoding: at the best replica and count of drafts, for a lone request or a full batch.
+    """The best speedup of decoding, over replicas, draft lengths, and a lone or a full batch.
 
     None if no replica has room for the draft. No step is taken to gain over `most_tokens`.
     """
@@ -45,7 +45,7 @@ def _draft_bytes(cost: ReplicaCost, replica: Replica) -> float:
 
 
 def _spare_bytes(plan: Plan, replica: Replica) -> float:
-    """Over all its cards, were it to hold one request of its longest and no draft of its own."""
+    """The free memory of all its cards, were it to hold one longest request and no draft."""
     kept = min(replica.limits.max_context / replica.limits.kv_tokens, 1)
     memories = (rank.memory for rank in replica.ranks)
     spare = sum(m.usable_bytes - m.used_bytes + (1 - kept) * m.kv_bytes for m in memories)

@@ -2,7 +2,8 @@
 
 Such a run is a few kinds of step, each repeated many times, so the steps are counted here and not
 simulated. That covers engines that schedule unlike ours, and lets a fit price thousands of runs
-as arrays. Tests hold the counts to the simulator's.
+as arrays. The figures of docs/accuracy.md come from here, and tests hold the counts to the
+simulator's.
 """
 
 from typing import Literal, NamedTuple
@@ -37,16 +38,16 @@ class Timing(NamedTuple):
 
 
 def timing(replica: UniformReplica, engine: EngineProfile, mode: Mode, load: UniformLoad) -> Timing:
+    """Predicts a load's latencies and throughput, under the engine's batching rule."""
     run = _Run(UniformCost(replica, engine), replica.pp, load)
     if mode == "static":
         return run.static()
-    if capabilities_of(engine).batching.prefill_first:
+    capabilities = capabilities_of(engine)
+    if capabilities.batching.prefill_first:
         ttft_s, itl_s, round_s = run.in_waves()
     else:
         queue_steps = engine.speed(replica.card).queue_steps
-        ahead = (
-            capabilities_of(engine).runs_ahead and replica.pp == 1 and replica.card.device != "cpu"
-        )
+        ahead = capabilities.runs_ahead and replica.pp == 1 and replica.card.device != "cpu"
         ttft_s, itl_s, round_s = run.interleaved(queue_steps, backlog=mode == "queued", ahead=ahead)
     # Clients beyond those running wait their turn every time, and a queue drains only once.
     rounds_waited = (load.requests / load.running - 1) / (2 if mode == "queued" else 1)
@@ -62,7 +63,7 @@ class _Run:
         self._gaps = load.output_tokens - 1
 
     def static(self) -> Timing:
-        """Full waves, and then one of the requests left over."""
+        """Times one static batch: full waves, and then one of the requests left over."""
         load = self._load
         full_waves = np.ceil(load.requests / load.running) - 1
         prefill_s, _, gap_s = self._wave(load.requests - full_waves * load.running)
@@ -112,7 +113,7 @@ class _Run:
         round_s = np.where(load.running > 1, round_s, alone_s + gaps * gap_s)
 
         # By Little's law a request stays for one round: before its first token, or after.
-        queued_s = queue_steps * mixed_s + ahead * gap_s
+        queued_s = queue_steps * mixed_s + (gap_s if ahead else 0)
         waited_s = own_steps * mixed.through_s + (1 - 1 / load.running) * queued_s
         waited_s = np.maximum(waited_s, round_s - gaps * mixed_s)
         _, opening_s = self._prefill(load.running)  # all clients' first requests come together
@@ -136,7 +137,7 @@ class _Run:
         return last_s, last_s - (steps - steps / ending_steps) / 2 * apart_s
 
     def _step(self, decodes: Amount, prefill_tokens: Amount) -> StepTime:
-        """At the mean context, since a step's time is all but linear in it."""
+        """A step's time at the mean context, since it is all but linear in the context."""
         prompt = self._load.input_tokens
         context = prompt + self._load.output_tokens / 2
         pairs = prefill_tokens * (prompt + 1) / 2

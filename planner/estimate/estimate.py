@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mixfleet.common.units import format_bandwidth
 from mixfleet.hardware_profiles.cards import card_type
@@ -18,7 +19,7 @@ from mixfleet.planner.plan.placement import length
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Every figure is predicted. The three speeds are None where memory is short."""
+    """The predicted figures of one replica. The three speeds are None where memory is short."""
 
     fits: bool  # in memory, with one request of `max_context`, and within the model's context
     reason: str | None  # why it does not
@@ -46,47 +47,17 @@ def estimate(
     *,
     model: str | Path | Model,
     card: str | CardType,
-    tp: int = 1,
-    pp: int = 1,
-    hosts: int = 1,
-    link: str | None = None,
-    network: str | None = None,
     engine: str | Path | EngineProfile = "native",
-    weights: str | None = None,
-    kv: str | None = None,
-    input_tokens: int = 1024,
-    output_tokens: int = 256,
-    concurrency: int | None = None,
-    static: bool = False,
-    memory_utilization: float | None = None,
-    max_context: int | None = None,
-    max_batch_tokens: int | None = None,
+    **flags: Any,
 ) -> Estimate:
     """Predict one replica of `tp` x `pp` like cards, spread evenly over `hosts`.
 
-    `concurrency` is closed-loop clients, or with `static` one batch started together. Without it,
-    everything is queued at once. Whatever else is left out is the engine's, the card's or the
-    checkpoint's own; `max_context` is by default one request's length.
+    The keywords are the flags of `mixfleet estimate`, which `EstimateOptions` lists.
     """
     engine = engine if isinstance(engine, EngineProfile) else load_engine(engine)
-    options = EstimateOptions(
-        model=model if isinstance(model, Model) else load_model(str(model)),
-        card=card_type(card) if isinstance(card, str) else card,
-        tp=tp,
-        pp=pp,
-        hosts=hosts,
-        link=link,
-        network=network,
-        weights=weights,
-        kv=kv,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        concurrency=concurrency,
-        static=static,
-        memory_utilization=memory_utilization,
-        max_context=max_context,
-        max_batch_tokens=max_batch_tokens,
-    )
+    model = model if isinstance(model, Model) else load_model(str(model))
+    card = card_type(card) if isinstance(card, str) else card
+    options = EstimateOptions(model=model, card=card, **flags)
     resolved = pose(options, engine)
     replica, load = resolved.replica, resolved.load
     speed = timing(replica, engine, options.mode, load) if load else None
@@ -97,10 +68,10 @@ def estimate(
         ttft_ms=1e3 * float(speed.ttft_s) if speed else None,
         itl_ms=1e3 * float(speed.itl_s) if speed else None,
         output_tokens_per_s=float(speed.output_tokens_per_s) if speed else None,
-        kv_tokens=resolved.room.kv_tokens,
-        weights_bytes_per_rank=resolved.room.weights_bytes,
+        kv_tokens=resolved.capacity.kv_tokens,
+        weights_bytes_per_rank=resolved.capacity.weights_bytes,
         layers_per_stage=tuple(map(length, replica.layers(engine))),
-        tp=tp,
+        tp=options.tp,
         mode=options.mode,
         requests=load.requests if load else 0,
         running=load.running if load else 0,
@@ -137,8 +108,7 @@ def _caveats(
     if engine.is_native and (refusal := native_refusal(model)):
         yield f"This cannot be served: {refusal}."
     if replica.hosts > 1:
-        crossing = (
-            "Every all-reduce crosses" if replica.stage_link.kind == "network" else "Stages cross"
-        )
+        in_a_stage = replica.stage_link.kind == "network"
+        crossing = "Every all-reduce crosses" if in_a_stage else "Stages cross"
         bandwidth = format_bandwidth(replica.network.bandwidth_bytes_s, bits=True)
         yield f"{crossing} a network of {bandwidth}."

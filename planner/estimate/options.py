@@ -15,7 +15,7 @@ from mixfleet.hardware_profiles.links import (
 )
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.closed_form import ROUNDS, Mode, UniformLoad
-from mixfleet.planner.estimate.replica import KvCapacity, UniformReplica, room
+from mixfleet.planner.estimate.replica import KvCapacity, UniformReplica, kv_capacity
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import max_ranks
@@ -31,7 +31,11 @@ _OUTPUT_HELD = 0.75
 
 @dataclass(frozen=True, kw_only=True)
 class EstimateOptions:
-    """None stands for the default of the engine, the card or the checkpoint."""
+    """The flags of `estimate`. None is the default of the engine, the card or the checkpoint.
+
+    `concurrency` is closed-loop clients, or with `static` one batch started together. Without it,
+    everything is queued at once. `max_context` is by default one request's length.
+    """
 
     model: Model
     card: CardType
@@ -58,13 +62,14 @@ class EstimateOptions:
 @dataclass(frozen=True)
 class ResolvedEstimate:
     replica: UniformReplica
-    room: KvCapacity
+    capacity: KvCapacity
     max_context: int
     load: UniformLoad | None  # None if the longest request does not fit
     kv_limited: bool  # the pool holds fewer requests than are offered
 
 
 def pose(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
+    """Checks the options, and works out the replica, its KV capacity and the load that it runs."""
     _check_counts(options)
     replica, batching = _replica(options, engine), capabilities_of(engine).batching
     prompt, answer = options.input_tokens, options.output_tokens
@@ -75,29 +80,26 @@ def pose(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
     batch_tokens = options.max_batch_tokens or batching.max_batch_tokens * factor
     sequences = min(batching.max_sequences * factor, batch_tokens)
     max_context = options.max_context or prompt + answer
-    held = room(replica, engine, Limits(sequences, batch_tokens, max_context, 0, options.pp))
+    held = kv_capacity(replica, engine, Limits(sequences, batch_tokens, max_context, 0, options.pp))
     if held.kv_tokens < max(max_context, prompt + answer) + held.state_tokens:
         return ResolvedEstimate(replica, held, max_context, None, kv_limited=True)
 
     each = prompt + answer * (1 if batching.reserves_output else _OUTPUT_HELD) + held.state_tokens
     offered = min(options.concurrency or sequences, sequences)
     running = min(offered, int(held.kv_tokens / each))
-    load = UniformLoad(
-        options.concurrency or ROUNDS * running, running, prompt, answer, batch_tokens
-    )
+    requests = options.concurrency or ROUNDS * running
+    load = UniformLoad(requests, running, prompt, answer, batch_tokens)
     return ResolvedEstimate(replica, held, max_context, load, kv_limited=running < offered)
 
 
 def _check_counts(options: EstimateOptions) -> None:
-    limits = dict.fromkeys(("tp", "pp", "hosts"), MAX_CARDS) | dict.fromkeys(
-        ("input_tokens", "output_tokens", "concurrency", "max_context", "max_batch_tokens"),
-        MAX_COUNT,
-    )
-    for name, most in limits.items():
-        if (count := getattr(options, name)) is not None and not 1 <= count <= most:
+    cards = ("tp", "pp", "hosts")
+    others = ("input_tokens", "output_tokens", "concurrency", "max_context", "max_batch_tokens")
+    for name in cards + others:
+        count, most = getattr(options, name), MAX_CARDS if name in cards else MAX_COUNT
+        if count is not None and not 1 <= count <= most:
             raise InputError(f"{name.replace('_', '-')} must be from 1 to {most:,}, not {count}.")
-    for name in ("tp", "pp", "hosts"):
-        if not isinstance(count := getattr(options, name), Integral):
+        if name in cards and not isinstance(count, Integral):
             raise InputError(f"{name} must be a whole number, not {count}.")
     if (share := options.memory_utilization) is not None and not 0 < share <= 1:
         raise InputError(f"memory-utilization must be above 0 and at most 1, not {share}.")
@@ -134,7 +136,7 @@ def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
 
 
 def _link(name: str | None, card: CardType, cards: int) -> Link:
-    """By default NVLink on a board that always has it, and else the card's own PCIe."""
+    """The named link; by default NVLink on a board that always has it, or else its PCIe."""
     if name is None:
         name = "nvlink" if card.nvlink_bytes_s and not card.nvlink_pairs_only else "pcie"
     if name.strip().casefold() == "pcie":

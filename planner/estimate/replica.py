@@ -21,7 +21,7 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats, Limits, Shard,
 
 @dataclass(frozen=True)
 class UniformReplica:
-    """Hosts hold equal numbers of ranks, in order of stage."""
+    """TP x PP like cards. Hosts hold equal numbers of ranks, in order of stage."""
 
     architecture: Architecture = field(hash=False)
     card: CardType
@@ -42,7 +42,7 @@ class UniformReplica:
 
     @property
     def stage_link(self) -> Link:
-        """A ring that leaves a host runs at the network's pace."""
+        """The link of a stage's all-reduce: the network, if its ring leaves a host."""
         return self.network if self.cards_per_host % self.tp else self.link
 
     def link_into(self, stage: int) -> Link:
@@ -52,7 +52,7 @@ class UniformReplica:
         each, spare = divmod(len(self.architecture.layers), self.pp)
         starts = {"first": 0, "middle": self.pp - 1 - spare, "last": self.pp - spare}
         start = starts[capabilities_of(engine).batching.spare_layers]
-        counts = (each + (start <= stage < start + spare) for stage in range(self.pp))
+        counts = (each + 1 if start <= i < start + spare else each for i in range(self.pp))
         return list(pairwise(accumulate(counts, initial=0)))
 
 
@@ -62,8 +62,8 @@ class KvCapacity(NamedTuple):
     state_tokens: float  # of those, that one sequence's recurrent state displaces
 
 
-def room(replica: UniformReplica, engine: EngineProfile, limits: Limits) -> KvCapacity:
-    """The pool gets whatever weights and workspace leave. `limits.kv_tokens` is not read."""
+def kv_capacity(replica: UniformReplica, engine: EngineProfile, limits: Limits) -> KvCapacity:
+    """The KV cache that weights and workspace leave room for. `limits.kv_tokens` is not read."""
     model, card = replica.architecture, replica.card
     parts = [Slice(model, shard, replica.formats) for shard in replica.shards]
     distinct = {tuple(part.shares.values()): part for part in parts}.values()
@@ -110,7 +110,7 @@ class UniformCost:
         self._hops = [replica.link_into(stage) for stage in range(1, replica.pp)]
         self._link_efficiency = engine.speed(replica.card).link_efficiency
         back = replica.network if replica.hosts > 1 else replica.link
-        self._latency_s = sum(hop.latency_s for hop in [*self._hops, back]) * bool(self._hops)
+        self._latency_s = sum(hop.latency_s for hop in [*self._hops, back]) if self._hops else 0.0
 
     def step(self, batch: StepSize) -> StepTime:
         cost = self._cost

@@ -22,6 +22,7 @@ from mixfleet.planner.workload.workload import Slo
 
 
 def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
+    """Says what limits the rate of each set of like replicas."""
     alike: dict[Column, list[Replica]] = defaultdict(list)
     for column, replica in zip(placement.columns, placement.replicas, strict=True):
         alike[column].append(replica)
@@ -34,24 +35,18 @@ def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
 def _bottleneck(column: Column, replica: Replica) -> str:
     partition = column.partition
     assert partition
-    table, config, point = (
-        partition.table,
-        partition.table.config,
-        partition.table.points[partition.point],
-    )
+    table, config = partition.table, partition.table.config
+    point = table.points[partition.point]
     if column.demand_class.zone and column.rate < partition.rate * 0.99:
         return "the network, which carries the KV hand-offs"
     stage_s = stage_times_s(table, partition.template, partition.cuts)[:, partition.point]
     all_s, slowest_s, latency_s = table.links_s(partition.template)
     tokens = table.tokens[partition.point]
     if tokens * slowest_s >= stage_s.max() or tokens * all_s + latency_s >= stage_s.sum():
-        narrowest = min(
-            route.bandwidth_bytes_s for route in table.inventory.hops(partition.template)
-        )
+        narrowest = min(hop.bandwidth_bytes_s for hop in table.inventory.hops(partition.template))
         return f"the {format_bandwidth(narrowest, bits=True)} link between its stages"
     slowest = int(stage_s.argmax())
-    start, end = partition.cuts[slowest : slowest + 2]
-    kind = int(np.argmax(table.layers.before[end] - table.layers.before[start]))
+    kind = int(table.layers.held(partition.cuts)[slowest].argmax())
     cost = table.stages[stages_of(partition.template)[slowest]].cost
     cards = "+".join(dict.fromkeys(rank.type for rank in replica.stages[slowest].cards))
     speed = f"{cost.main_cost(kind, config.batch(point))} on {cards}"
@@ -67,6 +62,7 @@ def _bottleneck(column: Column, replica: Replica) -> str:
 
 
 def idle_cards(solver: Solver, placement: SolverResult) -> tuple[IdleCard, ...]:
+    """The cards that the placement leaves out, in the fleet's order, each with its reason."""
     idle = []
     for host in solver.inventory.classes:
         for slot in range(len(host.slots)):
@@ -81,8 +77,7 @@ def idle_cards(solver: Solver, placement: SolverResult) -> tuple[IdleCard, ...]:
 def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot: int) -> str:
     options, inventory = solver.options, solver.inventory
     group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
-    tables = solver.tables("both", options.workload, options.max_context)
-    if not (able := [table for table in tables if group in table.stages]):
+    if not (able := [table for table in solver.tables() if group in table.stages]):
         return "it lacks the formats that were asked for"
     if all(table.memory_units[group, MIDDLE, 0] < 1 for table in able):
         stage = able[0].stages[group]
@@ -120,11 +115,8 @@ def _changes_with(
     for column, name in names.items():
         if column.table.inventory is solver.inventory and column.partition:
             template, stage = column.template, (group,)
-            longer = [
-                (stage, *template),
-                (*template, stage),
-                canonical((*template[:-1], stage, template[-1])),
-            ]
+            inserted = canonical((*template[:-1], stage, template[-1]))
+            longer = [(stage, *template), (*template, stage), inserted]
             for index, segment in enumerate(template):
                 if solver.inventory.fits_a_host(joined := (group, *segment)):
                     longer.append((*template[:index], joined, *template[index + 1 :]))
@@ -133,12 +125,12 @@ def _changes_with(
 
 
 def describe(placement: SolverResult) -> str:
-    """Such as "6 x (TP2 L40S), 1 x (L4 > A10 x2)". Like stages are counted together."""
+    """Sums up a placement in a line, such as "6 x (TP2 L40S), 1 x (L4 > A10 x2)"."""
 
     def layout(replica: Replica) -> str:
         stages = (Counter(rank.type for rank in stage.cards) for stage in replica.stages)
         names = ["+".join(f"TP{n} {t}" if n > 1 else t for t, n in s.items()) for s in stages]
-        return " > ".join(name + f" x{n}" * (n > 1) for name, n in Counter(names).items())
+        return " > ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(names).items())
 
     kinds = Counter(map(layout, placement.replicas))
     return ", ".join(f"{count} x ({name})" for name, count in kinds.items())

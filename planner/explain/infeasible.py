@@ -6,6 +6,7 @@ Every remedy is solved before it is offered.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 from mixfleet.common.errors import InfeasibleError
 from mixfleet.common.units import format_duration
@@ -13,7 +14,8 @@ from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.planner.explain.what_if import host_kinds, with_more_hosts, with_whole_pins
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
-from mixfleet.planner.solver.column_generation import Effort
+from mixfleet.planner.solver.column_generation import INFEASIBLE, Effort
+from mixfleet.planner.solver.master import MAX_NODES, Status
 from mixfleet.planner.solver.shortfall import fleet_shortfall
 from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
 from mixfleet.planner.workload.workload import Slo
@@ -21,38 +23,45 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_HOSTS = 64
 _MOST_STRETCH = 4096.0
 _MARGINS = (1.04, 1.15, 1.4, 2.0, 4.0)
+_NO_ROOM_TO_SPLIT = (
+    "Split phases need room for two replicas, one to prefill and one to decode, and this "
+    "fleet has it for one. Use --disaggregate auto, and pin no replica to a single phase."
+)
 
 
-def refusal(options: PlanOptions) -> InfeasibleError:
-    """Why no placement holds any rate at all."""
+def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
+    """Says why no placement holds any rate at all, after a search that ended with `status`."""
     untimed = replace(options, targets=Slo(), latency_s=float("inf"))
     together = replace(untimed, disaggregate="never", fleet=with_whole_pins(options.fleet))
-    if not quick_rate(together):
-        return InfeasibleError(_does_not_fit(together))
-    if not quick_rate(untimed):
-        return InfeasibleError(
-            "Split phases need room for two replicas, one to prefill and one to decode, and this "
-            "fleet has it for one. Use --disaggregate auto, and pin no replica to a single phase."
-        )
-    return InfeasibleError(_targets_missed(options))
-
-
-def out_of_reach(options: PlanOptions, most: float) -> str:
-    return (
-        f"The whole fleet holds about {most:.3g} requests/s, and {options.rate:g} were asked for."
+    if status is not Status.NODE_LIMIT:
+        if (status := _quick(together).status) is Status.INFEASIBLE:
+            return InfeasibleError(_does_not_fit(together))
+        if status.found and (status := _quick(untimed).status) is Status.INFEASIBLE:
+            return InfeasibleError(_NO_ROOM_TO_SPLIT)
+        if status.found:
+            return InfeasibleError(_targets_missed(options))
+    return InfeasibleError(
+        f"The solver stopped at its limit of {MAX_NODES} branch-and-bound nodes before it found a "
+        f"placement on {options.fleet.name}. One may still exist: pin a replica, or plan for fewer "
+        "kinds of host."
     )
 
 
-def quick_rate(options: PlanOptions) -> float:
-    placement = _quick(options)
-    return placement.rate if placement else 0.0
+def out_of_reach(options: PlanOptions, most: float) -> InfeasibleError:
+    held = f"The whole fleet holds about {most:.3g} requests/s"
+    return InfeasibleError(f"{held}, and {options.rate:g} were asked for.")
 
 
-def _quick(options: PlanOptions) -> SolverResult | None:
+def quick_rate(options: PlanOptions, **changes: Any) -> float:
+    """The requests a second that a quick search finds, with these options changed."""
+    return _quick(replace(options, **changes)).rate
+
+
+def _quick(options: PlanOptions) -> SolverResult:
     try:
         return Solver(options).solve(ROLES[options.disaggregate], Effort.QUICK)
     except InfeasibleError:  # a pin
-        return None
+        return SolverResult(INFEASIBLE)
 
 
 def least(works: Callable[[float], bool], low: float, high: float, ratio: float) -> float | None:
@@ -66,45 +75,41 @@ def least(works: Callable[[float], bool], low: float, high: float, ratio: float)
 
 
 def _does_not_fit(options: PlanOptions) -> str:
-    tables = Solver(options).tables("both", options.workload, options.max_context)
-    table = min(tables, key=lambda t: (not t.stages, t.config.speculation is not None))
-    lines = [
-        f"{options.model.source} does not fit on {options.fleet.name}: {fleet_shortfall(table)}."
-    ]
+    tables = Solver(options).tables()
+    short = fleet_shortfall(min(tables, key=lambda t: (not t.stages, bool(t.config.speculation))))
+    lines = [f"{options.model.source} does not fit on {options.fleet.name}: {short}."]
     if remedies := list(_memory_remedies(options)):
         lines += ["Any one of these would make it fit:", *(f"  {remedy}" for remedy in remedies)]
     return "\n".join(lines)
 
 
 def _memory_remedies(options: PlanOptions) -> Iterator[str]:
-    if options.max_weight_share < 1 and quick_rate(replace(options, max_weight_share=1.0)):
+    if options.max_weight_share < 1 and quick_rate(options, max_weight_share=1.0):
         yield "no --max-weight-share"
-    if not options.engine.is_native and quick_rate(replace(options, engine=load_engine("native"))):
+    if not options.engine.is_native and quick_rate(options, engine=load_engine("native")):
         yield "--engine native, which allows uneven stages and shards"
 
     def fits_shortened(factor: float) -> bool:
-        return quick_rate(replace(options, max_context=ceil(options.max_context / factor))) > 0
+        return quick_rate(options, max_context=ceil(options.max_context / factor)) > 0
 
     most_factor = options.max_context / options.workload.longest
     if most_factor > 1 and (factor := least(fits_shortened, 1, most_factor, 1.05)):
         yield f"--max-context {ceil(options.max_context / factor)}"
-    if "fp8" not in options.kv and quick_rate(replace(options, kv=("fp8",))):
+    if "fp8" not in options.kv and quick_rate(options, kv=("fp8",)):
         yield "--kv fp8"
     if not options.model.architecture.quantization:
         for weights in (None, "int8", "int4"):
-            if weights not in options.weights and quick_rate(replace(options, weights=(weights,))):
+            if weights not in options.weights and quick_rate(options, weights=(weights,)):
                 yield f"--weights {weights}" if weights else "no --weights"
                 break
     hosts = host_kinds(options.fleet)
     label, host = max(hosts.items(), key=lambda kind: sum(c.free_bytes for c in kind[1].cards))
 
     def enough(count: float) -> bool:
-        return (
-            quick_rate(replace(options, fleet=with_more_hosts(options.fleet, host, int(count)))) > 0
-        )
+        return quick_rate(options, fleet=with_more_hosts(options.fleet, host, int(count))) > 0
 
     if count := least(enough, 1, _MOST_HOSTS, 1.02):
-        yield f"{int(count)} more host{'s' * (count >= 2)} with {label}"
+        yield f"{int(count)} more {'hosts' if count >= 2 else 'host'} with {label}"
 
 
 def _targets_missed(options: PlanOptions) -> str:
@@ -113,14 +118,17 @@ def _targets_missed(options: PlanOptions) -> str:
     def nearest(ttft: bool, tpot: bool) -> str | None:
         """Stretches these targets until the solver finds a placement and the simulator agrees."""
 
-        def at(factor: float) -> PlanOptions:
-            return replace(options, targets=asked.scaled(factor**ttft, factor**tpot))
+        def stretched(targets: Slo, factor: float) -> Slo:
+            return targets.scaled(factor if ttft else 1, factor if tpot else 1)
 
-        factor = least(lambda factor: quick_rate(at(factor)) > 0, 1, _MOST_STRETCH, 1.04)
+        def works(factor: float) -> bool:
+            return quick_rate(options, targets=stretched(asked, factor)) > 0
+
+        factor = least(works, 1, _MOST_STRETCH, 1.04)
         for margin in _MARGINS if factor else ():
-            eased = at((factor or 1) * margin)
+            eased = replace(options, targets=stretched(asked, (factor or 1) * margin))
             if (placement := _quick(eased)) and Evaluator(eased).held_rate(placement):
-                return _flags(eased.targets.scaled(1.01**ttft, 1.01**tpot))  # for rounding
+                return _flags(stretched(eased.targets, 1.01))  # for rounding
         return None
 
     flags = [asked.ttft_s and nearest(True, False), asked.tpot_s and nearest(False, True)]

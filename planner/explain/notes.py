@@ -11,6 +11,7 @@ from mixfleet.planner.plan.placement import Speculation
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum
+from mixfleet.planner.solver.master import Status
 
 
 def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
@@ -18,6 +19,8 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     yield from options.notes
     if options.objective == "cost" and options.fleet.hosts[0].cards[0].price_per_hour is None:
         yield "No card has a price, so the cheapest plan is the one with the fewest cards."
+    if optimum.cheapest is Status.NODE_LIMIT:
+        yield f"Fewer cards may do: the search for the cheapest {optimum.cheapest.value}."
     if options.objective == "cost" and options.rate:
         held = evaluator.held_rate(chosen)
         yield (
@@ -52,7 +55,8 @@ def _phases(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
         return
     if chosen is optimum.split:
         if held := evaluator.held_rate(together):
-            yield f"Splitting prefill from decode gains {evaluator.held_rate(chosen) / held - 1:.0%}."
+            gain = evaluator.held_rate(chosen) / held - 1
+            yield f"Splitting prefill from decode gains {gain:.0%}."
         return
     if chosen.is_split or len(chosen.cards) == len(options.fleet.cards) == 1:
         return
@@ -68,8 +72,7 @@ def unused_speculation(plan: Plan, options: PlanOptions) -> str | None:
     if not options.speculate or any(replica.speculation for replica in plan.replicas):
         return None
     deepest = Speculation(options.speculate, max(DRAFT_TOKENS), options.acceptance)
-    draft = options.draft.architecture if options.draft else None
-    if (speedup := best_speedup(plan, deepest, draft)) is None:
+    if (speedup := best_speedup(plan, deepest, options.draft_architecture)) is None:
         return "No replica speculates, as none has room for the draft model."
     reason = f"No replica speculates: at {options.acceptance:g} acceptance, drafts would not pay"
     if speedup >= WORTHWHILE_SPEEDUP and options.objective != "latency":

@@ -1,4 +1,4 @@
-"""What each further move would gain, and whether to tune or to buy."""
+"""What each change to the options or the fleet would gain, and whether to tune or to buy."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from mixfleet.planner.plan.schema import Advice, WhatIf
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 
-# Fleets that differ from the user's in one way, for what-ifs.
+_NETWORK_FACTOR = 4
+_NOISE = 0.01  # gains below this are within the search's own gap
 
 
 def host_kinds(fleet: Fleet) -> dict[str, Host]:
@@ -31,17 +32,13 @@ def host_kinds(fleet: Fleet) -> dict[str, Host]:
 def with_more_hosts(fleet: Fleet, like: Host, count: int) -> Fleet:
     # No name in a fleet file can have a slash, so these are new.
     names = (f"{like.name}/copy-{index}" for index in range(count))
-    copies = (
-        replace(
-            like, name=name, cards=tuple(replace(c, id=f"{name}/{c.index}") for c in like.cards)
-        )
-        for name in names
-    )
+    cards = {name: tuple(replace(c, id=f"{name}/{c.index}") for c in like.cards) for name in names}
+    copies = (replace(like, name=name, cards=own) for name, own in cards.items())
     return replace(fleet, hosts=(*fleet.hosts, *copies))
 
 
 def with_whole_pins(fleet: Fleet) -> Fleet:
-    """Every pinned replica serves both phases."""
+    """The fleet, with every pinned replica serving both phases."""
     return replace(fleet, pins=tuple(replace(pin, role="both") for pin in fleet.pins))
 
 
@@ -56,10 +53,6 @@ def with_faster_network(fleet: Fleet, factor: float) -> Fleet:
     )
 
 
-_NETWORK_FACTOR = 4
-_NOISE = 0.01  # gains below this are within the search's own gap
-
-
 class _Variation(NamedTuple):
     name: str
     kind: Literal["tuning", "hardware"]
@@ -68,12 +61,12 @@ class _Variation(NamedTuple):
 
 
 def advise(options: PlanOptions) -> Advice:
-    """Each move by itself, on the most that the whole fleet can serve."""
+    """Solves each variation by itself, for its gain in the most that the whole fleet can serve."""
     present = _rate(options)
+    # Every variation only widens the choice, so the present plan is always still open.
     what_ifs = [
-        # Every move only widens the choice, so the present plan is always still open.
-        WhatIf(move.name, move.kind, max(_rate(move.options) / present - 1, 0), move.price_per_hour)
-        for move in _variations(options)
+        WhatIf(name, kind, max(_rate(varied) / present - 1, 0), price_per_hour)
+        for name, kind, varied, price_per_hour in _variations(options)
     ]
     what_ifs.sort(key=lambda what_if: -what_if.gain)
     if options.objective != "throughput":
@@ -85,7 +78,7 @@ def advise(options: PlanOptions) -> Advice:
 
 def _rate(options: PlanOptions) -> float:
     if not (placement := Solver(options).solve(ROLES[options.disaggregate], Effort.FULL)):
-        raise InfeasibleError("A what-if lost the placement that it started from.")
+        raise InfeasibleError(f"A what-if lost its placement: the solver {placement.status.value}.")
     return placement.rate
 
 
@@ -96,9 +89,8 @@ def _variations(options: PlanOptions) -> Iterator[_Variation]:
     if kv and all(name in sixteen_bit for name in options.kv) and not model.kv_format:
         yield _Variation("8-bit KV", "tuning", replace(options, kv=(*options.kv, *kv)))
     if weights and all(name in sixteen_bit for name in options.weights) and not model.quantization:
-        yield _Variation(
-            "8-bit weights", "tuning", replace(options, weights=(*options.weights, *weights))
-        )
+        wider = replace(options, weights=(*options.weights, *weights))
+        yield _Variation("8-bit weights", "tuning", wider)
     if not options.speculate and not model.has(LinearAttention):
         name = f"n-gram speculation at {options.acceptance:g} acceptance"
         yield _Variation(name, "tuning", replace(options, speculate=NGRAM))

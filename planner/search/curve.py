@@ -17,6 +17,7 @@ _LOADS = (0.2, 0.55, 0.8)  # of the highest rate
 
 
 def run_at(plan: Plan, layout: FleetSample, rate: float, effort: float = 1) -> Simulation:
+    """Simulates Poisson arrivals of the plan's workload at this rate."""
     load = Poisson(servable(plan.workload, *layout.replicas) or plan.workload, rate)
     run = run_until_settled(layout, load, Random(0), effort)
     return measure(run, plan.targets, steady=True, open_loop=True)
@@ -31,7 +32,7 @@ def curve_of(plan: Plan) -> tuple[Predicted, ...]:
 def curve(
     plan: Plan, replicas: Sequence[Replica], known: Predicted, highest: float | None = None
 ) -> tuple[Predicted, ...]:
-    """These replicas under the plan's workload, at rising rates up to the `known` one.
+    """Simulates replicas under the plan's workload, at rising rates up to the `known` one.
 
     A rate at which queues keep growing has no latency to speak of, and is left out. Each run
     is of full length: a deep pipeline starts evenly filled, and a short run flatters its TPOT.

@@ -1,4 +1,7 @@
-"""The rate that replicas can hold, and the figures that a plan prints for it."""
+"""Simulates placements, for the rate that each holds and the figures that a plan prints for it.
+
+The solver only ranks placements. Every published figure comes from here.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -35,18 +38,28 @@ from mixfleet.planner.simulator.simulate import (
 from mixfleet.planner.solver.solver import SolverResult
 from mixfleet.planner.workload.workload import Slo, Workload
 
-# How near a short run comes to its latency targets, and the rate at which it just meets them.
-
 # A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
 # the share that may miss, and averaged: a little further out, since short runs read it low.
 _TAIL = np.geomspace(0.35, 2, 16)
 _WORST = 4.0  # times the target; those that miss by more say nothing further
 _FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that misses
 _NARROW = 1.3  # rates this near each other can be interpolated between
+_MIN_ROUND_TRIPS = 100
+_FEWEST_SPLIT = 300  # requests
+_OVERLOAD = 1.15  # of a guessed rate
+LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
+_PROBE_EFFORT = 0.5  # of a default run's
+_CONFIRMATIONS = 5
+_PROBE_SEED = 2**32  # none that a user is likely to check the plan with
+_STEP_DOWN = 0.95
+_SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
+_WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
+# The further a placement is behind the leader, the shorter the runs that are precise enough.
+_EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
 
 
 def slo_ratio(cluster: SimulatedCluster, targets: Slo) -> float:
-    """The greater of the two tail latencies, each over its target."""
+    """How near a run comes to its targets: the greater of each tail latency over its target."""
     latencies = Latencies(cluster, steady=True)
     percentiles = np.clip(100 - (100 - targets.percentile) * _TAIL, 0, 100)
     return max(
@@ -57,9 +70,9 @@ def slo_ratio(cluster: SimulatedCluster, targets: Slo) -> float:
 
 
 def rate_at_slo(slo_ratio_at: Callable[[float], float], ceiling: float) -> float:
-    """The rate, up to `ceiling`, at which the SLO ratio is 1; zero if it is over 1 however low.
+    """The rate, up to `ceiling`, at which the SLO ratio is 1; zero if it is always over 1.
 
-    Probes are dear, so it starts from the top: most placements need only that one.
+    Probes are slow, so it starts from the top: most placements need only that one.
     """
     high, high_ratio = ceiling, slo_ratio_at(ceiling)
     if high_ratio <= 1:
@@ -80,17 +93,10 @@ def rate_at_slo(slo_ratio_at: Callable[[float], float], ceiling: float) -> float
     return low + (high - low) * log(low_ratio) / log(low_ratio / high_ratio)
 
 
-# The requests a second that a layout serves when it always has a queue.
-
-_MIN_ROUND_TRIPS = 100
-_FEWEST_SPLIT = 300  # requests
-_OVERLOAD = 1.15  # of a guessed rate
-
-
 def saturate(
     layout: FleetSample, workload: Workload, guess: float
 ) -> tuple[float, dict[str, float]]:
-    """The fleet's rate, and shares that fill every replica together."""
+    """The rate served when there is always a queue, and shares that fill replicas together."""
     if layout.is_split:
         return _split_rate(layout, workload, guess), layout.shares
     rates = saturated_rates(layout, workload)
@@ -102,7 +108,7 @@ def saturate(
 
 
 def saturated_rates(layout: FleetSample, workload: Workload, seed: int = 0) -> dict[str, float]:
-    """Each replica's own. One of each kind is simulated, with its share of the links."""
+    """Each replica's rate with a queue. One of each kind runs, with its share of the links."""
     rates = {kind: _saturated_rate(layout, kind, workload, Random(seed)) for kind in layout.kinds}
     return {replica.name: rates[layout.kind_of[replica.name]] for replica in layout.replicas}
 
@@ -127,7 +133,7 @@ def _saturated_rate(layout: FleetSample, kind: ReplicaClass, whole: Workload, rn
 
 
 def _split_rate(layout: FleetSample, workload: Workload, guess: float) -> float:
-    """Phases hold each other up, so they run together."""
+    """The saturated rate of split phases. They hold each other up, so they run together."""
     offered = Poisson(workload, guess * _OVERLOAD)
     sample, running = sample_for(layout, offered), running_under(layout, offered)
     under_way = round(sum(running[replica.name] for replica in sample))
@@ -144,18 +150,9 @@ def _prefilling(workload: Workload, limits: Limits) -> int:
 
 
 def _requests(workload: Workload, running: int) -> int:
-    """Requests of one length are all alike; varied ones must be sampled well."""
+    """How many requests to simulate. Those of one length are alike; varied ones need more."""
     round_trips = round(_MIN_ROUND_TRIPS * running / workload.output_tokens)
     return max(round_trips, max(120, running) if workload.lengths else 8)
-
-
-LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
-_PROBE_EFFORT = 0.5  # of a default run's
-_CONFIRMATIONS = 5
-_PROBE_SEED = 2**32  # none that a user is likely to check the plan with
-_STEP_DOWN = 0.95
-_SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
-_WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,7 @@ class Prediction:
 
 
 class CapacitySearch:
-    """One layout under one workload. Requests that no replica holds are left out.
+    """Finds the rate that a layout holds, leaving out requests that no replica has room for.
 
     `guess` is a rate that it may hold. `effort` scales the runs that search for the rate.
     """
@@ -190,7 +187,7 @@ class CapacitySearch:
 
     @cached_property
     def confirmed(self) -> Prediction | None:
-        """At the estimate, or as far below it as a full run needs to be stable and on target."""
+        """A full run at the estimate, or as far below as it must be to be stable and on target."""
         rate = self.estimate
         for attempt in range(_CONFIRMATIONS if rate else 0):
             prediction = self.at(rate)
@@ -216,9 +213,9 @@ class CapacitySearch:
         return Prediction(predicted, replicas, run)
 
     def _ceiling(self) -> float:
-        """Near capacity a queue builds more slowly than a short run shows, so theory caps the load.
+        """The highest rate to try, from queueing theory with the simulated replicas as one server.
 
-        This is Kingman's tail, for the replicas that are simulated taken as one server.
+        Near capacity, a queue builds more slowly than a short run shows.
         """
         if (ttft_s := self._targets.ttft_s) is None:
             return self._capacity
@@ -235,14 +232,8 @@ class CapacitySearch:
         return slo_ratio(run, self._targets)
 
 
-# The simulator's verdict on a placement. The solver ranks; every published figure is from here.
-
-# The further a placement is behind the leader, the shorter the runs that are precise enough.
-_EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
-
-
 class Evaluator:
-    """Remembers its verdicts, since a baseline may be the very placement that the solver found.
+    """Simulates each placement once, since a baseline may be the very one that the solver found.
 
     Every placement's rate is estimated alike. Only one that takes the lead must also pass a full
     run, which can lower its rate and never raises it. So ask about the likeliest winner first.
@@ -267,18 +258,11 @@ class Evaluator:
     def _verdict(self, placement: SolverResult) -> tuple[CapacitySearch, float]:
         options, key = self._options, tuple(placement.replicas)
         if (verdict := self._verdicts.get(key)) is None:
-            draft = options.draft.architecture if options.draft else None
-            layout = FleetSample(
-                options.fleet, options.model.architecture, options.engine, key, draft
-            )
-            effort = max(
-                effort
-                for share, effort in _EFFORT_ABOVE.items()
-                if placement.rate >= share * self._leading_rate
-            )
-            search = CapacitySearch(
-                layout, options.workload, options.targets, placement.rate, effort
-            )
+            model, draft = options.model.architecture, options.draft_architecture
+            layout = FleetSample(options.fleet, model, options.engine, key, draft)
+            rate, leading = placement.rate, self._leading_rate
+            effort = max(each for share, each in _EFFORT_ABOVE.items() if rate >= share * leading)
+            search = CapacitySearch(layout, options.workload, options.targets, rate, effort)
             if (held := search.estimate) > self._leading_rate:
                 held = search.confirmed.predicted.requests_per_s if search.confirmed else 0.0
                 self._leading_rate = max(self._leading_rate, held)

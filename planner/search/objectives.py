@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 
-from mixfleet.common.errors import InfeasibleError, InputError
+from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.queueing import MAX_DECODES
 from mixfleet.planner.explain.infeasible import least, out_of_reach, quick_rate, refusal
 from mixfleet.planner.explain.what_if import with_whole_pins
@@ -13,6 +13,7 @@ from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.column_generation import Effort
+from mixfleet.planner.solver.master import Status
 from mixfleet.planner.solver.problem import MAX_STAGES
 from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
 
@@ -30,14 +31,17 @@ _ON_MISSED_TARGETS = 1.5  # times the rate is asked for next, where cards hold n
 
 @dataclass(frozen=True)
 class Optimum:
+    """The placement that was chosen, and those that it was compared with."""
+
     solver: Solver
     chosen: SolverResult
     bound: float
     exhaustive: bool
-    baselines: Mapping[str, SolverResult | None]
+    baselines: Mapping[str, SolverResult]
     together: SolverResult | None = None  # the best with no split phases
     split: SolverResult | None = None  # the best with them, if it was worth simulating
     rate: float | None = None  # that the user asked for
+    cheapest: Status | None = None  # of the search for cheaper cards, if all are used instead
 
     @property
     def family(self) -> str:
@@ -49,6 +53,7 @@ class Optimum:
 
 
 def optimize(options: PlanOptions, evaluator: Evaluator) -> Optimum:
+    """Finds the best placement for the options' objective, or raises InfeasibleError."""
     if options.objective == "cost":
         return _least_cost(options, evaluator)
     if options.objective == "latency":
@@ -57,27 +62,22 @@ def optimize(options: PlanOptions, evaluator: Evaluator) -> Optimum:
 
 
 def _most_requests(solver: Solver, evaluator: Evaluator) -> Optimum:
-    if not (optimum := _best_held(solver, evaluator)):
-        raise refusal(solver.options)
+    if isinstance(optimum := _best_held(solver, evaluator), Status):
+        raise refusal(solver.options, optimum)
     return optimum
 
 
-def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | None:
-    """None if no placement holds any rate within the targets."""
-    options = solver.options
-    pinned_split = any(pin.role != "both" for pin in options.fleet.pins)
-    # Baselines never split, so for them every pin serves both phases.
-    plain = (
-        Solver(replace(options, fleet=with_whole_pins(options.fleet))) if pinned_split else solver
-    )
+def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
+    """The placement that holds most in simulation, or the solver's status if none holds any."""
+    options, plain = solver.options, solver
+    if options.pins_a_phase:  # baselines never split, so for them every pin serves both phases
+        plain = Solver(replace(options, fleet=with_whole_pins(options.fleet)))
     simple = {name: plain.baseline(name) for name in CANNOT_RUN}
-    may_join = options.disaggregate != "always" and not pinned_split
-    starts = [*filter(None, simple.values())] if may_join else []
-
-    together = solver.solve(ROLES["never"], Effort.FULL, starts=starts) if may_join else None
-    widest = solver.solve(
-        ROLES[options.disaggregate], Effort.PROVEN, starts=filter(None, [together])
-    )
+    may_join = options.disaggregate != "always" and not options.pins_a_phase
+    solve_together = partial(solver.solve, ROLES["never"], Effort.FULL)
+    together = solve_together(starts=simple.values()) if may_join else None
+    roles = ROLES[options.disaggregate]
+    widest = solver.solve(roles, Effort.PROVEN, starts=[together] if together else [])
     gain = widest.rate / together.rate if widest and together else inf
     split = widest if widest and widest.is_split and gain > _WORTH_SPLITTING else None
     if widest and not widest.is_split and gain > 1:
@@ -87,20 +87,19 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | None:
     solved = sorted(filter(None, [together, split, by_length]), key=lambda p: -p.rate)
     finalists = [p for p in solved if p.rate >= _WORTH_SIMULATING * solved[0].rate]
     if together and not any(_lives_up(evaluator, finalist) for finalist in finalists):
-        retry = partial(_shallower_together, solver)
-        finalists.append(together := _simulated_best(evaluator, together, retry))
+        finalists.append(together := _simulated_best(evaluator, together, solve_together))
     baselines = {
-        name: found and _simulated_best(evaluator, found, partial(plain.baseline, name))
+        name: _simulated_best(evaluator, found, partial(plain.baseline, name))
         for name, found in simple.items()
     }
     known = [*filter(None, baselines.values()), *(finalists if plain is solver else [])]
     for name, found in baselines.items():  # no baseline may lose to a placement of its own kind
         kin = [p for p in known if p is found or plain.is_baseline(name, p)]
-        baselines[name] = max(kin, key=evaluator.held_rate, default=None)
+        baselines[name] = max(kin, key=evaluator.held_rate, default=found)
     finalists += filter(None, baselines.values()) if may_join else []
     chosen = max(finalists, key=evaluator.held_rate, default=None)
     if not chosen or not evaluator.held_rate(chosen):
-        return None
+        return widest.status
 
     proven = [placement.solution for placement in (widest, by_length) if placement]
     bound = max(solution.bound for solution in proven)
@@ -110,22 +109,20 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | None:
     return Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
 
 
-def _shallower_together(solver: Solver, most_stages: int) -> SolverResult | None:
-    return solver.solve(ROLES["never"], Effort.FULL, most_stages=most_stages)
-
-
 def _lives_up(evaluator: Evaluator, placement: SolverResult) -> bool:
     return evaluator.held_rate(placement) >= _LIVES_UP * placement.rate
 
 
 def _simulated_best(
-    evaluator: Evaluator, first: SolverResult, shallower: Callable[[int], SolverResult | None]
+    evaluator: Evaluator, first: SolverResult, solve: Callable[..., SolverResult]
 ) -> SolverResult:
-    """The analytic model is most hopeful about a few deep replicas. Where simulation shows that,
-    the search runs again with half the stages."""
+    """Solves again with half the stages, for as long as simulation falls short of the solver.
+
+    The analytic model is most hopeful about a few deep replicas.
+    """
     best = last = first
-    while last.depth > 1 and not _lives_up(evaluator, last):
-        retry = shallower(last.depth // 2)
+    while last and last.depth > 1 and not _lives_up(evaluator, last):
+        retry = solve(most_stages=last.depth // 2)
         if not retry or retry.depth >= last.depth or retry.rate < evaluator.held_rate(best):
             break
         best, last = max(best, retry, key=evaluator.held_rate), retry
@@ -134,19 +131,18 @@ def _simulated_best(
 
 def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
     """Caps a request's latency at about the least that serves the rate, then serves the most."""
-    pinned_split = any(pin.role != "both" for pin in options.fleet.pins)
-    if options.disaggregate == "auto" and not pinned_split:  # a KV transfer only adds latency
+    if options.disaggregate == "auto" and not options.pins_a_phase:  # splitting only adds latency
         options = replace(options, disaggregate="never")
     needed = (options.rate or 0) / _BUSIEST_LOAD
 
     def works(latency_s: float) -> bool:
-        return quick_rate(replace(options, latency_s=latency_s)) > needed
+        return quick_rate(options, latency_s=latency_s) > needed
 
     latency_s = (least(works, *_LATENCY_RANGE_S, ratio=1.03) or inf) * _LATENCY_SLACK
     optimum = _most_requests(Solver(replace(options, latency_s=latency_s)), evaluator)
     held = evaluator.held_rate(optimum.chosen)
     if held < (options.rate or 0):
-        raise InfeasibleError(out_of_reach(options, held))
+        raise out_of_reach(options, held)
     return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
 
 
@@ -164,7 +160,7 @@ def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:
         if not (cheapest := solver.solve(roles, Effort.FULL, rate=needed)):
             break
         # The cards are paid for, so they may as well serve all that they can.
-        if not (optimum := _best_held(Solver(options, cheapest.cards), evaluator)):
+        if isinstance(optimum := _best_held(Solver(options, cheapest.cards), evaluator), Status):
             needed = cheapest.rate * _ON_MISSED_TARGETS
             continue
         if (held := evaluator.held_rate(optimum.chosen)) >= options.rate:
@@ -172,5 +168,5 @@ def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:
         needed = max(optimum.chosen.rate * options.rate / held, cheapest.rate) * 1.02
     everything = _most_requests(solver, evaluator)
     if (held := evaluator.held_rate(everything.chosen)) < options.rate:
-        raise InfeasibleError(out_of_reach(options, held))
-    return everything
+        raise out_of_reach(options, held)
+    return replace(everything, cheapest=cheapest.status)

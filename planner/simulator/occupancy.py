@@ -27,17 +27,18 @@ def decode_steps(workload: Workload, replica: Replica) -> float:
 
 
 def most_running(workload: Workload, replica: Replica) -> int:
-    """The least of what sequences, pages and the step's token budget allow."""
+    """The most requests that can run: the least that sequences, pages and step tokens allow."""
     limits, steps = replica.limits, decode_steps(workload, replica)
     shared = workload.input_tokens - workload.prefill_tokens
     held = workload.context_in_flight - shared + 1.5 * PAGE_TOKENS  # rounding, and the spare page
-    tokens = steps * (1 + _drafts(replica)) + workload.prefill_tokens * (replica.role != "decode")
+    prefill = 0 if replica.role == "decode" else workload.prefill_tokens
+    tokens = steps * (1 + _drafts(replica)) + prefill
     fed = limits.microbatches * limits.max_batch_tokens * steps / tokens
     return max(1, int(min(limits.max_sequences, (limits.kv_tokens - shared) / held, fed)))
 
 
 def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
-    """Little's law, with steps that either carry a whole chunk or none."""
+    """The requests that run at this rate, if each step carries a whole prefill chunk or none."""
     replica = kind.replicas[0]
     limits, steps, depth = replica.limits, decode_steps(workload, replica), _drafts(replica)
     running = np.arange(1.0, most_running(workload, replica) + 1)
@@ -46,7 +47,7 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     context, tokens = decodes * workload.context_in_flight, decodes * (1 + depth)
     chunk = np.clip(limits.max_batch_tokens - tokens, 1, workload.prefill_tokens)
     chunks_a_request = workload.prefill_tokens / chunk
-    with_chunk = np.minimum(1, chunks_a_request * decodes / steps) * (replica.role == "both")
+    with_chunk = np.minimum(1, chunks_a_request * decodes / steps) if replica.role == "both" else 0
     plain = StepSize(decodes, context, 0, 0, tokens, decodes * depth)
     mixed = plain._replace(
         prefill_tokens=chunk, prefill_pairs=workload.prefill_pairs / chunks_a_request

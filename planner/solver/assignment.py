@@ -5,31 +5,30 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from mixfleet.hardware_profiles.fleet import Card, CardType
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Stage
-from mixfleet.planner.solver.columns import Column, Piece
+from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.master import Packing
 from mixfleet.planner.solver.pricing.partition import LayerPartition
-from mixfleet.planner.solver.problem import HostClass, Segment, stages_of
-from mixfleet.planner.solver.stage_tables import positions
-
-# Which real host of its class takes each piece of each replica.
+from mixfleet.planner.solver.problem import Counts, HostClass, Piece, Segment, stages_of
+from mixfleet.planner.solver.stage_tables import LAST, positions
 
 
 class WantedPiece(NamedTuple):
+    """The cards of one of a replica's segments, which some host of the class must give."""
+
     host: HostClass
-    cards: tuple[int, ...]  # by slot
-    outward_load: float  # on the host's NIC
-    inward_load: float
+    cards: Counts
+    load: float  # on the host's NIC
+    inward: bool
 
 
 def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
-    """An index into its class's hosts for each piece.
+    """Chooses a host for each piece, as an index into its class's hosts.
 
     `cuts` is the packer's proof that the pieces fit. It knows nothing of NICs, so where there are
     KV transfers they are spread instead, if the cards allow.
@@ -40,7 +39,7 @@ def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]])
     hosts: dict[int, int] = {}
     for host, indices in by_class.items():
         pieces = [wanted[index] for index in indices]
-        loaded = any(piece.outward_load or piece.inward_load for piece in pieces)
+        loaded = any(piece.load for piece in pieces)
         chosen = _spread(host, pieces) if loaded else None
         chosen = chosen or _as_cut(pieces, [cut for cut in cuts if cut[0][0] is host])
         hosts.update(zip(indices, chosen, strict=True))
@@ -48,7 +47,7 @@ def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]])
 
 
 def _as_cut(pieces: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
-    places: dict[tuple[int, ...], deque[int]] = defaultdict(deque)
+    places: dict[Counts, deque[int]] = defaultdict(deque)
     for index, cut in enumerate(cuts):
         for _, cards in cut:
             places[cards].append(index)
@@ -56,17 +55,16 @@ def _as_cut(pieces: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> l
 
 
 def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
-    """Largest first, each on the host with room whose NIC it strains least; None if one fails."""
+    """Puts pieces, largest first, on the least loaded NICs with room. None if one fails."""
     left = [host.counts] * len(host.hosts)
     loads = [[0.0, 0.0] for _ in host.hosts]
     chosen = [0] * len(pieces)
     alike: dict[WantedPiece, list[int]] = defaultdict(list)
     for index, piece in enumerate(pieces):
         alike[piece].append(index)
-    for piece in sorted(alike, key=lambda p: (-sum(p.cards), -p.outward_load - p.inward_load)):
-        inward = bool(piece.inward_load)
+    for piece in sorted(alike, key=lambda p: (-sum(p.cards), -p.load)):
 
-        def entry(index: int, inward: bool = inward) -> tuple[float, int, int]:
+        def entry(index: int, inward: bool = piece.inward) -> tuple[float, int, int]:
             return loads[index][inward], -sum(left[index]), index
 
         heap = sorted(map(entry, range(len(left))))
@@ -77,7 +75,7 @@ def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
                 return None
             chosen[index] = at = heap[0][2]
             left[at] = tuple(a - b for a, b in zip(left[at], piece.cards, strict=True))
-            loads[at][inward] += piece.outward_load + piece.inward_load
+            loads[at][piece.inward] += piece.load
             heapq.heapreplace(heap, entry(at))
     return chosen
 
@@ -91,18 +89,10 @@ class Placed:
 
 
 def bind(packing: Packing) -> list[Placed]:
-    columns = [
-        c for c in sorted(packing.counts, key=_order) for _ in range(round(packing.counts[c]))
-    ]
-    wanted = [
-        WantedPiece(
-            column.table.inventory.host_of(s),
-            column.table.inventory.counts(s),
-            *_nic_loads(column, s),
-        )
-        for column in columns
-        for s in column.template
-    ]
+    """Gives real cards to each replica of a packing."""
+    counts = packing.counts
+    columns = [c for c in sorted(counts, key=_order) for _ in range(round(counts[c]))]
+    wanted = [_wanted(column, segment) for column in columns for segment in column.template]
     hosts = iter(assign_hosts(wanted, packing.hosts))
     unused: dict[tuple[HostClass, int], list[Iterator[Card]]] = {}
     placed = []
@@ -117,46 +107,36 @@ def bind(packing: Packing) -> list[Placed]:
 
 
 def _order(column: Column) -> tuple[int, float, object]:
-    return (
-        ("prefill", "decode", "both").index(column.demand_class.role),
-        -column.rate,
-        column.template,
-    )
+    role = ("prefill", "decode", "both").index(column.demand_class.role)
+    return role, -column.rate, column.template
 
 
 @lru_cache(maxsize=1024)
-def _nic_loads(column: Column, segment: Segment) -> tuple[float, float]:
-    """The shares of its host's NIC that a segment's KV transfers take, outward and inward."""
-    if column.demand_class.zone is None:
-        return 0.0, 0.0
-    inventory = column.table.inventory
-    host, outward = inventory.host_of(segment), column.demand_class.role == "prefill"
-    nic = inventory.topology.nic(host.hosts[0], outward=outward)
-    alike = sum(len(other) for other in column.template if inventory.host_of(other) is host)
-    load = column.rate * column.traffic.get(nic, 0) / nic.bandwidth_bytes_s * len(segment) / alike
-    return (load, 0.0) if outward else (0.0, load)
+def _wanted(column: Column, segment: Segment) -> WantedPiece:
+    """A segment's cards, and the share of its host's NIC that its KV transfers take."""
+    inventory, outward = column.table.inventory, column.demand_class.role == "prefill"
+    host, load = inventory.host_of(segment), 0.0
+    if column.demand_class.zone is not None:
+        nic = inventory.topology.nic(host.hosts[0], outward=outward)
+        alike = sum(len(other) for other in column.template if inventory.host_of(other) is host)
+        load = column.loads.get(nic, 0.0) * len(segment) / alike
+    return WantedPiece(host, inventory.counts(segment), load, inward=not outward and load > 0)
 
 
-def replica_of(bound: Placed, name: str) -> Replica:
-    """Its share is left at zero."""
-    partition = bound.column.partition
+def replica_of(placed: Placed, name: str) -> Replica:
+    """Builds a plan's replica, with its shards, memory and limits. Its share is left at zero."""
+    partition = placed.column.partition
     assert partition
-    table, limits = partition.table, _limits(partition)
+    table, groups = partition.table, stages_of(partition.template)
     stages = []
-    for index, (group, cards) in enumerate(
-        zip(stages_of(partition.template), bound.stages, strict=True)
-    ):
+    for index, (group, cards) in enumerate(zip(groups, placed.stages, strict=True)):
         formats, shards = table.stages[group].formats, table.inventory.groups[group].shards
-        ranks = tuple(
-            Rank(
-                **vars(shard),
-                id=card.id,
-                type=card.type.name,
-                memory=_memory(partition, index, rank, card.type, card.free_bytes),
-            )
-            for rank, (card, shard) in enumerate(zip(cards, shards, strict=True))
-        )
-        stages.append(Stage(**vars(formats), layers=partition.cuts[index : index + 2], cards=ranks))  # type: ignore[arg-type]
+        ranks = []
+        for rank, (card, shard) in enumerate(zip(cards, shards, strict=True)):
+            memory = _memory(partition, index, rank, card.type, card.free_bytes)
+            ranks.append(Rank(**vars(shard), id=card.id, type=card.type.name, memory=memory))
+        layers = partition.cuts[index], partition.cuts[index + 1]
+        stages.append(Stage(**vars(formats), layers=layers, cards=tuple(ranks)))
     config, own = table.config, table.problem.architecture.dtype
     return Replica(
         name=name,
@@ -165,7 +145,7 @@ def replica_of(bound: Placed, name: str) -> Replica:
         weights=_common({stage.weights for stage in stages}, own),
         kv=_common({stage.kv for stage in stages}, own),
         speculation=config.speculation,
-        limits=limits,
+        limits=_limits(partition),
         stages=tuple(stages),
     )
 
@@ -176,20 +156,17 @@ def _common(formats: set[str], own: str) -> str:
 
 @lru_cache(maxsize=256)
 def _limits(partition: LayerPartition) -> Limits:
-    """The cache gets all the memory that its tightest rank has left, as far as it can be used."""
+    """A replica's limits. The cache gets what its tightest rank has left, if it can use it."""
     table, point = partition.table, partition.table.points[partition.point]
     groups = stages_of(partition.template)
     spare_tokens = np.inf
-    for index, (group, position) in enumerate(zip(groups, positions(len(groups)), strict=True)):
-        stage, (start, end) = table.stages[group], partition.cuts[index : index + 2]
-        kinds = table.layers.before[end] - table.layers.before[start]
-        spare_bytes = (
-            stage.room_bytes[:, position, partition.point]
-            - stage.layer_bytes[:, :, partition.point] @ kinds
-        )
+    held = table.layers.held(partition.cuts)
+    for group, position, kinds in zip(groups, positions(len(groups)), held, strict=True):
+        stage, at = table.stages[group], partition.point
+        spare_bytes = stage.room_bytes[:, position, at] - stage.layer_bytes[:, :, at] @ kinds
         for row, rank in enumerate(stage.ranks):
             token_bytes = kinds @ [rank.slice.kv_bytes_per_token(k) for k in table.layers.kinds]
-            if stage.draft and row == 0 and end == table.layers.count:
+            if stage.draft and row == 0 and position & LAST:
                 token_bytes += stage.draft.kv_bytes_per_token
             if token_bytes:
                 spare_tokens = min(spare_tokens, spare_bytes[row] / token_bytes)
@@ -212,7 +189,7 @@ def _memory(
 ) -> Memory:
     table, limits = partition.table, _limits(partition)
     stage = table.stages[stages_of(partition.template)[index]]
-    start, end = list(pairwise(partition.cuts))[index]
+    start, end = partition.cuts[index : index + 2]
     last = end == table.layers.count
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
     memory = on_card.account((start, end), limits)

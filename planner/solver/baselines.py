@@ -30,6 +30,8 @@ CANNOT_RUN = {
 def baseline_space(
     name: str, architecture: Architecture, inventory: Inventory, tables: Sequence[StageCostTable]
 ) -> SearchSpace:
+    """The templates and layer splits that a baseline may use."""
+
     def uniform(group: TpGroup) -> bool:
         alike = len({card.type.name for card in group.cards}) == 1
         return alike and divides_evenly(architecture, len(group.slots))
@@ -59,10 +61,9 @@ def baseline_space(
                 alike.setdefault((group.cards[0].type.name, len(group.slots)), []).append(index)
         for groups in alike.values():
             for start in range(len(groups)):
-                line = neighbourhood.as_many_as_fit(
-                    groups[start:] + groups[:start], inventory.stock
-                )
-                for depth in range(1, min(len(line), MAX_STAGES) + 1):
+                rotated = groups[start:] + groups[:start]
+                line = neighbourhood.as_many_as_fit(rotated, inventory.stock)
+                for depth in range(1, len(line) + 1):
                     yield from (neighbourhood.chain(line[:depth], n) for n in (MAX_STAGES, 2, 1))
 
     return {
@@ -73,7 +74,7 @@ def baseline_space(
 
 
 def even_split(template: PipelineTemplate, layers: int) -> list[int]:
-    """Any remainder goes to the middle stages, since the ends have the embedding and the head."""
+    """Splits layers evenly. Spare ones go to the middle: the ends have the embedding and head."""
     stages = len(stages_of(template))
     each, remainder = divmod(layers, stages)
-    return [each + (stages - 1 - remainder <= index < stages - 1) for index in range(stages)]
+    return [each] * (stages - 1 - remainder) + [each + 1] * remainder + [each]

@@ -1,14 +1,11 @@
-"""The cheapest relaxed replica for an operating point and a round trip.
+"""An upper bound on the rate of every packing of every template: the best mix of relaxed replicas.
 
 A relaxed replica may have a fraction of a stage, and is charged the least for everything that
-depends on order or position, so no real replica is cheaper. What is left is a linear program:
-cover the layers, within the round trip and within the fleet's cards. With a price on time it is
-a fractional knapsack, and the best such price is found by walking the hull of its solutions.
+depends on order or position, so no real replica is cheaper. docs/solver.md has the argument.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +13,7 @@ import numpy as np
 from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Floats, Ints
 from mixfleet.planner.plan.placement import length
-from mixfleet.planner.solver.columns import (
-    Column,
-    DemandClass,
-    channel_load,
-    demand_classes,
-    kv_transfer_channels,
-)
+from mixfleet.planner.solver.columns import Column, DemandClass, demand_classes
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
 from mixfleet.planner.solver.problem import Inventory, SlotKey
 from mixfleet.planner.solver.stage_tables import LAST, MIDDLE, StageCostTable
@@ -30,6 +21,12 @@ from mixfleet.planner.topology import NetworkChannel
 
 _HULL_STEPS = 4
 _NEVER = 1e30
+_CELL_WIDTH = 1.004  # round trips are told apart to this ratio, always in the bound's favour
+_CONVERGED = 1.003
+_MOST_ROUNDS = 30
+_COLUMNS_A_ROUND = 3
+
+Relaxed = dict[Column, dict[int, float]]  # relaxed replicas, each with its stages of each group
 
 
 class Member(NamedTuple):
@@ -51,6 +48,12 @@ class _Cover(NamedTuple):
 
 
 class RelaxedReplicas:
+    """Finds the cheapest relaxed replica for an operating point and a round trip.
+
+    That is a linear program: cover the layers, within the round trip and the fleet's cards. With a
+    price on time it is a fractional knapsack, and the hull of its solutions gives the price.
+    """
+
     def __init__(self, table: StageCostTable, groups: list[int]) -> None:
         self._table, self._groups, self._units = table, groups, table.layers.units
         self.members = [member for group in groups for member in self._members(group)]
@@ -62,24 +65,16 @@ class RelaxedReplicas:
         self._stock = np.array([table.inventory.stock[slot] for slot in slots])
         self._share_per_card = np.array([member.share / member.cards for member in self.members])
 
-    def _members(self, index: int) -> list[Member]:
-        group, width = (
-            self._table.inventory.groups[index],
-            self._table.problem.architecture.mlp_width,
-        )
+    def _members(self, index: int) -> Iterator[Member]:
+        group = self._table.inventory.groups[index]
+        width = self._table.problem.architecture.mlp_width
         held = list(zip(group.slots, group.shards, strict=True))
-        return [
-            Member(
-                index,
-                (group.host, slot),
-                group.slots.count(slot),
-                sum(length(shard.mlp) for own, shard in held if own == slot) / width,
-            )
-            for slot in dict.fromkeys(group.slots)
-        ]
+        for slot in dict.fromkeys(group.slots):
+            own = [length(shard.mlp) for at, shard in held if at == slot]
+            yield Member(index, (group.host, slot), len(own), sum(own) / width)
 
     def _tabulate(self) -> None:
-        """Arrays are [point, member]. A stage of n units costs at least fixed + n x unit."""
+        """Fills [point, member] arrays: a stage of n units costs at least fixed + n x unit."""
         table, layers = self._table, self._table.layers
         self._layer_s = np.array([table.stages[member.group].layer_s for member in self.members])
         # Every pipeline has the same layers. So in a sum over its stages, what one kind of layer
@@ -115,9 +110,8 @@ class RelaxedReplicas:
         slowest_s = (self._fixed_s + self._room * self._unit_s).max(axis=1)
         serial_s = self._units * (self._unit_s + self._overhead_s).max(axis=1)
         serial_s += np.maximum(-self._spare_s, 0)
-        self.shortest_s = np.maximum(
-            self._units * self._least_unit_s.min(axis=1) - self._spare_s, 1e-6
-        )
+        least_s = self._units * self._least_unit_s.min(axis=1) - self._spare_s
+        self.shortest_s = np.maximum(least_s, 1e-6)
         self.longest_s = np.minimum(
             round_trip_s(serial_s, slowest_s, 0.0, table.points.microbatches),
             table.config.longest_round_trip_s,
@@ -161,9 +155,8 @@ class RelaxedReplicas:
         feasible = (supply.sum(axis=1) >= self._units - 1e-6) & (fast.time_s <= allowed_s)
         fast, least = slow.where(slow.time_s <= allowed_s, fast), slow.cost
         for _ in range(_HULL_STEPS):
-            slope = np.maximum(fast.cost - slow.cost, 0) / np.maximum(
-                slow.time_s - fast.time_s, 1e-12
-            )
+            saved_s = np.maximum(slow.time_s - fast.time_s, 1e-12)
+            slope = np.maximum(fast.cost - slow.cost, 0) / saved_s  # the price of time
             corner = cover(cost + slope[:, None] * time_s)
             least = np.maximum(least, corner.cost + slope * (corner.time_s - allowed_s))
             too_slow = corner.time_s > allowed_s
@@ -185,7 +178,7 @@ class RelaxedReplicas:
         return np.asarray(self._table.layers.before[-1] @ priced.min(axis=0))
 
     def _fill(self, merit: Floats, supply: Floats) -> Floats:
-        """Each slot offers its supply through its best member; the best slots go first."""
+        """Covers the layers greedily, from the best slots first, each through its best member."""
         row, slots = np.arange(len(merit))[:, None], np.arange(len(self._by_slot))
         member = self._by_slot[slots, merit[:, self._by_slot].argmin(axis=2)]
         order = merit[row, member].argsort(axis=1, kind="stable")
@@ -196,33 +189,19 @@ class RelaxedReplicas:
         return units
 
 
-# An upper bound on the rate of every packing of every template: the best mix of relaxed replicas.
-
-_CELL_WIDTH = 1.004  # round trips are told apart to this ratio, always in the bound's favour
-_CONVERGED = 1.003
-_MOST_ROUNDS = 30
-_COLUMNS_A_ROUND = 3
-
-
-@dataclass(frozen=True)
-class Bound:
-    rate: float
-    prices: Prices
-    fractional: Sequence[
-        tuple[StageCostTable, dict[int, float]]
-    ]  # stages of each group, in its replicas
-
-
 def upper_bound(
     inventory: Inventory, tables: Sequence[StageCostTable], demand: Demand, start: Sequence[Column]
-) -> Bound:
-    """Column generation. Prices scaled by the best return that any column makes on them are
-    feasible duals, so every round gives a true bound, converged or not."""
+) -> tuple[float, Relaxed]:
+    """The bound, and the relaxed replicas that reach it, by column generation.
+
+    Prices scaled by the best return that any column makes on them are feasible duals, so every
+    round gives a true bound, converged or not.
+    """
     pricers = [pricer for table in tables for pricer in _pricers(table)]
     columns, bound = list(start), np.inf
-    fractional: dict[Column, dict[int, float]] = {}
+    relaxed: Relaxed = {}
     for _ in range(_MOST_ROUNDS):
-        master = MasterProblem(inventory, demand, columns, whole=False)
+        master = MasterProblem(inventory, demand, columns, integer=False)
         solved = master.relax()
         assert solved  # serving nothing is always feasible
         packing, prices = solved
@@ -230,13 +209,12 @@ def upper_bound(
         for pricer in pricers:
             returned, found = pricer.best(prices)
             best_return = max(best_return, returned)
-            fractional |= found
+            relaxed |= found
             columns += found
-        bound = min(bound, best_return * (packing.value + master.thrift()))
+        bound = min(bound, best_return * (packing.value + master.most_penalty()))
         if best_return < _CONVERGED or bound < _CONVERGED * packing.value:
             break
-    used = [(column.table, fractional[column]) for column in packing.counts if column in fractional]
-    return Bound(float(bound), prices, used)
+    return float(bound), {c: relaxed[c] for c in packing.counts if c in relaxed}
 
 
 def _pricers(table: StageCostTable) -> Iterator["_Pricer"]:
@@ -261,17 +239,15 @@ class _Pricer:
         self._relaxed = RelaxedReplicas(table, groups)
         self._members = self._relaxed.members
         sent = [table.stages[member.group].kv_transfer_bytes[:, None] for member in self._members]
-        self._kv_transfer_bytes = table.layers.least(np.array(sent))[:, 0] / channel_load(
-            table.config
-        )
+        self._sent_bytes = table.layers.least(np.array(sent))[:, 0] / table.config.channel_load
 
     def _channels(self, demand_class: DemandClass) -> list[list[NetworkChannel]]:
         hosts = (member.slot[0].hosts[0] for member in self._members)
-        topology = self._table.inventory.topology
-        return [kv_transfer_channels(self._table, topology, host, demand_class) for host in hosts]
+        fleet, topology = self._table.problem.fleet, self._table.inventory.topology
+        return [demand_class.transfer_channels(fleet, topology, host) for host in hosts]
 
-    def best(self, prices: Prices) -> tuple[float, dict[Column, dict[int, float]]]:
-        """The greatest return, and a few columns that make more than 1, each with its stages."""
+    def best(self, prices: Prices) -> tuple[float, Relaxed]:
+        """The greatest return at these prices, and a few relaxed replicas that make over 1."""
         card_price = np.array([prices.cards[member.slot] for member in self._members])
         best_return, found = 0.0, {}
         for demand_class in self._demand_classes:
@@ -279,7 +255,7 @@ class _Pricer:
                 continue
             channels = self._channels(demand_class)
             tolls = np.array([sum(prices.channel_bytes.get(c, 0) for c in on) for on in channels])
-            cells = self._search(card_price / worth, tolls * self._kv_transfer_bytes / worth)
+            cells = self._search(card_price / worth, tolls * self._sent_bytes / worth)
             for returned, rate, units, cards in cells:
                 best_return = max(best_return, returned)
                 column, stage_counts = self._column(demand_class, rate, units, cards)
@@ -289,8 +265,10 @@ class _Pricer:
     def _search(
         self, card_price: Floats, toll: Floats
     ) -> list[tuple[float, float, Floats, Floats]]:
-        """Branch and bound over ranges of round trip. A range is credited with the rate of its
-        short end and the cost of its long end."""
+        """Finds the best returns, by branch and bound over ranges of round trip.
+
+        A range is credited with the rate of its short end and the cost of its long end.
+        """
         config, points, relaxed = self._table.config, self._table.points, self._relaxed
         point = np.flatnonzero(relaxed.shortest_s <= relaxed.longest_s)
         low_s, high_s = relaxed.shortest_s[point], relaxed.longest_s[point]
@@ -298,13 +276,13 @@ class _Pricer:
         while len(point):
             rate = config.rate(points, point, low_s)
             cost, units, cards = relaxed.cheapest(point, high_s, card_price, np.outer(rate, toll))
-            rate_bound = rate / cost
+            returns = rate / cost
             floor = max(floor, (config.rate(points, point, high_s) / cost).max())
             narrow = high_s <= low_s * _CELL_WIDTH
-            done = np.flatnonzero((rate_bound >= floor) & narrow)
-            done = done[np.argsort(-rate_bound[done], kind="stable")[:_COLUMNS_A_ROUND]]
-            leaves += [(rate_bound[i], rate[i], units[i], cards[i]) for i in done]
-            wide = (rate_bound >= floor) & ~narrow
+            done = np.flatnonzero((returns >= floor) & narrow)
+            done = done[np.argsort(-returns[done], kind="stable")[:_COLUMNS_A_ROUND]]
+            leaves += [(returns[i], rate[i], units[i], cards[i]) for i in done]
+            wide = (returns >= floor) & ~narrow
             middle_s = np.sqrt(low_s * high_s)[wide]
             point = np.tile(point[wide], 2)
             low_s, high_s = np.append(low_s[wide], middle_s), np.append(middle_s, high_s[wide])
@@ -322,5 +300,5 @@ class _Pricer:
             taken[member.slot] += cards[index]
             stage_counts[member.group] += cards[index] / member.cards * member.share
             for channel in channels[index]:
-                traffic[channel] += units[index] * self._kv_transfer_bytes[index]
+                traffic[channel] += units[index] * self._sent_bytes[index]
         return Column(self._table, demand_class, float(rate), taken, traffic), stage_counts

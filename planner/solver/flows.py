@@ -1,4 +1,4 @@
-"""What bound replicas carry once they share real NICs, and who hands off to whom."""
+"""What placed replicas serve once they share real NICs, and where each sends its KV cache."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,12 +11,12 @@ from scipy.sparse import coo_array, vstack
 from mixfleet.planner.cost.queueing import Floats
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, replica_of
-from mixfleet.planner.solver.columns import DemandClass, traffic_between
+from mixfleet.planner.solver.columns import DemandClass
 from mixfleet.planner.solver.problem import Problem
 from mixfleet.planner.topology import Topology
 from mixfleet.planner.workload.workload import Workload
 
-# Hand-offs stay inside cells of about this many replicas: enough to even out the load.
+# KV transfers stay inside cells of about this many replicas: enough to even out the load.
 _CELL_REPLICAS = 16
 
 
@@ -33,15 +33,8 @@ class Flows:
         self._rates = np.array([replica.column.rate for replica in placed])
         loads = self._channel_loads(problem)
         self._capacities = self._throttled(loads) if loads.sum(axis=1).max() > 1 else self._rates
-        supply = {
-            demand_class: self._capacities[own].sum() for demand_class, own in self._members.items()
-        }
-        self._served = {
-            demand_class: min(
-                supply.get(side, 0.0) for side in (demand_class, demand_class.other_side)
-            )
-            for demand_class in supply
-        }
+        supply = {key: self._capacities[own].sum() for key, own in self._members.items()}
+        self._served = {key: min(supply[key], supply.get(key.other_side, 0.0)) for key in supply}
         self.rate = float(min(self._total(part) / share for part, share in shares.items()))
 
     def _total(self, workload: Workload) -> float:
@@ -57,23 +50,14 @@ class Flows:
             column = replica.column
             hosts = [fleet.host_of(cards[0].id) for cards in replica.stages]
             routes = [topology.between(a, b) if a is not b else None for a, b in pairwise(hosts)]
-            traffic = traffic_between(
-                column.table,
-                column.demand_class,
-                column.template,
-                column.partition,
-                topology,
-                hosts,
-                routes,
-            )
             entries += [
                 (column.rate * sent / c.bandwidth_bytes_s, rows.setdefault(c, len(rows)), index)
-                for c, sent in traffic.items()
+                for c, sent in column.traffic_on(topology, hosts, routes).items()
             ]
         return _matrix(entries, len(self._placed))
 
     def _throttled(self, loads: coo_array) -> Floats:
-        """A linear program over how busy each replica is, for the most requests in all."""
+        """Each replica's rate on crowded channels, by a linear program for the most in all."""
         from scipy.optimize import linprog  # slow to import, and seldom needed
 
         # No more is prefilled in a demand class than is decoded there, and no less.
@@ -94,6 +78,7 @@ class Flows:
         return np.asarray(self._rates * (busy + (1 - busy) * spare))
 
     def replicas(self) -> list[Replica]:
+        """The plan's replicas, each with its share of the requests and its decode replicas."""
         replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
         for demand_class, own in self._members.items():
             part = self._shares[demand_class.workload] * self._served[demand_class]

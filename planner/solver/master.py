@@ -1,108 +1,59 @@
-"""The packing problem: how many replicas of each template, within the cards and the channels."""
+"""The master problem: how many replicas of each column to run, within the cards and the network.
 
-from collections import defaultdict
+docs/solver.md has the formulation. Each constraint there is the method of the same name here.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import networkx as nx
 from ortools.linear_solver import pywraplp
 
 from mixfleet.common.errors import MixfleetError
-from mixfleet.planner.solver.columns import Column, DemandClass, Piece
-from mixfleet.planner.solver.problem import MAX_STAGES, HostClass, Inventory, SlotKey
+from mixfleet.planner.solver.columns import Column, DemandClass
+from mixfleet.planner.solver.problem import MAX_STAGES, Counts, HostClass, Inventory, Piece, SlotKey
 from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.workload import Workload
 
-# Constraints that make counts by class real: each piece of a replica lands on a single host.
-#
-# A class's hosts flow through a graph whose nodes are the cards that a host has left, and whose
-# edges cut one piece from them. Any whole flow is then a way to cut up real hosts.
-
-Counts = tuple[int, ...]
-
-
-class HostPacking:
-    def __init__(self, solver: Any, users: Mapping[Piece, Sequence[tuple[Any, int]]]) -> None:
-        """`users` has, for each piece, the replica counts that need it and how many times."""
-        self._users = users
-        by_class: dict[HostClass, list[Counts]] = defaultdict(list)
-        for host, counts in users:
-            by_class[host].append(counts)
-        # For a lone host, the master's rows for cards already say it all.
-        self._lone = [host for host in by_class if len(host.hosts) == 1]
-        self._graphs = {
-            host: self._flow(solver, host, pieces)
-            for host, pieces in by_class.items()
-            if len(host.hosts) > 1
-        }
-
-    def _flow(self, solver: Any, host: HostClass, pieces: list[Counts]) -> "nx.DiGraph[Counts]":
-        graph: nx.DiGraph[Counts] = nx.DiGraph()
-        graph.add_node(host.counts)
-        supply: dict[Counts, list[Any]] = defaultdict(list)
-        unvisited = [host.counts]
-        while unvisited:
-            left = unvisited.pop()
-            for piece in pieces:
-                after = tuple(have - cut for have, cut in zip(left, piece, strict=True))
-                if min(after) >= 0:
-                    unvisited += [after] * (after not in graph)
-                    supply[piece].append(solver.IntVar(0, len(host.hosts), ""))
-                    graph.add_edge(left, after, piece=piece, hosts=supply[piece][-1])
-        for node in graph:
-            arriving = solver.Sum(edge["hosts"] for edge in graph.pred[node].values())
-            leaving = solver.Sum(edge["hosts"] for edge in graph.succ[node].values())
-            solver.Add(leaving <= arriving + len(host.hosts) * (node == host.counts))
-        for piece in pieces:
-            needed = solver.Sum(count * times for count, times in self._users[host, piece])
-            solver.Add(needed <= solver.Sum(supply[piece]))
-        return graph
-
-    def solution(self) -> list[list[Piece]]:
-        """The pieces of each host that is cut."""
-        hosts = [
-            [
-                piece
-                for piece, users in self._users.items()
-                if piece[0] is host
-                for _ in range(sum(round(count.solution_value()) * times for count, times in users))
-            ]
-            for host in self._lone
-        ]
-        for host, graph in self._graphs.items():
-            flow = {
-                ends: round(edge["hosts"].solution_value()) for ends, edge in graph.edges.items()
-            }
-            while path := _path(flow, graph, host.counts):
-                alike = min(flow[edge] for edge in path)
-                for edge in path:
-                    flow[edge] -= alike
-                hosts += [[(host, graph.edges[edge]["piece"]) for edge in path]] * alike
-        return [pieces for pieces in hosts if pieces]
-
-
-def _path(
-    flow: Mapping[tuple[Counts, Counts], int], graph: "nx.DiGraph[Counts]", node: Counts
-) -> list[tuple[Counts, Counts]]:
-    """Edges that still have flow, from `node` as far as they go."""
-    path = []
-    while after := next((after for after in graph[node] if flow[node, after]), None):
-        path.append((node, after))
-        node = after
-    return path
-
-
-# Each card costs this share of its part of the objective, so that one which adds nothing is idle.
-_THRIFT = 1e-4
-_MOST_NODES = 300
-_LIGHT_LOAD = 0.12
+MAX_NODES = 300  # of branch and bound. Unlike seconds, they are the same on every machine.
+_SCIP_SETTINGS = (
+    f"limits/totalnodes = {MAX_NODES}\npresolving/maxrestarts = 0\n"
+    "separating/maxroundsroot = 1\nseparating/maxrounds = 0\n"
+    "branching/pscost/priority = 100000\n"  # as good as strong branching, in half the time
+    "misc/catchctrlc = FALSE"
+)
 _GAP = 3e-3
+# Each card costs this share of its part of the objective, so that one which adds nothing is idle.
+_CARD_PENALTY = 1e-4
+_LIGHT_LOAD = 0.12  # of a channel. An unsplit replica that takes less is never throttled for it.
+
+
+class Status(Enum):
+    """How a packing ended. It speaks of the columns that were tried, not of all that exist."""
+
+    OPTIMAL = "found the best packing"  # to within the gap
+    FEASIBLE = "stopped at its node limit with a packing"
+    INFEASIBLE = "found that no packing fits"
+    NODE_LIMIT = "stopped at its node limit before it found a packing"
+
+    @property
+    def found(self) -> bool:
+        return self in (Status.OPTIMAL, Status.FEASIBLE)
+
+
+_STATUSES = {
+    pywraplp.Solver.OPTIMAL: Status.OPTIMAL,
+    pywraplp.Solver.FEASIBLE: Status.FEASIBLE,
+    pywraplp.Solver.INFEASIBLE: Status.INFEASIBLE,
+}
 
 
 @dataclass(frozen=True)
 class Demand:
-    """The most requests a second, or if `rate` is given, the cheapest cards that serve it."""
+    """Asks for the most requests a second, or with `rate` for the cheapest cards that serve it."""
 
     shares: Mapping[Workload, float]
     rate: float | None = None
@@ -131,167 +82,273 @@ class Prices:
         return column.rate * max(self.requests.get(column.demand_class, 0.0) - tolls, 0.0)
 
     def gain(self, column: Column) -> float:
-        """Above 1, it would improve the program."""
+        """Its revenue over its cost. Above 1, the column would improve the program."""
         return self.revenue(column) / self.cost(column)
 
 
 @dataclass(frozen=True)
 class Packing:
-    rate: float
-    value: float  # of the objective: the rate, or minus the price
+    """A solution of the master problem. It is empty unless its status says that one was found."""
+
+    status: Status
     counts: Mapping[Column, float]
-    hosts: Sequence[Sequence[Piece]] = field(default=())  # what each host in use is cut into
+    rate: float = 0.0
+    value: float = 0.0  # of the objective: the rate, or minus the price
+    best_bound: float = 0.0  # on the value of any packing of the same columns
+    hosts: Sequence[Sequence[Piece]] = ()  # what each host in use is cut into
 
 
 class MasterProblem:
+    """A linear program to `relax`, or with `integer` a mixed-integer program to `pack`."""
+
     def __init__(
-        self, inventory: Inventory, demand: Demand, columns: Sequence[Column], *, whole: bool
+        self, inventory: Inventory, demand: Demand, columns: Sequence[Column], *, integer: bool
     ) -> None:
-        self._inventory, self._demand, self._whole = inventory, demand, whole
-        self._solver = solver = pywraplp.Solver.CreateSolver("SCIP" if whole else "GLOP")
-        self._objective = solver.Objective()
-        self._objective.SetMaximization()
-        # In units of the best rate for one card, since fleets differ by orders of magnitude.
+        self._inventory, self._demand, self._columns = inventory, demand, columns
+        self._integer = integer
+        self._solver = pywraplp.Solver.CreateSolver("SCIP" if integer else "GLOP")
+        # Rates are in units of the best for one card, since fleets differ by orders of magnitude.
         usable = [*columns, *demand.pinned]
         self._unit = max((c.rate / sum(c.cards.values()) for c in usable), default=0) or 1.0
-        self._rate = solver.NumVar((demand.rate or 0) / self._unit, solver.infinity(), "")
-        self._objective.SetCoefficient(self._rate, 1 if demand.rate is None else 0)
-        self._cards = {slot: self._at_most(count) for slot, count in inventory.stock.items()}
-        self._channels: dict[NetworkChannel, Any] = {}
-        self._demand_classes = self._demand_class_rows()
-        self._counts = {column: self._add(column) for column in columns}
-        for column in demand.pinned:
-            self._serve(column, solver.NumVar(1, 1, ""))
+        self._value_scale = self._unit if demand.rate is None else 1.0
+        pinned_zones = filter(None, (column.demand_class.zone for column in demand.pinned))
+        self._zones = list(dict.fromkeys([*inventory.zones, *pinned_zones]))
+        self._add_variables()
+        self._set_objective()
 
-    def _at_most(self, limit: float) -> Any:
-        return self._solver.Constraint(-self._solver.infinity(), limit)
+        # The order of variables and constraints breaks ties, so a new one goes last.
+        self._card_rows: dict[SlotKey, Any] = {}
+        self._demand_rows: dict[DemandClass, Any] = {}
+        self._channel_rows: dict[NetworkChannel, Any] = {}
+        self._card_stock()
+        for workload in demand.shares:
+            self._demand_met(workload)
+            self._both_phases_served(workload)
+        for column in usable:
+            self._busy_within_count(column)
+            self._channel_capacity(column)
+        if integer:
+            self._host_packing = HostPacking(self._solver, {c: self._count[c] for c in columns})
+            self._pins_have_partners()
 
-    def _demand_class_rows(self) -> dict[DemandClass, Any]:
-        """Each row says: what is asked of a demand class, less what its replicas serve, is at most 0."""
-        rows = {}
-        pinned_zones = (column.demand_class.zone for column in self._demand.pinned)
-        zones = dict.fromkeys([*self._inventory.zones, *filter(None, pinned_zones)])
-        for workload, share in self._demand.shares.items():
-            rows[DemandClass("both", workload, None)] = whole = self._at_most(0)
-            whole.SetCoefficient(self._rate, share)
-            for zone in zones:
-                split = self._solver.NumVar(0, self._solver.infinity(), "")
-                whole.SetCoefficient(split, -1)
-                for demand_class in (
-                    DemandClass("prefill", workload, zone),
-                    DemandClass("decode", workload, zone),
-                ):
-                    rows[demand_class] = self._at_most(0)
-                    rows[demand_class].SetCoefficient(split, 1)
-        return rows
+    def _add_variables(self) -> None:
+        solver, demand, infinity = self._solver, self._demand, self._solver.infinity()
+        self._rate = solver.NumVar((demand.rate or 0) / self._unit, infinity, "rate")
+        self._split_rate = {
+            (workload, zone): solver.NumVar(0, infinity, f"split_rate[{index},{zone}]")
+            for index, workload in enumerate(demand.shares)
+            for zone in self._zones
+        }
+        self._count: dict[Column, Any] = {}
+        self._busy: dict[Column, Any] = {}
+        for index, column in enumerate([*self._columns, *demand.pinned]):
+            domain = (0, infinity, self._integer) if index < len(self._columns) else (1, 1, False)
+            self._count[column] = self._busy[column] = solver.Var(*domain, f"count[{index}]")
+            # It may have to run below its rate, to share a channel.
+            if column.demand_class.zone or max(column.loads.values(), default=0) > _LIGHT_LOAD:
+                self._busy[column] = solver.NumVar(0, infinity, f"busy[{index}]")
+
+    def _set_objective(self) -> None:
+        """Maximizes the rate less the cards' cost. A rate that is demanded earns nothing."""
+        self._objective = self._solver.Objective()
+        self._objective.SetMaximization()
+        self._objective.SetCoefficient(self._rate, 1 if self._demand.rate is None else 0)
+        for column in self._columns:
+            cost = sum(self._card_cost(slot) * cards for slot, cards in column.cards.items())
+            self._objective.SetCoefficient(self._count[column], -cost)
 
     def _card_cost(self, slot: SlotKey) -> float:
         if self._demand.rate is None:
-            return _THRIFT
+            return _CARD_PENALTY
         price = slot[0].slots[slot[1]].price_per_hour
-        return 1.0 if price is None else price + _THRIFT
+        return 1.0 if price is None else price + _CARD_PENALTY
 
-    def _add(self, column: Column) -> Any:
-        count = self._solver.Var(0, self._solver.infinity(), self._whole, "")
-        for slot, cards in column.cards.items():
-            self._cards[slot].SetCoefficient(count, cards)
-        cost = sum(self._card_cost(slot) * cards for slot, cards in column.cards.items())
-        self._objective.SetCoefficient(count, -cost)
-        self._serve(column, count)
-        return count
+    def _card_stock(self) -> None:
+        """The replicas take no more cards of a class than the fleet has."""
+        for (host, slot), stock in self._inventory.stock.items():
+            self._card_rows[host, slot] = self._at_most(stock, f"card_stock[{host.name},{slot}]")
+        for column in self._columns:
+            for key, cards in column.cards.items():
+                self._card_rows[key].SetCoefficient(self._count[column], cards)
 
-    def _serve(self, column: Column, count: Any) -> None:
-        busy = count
-        loads = {c: column.rate * sent / c.bandwidth_bytes_s for c, sent in column.traffic.items()}
-        # It may have to run below its rate, to share a channel.
-        if column.demand_class.zone or max(loads.values(), default=0) > _LIGHT_LOAD:
-            busy = self._solver.NumVar(0, self._solver.infinity(), "")
-            self._solver.Add(busy <= count)
-        self._demand_classes[column.demand_class].SetCoefficient(busy, -column.rate / self._unit)
-        for channel, load in loads.items():
-            pooled = self._inventory.capacity_bytes_s(channel) > channel.bandwidth_bytes_s
+    def _demand_met(self, workload: Workload) -> None:
+        """A workload's share of the rate is served, by unsplit replicas or by split ones."""
+        row = self._demand_row("demand_met", DemandClass("both", workload, None))
+        row.SetCoefficient(self._rate, self._demand.shares[workload])
+        for zone in self._zones:
+            row.SetCoefficient(self._split_rate[workload, zone], -1)
+
+    def _both_phases_served(self, workload: Workload) -> None:
+        """The requests that are split to decode in a zone are all prefilled, and all decoded."""
+        for zone in self._zones:
+            prefill = DemandClass("prefill", workload, zone)
+            for phase in (prefill, prefill.other_side):
+                row = self._demand_row("both_phases_served", phase)
+                row.SetCoefficient(self._split_rate[workload, zone], 1)
+
+    def _busy_within_count(self, column: Column) -> None:
+        """No more of a column's replicas are at work than are placed."""
+        if (busy := self._busy[column]) is not self._count[column]:
+            self._solver.Add(busy <= self._count[column], f"busy_within_count[{busy.name()}]")
+
+    def _channel_capacity(self, column: Column) -> None:
+        """No NIC or zone link carries more than its bandwidth. This adds one column's terms."""
+        for channel, load in column.loads.items():
+            pooled = self._inventory.pooled(channel) > 1
             caution = self._demand.nic_share if pooled and column.demand_class.zone else 1.0
-            self._channel_row(channel).SetCoefficient(busy, load / caution)
+            self._channel_row(channel).SetCoefficient(self._busy[column], load / caution)
         for channel, share in column.stranded.items():
-            self._channel_row(channel).SetCoefficient(count, share)
+            self._channel_row(channel).SetCoefficient(self._count[column], share)
+
+    def _pins_have_partners(self) -> None:
+        """A replica that is pinned to one phase has at least one replica for the other."""
+        pinned = [column.demand_class for column in self._demand.pinned]
+        needed = dict.fromkeys(side.other_side for side in pinned if side.other_side not in pinned)
+        for index, side in enumerate(needed):
+            partners = [self._count[c] for c in self._columns if c.demand_class == side]
+            zero = self._solver.IntVar(0, 0, f"zero[{index}]")  # so that the sum is never empty
+            self._solver.Add(self._solver.Sum(partners) + zero >= 1, f"pins_have_partners[{index}]")
+
+    def _demand_row(self, name: str, demand_class: DemandClass) -> Any:
+        """A row of what a class's replicas serve, negated. The caller adds what is asked of it."""
+        row = self._at_most(0, f"{name}[{len(self._demand_rows)}]")
+        self._demand_rows[demand_class] = row
+        for column, busy in self._busy.items():
+            if column.demand_class == demand_class:
+                row.SetCoefficient(busy, -column.rate / self._unit)
+        return row
 
     def _channel_row(self, channel: NetworkChannel) -> Any:
-        """In units of one such channel."""
-        if channel not in self._channels:
-            hosts = self._inventory.capacity_bytes_s(channel) / channel.bandwidth_bytes_s
-            self._channels[channel] = self._at_most(hosts)
-        return self._channels[channel]
+        if channel not in self._channel_rows:
+            name = f"channel_capacity[{':'.join(channel.source)},{':'.join(channel.target)}]"
+            self._channel_rows[channel] = self._at_most(self._inventory.pooled(channel), name)
+        return self._channel_rows[channel]
+
+    def _at_most(self, limit: float, name: str) -> Any:
+        return self._solver.Constraint(-self._solver.infinity(), limit, name)
 
     def relax(self) -> tuple[Packing, Prices] | None:
-        """The linear program, with GLOP. None if the demanded rate is out of reach."""
+        """Solves the linear program with GLOP. None if the demanded rate is out of reach."""
         # Prices only steer the search, and the bound holds for any, so a slight error is harmless.
         self._solver.SetSolverSpecificParametersAsString("change_status_to_imprecise: false")
         if (status := self._solver.Solve()) != pywraplp.Solver.OPTIMAL:
             if self._demand.rate is None:
                 raise MixfleetError(f"The linear program failed, with GLOP's status {status}.")
             return None
-        scale = self._value_scale
-        prices = Prices(
-            {
-                demand_class: row.dual_value() * scale / self._unit
-                for demand_class, row in self._demand_classes.items()
-            },
-            {s: (row.dual_value() + self._card_cost(s)) * scale for s, row in self._cards.items()},
-            {
-                c: row.dual_value() * scale / c.bandwidth_bytes_s
-                for c, row in self._channels.items()
-            },
+        scale, cards, channels = self._value_scale, self._card_rows, self._channel_rows
+        return self._packing(Status.OPTIMAL), Prices(
+            {d: row.dual_value() * scale / self._unit for d, row in self._demand_rows.items()},
+            {s: (row.dual_value() + self._card_cost(s)) * scale for s, row in cards.items()},
+            {c: row.dual_value() * scale / c.bandwidth_bytes_s for c, row in channels.items()},
         )
-        return self._packing(), prices
 
-    def pack(self, hint: Packing | None = None, *, exactly: bool) -> tuple[Packing, float] | None:
-        """Whole replicas on whole hosts, and a bound on the value that these columns can reach."""
-        users: dict[Piece, list[tuple[Any, int]]] = defaultdict(list)
-        for column, count in self._counts.items():
-            for piece, times in column.pieces.items():
-                users[piece].append((count, times))
-        hosts = HostPacking(self._solver, users)
-        pinned = {column.demand_class for column in self._demand.pinned}
-        for demand_class in dict.fromkeys(
-            column.demand_class.other_side for column in self._demand.pinned
-        ):
-            if demand_class not in pinned:  # a replica pinned to one phase needs one for the other
-                partners = [
-                    n for column, n in self._counts.items() if column.demand_class == demand_class
-                ]
-                self._solver.Add(self._solver.Sum(partners) + self._solver.IntVar(0, 0, "") >= 1)
+    def pack(self, hint: Packing | None = None, *, exactly: bool) -> Packing:
+        """Solves the mixed-integer program with SCIP: whole replicas on whole hosts."""
         if hint:
-            known = [hint.counts.get(column, 0) for column in self._counts]
-            self._solver.SetHint(list(self._counts.values()), known)
-        # Limits in nodes, not seconds, keep the result the same on every machine.
-        self._solver.SetSolverSpecificParametersAsString(
-            f"limits/totalnodes = {_MOST_NODES}\npresolving/maxrestarts = 0\n"
-            "separating/maxroundsroot = 1\nseparating/maxrounds = 0\n"
-            "branching/pscost/priority = 100000\n"  # as good as strong branching, in half the time
-            "misc/catchctrlc = FALSE"
-        )
+            known = [hint.counts.get(column, 0) for column in self._columns]
+            self._solver.SetHint([self._count[column] for column in self._columns], known)
+        self._solver.SetSolverSpecificParametersAsString(_SCIP_SETTINGS)
         parameters = pywraplp.MPSolverParameters()
         parameters.SetDoubleParam(parameters.RELATIVE_MIP_GAP, 1e-5 if exactly else _GAP)
-        if self._solver.Solve(parameters) not in (
-            pywraplp.Solver.OPTIMAL,
-            pywraplp.Solver.FEASIBLE,
-        ):
-            return None
-        return self._packing(hosts.solution()), self._objective.BestBound() * self._value_scale
+        status = _STATUSES.get(self._solver.Solve(parameters), Status.NODE_LIMIT)
+        return self._packing(status) if status.found else Packing(status, {})
 
-    @property
-    def _value_scale(self) -> float:
-        return self._unit if self._demand.rate is None else 1.0
-
-    def _packing(self, hosts: Sequence[Sequence[Piece]] = ()) -> Packing:
-        counts = {column: count.solution_value() for column, count in self._counts.items()}
+    def _packing(self, status: Status) -> Packing:
+        counts = {column: self._count[column].solution_value() for column in self._columns}
         return Packing(
+            status,
+            {c: round(n) if self._integer else n for c, n in counts.items() if n > 1e-4},
             self._rate.solution_value() * self._unit,
-            self._objective.Value() * self._value_scale,
-            {c: round(n) if self._whole else n for c, n in counts.items() if n > 1e-4},
-            hosts,
+            value := self._objective.Value() * self._value_scale,
+            self._objective.BestBound() * self._value_scale if self._integer else value,
+            self._host_packing.solution() if self._integer else (),
         )
 
-    def thrift(self) -> float:
+    def most_penalty(self) -> float:
         """The most by which the objective's value can fall short of its rate."""
-        return _THRIFT * self._unit * sum(self._inventory.stock.values())
+        return _CARD_PENALTY * self._unit * sum(self._inventory.stock.values())
+
+
+class HostPacking:
+    """The constraints that make counts by class real: each piece lands on a single host.
+
+    A class's hosts flow through a graph whose nodes are the cards that a host has left, and whose
+    edges cut one piece from them. Any whole flow is then a way to cut up real hosts.
+    """
+
+    def __init__(self, solver: Any, counts: Mapping[Column, Any]) -> None:
+        self._solver = solver
+        # For each class and piece: the replica counts that need it, and how many times.
+        self._users: dict[HostClass, dict[Counts, list[tuple[Any, int]]]] = defaultdict(dict)
+        for column, count in counts.items():
+            for (host, piece), times in column.pieces.items():
+                self._users[host].setdefault(piece, []).append((count, times))
+        self._graphs: dict[HostClass, nx.DiGraph[Counts]] = {}
+        for host in self._users:
+            if len(host.hosts) > 1:  # for a lone host, `_card_stock` already says it all
+                self._add_variables(host)
+                self._hosts_conserved(host)
+                self._pieces_supplied(host)
+
+    def _add_variables(self, host: HostClass) -> None:
+        """Builds a class's graph, with a variable on each edge for the hosts that take it."""
+        graph = self._graphs[host] = nx.DiGraph()
+        graph.add_node(host.counts)
+        unvisited = [host.counts]
+        while unvisited:
+            left = unvisited.pop()
+            for piece in self._users[host]:
+                after = tuple(have - cut for have, cut in zip(left, piece, strict=True))
+                if min(after) >= 0:
+                    if after not in graph:
+                        unvisited.append(after)
+                    name = f"hosts[{host.name},{left},{piece}]"
+                    hosts = self._solver.IntVar(0, len(host.hosts), name)
+                    graph.add_edge(left, after, piece=piece, hosts=hosts)
+
+    def _hosts_conserved(self, host: HostClass) -> None:
+        """No more hosts leave a node than reach it. They all start with every card."""
+        graph, solver = self._graphs[host], self._solver
+        for node in graph:
+            starting = len(host.hosts) if node == host.counts else 0
+            arriving = solver.Sum(edge["hosts"] for edge in graph.pred[node].values())
+            leaving = solver.Sum(edge["hosts"] for edge in graph.succ[node].values())
+            solver.Add(leaving <= arriving + starting, f"hosts_conserved[{host.name},{node}]")
+
+    def _pieces_supplied(self, host: HostClass) -> None:
+        """Each piece is cut from hosts at least as often as the replicas need it."""
+        edges, solver = self._graphs[host].edges.values(), self._solver
+        for piece, users in self._users[host].items():
+            needed = solver.Sum(count * times for count, times in users)
+            cut = solver.Sum(edge["hosts"] for edge in edges if edge["piece"] == piece)
+            solver.Add(needed <= cut, f"pieces_supplied[{host.name},{piece}]")
+
+    def solution(self) -> list[list[Piece]]:
+        """The pieces of each host that is cut."""
+        hosts = []
+        for host, pieces in self._users.items():
+            if host not in self._graphs:
+                needed = {
+                    (host, piece): sum(round(n.solution_value()) * times for n, times in users)
+                    for piece, users in pieces.items()
+                }
+                hosts.append(list(Counter(needed).elements()))
+        for host, graph in self._graphs.items():
+            flow = {ends: round(e["hosts"].solution_value()) for ends, e in graph.edges.items()}
+            while path := _path(flow, graph, host.counts):
+                alike = min(flow[edge] for edge in path)
+                for edge in path:
+                    flow[edge] -= alike
+                hosts += [[(host, graph.edges[edge]["piece"]) for edge in path]] * alike
+        return [pieces for pieces in hosts if pieces]
+
+
+def _path(
+    flow: Mapping[tuple[Counts, Counts], int], graph: "nx.DiGraph[Counts]", node: Counts
+) -> list[tuple[Counts, Counts]]:
+    """Follows edges that still have flow, from `node` as far as they go."""
+    path = []
+    while after := next((after for after in graph[node] if flow[node, after]), None):
+        path.append((node, after))
+        node = after
+    return path

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, product
+from itertools import groupby, islice, product
+from math import inf
 
 from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Pin
@@ -11,7 +12,8 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import level_memory, max_ranks
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
-from mixfleet.planner.solver.columns import Column, DemandClass, column_of
+from mixfleet.planner.solver.assignment import Placed
+from mixfleet.planner.solver.columns import DemandClass, column_of
 from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.problem import (
     Inventory,
@@ -28,21 +30,21 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_SHARDINGS = 27
 
 
-def pinned_column(options: PlanOptions, problem: Problem, pin: Pin) -> Column:
+def place_pin(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
+    """Tunes a pinned replica on its own cards, or raises with the reason that it cannot run."""
     _check_layers(pin, len(problem.architecture.layers))
     inventory, templates = _templates(problem, pin)
     counts = [stage.layers for stage in pin.stages]
     tables = [StageCostTable(problem, inventory, config) for config in _configs(options, pin)]
 
+    def runnable(tables: list[StageCostTable]) -> list[tuple[StageCostTable, PipelineTemplate]]:
+        return [(table, t) for table, t in product(tables, templates) if table.engine_runs(t)]
+
     def best(tables: list[StageCostTable]) -> LayerPartition | None:
-        partitions = (
-            best_partition(table, template, counts)
-            for table, template in product(tables, templates)
-            if table.engine_runs(template)
-        )
+        partitions = (best_partition(*pair, counts) for pair in runnable(tables))
         return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
-    if not any(table.engine_runs(template) for table, template in product(tables, templates)):
+    if not runnable(tables):
         raise InputError(
             f"{pin.origin}: the {problem.engine.name} engine cannot run this replica: "
             "its cards lack the formats, a MIG slice is not alone in it, or its stages break the "
@@ -54,9 +56,9 @@ def pinned_column(options: PlanOptions, problem: Problem, pin: Pin) -> Column:
         # With a short context it takes only the light requests, so each counts for less.
         own, whole = partition.table.config.workload, options.workload
         weight = (own.input_tokens + own.output_tokens) / (whole.input_tokens + whole.output_tokens)
-        return column_of(
-            partition.table, demand_class, partition.template, partition.rate * weight, partition
-        )
+        rate = partition.rate * weight
+        column = column_of(partition.table, demand_class, partition.template, rate, partition)
+        return Placed(column, [[problem.fleet.cards[c] for c in s.cards] for s in pin.stages])
     untimed = [StageCostTable(problem, inventory, replace(t.config, targets=Slo())) for t in tables]
     if best(untimed):
         raise InfeasibleError(f"{pin.origin}: this replica is too slow for the latency targets.")
@@ -75,13 +77,12 @@ def _check_layers(pin: Pin, layers: int) -> None:
 
 
 def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
-    """An inventory of the pin's own cards, and its template under each way of cutting the shards."""
+    """An inventory of the pin's own cards, and its template under each way of sharding."""
     fleet = problem.fleet
-    hosts = {fleet.cards[card].host for stage in pin.stages for card in stage.cards}
     cards = {card for stage in pin.stages for card in stage.cards}
     classes = {
         name: host_classes(fleet, {c for c in cards if fleet.cards[c].host == name})[0]
-        for name in sorted(hosts)
+        for name in sorted({fleet.cards[card].host for card in cards})
     }
     groups: list[TpGroup] = []
     choices = []
@@ -98,15 +99,14 @@ def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemp
                 + (", in a number that divides its heads." if even else ".")
             )
         if not even:  # the user has fixed the cards, so a tight fit is worth a slower MLP
-            levelled = level_memory(
-                problem.architecture, [card.free_bytes for card in cut[0].cards]
-            )
-            cut += [TpGroup(host, slots, levelled)] * all(levelled != group.shards for group in cut)
+            level = level_memory(problem.architecture, [card.free_bytes for card in cut[0].cards])
+            if all(level != group.shards for group in cut):
+                cut.append(TpGroup(host, slots, level))
         choices.append(range(len(groups), len(groups) + len(cut)))
         groups += cut
     templates = [
         tuple(tuple(run) for _, run in groupby(stages, key=lambda group: groups[group].host))
-        for stages, _ in zip(product(*choices), range(_MOST_SHARDINGS), strict=False)
+        for stages in islice(product(*choices), _MOST_SHARDINGS)
     ]
     return Inventory(fleet, list(classes.values()), groups), templates
 
@@ -130,16 +130,8 @@ def _configs(options: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
         for weights, kv in product(options.weights, options.kv)
     ]
     for choice, speculation in product(dict.fromkeys(formats), _speculations(options, pin)):
-        yield ServingConfig(
-            workload,
-            max_context,
-            options.targets,
-            pin.role,
-            choice,
-            speculation,
-            limits=limits,
-            kv_transfer_token_s=options.kv_transfer_token_s(choice.kv),
-        )
+        config = options.serving_config(pin.role, workload, max_context, choice, speculation)
+        yield replace(config, limits=limits, latency_s=inf)  # the objective never rules a pin out
 
 
 def _speculations(options: PlanOptions, pin: Pin) -> list[Speculation | None]:

@@ -1,9 +1,13 @@
-"""What the solver is given, and the replica templates that it works with."""
+"""What the solver is given: the fleet by counts, and the pipelines that its cards can form.
+
+Identical hosts make a class. Within a host, interchangeable cards make a card class, and a slot is
+the index of one. The solver counts hosts and cards, and never names them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, pairwise, product
 from math import isclose, prod
 
@@ -17,12 +21,15 @@ from mixfleet.planner.models.sharding import divides_evenly, max_ranks, split_st
 from mixfleet.planner.plan.placement import Shard
 from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology
 
-# The fleet by counts: classes of identical hosts, and the stages that one host can form.
-
+MAX_STAGES = 32
 MAX_TENSOR_PARALLEL = 16
 _MOST_MIXES = 64  # of one host's cards; beyond it, only the likely ones are tried
 _TWIN_TOLERANCE = 0.05
 _CONSTANT_TOLERANCE = 0.25  # of probed overheads, which are noisier and matter less
+
+Counts = tuple[int, ...]  # of cards, for each slot of one host
+Segment = tuple[int, ...]  # consecutive stages on one host, as indices into `Inventory.groups`
+PipelineTemplate = tuple[Segment, ...]  # a replica's stages in order, without layers or real hosts
 
 
 @dataclass(frozen=True)
@@ -37,21 +44,31 @@ class CardClass:
 
 @dataclass(frozen=True, eq=False)
 class HostClass:
+    """Hosts with the same cards, links and zone."""
+
     slots: tuple[CardClass, ...]
     hosts: tuple[Host, ...]
     cards: tuple[tuple[tuple[Card, ...], ...], ...]  # by host, then by slot
+
+    @property
+    def name(self) -> str:
+        """That of its first host, which stands for the class in the network's topology."""
+        return self.hosts[0].name
 
     @property
     def zone(self) -> str:
         return self.hosts[0].zone
 
     @cached_property
-    def counts(self) -> tuple[int, ...]:
-        """The cards in each slot of one host."""
+    def counts(self) -> Counts:
         return tuple(map(len, self.cards[0]))
 
     def link_among(self, slots: Iterable[int]) -> Link:
         return self.hosts[0].link_among(self.cards[0][slot][0].index for slot in slots)
+
+
+SlotKey = tuple[HostClass, int]
+Piece = tuple[HostClass, Counts]  # cards that must share a host
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +84,7 @@ class TpGroup:
         return tuple(self.host.slots[slot] for slot in self.slots)
 
     @cached_property
-    def counts(self) -> tuple[int, ...]:
+    def counts(self) -> Counts:
         return tuple(self.slots.count(slot) for slot in range(len(self.host.slots)))
 
     @property
@@ -86,9 +103,8 @@ def host_classes(fleet: Fleet, cards: Collection[str]) -> list[HostClass]:
                 linked = (i for i, group in enumerate(host.topology) if card.index in group.cards)
                 twin = twins[card.type]
                 free_bytes = twin.memory_bytes - card.reserved_bytes
-                by_slot[CardClass(twin, free_bytes, card.price_per_hour, frozenset(linked))].append(
-                    card
-                )
+                slot = CardClass(twin, free_bytes, card.price_per_hour, frozenset(linked))
+                by_slot[slot].append(card)
         if by_slot:
             contents = frozenset((slot, len(alike)) for slot, alike in by_slot.items())
             links = tuple(group.link for group in host.topology)
@@ -113,7 +129,7 @@ def _class_order(host: HostClass) -> tuple[object, ...]:
 
 
 def _twins(types: Collection[CardType]) -> dict[CardType, CardType]:
-    """Cards whose measured figures nearly agree all take the least of each, and so share a slot."""
+    """Maps cards whose measured figures nearly agree to one type, with the least of each."""
     figures = ["memory_bytes", "bandwidth_bytes_s"]
     figures += [f"{name}_flops" for name in RATE_FORMATS]
 
@@ -153,7 +169,7 @@ def groups_of(host: HostClass, architecture: Architecture, *, even: bool) -> Ite
 def shardings(
     host: HostClass, slots: tuple[int, ...], architecture: Architecture, *, even: bool
 ) -> list[TpGroup]:
-    """Unlike cards are cut by bandwidth, by arithmetic or by memory: whichever binds."""
+    """The ways to shard a stage over cards: by bandwidth, by arithmetic and by memory."""
     cards = [host.slots[slot] for slot in slots]
     if len({card.type.platform for card in cards}) > 1 or len(cards) > max_ranks(architecture):
         return []
@@ -161,22 +177,18 @@ def shardings(
         return []
     proportions: list[Sequence[float]] = [
         [card.type.bandwidth_bytes_s for card in cards],
-        [_peak_flops(card.type) for card in cards],
+        [max(card.type.flops(name) or 0 for name in FLOAT_FORMATS) for card in cards],
         [card.free_bytes for card in cards],
     ]
     if even:
-        proportions = [[1] * len(cards)] * divides_evenly(architecture, len(cards))
+        proportions = [[1] * len(cards)] if divides_evenly(architecture, len(cards)) else []
     cuts = dict.fromkeys(split_stage(architecture, weights) for weights in proportions)
     return [TpGroup(host, slots, shards) for shards in cuts]
 
 
-def _peak_flops(card: CardType) -> float:
-    return max(card.flops(name) or 0 for name in FLOAT_FORMATS)
-
-
-def _mixes(host: HostClass) -> list[tuple[int, ...]]:
+def _mixes(host: HostClass) -> list[Counts]:
     """How many cards a stage may take from each slot."""
-    mixes: Iterable[tuple[int, ...]]
+    mixes: Iterable[Counts]
     if prod(count + 1 for count in host.counts) <= _MOST_MIXES:
         mixes = product(*(range(count + 1) for count in host.counts))
     else:
@@ -190,18 +202,11 @@ def _mixes(host: HostClass) -> list[tuple[int, ...]]:
         slots = range(len(host.slots))
         # No one order has all the linked groups of a mesh as runs.
         linked = (
-            tuple(host.counts[slot] * (group in host.slots[slot].linked_groups) for slot in slots)
+            tuple(host.counts[s] if group in host.slots[s].linked_groups else 0 for s in slots)
             for group in range(len(host.hosts[0].topology))
         )
         mixes = dict.fromkeys([*(tuple(run[slot] for slot in slots) for run in runs), *linked])
     return sorted((mix for mix in mixes if 1 <= sum(mix) <= MAX_TENSOR_PARALLEL), key=sum)
-
-
-MAX_STAGES = 32
-
-Segment = tuple[int, ...]  # consecutive stages on one host, as indices into `Inventory.groups`
-PipelineTemplate = tuple[Segment, ...]  # a replica's stages in order, without layers or real hosts
-SlotKey = tuple[HostClass, int]
 
 
 def stages_of(template: PipelineTemplate) -> tuple[int, ...]:
@@ -226,9 +231,12 @@ class Inventory:
         self.classes = classes
         self.groups = list(groups)
         self.topology = Topology(fleet, [host.hosts[0] for host in classes])
-        self._routes: dict[tuple[int, int, bool], NetworkPath] = {}
-        self._fitting: dict[Segment, bool] = {}
-        self._segments: dict[Segment, tuple[int, ...]] = {}
+        self.zones = list(dict.fromkeys(host.zone for host in classes))
+        self.stock = {(h, s): n * len(h.hosts) for h in classes for s, n in enumerate(h.counts)}
+        self._class_sizes = {("host", host.name): len(host.hosts) for host in classes}
+        # The search asks these for every template.
+        self.counts, self.fits_a_host = cache(self._counts), cache(self._fits_a_host)
+        self.route = cache(self._route)
 
     @classmethod
     def of(cls, problem: Problem, cards: Collection[str]) -> "Inventory":
@@ -237,73 +245,53 @@ class Inventory:
         groups = (g for host in classes for g in groups_of(host, problem.architecture, even=even))
         return cls(problem.fleet, classes, groups)
 
-    @cached_property
-    def stock(self) -> dict[SlotKey, int]:
-        return {
-            (host, slot): count * len(host.hosts)
-            for host in self.classes
-            for slot, count in enumerate(host.counts)
-        }
-
-    @cached_property
-    def zones(self) -> list[str]:
-        return list(dict.fromkeys(host.zone for host in self.classes))
-
-    @cached_property
-    def _class_sizes(self) -> dict[tuple[str, str], int]:
-        return {("host", host.hosts[0].name): len(host.hosts) for host in self.classes}
-
-    def capacity_bytes_s(self, channel: NetworkChannel) -> float:
-        """A class's first host stands for all of its hosts, so their NICs add up."""
-        sizes = self._class_sizes
-        return channel.bandwidth_bytes_s * sizes.get(channel.source, sizes.get(channel.target, 1))
+    def pooled(self, channel: NetworkChannel) -> int:
+        """How many real channels it stands for: a class's NIC is that of each of its hosts."""
+        return self._class_sizes.get(channel.source, self._class_sizes.get(channel.target, 1))
 
     def host_of(self, segment: Segment) -> HostClass:
         return self.groups[segment[0]].host
 
-    def counts(self, segment: Segment) -> tuple[int, ...]:
+    def _counts(self, segment: Segment) -> Counts:
         """The cards that it takes from each slot of its host."""
-        if segment not in self._segments:
-            rows = (self.groups[group].counts for group in segment)
-            self._segments[segment] = tuple(map(sum, zip(*rows, strict=True)))
-        return self._segments[segment]
+        return tuple(map(sum, zip(*(self.groups[group].counts for group in segment), strict=True)))
 
-    def fits_a_host(self, segment: Segment) -> bool:
-        if segment not in self._fitting:
-            host = self.host_of(segment)
-            self._fitting[segment] = all(self.groups[g].host is host for g in segment) and all(
-                taken <= have for taken, have in zip(self.counts(segment), host.counts, strict=True)
-            )
-        return self._fitting[segment]
+    def _fits_a_host(self, segment: Segment) -> bool:
+        host = self.host_of(segment)
+        return all(self.groups[group].host is host for group in segment) and all(
+            taken <= have for taken, have in zip(self.counts(segment), host.counts, strict=True)
+        )
 
     def cards(self, template: PipelineTemplate) -> Counter[SlotKey]:
         groups = (self.groups[group] for group in stages_of(template))
         return Counter((group.host, slot) for group in groups for slot in group.slots)
 
+    def pieces(self, template: PipelineTemplate) -> Counter[Piece]:
+        return Counter((self.host_of(segment), self.counts(segment)) for segment in template)
+
     def holds(self, template: PipelineTemplate) -> bool:
+        """Whether it has a depth that is allowed, and there are cards for one replica of it."""
+        if not 1 <= len(stages_of(template)) <= MAX_STAGES:
+            return False
         return all(map(self.fits_a_host, template)) and all(
             count <= self.stock[slot] for slot, count in self.cards(template).items()
         )
 
-    def route(self, source: int, target: int, *, same_host: bool) -> NetworkPath:
-        key = (source, target, same_host)
-        if key not in self._routes:
-            one, other = self.groups[source], self.groups[target]
-            if same_host:
-                link = one.host.link_among((one.slots[0], other.slots[0]))
-                self._routes[key] = NetworkPath(link.bandwidth_bytes_s, link.latency_s)
-            else:
-                self._routes[key] = self.topology.between(one.host.hosts[0], other.host.hosts[0])
-        return self._routes[key]
+    def _route(self, source: int, target: int, *, same_host: bool) -> NetworkPath:
+        one, other = self.groups[source], self.groups[target]
+        if not same_host:
+            return self.topology.between(one.host.hosts[0], other.host.hosts[0])
+        link = one.host.link_among((one.slots[0], other.slots[0]))
+        return NetworkPath(link.bandwidth_bytes_s, link.latency_s)
 
     def hops(self, template: PipelineTemplate) -> Iterator[NetworkPath]:
-        """From each stage to the next."""
+        """The route from each stage to the next."""
         placed = [(group, host) for host, segment in enumerate(template) for group in segment]
         for (source, here), (target, there) in pairwise(placed):
             yield self.route(source, target, same_host=here == there)
 
     def return_s(self, template: PipelineTemplate) -> float:
-        """For sampled tokens to get back to the first stage."""
+        """The time for sampled tokens to get back to the first stage."""
         if len(stages_of(template)) == 1:
             return 0.0
         return self.route(template[-1][-1], template[0][0], same_host=len(template) == 1).latency_s

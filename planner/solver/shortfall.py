@@ -1,26 +1,17 @@
 """By how much a model does not fit."""
 
-from itertools import pairwise
-
-import numpy as np
+from itertools import accumulate
 
 from mixfleet.common.units import format_bytes
 from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import apportion
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
-from mixfleet.planner.solver.stage_tables import (
-    FIRST,
-    LAST,
-    MIDDLE,
-    ONLY,
-    StageCostTable,
-    positions,
-)
+from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable, positions
 
 
 def fleet_shortfall(table: StageCostTable) -> str:
-    """For a single replica over every card, with one request of the longest context."""
+    """Says what one replica over every card lacks, with one request of the longest context."""
     inventory = table.inventory
     singles = {
         (inventory.groups[group].host, inventory.groups[group].slots[0]): stage
@@ -33,10 +24,10 @@ def fleet_shortfall(table: StageCostTable) -> str:
     # With a limit on the weights' share there are two rows, and either may be the tighter.
     rows = []
     for row in range(len(biggest.room_bytes)):
-        room = biggest.room_bytes[row, :, 0]
+        middle, first, last, only = biggest.room_bytes[row, :, 0]
         layers_bytes = table.layers.before[-1] @ biggest.layer_bytes[row, :, 0]
         alone = sum(inventory.stock.values()) == 1
-        ends = room[MIDDLE] - room[ONLY] if alone else 2 * room[MIDDLE] - room[FIRST] - room[LAST]
+        ends = middle - only if alone else 2 * middle - first - last
         have = sum(
             inventory.stock[slot] * max(stage.room_bytes[row, MIDDLE, 0], 0)
             for slot, stage in singles.items()
@@ -54,10 +45,8 @@ def fleet_shortfall(table: StageCostTable) -> str:
     types = [host.slots[slot].type for host, slot in singles]
     if any(card.mig for card in types):
         return f"{sizes}, but a MIG slice cannot join other cards"
-    if (
-        capabilities_of(table.problem.engine).uniform_layout
-        and len({card.platform for card in types}) > 1
-    ):
+    platforms = {card.platform for card in types}
+    if capabilities_of(table.problem.engine).uniform_layout and len(platforms) > 1:
         return f"{sizes}, but {table.problem.engine.name} keeps a replica to one kind of device"
     unit_bytes = layers_bytes / table.layers.units
     return (
@@ -72,18 +61,13 @@ def pin_shortfall(table: StageCostTable, template: PipelineTemplate, pin: Pin) -
     counts = [stage.layers or 0 for stage in pin.stages]
     if free := [index for index, count in enumerate(counts) if not count]:
         memory = [table.inventory.groups[stages[index]].free_bytes for index in free]
-        for index, count in zip(
-            free, apportion(table.layers.count - sum(counts), memory), strict=True
-        ):
-            counts[index] = count
-    overs = []
-    ranges = pairwise(np.cumsum([0, *counts]))
-    for group, position, pinned, (start, end) in zip(
-        stages, positions(len(stages)), pin.stages, ranges, strict=True
-    ):
-        stage, kinds = table.stages[group], table.layers.before[end] - table.layers.before[start]
-        over = stage.layer_bytes[:, :, 0] @ kinds - stage.room_bytes[:, position, 0]
-        overs.append((over.max(), pinned.cards[over.argmax() % len(pinned.cards)], end - start))
+        shares = iter(apportion(table.layers.count - sum(counts), memory))
+        counts = [count or next(shares) for count in counts]
+    overs, held = [], table.layers.held([0, *accumulate(counts)])
+    for index, position in enumerate(positions(len(stages))):
+        stage, cards = table.stages[stages[index]], pin.stages[index].cards
+        over = stage.layer_bytes[:, :, 0] @ held[index] - stage.room_bytes[:, position, 0]
+        overs.append((over.max(), cards[over.argmax() % len(cards)], counts[index]))
     over_bytes, card, layers = max(overs)
     remedy = "Move layers to another stage, add" if len(stages) > 1 else "Add"
     return (

@@ -1,4 +1,4 @@
-"""The solver from outside: a brief in, replicas on real cards out."""
+"""The solver's interface: a plan's options in, and replicas on real cards out."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -8,17 +8,16 @@ from itertools import product
 import numpy as np
 
 from mixfleet.hardware_profiles.fleet import Role
-from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
 from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
 from mixfleet.planner.plan.placement import Replica
-from mixfleet.planner.solver.assignment import Placed, bind
+from mixfleet.planner.solver.assignment import bind
 from mixfleet.planner.solver.baselines import baseline_space
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
 from mixfleet.planner.solver.columns import Column, ColumnPool, SearchSpace
 from mixfleet.planner.solver.flows import Flows
-from mixfleet.planner.solver.master import Demand
-from mixfleet.planner.solver.pins import pinned_column
+from mixfleet.planner.solver.master import Demand, Status
+from mixfleet.planner.solver.pins import place_pin
 from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, Problem, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable
 from mixfleet.planner.workload.workload import Workload
@@ -34,18 +33,31 @@ _WORTH_REPACKING = 0.93
 
 @dataclass(frozen=True)
 class SolverResult:
-    flows: Flows
-    columns: Sequence[Column]  # of each replica
+    """A placement on real cards. If there is none, it is false, and `status` says why."""
+
     solution: Solution
+    flows: Flows | None = None
+    columns: Sequence[Column] = ()  # of each replica
+
+    def __bool__(self) -> bool:
+        return self.rate > 0
+
+    @property
+    def status(self) -> Status:
+        """That of its packing, except that one which serves nothing counts as none."""
+        status = self.solution.packing.status
+        if self or not status.found:
+            return status
+        return Status.INFEASIBLE if status is Status.OPTIMAL else Status.NODE_LIMIT
 
     @property
     def rate(self) -> float:
         """Requests a second, under the analytic model."""
-        return self.flows.rate
+        return self.flows.rate if self.flows else 0.0
 
     @cached_property
     def replicas(self) -> Sequence[Replica]:
-        return self.flows.replicas()
+        return self.flows.replicas() if self.flows else ()
 
     @property
     def is_split(self) -> bool:
@@ -62,52 +74,32 @@ class SolverResult:
 
 
 class Solver:
+    """Searches a fleet, or only `cards` of it. Its searches share their tables and columns."""
+
     def __init__(self, options: PlanOptions, cards: Set[str] | None = None) -> None:
-        """`cards` narrows the fleet."""
-        self.options = options
-        draft = options.draft.architecture if options.draft else None
-        self.problem = Problem(
-            options.fleet,
-            options.model.architecture,
-            options.engine,
-            draft,
-            options.max_weight_share,
-        )
-        pinned = {
-            card for pin in options.fleet.pins for stage in pin.stages for card in stage.cards
-        }
-        self.inventory = Inventory.of(self.problem, (cards or options.fleet.cards.keys()) - pinned)
-        self._pinned = [
-            Placed(
-                pinned_column(options, self.problem, pin),
-                [[options.fleet.cards[card] for card in stage.cards] for stage in pin.stages],
-            )
-            for pin in options.fleet.pins
-        ]
+        self.options, fleet = options, options.fleet
+        model, draft = options.model.architecture, options.draft_architecture
+        self.problem = Problem(fleet, model, options.engine, draft, options.max_weight_share)
+        pinned = {card for pin in fleet.pins for stage in pin.stages for card in stage.cards}
+        self.inventory = Inventory.of(self.problem, (cards or fleet.cards.keys()) - pinned)
+        self._pinned = [place_pin(options, self.problem, pin) for pin in fleet.pins]
         self._pool = ColumnPool(self.inventory, SearchSpace())
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
 
-    def tables(self, role: Role, workload: Workload, max_context: int) -> list[StageCostTable]:
-        options = self.options
+    def tables(
+        self, role: Role = "both", workload: Workload | None = None, max_context: int | None = None
+    ) -> list[StageCostTable]:
+        """A table for each format and speculation allowed; by default, of the whole workload."""
+        options, workload = self.options, workload or self.options.workload
         if (role, workload) not in self._tables:
             speculations = [None] if role == "prefill" else options.speculations
             configs = (
-                ServingConfig(
-                    workload,
-                    max_context,
-                    options.targets,
-                    role,
-                    formats,
-                    speculation,
-                    options.latency_s,
-                    kv_transfer_token_s=options.kv_transfer_token_s(formats.kv),
-                )
-                for formats, speculation in product(_leanest_kv(options.formats), speculations)
+                options.serving_config(role, workload, max_context or options.max_context, *choice)
+                for choice in product(_leanest_kv(options.formats), speculations)
             )
-            self._tables[role, workload] = [
-                StageCostTable(self.problem, self.inventory, s) for s in configs
-            ]
+            tables = [StageCostTable(self.problem, self.inventory, config) for config in configs]
+            self._tables[role, workload] = tables
         return self._tables[role, workload]
 
     def solve(
@@ -118,17 +110,14 @@ class Solver:
         rate: float | None = None,
         starts: Iterable[SolverResult] = (),
         most_stages: int = MAX_STAGES,
-    ) -> SolverResult | None:
-        """The most requests a second, or with `rate` the cheapest cards that serve it."""
-        options = self.options
-        tables = [
-            t for role in roles for t in self.tables(role, options.workload, options.max_context)
-        ]
-        demand = Demand({options.workload: 1.0}, rate, most_stages=most_stages)
+    ) -> SolverResult:
+        """Finds the most requests a second, or with `rate` the cheapest cards that serve it."""
+        tables = [table for role in roles for table in self.tables(role)]
+        demand = Demand({self.options.workload: 1.0}, rate, most_stages=most_stages)
         return self._search(self._pool, tables, demand, effort, starts)
 
     def solve_by_length(self, effort: Effort) -> SolverResult | None:
-        """Where a few requests are far longer than the rest, only some replicas need hold them."""
+        """Solves with only some replicas holding the rare long requests. None if there are none."""
         options, workload = self.options, self.options.workload
         usual = np.percentile([sum(lengths) for lengths in workload.requests], 90)
         cut = max(DEFAULT_CONTEXT, 2 ** int(np.ceil(np.log2(usual))))
@@ -136,14 +125,13 @@ class Solver:
         if not short or not long or options.max_context < 2 * cut or self._pinned:
             return None
         shares = {part: len(part.requests) / len(workload.requests) for part in (short, long)}
-        tables = self.tables("both", short, cut) + self.tables("both", long, options.max_context)
+        tables = self.tables("both", short, cut) + self.tables("both", long)
         return self._search(self._pool, tables, Demand(shares), effort)
 
-    def baseline(self, name: str, most_stages: int = MAX_STAGES) -> SolverResult | None:
-        options = self.options
-        tables = self.tables("both", options.workload, options.max_context)
-        demand = Demand({options.workload: 1.0}, most_stages=most_stages)
-        return self._search(self._baseline_pool(name), tables, demand, Effort.FULL)
+    def baseline(self, name: str, most_stages: int = MAX_STAGES) -> SolverResult:
+        """Finds the best placement in a baseline's narrower search space."""
+        demand = Demand({self.options.workload: 1.0}, most_stages=most_stages)
+        return self._search(self._baseline_pool(name), self.tables(), demand, Effort.FULL)
 
     def is_baseline(self, name: str, placement: SolverResult) -> bool:
         """Whether that baseline could have chosen this placement."""
@@ -155,8 +143,7 @@ class Solver:
 
     def _baseline_pool(self, name: str) -> ColumnPool:
         if name not in self._baseline_pools:
-            tables = self.tables("both", self.options.workload, self.options.max_context)
-            space = baseline_space(name, self.problem.architecture, self.inventory, tables)
+            space = baseline_space(name, self.problem.architecture, self.inventory, self.tables())
             self._baseline_pools[name] = ColumnPool(self.inventory, space)
         return self._baseline_pools[name]
 
@@ -167,38 +154,35 @@ class Solver:
         demand: Demand,
         effort: Effort,
         starts: Iterable[SolverResult] = (),
-    ) -> SolverResult | None:
+    ) -> SolverResult:
         demand, shares = replace(demand, pinned=[p.column for p in self._pinned]), demand.shares
-        packings = [start.solution.packing for start in starts]
-        if not (solution := ColumnGeneration(pool, tables, demand).solve(effort, packings)):
-            return None
-        best = self._bind(solution, shares)
+        packings = [start.solution.packing for start in starts if start]
+        solution = ColumnGeneration(pool, tables, demand).solve(effort, packings)
+        if solution.packing.rate <= 0:
+            return SolverResult(solution)
+        best = packed = self._bind(solution, shares)
         # The packer pools the NICs of a class. If real hosts cannot share them so evenly, it
         # packs again with less of them.
-        packed = best
         for nic_share in _NIC_SHARES:
             if packed.rate >= _WORTH_REPACKING * packed.solution.packing.rate:
                 break
             cautious = ColumnGeneration(pool, tables, replace(demand, nic_share=nic_share))
-            if not (again := cautious.solve(Effort.QUICK, packings)):
+            if (again := cautious.solve(Effort.QUICK, packings).packing).rate <= 0:
                 break
-            packed = self._bind(replace(solution, packing=again.packing), shares)
+            packed = self._bind(replace(solution, packing=again), shares)
             best = max(best, packed, key=lambda placement: placement.rate)
-        return best if best.rate else None
+        return best
 
     def _bind(self, solution: Solution, shares: Mapping[Workload, float]) -> SolverResult:
         chosen = bind(solution.packing)
-        open_classes = {replica.column.demand_class for replica in [*self._pinned, *chosen]}
+        served = {replica.column.demand_class for replica in [*self._pinned, *chosen]}
         # Within the packer's tolerance, one side of a split may be left without the other.
-        placed = self._pinned + [
-            p for p in chosen if p.column.demand_class.other_side in open_classes
-        ]
-        return SolverResult(
-            Flows(self.problem, placed, shares), [p.column for p in placed], solution
-        )
+        placed = self._pinned + [p for p in chosen if p.column.demand_class.other_side in served]
+        flows = Flows(self.problem, placed, shares)
+        return SolverResult(solution, flows, [replica.column for replica in placed])
 
 
 def _leanest_kv(choices: Sequence[FormatChoice]) -> list[FormatChoice]:
-    """Every card can hold a cache in any format, and a smaller one is never slower."""
+    """Keeps the smallest KV format, since every card can hold it and it is never slower."""
     leanest = min((choice.kv for choice in choices), key=lambda kv: BYTES_PER_VALUE[kv or "bf16"])
     return list(dict.fromkeys(replace(choice, kv=leanest) for choice in choices))

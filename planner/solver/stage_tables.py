@@ -1,5 +1,6 @@
-"""Time and memory of every possible stage at every operating point of one serving config."""
+"""The time and memory of every possible stage, at every operating point of a serving config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -16,7 +17,7 @@ from mixfleet.planner.models.formats import stage_formats
 from mixfleet.planner.plan.placement import NGRAM, Formats
 from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
 
-MIDDLE, FIRST, LAST, ONLY = range(4)  # a stage's position; FIRST | LAST is ONLY
+MIDDLE, FIRST, LAST = range(3)  # a stage's position, of four: an only stage is FIRST | LAST
 
 
 def positions(stages: int) -> Ints:
@@ -27,7 +28,7 @@ def positions(stages: int) -> Ints:
 
 
 def _portable(seconds: list[Floats]) -> Floats:
-    """Rounded to seven digits, on which processors agree.
+    """Rounds times to seven digits, on which processors agree.
 
     NumPy's powers differ in their last bit with AVX-512 and without. The search meets many ties,
     and one that breaks the other way leads it to another plan.
@@ -44,6 +45,7 @@ class Layers:
 
     def __init__(self, architecture: Architecture) -> None:
         self.kinds = list(dict.fromkeys(architecture.layers))
+        self.alike = len(self.kinds) == 1
         sequence = np.array([self.kinds.index(layer) for layer in architecture.layers])
         self.count = len(sequence)
         # before[i, k] is how many of the first i layers are of kind k.
@@ -54,12 +56,12 @@ class Layers:
         self.units = int(self._ordinary[sequence].sum())
         self._ordinary_before = self.before * self._ordinary
 
-    @property
-    def alike(self) -> bool:
-        return len(self.kinds) == 1
+    def held(self, cuts: Sequence[int]) -> Floats:
+        """[stage, kind]: the layers between each cut and the next."""
+        return np.diff(self.before[list(cuts)], axis=0)
 
     def mean(self, by_kind: Floats) -> Floats:
-        """Of a unit, from an array whose last two axes are (kind, point)."""
+        """The mean cost of a unit, from an array whose last two axes are (kind, point)."""
         return np.asarray(self.before[-1] @ by_kind / self.units)
 
     def lower_line(self, by_kind: Floats) -> tuple[Floats, Floats]:
@@ -69,7 +71,7 @@ class Layers:
         return unit, np.ptp(drift, axis=-2)
 
     def light(self, by_kind: Floats) -> Floats:
-        """Of all the layers that are not units."""
+        """The total cost of the layers that are not units."""
         return np.asarray((self.before[-1] * ~self._ordinary) @ by_kind)
 
     def least(self, by_kind: Floats) -> Floats:
@@ -93,6 +95,8 @@ class StageTable:
 
 
 class StageCostTable:
+    """A `StageTable` for each of an inventory's TP groups, under one serving config."""
+
     def __init__(self, problem: Problem, inventory: Inventory, config: ServingConfig) -> None:
         self.problem, self.inventory, self.config = problem, inventory, config
         self.layers = Layers(problem.architecture)
@@ -105,29 +109,24 @@ class StageCostTable:
         self.points = points
         self.tokens: Floats = self.config.batch(points).tokens
         tables = map(self._tabulate, self.inventory.groups)
-        # Groups that lack the service's formats are left out.
+        # Groups that lack the config's formats are left out.
         self.stages = {group: table for group, table in enumerate(tables) if table}
+        self._mig = {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
 
     def _useful_points(self) -> np.ndarray:
-        """Leaves out those that no placement could reach, or hold in memory."""
+        """A mask that leaves out the points that no placement could reach, or hold in memory."""
         fastest_s = np.min([self.layers.least(s.layer_s) for s in self.stages.values()], axis=0)
-        rate = self.config.rate(
-            self.points, np.arange(len(self.points)), fastest_s * self.layers.units
-        )
+        every = np.arange(len(self.points))
+        rate = self.config.rate(self.points, every, fastest_s * self.layers.units)
         least_bytes = np.min(
             [self.layers.mean(s.layer_bytes[: len(s.ranks)].sum(0)) for s in self.stages.values()],
             axis=0,
         )
         stock = self.inventory.stock
         free_bytes = sum(host.slots[slot].free_bytes * n for (host, slot), n in stock.items())
-        return np.asarray(
-            (rate > 0)
-            & (least_bytes * self.layers.units <= free_bytes)
-            & (
-                (self.points.microbatches <= 2 * sum(stock.values()))
-                | ("microbatches" in self.config.limits)
-            )
-        )
+        fits = least_bytes * self.layers.units <= free_bytes
+        shallow = self.points.microbatches <= 2 * sum(stock.values())
+        return np.asarray((rate > 0) & fits & (shallow | ("microbatches" in self.config.limits)))
 
     def _tabulate(self, group: TpGroup) -> StageTable | None:
         problem, config, points = self.problem, self.config, self.points
@@ -195,17 +194,13 @@ class StageCostTable:
             # A plan's figures are whole bytes, so leave room for rounding them.
             totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
             weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
-        rows = totals + weight_limits * (share < 1)
+        rows = totals + weight_limits if share < 1 else totals
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
 
     def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> Floats:
-        speculation = self.config.speculation
-        sampled = points.max_sequences * (1 + (speculation.tokens if speculation else 0))
-        return np.asarray(
-            rank.workspace_bytes(
-                points.max_batch_tokens, sampled, self.config.max_context, last=last
-            )
-        )
+        sampled = points.max_sequences * (1 + self.config.draft_tokens)
+        tokens, context = points.max_batch_tokens, self.config.max_context
+        return np.asarray(rank.workspace_bytes(tokens, sampled, context, last=last))
 
     def _stacked(self, arrays: dict[int, Floats], missing: float) -> Floats:
         shape = next(iter(arrays.values())).shape
@@ -233,7 +228,7 @@ class StageCostTable:
 
     @cached_property
     def room_units(self) -> Floats:
-        """The same, within the time that the targets leave a stage."""
+        """As `memory_units`, but within the time that the targets leave a stage."""
         ceiling_s = self.config.longest_round_trip_s / self.points.microbatches
         in_time = np.floor((ceiling_s - self.fixed_s) / self.unit_s[:, None])
         return np.clip(in_time, 0, self.memory_units)
@@ -248,16 +243,12 @@ class StageCostTable:
         latency_s = sum(route.latency_s for route in routes) + self.inventory.return_s(template)
         return sum(each), max(each, default=0.0), latency_s
 
-    @cached_property
-    def _slices(self) -> set[int]:
-        """The stages on a MIG slice, which NCCL cannot join to another card."""
-        return {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
-
     def engine_runs(self, template: PipelineTemplate) -> bool:
+        """Whether its cards have the formats, and it keeps to the engine's layout rules."""
         stages = stages_of(template)
         if not all(group in self.stages for group in stages):
             return False
-        if len(stages) > 1 and not self._slices.isdisjoint(stages):
+        if len(stages) > 1 and not self._mig.isdisjoint(stages):  # NCCL cannot join a MIG slice
             return False
         if not capabilities_of(self.problem.engine).uniform_layout:
             return True
@@ -271,6 +262,6 @@ class StageCostTable:
         return len(kinds) == 1 and same_on_each_host and not pipelined_decode
 
     def depth_suits(self, stages: int) -> np.ndarray:
-        """More steps in flight than stages and hops would only queue."""
+        """A mask of the points with no more microbatches than stages and hops. More only queue."""
         pinned = "microbatches" in self.config.limits
         return np.asarray((self.points.microbatches < 2 * stages) | pinned)

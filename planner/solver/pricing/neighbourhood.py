@@ -1,4 +1,4 @@
-"""Where templates come from: all of them in a small fleet, or else plain ones and their neighbours."""
+"""Lists templates to try: all of them in a small fleet, or plain ones and their neighbours."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,14 +11,13 @@ from mixfleet.planner.solver.problem import (
     PipelineTemplate,
     Segment,
     SlotKey,
-    stages_of,
 )
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32)
 
 
 class Neighbourhood:
-    """What it yields may need more cards than there are; the caller checks."""
+    """Makes templates from some TP groups. The caller checks that there are cards for them."""
 
     def __init__(self, inventory: Inventory, groups: Iterable[int]) -> None:
         self._inventory, self._groups = inventory, list(groups)
@@ -60,9 +59,7 @@ class Neighbourhood:
         """Whole templates near a fractional one."""
         choices = [range(floor(count), ceil(count) + 1) for count in stage_counts.values()]
         for counts in islice(product(*choices), 32):
-            groups = [
-                g for g, count in zip(stage_counts, counts, strict=True) for _ in range(count)
-            ]
+            groups = [g for g, n in zip(stage_counts, counts, strict=True) for _ in range(n)]
             yield from (self.chain(groups), self.chain(groups[::-1]))
 
     def as_many_as_fit(self, groups: Iterable[int], stock: Mapping[SlotKey, int]) -> list[int]:
@@ -98,6 +95,7 @@ class Neighbourhood:
     def neighbours(
         self, template: PipelineTemplate, *, leave_zone: bool = False
     ) -> Iterator[PipelineTemplate]:
+        """Templates one edit away: a host's segment added, dropped, moved, merged or changed."""
         inventory = self._inventory
         zones = {inventory.host_of(segment).zone for segment in template}
         fresh = [s for s in self._segments if leave_zone or inventory.host_of(s).zone in zones]
@@ -130,7 +128,7 @@ class Neighbourhood:
 
 
 def canonical(template: PipelineTemplate) -> PipelineTemplate:
-    """The ends hold the embedding and the head. Between them, like hosts go side by side."""
+    """Sorts the stages between the ends, which alone hold the embedding and the head."""
     template = tuple(filter(None, template))
     if len(template) <= 2:
         return template
@@ -140,11 +138,7 @@ def canonical(template: PipelineTemplate) -> PipelineTemplate:
     return (template[0], *middle, template[-1])
 
 
-def has_valid_depth(template: PipelineTemplate) -> bool:
-    return 1 <= len(stages_of(template)) <= MAX_STAGES
-
-
 def _distinct(items: Sequence[object]) -> list[int]:
-    """The two ends, and one of each kind between them."""
+    """The indices of the two ends, and of one item of each kind between them."""
     between = {item: index for index, item in enumerate(items[1:-1], start=1)}
     return sorted({0, len(items) - 1, *between.values()}) if items else []

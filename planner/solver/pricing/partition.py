@@ -1,4 +1,4 @@
-"""One template's real layer ranges and operating point, with every layer costed by itself."""
+"""Chooses one template's layer ranges and operating point, with each layer costed by itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _SHORTLIST = 4  # operating points to cut for, when the screen's estimate is not
 
 @dataclass(frozen=True)
 class LayerPartition:
+    """The layers of each stage of a template, and what they serve at their best operating point."""
+
     table: StageCostTable
     template: PipelineTemplate
     cuts: Cuts
@@ -30,7 +32,7 @@ class LayerPartition:
 def best_partition(
     table: StageCostTable, template: PipelineTemplate, counts: Sequence[int | None] | None = None
 ) -> LayerPartition | None:
-    """`counts` fixes the number of layers on some or all of the stages."""
+    """Finds the partition with the highest rate. `counts` fixes the layers of some stages."""
     stages = stages_of(template)
     if not all(group in table.stages for group in stages):
         return None
@@ -47,14 +49,14 @@ def best_partition(
             suited = np.flatnonzero(table.depth_suits(len(stages)))
             points += suited[:: len(suited) // 48 + 1].tolist()
         candidates = [_best_cuts(table, template, point, counts) for point in points]
-    partitions = [evaluate(table, template, cuts) for cuts in dict.fromkeys(candidates) if cuts]
+    partitions = [_rated(table, template, cuts) for cuts in dict.fromkeys(candidates) if cuts]
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
 
 def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> Floats:
     """[stage, point]; infinite where the stage's layers do not fit."""
     stages = stages_of(template)
-    held = np.diff(table.layers.before[list(cuts)], axis=0)
+    held = table.layers.held(cuts)
     times = []
     for group, position, kinds in zip(stages, positions(len(stages)), held, strict=True):
         stage = table.stages[group]
@@ -63,9 +65,7 @@ def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts)
     return np.array(times)
 
 
-def evaluate(
-    table: StageCostTable, template: PipelineTemplate, cuts: Cuts
-) -> LayerPartition | None:
+def _rated(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> LayerPartition | None:
     """These layer ranges at their best operating point."""
     stage_s = stage_times_s(table, template, cuts)
     usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
@@ -85,7 +85,7 @@ def evaluate(
 def _best_cuts(
     table: StageCostTable, template: PipelineTemplate, point: int, counts: Sequence[int | None]
 ) -> Cuts | None:
-    """The least round trip. A lower ceiling on the stages' times can only raise their sum."""
+    """Bisects a ceiling on stage time for the least round trip. A lower one raises their sum."""
     costs = _range_costs_s(table, template, point, counts)
     all_s, _, latency_s = table.links_s(template)
     hops_s = table.tokens[point] * all_s + latency_s

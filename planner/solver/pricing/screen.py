@@ -16,9 +16,8 @@ from mixfleet.planner.cost.queueing import Floats, Ints
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable, positions
 
-SplitRule = Callable[
-    [PipelineTemplate, int], Sequence[int]
-]  # how many of so many layers each stage takes
+# How many of so many layers each stage takes.
+SplitRule = Callable[[PipelineTemplate, int], Sequence[int]]
 
 _TOLERANCE = 1e-4
 _SAMPLE = 12
@@ -39,13 +38,12 @@ def screen(
         size = max(1, _CHUNK_CELLS // len(table.points))
         for start in range(0, len(indices), size):
             chunk = indices[start : start + size]
-            rates[chunk] = _Templates(
-                table, [templates[index] for index in chunk], rule
-            ).best_rates()
+            rates[chunk] = _Templates(table, [templates[i] for i in chunk], rule).best_rates()
     return rates
 
 
 def promising_points(table: StageCostTable, template: PipelineTemplate, count: int) -> list[int]:
+    """The `count` operating points at which a template is estimated to serve the most."""
     templates = _Templates(table, [template], None)
     bisection = _Bisection(templates, templates.rate_upper_bounds() > 0)
     bisection.narrow(np.zeros(1), keep_within=0.8)
@@ -67,16 +65,14 @@ class _Templates:
         self.split = np.array([rule(s, table.layers.units) for s in templates]) if rule else None
 
     def best_rates(self) -> Floats:
-        """A sample of the points gives each template a rate to beat, which few of the rest could."""
-        rate_upper_bounds, best = self.rate_upper_bounds(), np.zeros(len(self.groups))
-        possible = rate_upper_bounds > 0
+        """Each template's best rate. A sample of points sets one that few others could beat."""
+        bounds, best = self.rate_upper_bounds(), np.zeros(len(self.groups))
+        possible = bounds > 0
         rank = np.cumsum(possible, axis=1)
         sample = possible & (rank % (rank[:, -1:] // _SAMPLE + 1) == 0)
-        sample |= possible & (
-            rate_upper_bounds == rate_upper_bounds.max(axis=1, keepdims=True, initial=0)
-        )
+        sample |= possible & (bounds == bounds.max(axis=1, keepdims=True, initial=0))
         _Bisection(self, sample).narrow(best, tolerance=0.05)
-        _Bisection(self, possible & (rate_upper_bounds >= best[:, None])).narrow(best)
+        _Bisection(self, possible & (bounds >= best[:, None])).narrow(best)
         return best
 
     def rate_upper_bounds(self) -> Floats:
@@ -105,11 +101,9 @@ class _Templates:
         sum_s += table.tokens[point] * self.links_s[template, 0] + self.links_s[template, 2]
         # Leaving out the slowest hop can only shorten it, so this is still a bound.
         least_s = round_trip_s(sum_s, balanced_s, 0.0, table.points.microbatches[point])
-        rate_upper_bounds = np.zeros((templates, len(points)))
-        rate_upper_bounds[template, column] = table.config.rate(
-            table.points, point, least_s * (1 - _TOLERANCE)
-        )
-        return rate_upper_bounds
+        rates = np.zeros((templates, len(points)))
+        rates[template, column] = table.config.rate(table.points, point, least_s * (1 - _TOLERANCE))
+        return rates
 
 
 class _Bisection:
@@ -120,14 +114,10 @@ class _Bisection:
         template, column = np.nonzero(pairs)
         self.template: Ints = template
         self.point: Ints = templates.points[column]
-        at = self.point[:, None]
-        fastest_first = np.argsort(
-            table.unit_s[templates.groups[template], at], axis=1, kind="stable"
-        )
-        groups, where = (
-            templates.groups[template[:, None], fastest_first],
-            templates.positions[fastest_first],
-        )
+        at, groups = self.point[:, None], templates.groups[template]
+        fastest_first = np.argsort(table.unit_s[groups, at], axis=1, kind="stable")
+        groups = np.take_along_axis(groups, fastest_first, axis=1)
+        where = templates.positions[fastest_first]
         self._unit_s = table.unit_s[groups, at]
         self._fixed_s = table.fixed_s[groups, where, at]
         self._room = table.room_units[groups, where, at]
@@ -152,11 +142,8 @@ class _Bisection:
         """Raises each template's `best`, and drops a pair as soon as it cannot be the one."""
         while True:
             np.maximum.at(best, self.template, self.rates(self.high_s))
-            rate_bound = self.rates(self.low_s)
-            self._keep(
-                (rate_bound > 0)
-                & (rate_bound >= best[self.template] * keep_within * (1 - _TOLERANCE))
-            )
+            most = self.rates(self.low_s)
+            self._keep((most > 0) & (most >= best[self.template] * keep_within * (1 - _TOLERANCE)))
             if not (self.high_s > self.low_s * (1 + tolerance)).any():
                 return
             middle_s = np.sqrt(self.low_s * self.high_s)
@@ -173,7 +160,7 @@ class _Bisection:
                 setattr(self, name, values[rows])
 
     def _fill(self, room: Floats) -> Floats:
-        """A unit for each stage, and the rest to the fastest."""
+        """Gives one unit to each stage, and the rest to the fastest."""
         extra = room - 1
         left = self._table.layers.units - room.shape[1] - (np.cumsum(extra, axis=1) - extra)
         return np.asarray(1 + np.minimum(np.maximum(left, 0), extra))
