@@ -44,7 +44,7 @@ def test_the_longest_round_trip_allows_for_unlucky_drafts(tokens, acceptance):
     assert plain / speculating == approx(np.percentile(steps_per_gap, 99), rel=0.05)
 
 
-def test_a_slow_hand_off_leaves_less_time_for_steps():
+def test_a_slow_kv_transfer_leaves_less_time_for_steps():
     quick, slow, hopeless = (
         ServingConfig(
             VARIED, 8192, TARGETS, "decode", kv_transfer_token_s=token_s

@@ -107,7 +107,7 @@ def test_no_rate_holds_a_target_that_one_request_misses():
 
 
 @pytest.mark.parametrize("threshold", [0.02, 0.3, 0.9, 2])
-def test_the_search_finds_where_the_strain_is_one(threshold):
+def test_the_search_finds_where_the_slo_ratio_is_one(threshold):
     found = rate_at_slo(lambda rate: (rate / threshold) ** 2, ceiling=1)
     assert found == approx(min(threshold, 1), rel=0.02)
 
@@ -165,8 +165,8 @@ def test_a_sample_of_a_large_fleet_scales_to_the_whole(bandwidth, monkeypatch):
         ({"requests": -1}, "--requests must be"),
         ({"rate": 1, "clients": 1}, "not both"),
         ({"trace": "t.csv", "input_tokens": 1}, "A trace gives the lengths"),
-        ({"input_tokens": 10**9}, "longer than any replica"),
-        ({"input_tokens": 10**9, "clients": 2}, "longer than any replica"),
+        ({"input_tokens": 10**6}, "longer than any replica"),
+        ({"input_tokens": 10**6, "clients": 2}, "longer than any replica"),
     ],
 )
 def test_a_load_that_makes_no_sense_is_refused(options, message):
