@@ -18,12 +18,12 @@ def cards_of(replica: Replica) -> frozenset[str]:
 
 
 def workers_of(replica: Replica) -> Replica:
-    """Equal for two replicas whose workers are the same, whatever the router is told of them."""
+    """A replica without its name and routing, and so equal to any with the same workers."""
     return replace(replica, name="", share=0.0, hands_off_to=())
 
 
 def replan(plan: Plan, gone: Collection[str]) -> Plan:
-    """Without the `gone` hosts. Raises InfeasibleError if the others cannot hold the model.
+    """Plans without the `gone` hosts. Raises InfeasibleError if the others cannot hold the model.
 
     Only formats and drafts that the plan already uses are chosen from, so that answers stay of the
     same quality. Its latency targets are dropped if nothing can meet them.
@@ -36,19 +36,19 @@ def replan(plan: Plan, gone: Collection[str]) -> Plan:
     zones = {host.zone for host in hosts}
     links = tuple(link for link in fleet.zone_links if zones.issuperset(link.between))
     survivors = replace(fleet, hosts=hosts, zone_links=links)
-    for brief in _briefs(plan, survivors, kept):
+    for options in _options_to_try(plan, survivors, kept):
         try:
-            return _keeping(plan_for(brief), kept, taken={r.name for r in plan.replicas})
+            return _keeping(plan_for(options), kept, taken={r.name for r in plan.replicas})
         except (InfeasibleError, InputError) as error:
             refusal = error
     raise InfeasibleError(str(refusal))
 
 
-def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
-    """From the most faithful to the most lenient."""
+def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
+    """The options to plan with, from the most faithful to the most lenient."""
     own = plan.model.architecture
     drafting = next((r.speculation for r in plan.replicas if r.speculation), None)
-    brief = PlanOptions(
+    options = PlanOptions(
         fleet=replace(survivors, pins=tuple(map(_pin, kept))),
         model=plan.model,
         engine=plan.engine,
@@ -63,13 +63,13 @@ def _briefs(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[P
         disaggregate="auto" if any(r.hands_off_to for r in plan.replicas) else "never",
         max_weight_share=plan.max_weight_share,
     )
-    yield brief
+    yield options
     if plan.targets.given:
-        yield replace(brief, targets=Slo(), notes=("The latency targets cannot be met.",))
+        yield replace(options, targets=Slo(), notes=("The latency targets cannot be met.",))
 
 
 def _format(name: str, own: str) -> str | None:
-    """The checkpoint's own is left unsaid, so that a card that lacks it may use another."""
+    """None for the checkpoint's own format, so that a card that lacks it may use another."""
     return None if name == own else name
 
 
@@ -87,7 +87,7 @@ def _pin(replica: Replica) -> Pin:
 
 
 def _keeping(plan: Plan, kept: Sequence[Replica], taken: Collection[str]) -> Plan:
-    """A pin cannot fix the shards, so the very replicas are put back, under their old names."""
+    """Puts the kept replicas back under their old names, since a pin cannot fix the shards."""
     originals = {cards_of(replica): replica for replica in kept}
     fresh = (name for number in count() if (name := f"r{number}") not in taken)
     chosen = {

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount
@@ -15,10 +17,22 @@ from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import NGRAM, Formats, Replica, Span, Stage
 from mixfleet.planner.topology import NetworkPath, Topology, inside
 
-# The cost of a draft model. It lives whole on the card that samples: the last stage's leader.
+
+def round_trip_s(
+    through_s: Amount, slowest_stage_s: Amount, slowest_hop_s: Amount, microbatches: Amount
+) -> Amount:
+    """The time from one step of a microbatch to its next, in a full pipeline.
+
+    A step takes `through_s` to pass every stage and hop and come back. Meanwhile each stage and
+    each link must carry all the microbatches, one at a time. A hop's latency does not occupy its
+    link, so `slowest_hop_s` is time on the wire alone.
+    """
+    return np.maximum(through_s, microbatches * np.maximum(slowest_stage_s, slowest_hop_s))
 
 
 class DraftCost:
+    """The cost of a draft model. It lives whole on the last stage's leader, which samples."""
+
     def __init__(
         self, draft: Architecture, engine: EngineProfile, card: CardType, stage: Formats, link: Link
     ) -> None:
@@ -33,7 +47,7 @@ class DraftCost:
         self.kv_bytes_per_token = sum(map(part.kv_bytes_per_token, draft.layers))
 
     def step_s(self, batch: StepSize, tokens: int) -> Amount:
-        """One pass that catches up with the target's step, then one for each further draft."""
+        """The time of a pass that catches up with the target, and of one a further draft."""
         decodes = StepSize(batch.decodes, batch.decode_context, 0, 0, batch.decodes)
         catch_up = batch._replace(drafts=0, sampled=batch.decodes)
         return self._pass_s(catch_up) + (tokens - 1) * self._pass_s(decodes) * (batch.decodes > 0)
@@ -44,7 +58,7 @@ class DraftCost:
 
 
 class PlacedStage:
-    """A stage with its layers."""
+    """The cost of a step on one stage, with its own cards and layers."""
 
     def __init__(
         self, fleet: Fleet, architecture: Architecture, engine: EngineProfile, stage: Stage
@@ -57,14 +71,8 @@ class PlacedStage:
         self._layers = architecture.layers
         shards = [(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]
         # Stages that are equal in this take the same time for a layer.
-        self.build = (
-            stage.dtype,
-            stage.weights,
-            stage.kv,
-            *types,
-            *shards,
-            len(cards) > 1 and link,
-        )
+        formats = (stage.dtype, stage.weights, stage.kv)
+        self.build = (*formats, *types, *shards, link if len(cards) > 1 else None)
         self.cost = StageCost(architecture, engine, types, stage.cards, stage, link)
         self.link_efficiency = engine.speed(types[0]).link_efficiency
         self.counts = self.cost.layer_counts(stage.layers)
@@ -99,7 +107,7 @@ class PlacedStage:
         )
 
     def bytes_read(self, batch: StepSize) -> Amount:
-        """Weights and cache, without what ranks repeat."""
+        """The weights and cache that a step reads, without what ranks repeat."""
         head = sum(group.stored_bytes * group.touched_share(batch.sampled) for group in self._head)
         return head + sum(
             count
@@ -116,13 +124,18 @@ class PlacedStage:
 
 @dataclass(frozen=True)
 class Hop:
-    """From one stage to the next. It takes `wire_bytes` / bandwidth, plus the route's latency."""
+    """From one stage to the next. It takes its time on the wire, plus the route's latency."""
 
     route: NetworkPath
     wire_bytes_per_token: float  # grossed up for protocol overhead
 
+    def wire_s(self, tokens: Amount) -> Amount:
+        return tokens * self.wire_bytes_per_token / self.route.bandwidth_bytes_s
+
 
 class ReplicaCost:
+    """The cost of a step through a replica's stages and the hops between them."""
+
     def __init__(
         self,
         fleet: Fleet,
@@ -174,9 +187,7 @@ class ReplicaCost:
         """The round trip of steps of decodes alone, each with `depth` drafts."""
         batch = StepSize(decodes, decodes * context, 0, 0, decodes * (1 + depth), decodes * depth)
         stages_s: list[float] = self.stages_s(batch, depth)
-        hops_s = sum(
-            hop.route.latency_s
-            + float(batch.tokens) * hop.wire_bytes_per_token / hop.route.bandwidth_bytes_s
-            for hop in self.hops
-        )
-        return max(sum(stages_s) + hops_s + self.return_s, self._microbatches * max(stages_s))
+        hops_s = sum(hop.route.latency_s + hop.wire_s(batch.tokens) for hop in self.hops)
+        slowest_hop_s = max((hop.wire_s(batch.tokens) for hop in self.hops), default=0.0)
+        through_s = sum(stages_s) + hops_s + self.return_s
+        return float(round_trip_s(through_s, max(stages_s), slowest_hop_s, self._microbatches))

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixfleet.hardware_profiles.fleet import Role
+from mixfleet.planner.cost.amounts import Amount
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
@@ -38,7 +39,33 @@ _POOLED_VARIANCE = 0.3
 # Steps last longer than the mean one when they hold long prompts or contexts: by this share of
 # the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
 _STEP_SPREAD = 0.04
-_HAND_OFF_QUEUEING = 1.7  # a hand-off's delay at the tail, over its own time on the wire
+_KV_TRANSFER_QUEUEING = 1.7  # a KV transfer's delay at the tail, over its own time on the wire
+# A channel that is always busy has an unbounded queue, which no latency target survives.
+_CHANNEL_LOAD_UNDER_TARGETS = 0.75
+
+
+def littles_law_rate(
+    microbatches: Amount, round_trip_s: Amount, per_step: Amount, per_request: Amount
+) -> Amount:
+    """Requests a second: those in flight over the time that each stays.
+
+    A step does `per_step` units of work (decodes, or prompt tokens), of `per_request` for each.
+    """
+    return microbatches / round_trip_s * per_step / per_request
+
+
+def kingman_load(served: Amount, variability: float, percentile: float) -> Amount:
+    """The utilization at which one queue's waits keep a percentile, by Kingman's tail.
+
+    `served` is the requests that its server finishes in the wait allowed. `variability` is the sum
+    of the squared coefficients of variation of the gaps between arrivals and of service times.
+    """
+    return 1 / (1 + variability * _rarity(percentile) / (2 * served))
+
+
+def _rarity(percentile: float) -> float:
+    """That percentile of an exponential distribution, over its mean."""
+    return -log(1 - percentile / 100)
 
 
 @dataclass(frozen=True)
@@ -70,26 +97,33 @@ class ServingConfig:
     formats: FormatChoice = field(default_factory=FormatChoice)
     speculation: Speculation | None = None
     latency_s: float = inf  # the most that a mean request may take, queueing aside
+    kv_transfer_token_s: float = 0.0  # for one token's whole cache to cross a NIC
     limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
-    hand_off_token_s: float = 0.0  # for one token's whole cache to cross a NIC
 
     @cached_property
-    def _drafts(self) -> int:
+    def draft_tokens(self) -> int:
         return self.speculation.tokens if self.speculation else 0
 
     @cached_property
     def _steps_per_request(self) -> float:
-        """Decode steps. The first token comes with the prefill."""
+        """The decode steps of a mean request. Its first token comes with the prefill."""
         gain = self.speculation.tokens_per_step if self.speculation else 1
         return max((self.workload.output_tokens - 1) / gain, 1)
 
     @property
     def tokens_per_request(self) -> float:
-        """That pass through the replica's stages."""
-        prefill = self.workload.prefill_tokens * (self.role != "decode")
-        return prefill + self._steps_per_request * (1 + self._drafts) * (self.role != "prefill")
+        """The tokens of a mean request that pass through the replica's stages."""
+        prefill = 0 if self.role == "decode" else self.workload.prefill_tokens
+        steps = 0 if self.role == "prefill" else self._steps_per_request
+        return prefill + steps * (1 + self.draft_tokens)
+
+    @property
+    def channel_load(self) -> float:
+        """The share of a network channel's bandwidth that may be counted on."""
+        return _CHANNEL_LOAD_UNDER_TARGETS if self.targets.given else 1.0
 
     def points(self) -> OperatingPoints:
+        """The grid of operating points, with the limits and the KV cache that each needs."""
         workload, limits = self.workload, self.limits
         depths = [limits["microbatches"]] if "microbatches" in limits else _MICROBATCHES
         steps = self._steps()
@@ -97,9 +131,9 @@ class ServingConfig:
         decodes, prefill_tokens = np.tile(steps, (len(depths), 1)).T
         decoding = microbatches * decodes
         prefilling = microbatches * prefill_tokens / workload.prefill_tokens
-        step_tokens = decodes * (1 + self._drafts) + prefill_tokens
+        step_tokens = decodes * (1 + self.draft_tokens) + prefill_tokens
         if self.role == "prefill":
-            # A prompt stays until its cache has been handed off.
+            # A prompt stays until its KV transfer ends.
             waiting = 2 * prefilling + 2
         else:
             waiting = (self.role == "both") * (decoding > 1) * np.maximum(prefilling, 1)
@@ -109,29 +143,27 @@ class ServingConfig:
         held = shared + decoding * (workload.context_in_flight - shared + PAGE_TOKENS / 2)
         held += waiting * workload.prefill_tokens
         # Requests of unlike lengths end in bunches. Spare places keep the steps full meanwhile.
-        slack = np.floor(np.sqrt(decoding) - 1).clip(0) * (
-            self.role == "both" and bool(workload.lengths)
-        )
+        varied = self.role == "both" and workload.lengths
+        slack = np.floor(np.sqrt(decoding) - 1).clip(0) if varied else 0
         needed = {
             "max_sequences": decoding + np.ceil(waiting) + slack,
             "max_batch_tokens": np.ceil(step_tokens),
-            "kv_tokens": _round_up(np.maximum(held, self.max_context), PAGE_TOKENS),
+            "kv_tokens": np.ceil(np.maximum(held, self.max_context) / PAGE_TOKENS) * PAGE_TOKENS,
         }
         at_least = needed | {
             "max_sequences": np.maximum(decoding, 1),
-            "max_batch_tokens": decodes * (1 + self._drafts) + prefill_tokens,
+            "max_batch_tokens": decodes * (1 + self.draft_tokens) + prefill_tokens,
         }
         allowed = np.ones(len(decodes), dtype=bool)
         for name in needed.keys() & limits.keys():
             allowed &= at_least[name] <= limits[name]
             needed[name] = np.full(len(decodes), float(limits[name]))
         allowed[0] = True  # however tight the user's limits, one request at a time still runs
-        return self._undominated(
-            OperatingPoints(microbatches, decodes, prefill_tokens, **needed)[allowed]
-        )
+        points = OperatingPoints(microbatches, decodes, prefill_tokens, **needed)
+        return self._undominated(points[allowed])
 
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
-        """More prefill than the point before is no use, if it adds no rate even when slowest."""
+        """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
         if self.longest_round_trip_s == inf:
             return points
         slowest_s = np.full(len(points), self.longest_round_trip_s)
@@ -158,7 +190,7 @@ class ServingConfig:
     def batch(self, points: OperatingPoints) -> StepSize:
         workload = self.workload
         prompts = points.prefill_tokens / workload.prefill_tokens
-        drafts = points.decodes * self._drafts
+        drafts = points.decodes * self.draft_tokens
         return StepSize(
             decodes=points.decodes,
             decode_context=points.decodes * workload.context_in_flight,
@@ -170,7 +202,7 @@ class ServingConfig:
 
     @cached_property
     def longest_round_trip_s(self) -> float:
-        """Full steps must keep the TPOT target, so that it holds even while queues drain."""
+        """The most that the TPOT target allows a full step, so that it holds while queues drain."""
         if self.targets.tpot_s is None or self.role == "prefill":
             return inf
         prompts, outputs = np.array(self.workload.requests, dtype=float).T
@@ -178,18 +210,18 @@ class ServingConfig:
         allowed_s = self.targets.tpot_s
         if self.role == "decode":  # the wait for its cache counts among a request's gaps
             tail = np.percentile(prompts / gaps, self.targets.percentile)
-            allowed_s -= _HAND_OFF_QUEUEING * self.hand_off_token_s * float(tail)
+            allowed_s -= _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * float(tail)
         else:
             allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
         return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
 
     def _steps_per_gap(self, gaps: Floats) -> float:
-        """For an unlucky request, at the percentile. Short answers vary most."""
+        """Steps a token for a request whose drafts are unlucky. Short answers vary most."""
         if not self.speculation:
             return 1.0
         gain = self.speculation.tokens_per_step
         acceptance = self.speculation.acceptance
-        square = sum((2 * depth + 1) * acceptance**depth for depth in range(self._drafts + 1))
+        square = sum((2 * depth + 1) * acceptance**depth for depth in range(self.draft_tokens + 1))
         # A renewal count is about normal, and the last step's drafts are partly in vain.
         mean = 1 / gain + (square - gain) / (2 * gain**2) / gaps
         deviation = np.sqrt(max(square - gain**2, 0) / gain**3 / gaps)
@@ -201,18 +233,18 @@ class ServingConfig:
     def rate(self, points: OperatingPoints, index: Ints, round_trip_s: Floats) -> Floats:
         """Requests a second at `points[index]`; zero where a target is missed."""
         workload, targets = self.workload, self.targets
-        steps_s = points.microbatches[index] / round_trip_s
-        rate = np.full(np.shape(steps_s), inf)
+        depth = points.microbatches[index]
+        rate = np.full(np.shape(round_trip_s), inf)
         latency_s = np.zeros_like(rate)
         if self.role != "prefill":
             decodes = points.decodes[index]
-            rate = steps_s * decodes / self._steps_per_request
+            rate = littles_law_rate(depth, round_trip_s, decodes, self._steps_per_request)
             latency_s += round_trip_s * self._steps_per_request
             if targets.ttft_s is not None:
-                rate /= 1 + self._spare_places(points.microbatches[index] * decodes, rate)
+                rate /= 1 + self._spare_places(depth * decodes, rate)
         if self.role != "decode":
-            tokens_s = steps_s * points.prefill_tokens[index]
-            capacity = tokens_s / workload.prefill_tokens
+            chunk = points.prefill_tokens[index]
+            capacity = littles_law_rate(depth, round_trip_s, chunk, workload.prefill_tokens)
             latency_s += round_trip_s + 1 / capacity
             if targets.ttft_s is not None:
                 capacity *= self._utilization(capacity, targets.ttft_s - round_trip_s)
@@ -221,35 +253,30 @@ class ServingConfig:
         return np.asarray(rate * in_time)
 
     def _spare_places(self, places: Floats, rate: Floats) -> Floats:
-        """As a share of those in use. Requests in flight vary by their square root.
+        """The batch places to keep free, as a share of those in use.
 
-        One with no place may wait for a while, unless it has already had its first token.
+        Requests in flight vary by their square root. One with no place may wait for a while, unless
+        it has already had its first token.
         """
         if self.role == "decode":
             return np.asarray(1 / np.sqrt(places))
-        waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * self._rarity)
+        rarity = _rarity(self.targets.percentile)
+        waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * rarity)
         return np.asarray(1 / (np.sqrt(places) + waiting))
 
-    @cached_property
-    def _rarity(self) -> float:
-        return -log(1 - self.targets.percentile / 100)
-
     def _utilization(self, capacity: Floats, allowed_s: Floats) -> Floats:
-        """The load at which a single queue's waits keep the percentile, by Kingman's tail."""
-        longest, long, variance = self._prompt_shape
+        """The share of the prefill capacity that can be used, with first tokens in `allowed_s`."""
+        longest, long, variance = self._prompt_spread
         wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
-        load = 1 / (1 + _POOLED_VARIANCE * (1 + variance) * self._rarity / (2 * capacity * wait_s))
+        variability = _POOLED_VARIANCE * (1 + variance)
+        load = kingman_load(capacity * wait_s, variability, self.targets.percentile)
         return np.where(longest / capacity < allowed_s, load, 0.0)
 
     @cached_property
-    def _prompt_shape(self) -> tuple[float, float, float]:
+    def _prompt_spread(self) -> tuple[float, float, float]:
         """In mean prompts: one at the percentile, one that is merely long, and their variance."""
         prompts = np.array([prompt for prompt, _ in self.workload.requests], dtype=float)
         prompts /= prompts.mean()
         percentile = self.targets.percentile
         longest, long = np.percentile(prompts, [percentile, max(100 - 8 * (100 - percentile), 0)])
         return float(longest), float(long), float(prompts.var())
-
-
-def _round_up(values: Floats, multiple: int) -> Floats:
-    return np.ceil(values / multiple) * multiple

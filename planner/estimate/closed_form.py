@@ -2,7 +2,8 @@
 
 Such a run is a few kinds of step, each repeated many times, so the steps are counted here and not
 simulated. That covers engines that schedule unlike ours, and lets a fit price thousands of runs
-as arrays. Tests hold the counts to the simulator's.
+as arrays. The figures of docs/accuracy.md come from here, and tests hold the counts to the
+simulator's.
 """
 
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.replica import StepTime, UniformCost, UniformReplica
@@ -36,16 +38,16 @@ class Timing(NamedTuple):
 
 
 def timing(replica: UniformReplica, engine: EngineProfile, mode: Mode, load: UniformLoad) -> Timing:
+    """Predicts a load's latencies and throughput, under the engine's batching rule."""
     run = _Run(UniformCost(replica, engine), replica.pp, load)
     if mode == "static":
         return run.static()
-    if capabilities_of(engine).batching.prefill_first:
+    capabilities = capabilities_of(engine)
+    if capabilities.batching.prefill_first:
         ttft_s, itl_s, round_s = run.in_waves()
     else:
         queue_steps = engine.speed(replica.card).queue_steps
-        ahead = (
-            capabilities_of(engine).runs_ahead and replica.pp == 1 and replica.card.device != "cpu"
-        )
+        ahead = capabilities.runs_ahead and replica.pp == 1 and replica.card.device != "cpu"
         ttft_s, itl_s, round_s = run.interleaved(queue_steps, backlog=mode == "queued", ahead=ahead)
     # Clients beyond those running wait their turn every time, and a queue drains only once.
     rounds_waited = (load.requests / load.running - 1) / (2 if mode == "queued" else 1)
@@ -61,7 +63,7 @@ class _Run:
         self._gaps = load.output_tokens - 1
 
     def static(self) -> Timing:
-        """Full waves, and then one of the requests left over."""
+        """Times one static batch: full waves, and then one of the requests left over."""
         load = self._load
         full_waves = np.ceil(load.requests / load.running) - 1
         prefill_s, _, gap_s = self._wave(load.requests - full_waves * load.running)
@@ -101,8 +103,8 @@ class _Run:
         beside = np.maximum(in_lane - np.maximum(chunk / prompt, 1), 0)
         beside = np.where(steps > prompt_steps, beside, in_lane * gaps / steps)
         mixed = self._step(beside, chunk)
-        mixed_s = _turn_s(mixed, lanes)
-        gap_s = _turn_s(self._step(in_lane, 0), lanes)
+        mixed_s = round_trip_s(*mixed, lanes)
+        gap_s = round_trip_s(*self._step(in_lane, 0), lanes)
         # Stages keep steps in order, so a prompt in any lane holds up all of them. A backlog's
         # prompts come to all the lanes at once.
         held_up = 1 - (1 - prompt_steps / steps) ** (1 if backlog else lanes)
@@ -111,7 +113,7 @@ class _Run:
         round_s = np.where(load.running > 1, round_s, alone_s + gaps * gap_s)
 
         # By Little's law a request stays for one round: before its first token, or after.
-        queued_s = queue_steps * mixed_s + ahead * gap_s
+        queued_s = queue_steps * mixed_s + (gap_s if ahead else 0)
         waited_s = own_steps * mixed.through_s + (1 - 1 / load.running) * queued_s
         waited_s = np.maximum(waited_s, round_s - gaps * mixed_s)
         _, opening_s = self._prefill(load.running)  # all clients' first requests come together
@@ -122,25 +124,22 @@ class _Run:
     def _wave(self, requests: Amount) -> tuple[Amount, Amount, Amount]:
         """As `_prefill`, and then the gap between tokens."""
         lanes = np.minimum(requests, self._stages)
-        return *self._prefill(requests), _turn_s(self._step(requests / lanes, 0), lanes)
+        return *self._prefill(requests), round_trip_s(*self._step(requests / lanes, 0), lanes)
 
     def _prefill(self, requests: Amount) -> tuple[Amount, Amount]:
         """Seconds to the last first token of requests that start together, and to the mean one."""
         tokens = requests * self._load.input_tokens
         steps = np.ceil(tokens / self._load.batch_tokens)
         step = self._step(0, tokens / steps)
-        last_s = step.through_s + (steps - 1) * step.slowest_s
+        apart_s = np.maximum(step.slowest_stage_s, step.slowest_hop_s)  # between two steps
+        last_s = step.through_s + (steps - 1) * apart_s
         ending_steps = np.minimum(steps, requests)  # those in which some prompt ends
-        return last_s, last_s - (steps - steps / ending_steps) / 2 * step.slowest_s
+        return last_s, last_s - (steps - steps / ending_steps) / 2 * apart_s
 
     def _step(self, decodes: Amount, prefill_tokens: Amount) -> StepTime:
-        """At the mean context, since a step's time is all but linear in it."""
+        """A step's time at the mean context, since it is all but linear in the context."""
         prompt = self._load.input_tokens
         context = prompt + self._load.output_tokens / 2
         pairs = prefill_tokens * (prompt + 1) / 2
         sampled = decodes + prefill_tokens / prompt
         return self._cost.step(StepSize(decodes, decodes * context, prefill_tokens, pairs, sampled))
-
-
-def _turn_s(step: StepTime, lanes: Amount) -> Amount:
-    return np.maximum(step.through_s, lanes * step.slowest_s)

@@ -1,4 +1,7 @@
-"""The rate that replicas can hold, and the figures that a plan prints for it."""
+"""Simulates placements, for the rate that each holds and the figures that a plan prints for it.
+
+The solver only ranks placements. Every published figure comes from here.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +12,7 @@ from random import Random
 import numpy as np
 
 from mixfleet.common.errors import InfeasibleError
+from mixfleet.planner.cost.queueing import kingman_load
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import Limits, Replica
 from mixfleet.planner.plan.schema import Predicted
@@ -34,18 +38,28 @@ from mixfleet.planner.simulator.simulate import (
 from mixfleet.planner.solver.solver import SolverResult
 from mixfleet.planner.workload.workload import Slo, Workload
 
-# How near a short run comes to its latency targets, and the rate at which it just meets them.
-
 # A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
 # the share that may miss, and averaged: a little further out, since short runs read it low.
 _TAIL = np.geomspace(0.35, 2, 16)
 _WORST = 4.0  # times the target; those that miss by more say nothing further
 _FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that misses
 _NARROW = 1.3  # rates this near each other can be interpolated between
+_MIN_ROUND_TRIPS = 100
+_FEWEST_SPLIT = 300  # requests
+_OVERLOAD = 1.15  # of a guessed rate
+LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
+_PROBE_EFFORT = 0.5  # of a default run's
+_CONFIRMATIONS = 5
+_PROBE_SEED = 2**32  # none that a user is likely to check the plan with
+_STEP_DOWN = 0.95
+_SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
+_WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
+# The further a placement is behind the leader, the shorter the runs that are precise enough.
+_EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
 
 
-def strain(cluster: SimulatedCluster, targets: Slo) -> float:
-    """The greater of the two tail latencies, each over its target."""
+def slo_ratio(cluster: SimulatedCluster, targets: Slo) -> float:
+    """How near a run comes to its targets: the greater of each tail latency over its target."""
     latencies = Latencies(cluster, steady=True)
     percentiles = np.clip(100 - (100 - targets.percentile) * _TAIL, 0, 100)
     return max(
@@ -55,41 +69,34 @@ def strain(cluster: SimulatedCluster, targets: Slo) -> float:
     )
 
 
-def rate_at_full_strain(strain_at: Callable[[float], float], ceiling: float) -> float:
-    """The rate, up to `ceiling`, at which the strain is 1; zero if it is over 1 however low.
+def rate_at_slo(slo_ratio_at: Callable[[float], float], ceiling: float) -> float:
+    """The rate, up to `ceiling`, at which the SLO ratio is 1; zero if it is always over 1.
 
-    Probes are dear, so it starts from the top: most placements need only that one.
+    Probes are slow, so it starts from the top: most placements need only that one.
     """
-    high, high_strain = ceiling, strain_at(ceiling)
-    if high_strain <= 1:
+    high, high_ratio = ceiling, slo_ratio_at(ceiling)
+    if high_ratio <= 1:
         return ceiling
     for fall in _FALLS:
         low = high * fall
-        if (low_strain := strain_at(low)) <= 1:
+        if (low_ratio := slo_ratio_at(low)) <= 1:
             break
-        high, high_strain = low, low_strain
+        high, high_ratio = low, low_ratio
     else:
         return 0.0
     while high > _NARROW * low:
         middle = (low * high) ** 0.5
-        if (middle_strain := strain_at(middle)) <= 1:
-            low, low_strain = middle, middle_strain
+        if (middle_ratio := slo_ratio_at(middle)) <= 1:
+            low, low_ratio = middle, middle_ratio
         else:
-            high, high_strain = middle, middle_strain
-    return low + (high - low) * log(low_strain) / log(low_strain / high_strain)
-
-
-# The requests a second that a layout serves when it always has a queue.
-
-_MIN_ROUND_TRIPS = 100
-_FEWEST_SPLIT = 300  # requests
-_OVERLOAD = 1.15  # of a guessed rate
+            high, high_ratio = middle, middle_ratio
+    return low + (high - low) * log(low_ratio) / log(low_ratio / high_ratio)
 
 
 def saturate(
     layout: FleetSample, workload: Workload, guess: float
 ) -> tuple[float, dict[str, float]]:
-    """The fleet's rate, and shares that fill every replica together."""
+    """The rate served when there is always a queue, and shares that fill replicas together."""
     if layout.is_split:
         return _split_rate(layout, workload, guess), layout.shares
     rates = saturated_rates(layout, workload)
@@ -101,7 +108,7 @@ def saturate(
 
 
 def saturated_rates(layout: FleetSample, workload: Workload, seed: int = 0) -> dict[str, float]:
-    """Each replica's own. One of each kind is simulated, with its share of the links."""
+    """Each replica's rate with a queue. One of each kind runs, with its share of the links."""
     rates = {kind: _saturated_rate(layout, kind, workload, Random(seed)) for kind in layout.kinds}
     return {replica.name: rates[layout.kind_of[replica.name]] for replica in layout.replicas}
 
@@ -126,7 +133,7 @@ def _saturated_rate(layout: FleetSample, kind: ReplicaClass, whole: Workload, rn
 
 
 def _split_rate(layout: FleetSample, workload: Workload, guess: float) -> float:
-    """Phases hold each other up, so they run together."""
+    """The saturated rate of split phases. They hold each other up, so they run together."""
     offered = Poisson(workload, guess * _OVERLOAD)
     sample, running = sample_for(layout, offered), running_under(layout, offered)
     under_way = round(sum(running[replica.name] for replica in sample))
@@ -143,18 +150,9 @@ def _prefilling(workload: Workload, limits: Limits) -> int:
 
 
 def _requests(workload: Workload, running: int) -> int:
-    """Requests of one length are all alike; varied ones must be sampled well."""
+    """How many requests to simulate. Those of one length are alike; varied ones need more."""
     round_trips = round(_MIN_ROUND_TRIPS * running / workload.output_tokens)
     return max(round_trips, max(120, running) if workload.lengths else 8)
-
-
-LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
-_PROBE_EFFORT = 0.5  # of a default run's
-_CONFIRMATIONS = 5
-_PROBE_SEED = 2**32  # none that a user is likely to check the plan with
-_STEP_DOWN = 0.95
-_SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
-_WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
 
 
 @dataclass(frozen=True)
@@ -165,7 +163,7 @@ class Prediction:
 
 
 class CapacitySearch:
-    """One layout under one workload. Requests that no replica holds are left out.
+    """Finds the rate that a layout holds, leaving out requests that no replica has room for.
 
     `guess` is a rate that it may hold. `effort` scales the runs that search for the rate.
     """
@@ -185,11 +183,11 @@ class CapacitySearch:
         """The requests a second that it holds, from short runs; 0 if no rate meets the targets."""
         if not self._targets.given:
             return LOAD_FACTOR * self._capacity
-        return LOAD_FACTOR * rate_at_full_strain(self._strain, self._ceiling())
+        return LOAD_FACTOR * rate_at_slo(self._slo_ratio, self._ceiling())
 
     @cached_property
     def confirmed(self) -> Prediction | None:
-        """At the estimate, or as far below it as a full run needs to be stable and on target."""
+        """A full run at the estimate, or as far below as it must be to be stable and on target."""
         rate = self.estimate
         for attempt in range(_CONFIRMATIONS if rate else 0):
             prediction = self.at(rate)
@@ -215,40 +213,34 @@ class CapacitySearch:
         return Prediction(predicted, replicas, run)
 
     def _ceiling(self) -> float:
-        """Near capacity a queue builds more slowly than a short run shows, so theory caps the load.
+        """The highest rate to try, from queueing theory with the simulated replicas as one server.
 
-        This is Kingman's tail, for the replicas that are simulated taken as one server.
+        Near capacity, a queue builds more slowly than a short run shows.
         """
         if (ttft_s := self._targets.ttft_s) is None:
             return self._capacity
         sample = sample_for(self._layout, Poisson(self._workload, self._guess))
         served = self._capacity * self._layout.share_of(sample) * ttft_s * _WAITING_SHARE
         work = np.sum(self._workload.requests, axis=1)
-        variance = 1 + float(work.var() / work.mean() ** 2)
-        rarity = -log(1 - self._targets.percentile / 100)
-        return self._capacity * max(1 / (1 + variance * rarity / (2 * served)), _SLOW_TO_SHOW)
+        variability = 1 + float(work.var() / work.mean() ** 2)
+        load: float = kingman_load(served, variability, self._targets.percentile)
+        return self._capacity * max(load, _SLOW_TO_SHOW)
 
-    def _strain(self, rate: float) -> float:
+    def _slo_ratio(self, rate: float) -> float:
         load, effort = Poisson(self._workload, rate), _PROBE_EFFORT * self._effort
         run = run_until_settled(self._layout, load, Random(_PROBE_SEED), effort)
-        return strain(run, self._targets)
-
-
-# The simulator's verdict on a placement. The solver ranks; every published figure is from here.
-
-# The further a placement is behind the leader, the shorter the runs that are precise enough.
-_EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
+        return slo_ratio(run, self._targets)
 
 
 class Evaluator:
-    """Remembers its verdicts, since a baseline may be the very placement that the solver found.
+    """Simulates each placement once, since a baseline may be the very one that the solver found.
 
     Every placement's rate is estimated alike. Only one that takes the lead must also pass a full
     run, which can lower its rate and never raises it. So ask about the likeliest winner first.
     """
 
-    def __init__(self, brief: PlanOptions) -> None:
-        self._brief = brief
+    def __init__(self, options: PlanOptions) -> None:
+        self._options = options
         self._verdicts: dict[object, tuple[CapacitySearch, float]] = {}
         self._leading_rate = 0.0
 
@@ -258,24 +250,21 @@ class Evaluator:
 
     def prediction(self, placement: SolverResult, rate: float | None = None) -> Prediction:
         """Its figures at `rate`, by default the most that it holds."""
-        trial, held = self._verdict(placement)
+        search, held = self._verdict(placement)
         if rate:
-            return trial.at(rate)
-        return trial.confirmed or trial.at(held)
+            return search.at(rate)
+        return search.confirmed or search.at(held)
 
     def _verdict(self, placement: SolverResult) -> tuple[CapacitySearch, float]:
-        brief, key = self._brief, tuple(placement.replicas)
+        options, key = self._options, tuple(placement.replicas)
         if (verdict := self._verdicts.get(key)) is None:
-            draft = brief.draft.architecture if brief.draft else None
-            layout = FleetSample(brief.fleet, brief.model.architecture, brief.engine, key, draft)
-            effort = max(
-                effort
-                for share, effort in _EFFORT_ABOVE.items()
-                if placement.rate >= share * self._leading_rate
-            )
-            trial = CapacitySearch(layout, brief.workload, brief.targets, placement.rate, effort)
-            if (held := trial.estimate) > self._leading_rate:
-                held = trial.confirmed.predicted.requests_per_s if trial.confirmed else 0.0
+            model, draft = options.model.architecture, options.draft_architecture
+            layout = FleetSample(options.fleet, model, options.engine, key, draft)
+            rate, leading = placement.rate, self._leading_rate
+            effort = max(each for share, each in _EFFORT_ABOVE.items() if rate >= share * leading)
+            search = CapacitySearch(layout, options.workload, options.targets, rate, effort)
+            if (held := search.estimate) > self._leading_rate:
+                held = search.confirmed.predicted.requests_per_s if search.confirmed else 0.0
                 self._leading_rate = max(self._leading_rate, held)
-            verdict = self._verdicts[key] = trial, held
+            verdict = self._verdicts[key] = search, held
         return verdict

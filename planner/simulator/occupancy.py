@@ -6,6 +6,8 @@ lifetimes to get there. The estimate sets only the start, which the measurement 
 
 import numpy as np
 
+from mixfleet.planner.cost.pipeline import round_trip_s
+from mixfleet.planner.cost.queueing import littles_law_rate
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
@@ -25,17 +27,18 @@ def decode_steps(workload: Workload, replica: Replica) -> float:
 
 
 def most_running(workload: Workload, replica: Replica) -> int:
-    """The least of what sequences, pages and the step's token budget allow."""
+    """The most requests that can run: the least that sequences, pages and step tokens allow."""
     limits, steps = replica.limits, decode_steps(workload, replica)
     shared = workload.input_tokens - workload.prefill_tokens
     held = workload.context_in_flight - shared + 1.5 * PAGE_TOKENS  # rounding, and the spare page
-    tokens = steps * (1 + _drafts(replica)) + workload.prefill_tokens * (replica.role != "decode")
+    prefill = 0 if replica.role == "decode" else workload.prefill_tokens
+    tokens = steps * (1 + _drafts(replica)) + prefill
     fed = limits.microbatches * limits.max_batch_tokens * steps / tokens
     return max(1, int(min(limits.max_sequences, (limits.kv_tokens - shared) / held, fed)))
 
 
 def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
-    """Little's law, with steps that either carry a whole chunk or none."""
+    """The requests that run at this rate, if each step carries a whole prefill chunk or none."""
     replica = kind.replicas[0]
     limits, steps, depth = replica.limits, decode_steps(workload, replica), _drafts(replica)
     running = np.arange(1.0, most_running(workload, replica) + 1)
@@ -44,7 +47,7 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     context, tokens = decodes * workload.context_in_flight, decodes * (1 + depth)
     chunk = np.clip(limits.max_batch_tokens - tokens, 1, workload.prefill_tokens)
     chunks_a_request = workload.prefill_tokens / chunk
-    with_chunk = np.minimum(1, chunks_a_request * decodes / steps) * (replica.role == "both")
+    with_chunk = np.minimum(1, chunks_a_request * decodes / steps) if replica.role == "both" else 0
     plain = StepSize(decodes, context, 0, 0, tokens, decodes * depth)
     mixed = plain._replace(
         prefill_tokens=chunk, prefill_pairs=workload.prefill_pairs / chunks_a_request
@@ -54,11 +57,12 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     # Steps cannot overtake, so one chunk in a round holds up the whole round.
     held_up = 1 - (1 - with_chunk) ** in_flight
     through_s = (plain_s + held_up * chunk_s).sum(axis=0) + kind.cost.return_s
+    slowest_stage_s, slowest_hop_s = (plain_s + with_chunk * chunk_s).max(axis=0), 0.0
     for hop in kind.cost.hops:
-        wire_bytes = (tokens + held_up * chunk) * hop.wire_bytes_per_token
-        through_s += hop.route.latency_s + wire_bytes / hop.route.bandwidth_bytes_s
-    round_trip_s = np.maximum(through_s, in_flight * (plain_s + with_chunk * chunk_s).max(axis=0))
-    rates = np.maximum.accumulate(running / (steps * round_trip_s))
+        through_s += hop.route.latency_s + hop.wire_s(tokens + held_up * chunk)
+        slowest_hop_s = np.maximum(slowest_hop_s, hop.wire_s(tokens + with_chunk * chunk))
+    trip_s = round_trip_s(through_s, slowest_stage_s, slowest_hop_s, in_flight)
+    rates = np.maximum.accumulate(littles_law_rate(in_flight, trip_s, decodes, steps))
     return float(np.interp(rate, [0, *rates], [0, *running]))
 
 

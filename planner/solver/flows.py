@@ -1,4 +1,4 @@
-"""What bound replicas carry once they share real NICs, and who hands off to whom."""
+"""What placed replicas serve once they share real NICs, and where each sends its KV cache."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,12 +11,12 @@ from scipy.sparse import coo_array, vstack
 from mixfleet.planner.cost.queueing import Floats
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, replica_of
-from mixfleet.planner.solver.columns import DemandClass, traffic_between
+from mixfleet.planner.solver.columns import DemandClass
 from mixfleet.planner.solver.problem import Problem
 from mixfleet.planner.topology import Topology
 from mixfleet.planner.workload.workload import Workload
 
-# Hand-offs stay inside cells of about this many replicas: enough to even out the load.
+# KV transfers stay inside cells of about this many replicas: enough to even out the load.
 _CELL_REPLICAS = 16
 
 
@@ -29,20 +29,17 @@ class Flows:
         self._placed, self._shares = placed, shares
         self._members: dict[DemandClass, list[int]] = defaultdict(list)
         for index, replica in enumerate(placed):
-            self._members[replica.column.market].append(index)
+            self._members[replica.column.demand_class].append(index)
         self._rates = np.array([replica.column.rate for replica in placed])
         loads = self._channel_loads(problem)
         self._capacities = self._throttled(loads) if loads.sum(axis=1).max() > 1 else self._rates
-        supply = {market: self._capacities[own].sum() for market, own in self._members.items()}
-        self._served = {
-            market: min(supply.get(side, 0.0) for side in (market, market.other_side))
-            for market in supply
-        }
+        supply = {key: self._capacities[own].sum() for key, own in self._members.items()}
+        self._served = {key: min(supply[key], supply.get(key.other_side, 0.0)) for key in supply}
         self.rate = float(min(self._total(part) / share for part, share in shares.items()))
 
     def _total(self, workload: Workload) -> float:
         arriving = (m for m in self._served if m.workload == workload and m.role != "decode")
-        return sum(self._served[market] for market in arriving)
+        return sum(self._served[demand_class] for demand_class in arriving)
 
     def _channel_loads(self, problem: Problem) -> coo_array:
         """[channel, replica]: the share of the channel that the replica takes at its full rate."""
@@ -53,26 +50,23 @@ class Flows:
             column = replica.column
             hosts = [fleet.host_of(cards[0].id) for cards in replica.stages]
             routes = [topology.between(a, b) if a is not b else None for a, b in pairwise(hosts)]
-            traffic = traffic_between(
-                column.table, column.market, column.shape, column.layering, topology, hosts, routes
-            )
             entries += [
                 (column.rate * sent / c.bandwidth_bytes_s, rows.setdefault(c, len(rows)), index)
-                for c, sent in traffic.items()
+                for c, sent in column.traffic_on(topology, hosts, routes).items()
             ]
         return _matrix(entries, len(self._placed))
 
     def _throttled(self, loads: coo_array) -> Floats:
-        """A linear program over how busy each replica is, for the most requests in all."""
+        """Each replica's rate on crowded channels, by a linear program for the most in all."""
         from scipy.optimize import linprog  # slow to import, and seldom needed
 
-        # No more is prefilled in a market than is decoded there, and no less.
+        # No more is prefilled in a demand class than is decoded there, and no less.
         balance = [(0.0, 0, 0)]
-        for row, market in enumerate(m for m in self._members if m.role == "prefill"):
-            for side, sign in ((market, 1), (market.other_side, -1)):
+        for row, demand_class in enumerate(m for m in self._members if m.role == "prefill"):
+            for side, sign in ((demand_class, 1), (demand_class.other_side, -1)):
                 balance += [(sign * self._rates[i], row, i) for i in self._members.get(side, [])]
         matched = _matrix(balance, len(self._rates))
-        arriving = [replica.column.market.role != "decode" for replica in self._placed]
+        arriving = [replica.column.demand_class.role != "decode" for replica in self._placed]
         crowded = loads.tocsr()[loads.sum(axis=1) > 1]
         limits = np.append(np.ones(crowded.shape[0]), np.zeros(matched.shape[0]))
         busy = linprog(-self._rates * arriving, vstack([crowded, matched]), limits, bounds=(0, 1)).x
@@ -84,14 +78,15 @@ class Flows:
         return np.asarray(self._rates * (busy + (1 - busy) * spare))
 
     def replicas(self) -> list[Replica]:
+        """The plan's replicas, each with its share of the requests and its decode replicas."""
         replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
-        for market, own in self._members.items():
-            part = self._shares[market.workload] * self._served[market]
-            part /= self._total(market.workload) * self._capacities[own].sum() or 1
-            decoders = self._members.get(market._replace(role="decode"), [])
+        for demand_class, own in self._members.items():
+            part = self._shares[demand_class.workload] * self._served[demand_class]
+            part /= self._total(demand_class.workload) * self._capacities[own].sum() or 1
+            decoders = self._members.get(demand_class._replace(role="decode"), [])
             cells = min(len(own), len(decoders), (len(own) + len(decoders)) // _CELL_REPLICAS) or 1
             for turn, index in enumerate(own):
-                targets = decoders[turn % cells :: cells] if market.role == "prefill" else []
+                targets = decoders[turn % cells :: cells] if demand_class.role == "prefill" else []
                 replicas[index] = replace(
                     replicas[index],
                     share=float(part * self._capacities[index]),

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, product
+from itertools import groupby, islice, product
+from math import inf
 
 from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Pin
@@ -11,8 +12,9 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import level_memory, max_ranks
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
-from mixfleet.planner.solver.columns import Column, DemandClass, column_of
-from mixfleet.planner.solver.pricing.partition import LayerPartition, best_layering
+from mixfleet.planner.solver.assignment import Placed
+from mixfleet.planner.solver.columns import DemandClass, column_of
+from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.problem import (
     Inventory,
     PipelineTemplate,
@@ -28,40 +30,40 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_SHARDINGS = 27
 
 
-def pinned_column(brief: PlanOptions, problem: Problem, pin: Pin) -> Column:
+def place_pin(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
+    """Tunes a pinned replica on its own cards, or raises with the reason that it cannot run."""
     _check_layers(pin, len(problem.architecture.layers))
-    inventory, shapes = _shapes(problem, pin)
+    inventory, templates = _templates(problem, pin)
     counts = [stage.layers for stage in pin.stages]
-    tables = [StageCostTable(problem, inventory, service) for service in _services(brief, pin)]
+    tables = [StageCostTable(problem, inventory, config) for config in _configs(options, pin)]
+
+    def runnable(tables: list[StageCostTable]) -> list[tuple[StageCostTable, PipelineTemplate]]:
+        return [(table, t) for table, t in product(tables, templates) if table.engine_runs(t)]
 
     def best(tables: list[StageCostTable]) -> LayerPartition | None:
-        layerings = (
-            best_layering(table, shape, counts)
-            for table, shape in product(tables, shapes)
-            if table.engine_runs(shape)
-        )
-        return max(filter(None, layerings), key=lambda layering: layering.rate, default=None)
+        partitions = (best_partition(*pair, counts) for pair in runnable(tables))
+        return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
-    if not any(table.engine_runs(shape) for table, shape in product(tables, shapes)):
+    if not runnable(tables):
         raise InputError(
             f"{pin.origin}: the {problem.engine.name} engine cannot run this replica: "
             "its cards lack the formats, a MIG slice is not alone in it, or its stages break the "
             "engine's layout rules."
         )
-    if layering := best(tables):
-        zone = None if pin.role == "both" else inventory.host_of(shapes[0][0]).zone
-        market = DemandClass(pin.role, brief.workload, zone)
+    if partition := best(tables):
+        zone = None if pin.role == "both" else inventory.host_of(templates[0][0]).zone
+        demand_class = DemandClass(pin.role, options.workload, zone)
         # With a short context it takes only the light requests, so each counts for less.
-        own, whole = layering.table.service.workload, brief.workload
+        own, whole = partition.table.config.workload, options.workload
         weight = (own.input_tokens + own.output_tokens) / (whole.input_tokens + whole.output_tokens)
-        return column_of(layering.table, market, layering.shape, layering.rate * weight, layering)
-    untimed = [
-        StageCostTable(problem, inventory, replace(t.service, targets=Slo())) for t in tables
-    ]
+        rate = partition.rate * weight
+        column = column_of(partition.table, demand_class, partition.template, rate, partition)
+        return Placed(column, [[problem.fleet.cards[c] for c in s.cards] for s in pin.stages])
+    untimed = [StageCostTable(problem, inventory, replace(t.config, targets=Slo())) for t in tables]
     if best(untimed):
         raise InfeasibleError(f"{pin.origin}: this replica is too slow for the latency targets.")
-    table = next(table for table in untimed if table.engine_runs(shapes[0]))
-    raise InfeasibleError(f"{pin.origin}: {pin_shortfall(table, shapes[0], pin)}")
+    table = next(table for table in untimed if table.engine_runs(templates[0]))
+    raise InfeasibleError(f"{pin.origin}: {pin_shortfall(table, templates[0], pin)}")
 
 
 def _check_layers(pin: Pin, layers: int) -> None:
@@ -74,14 +76,13 @@ def _check_layers(pin: Pin, layers: int) -> None:
         )
 
 
-def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
-    """An inventory of the pin's own cards, and its shape under each way of cutting the shards."""
+def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:
+    """An inventory of the pin's own cards, and its template under each way of sharding."""
     fleet = problem.fleet
-    hosts = {fleet.cards[card].host for stage in pin.stages for card in stage.cards}
     cards = {card for stage in pin.stages for card in stage.cards}
     classes = {
         name: host_classes(fleet, {c for c in cards if fleet.cards[c].host == name})[0]
-        for name in sorted(hosts)
+        for name in sorted({fleet.cards[card].host for card in cards})
     }
     groups: list[TpGroup] = []
     choices = []
@@ -98,57 +99,48 @@ def _shapes(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplat
                 + (", in a number that divides its heads." if even else ".")
             )
         if not even:  # the user has fixed the cards, so a tight fit is worth a slower MLP
-            levelled = level_memory(
-                problem.architecture, [card.free_bytes for card in cut[0].cards]
-            )
-            cut += [TpGroup(host, slots, levelled)] * all(levelled != group.shards for group in cut)
+            level = level_memory(problem.architecture, [card.free_bytes for card in cut[0].cards])
+            if all(level != group.shards for group in cut):
+                cut.append(TpGroup(host, slots, level))
         choices.append(range(len(groups), len(groups) + len(cut)))
         groups += cut
-    shapes = [
+    templates = [
         tuple(tuple(run) for _, run in groupby(stages, key=lambda group: groups[group].host))
-        for stages, _ in zip(product(*choices), range(_MOST_SHARDINGS), strict=False)
+        for stages in islice(product(*choices), _MOST_SHARDINGS)
     ]
-    return Inventory(fleet, list(classes.values()), groups), shapes
+    return Inventory(fleet, list(classes.values()), groups), templates
 
 
-def _services(brief: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
+def _configs(options: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
     limits = dict(pin.limits)
     if "kv_tokens" in limits:
         limits["kv_tokens"] -= limits["kv_tokens"] % PAGE_TOKENS
-    pool = limits.get("kv_tokens", brief.model.architecture.max_context)
-    max_context = limits.pop("max_context", min(brief.max_context, pool))
-    if max_context > (most := min(pool, brief.model.architecture.max_context)):
+    pool = limits.get("kv_tokens", options.model.architecture.max_context)
+    max_context = limits.pop("max_context", min(options.max_context, pool))
+    if max_context > (most := min(pool, options.model.architecture.max_context)):
         limit = "its kv_tokens" if most == limits.get("kv_tokens") else "the model's limit"
         raise InputError(f"{pin.origin}: max_context is {max_context:,}, but {limit} is {most:,}.")
-    if not (workload := brief.workload.between(0, max_context)):
+    if not (workload := options.workload.between(0, max_context)):
         raise InputError(
             f"{pin.origin}: this replica holds {max_context:,} tokens, "
             "and every request of the workload is longer."
         )
     formats = [
-        brief.format_choice(pin.weights or weights, pin.kv or kv)
-        for weights, kv in product(brief.weights, brief.kv)
+        options.format_choice(pin.weights or weights, pin.kv or kv)
+        for weights, kv in product(options.weights, options.kv)
     ]
-    for choice, speculation in product(dict.fromkeys(formats), _speculations(brief, pin)):
-        yield ServingConfig(
-            workload,
-            max_context,
-            brief.targets,
-            pin.role,
-            choice,
-            speculation,
-            limits=limits,
-            hand_off_token_s=brief.hand_off_token_s(choice.kv),
-        )
+    for choice, speculation in product(dict.fromkeys(formats), _speculations(options, pin)):
+        config = options.serving_config(pin.role, workload, max_context, choice, speculation)
+        yield replace(config, limits=limits, latency_s=inf)  # the objective never rules a pin out
 
 
-def _speculations(brief: PlanOptions, pin: Pin) -> list[Speculation | None]:
+def _speculations(options: PlanOptions, pin: Pin) -> list[Speculation | None]:
     if pin.role == "prefill":
         return [None]
     if not pin.speculation:
-        return brief.speculations
+        return options.speculations
     draft = str(pin.speculation["draft"])
-    acceptance = float(pin.speculation.get("acceptance", brief.acceptance))
+    acceptance = float(pin.speculation.get("acceptance", options.acceptance))
     if "tokens" in pin.speculation:
         return [Speculation(draft, int(pin.speculation["tokens"]), acceptance)]
-    return replace(brief, speculate=draft, acceptance=acceptance).speculations[1:]
+    return replace(options, speculate=draft, acceptance=acceptance).speculations[1:]
