@@ -51,7 +51,7 @@ def rows_of(path):
 def compared(samples, engines):
     comparisons = []
     for sample in samples:
-        result = estimate(engine=engines[sample.engine], **vars(sample.measurement.question))
+        result = estimate(engine=engines[sample.engine], **vars(sample.measurement.options))
         comparisons += compare(sample.measurement, vars(result))
     return comparisons
 
@@ -70,7 +70,7 @@ def speed(data):
         "priors alone": compared(study.samples, study.starts),
         "in sample": compared(study.samples, shipped),
         "card left out": left_out(lambda sample: sample.measurement.card),
-        "model left out": left_out(lambda sample: sample.measurement.question.model.source),
+        "model left out": left_out(lambda sample: sample.measurement.options.model.source),
     }
 
     def line(label, errors, values=""):

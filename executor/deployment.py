@@ -100,9 +100,12 @@ class Deployment:
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         vocab = self.plan.model.architecture.vocab
-        capabilities, steering = capabilities_of(self.plan.engine), generation.sampling.steering
+        capabilities, logits_options = (
+            capabilities_of(self.plan.engine),
+            generation.sampling.logits_options,
+        )
         require_valid(generation, capabilities, vocab, self.max_context)
-        resumable = capabilities.resumes_grammars or not (steering and steering.grammar)
+        resumable = capabilities.resumes_grammars or not (logits_options and logits_options.grammar)
         request = InflightRequest(
             generation, vocab, self.plan.workload.output_tokens, resumable=resumable
         )

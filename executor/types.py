@@ -52,12 +52,12 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     seed: int | None = None  # any integer
-    steering: LogitsOptions | None = None
+    logits_options: LogitsOptions | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report, if any are wanted
 
     @property
     def plain(self) -> bool:
-        return self.steering is None and self.logprobs is None
+        return self.logits_options is None and self.logprobs is None
 
 
 class Logprobs(NamedTuple):

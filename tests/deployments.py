@@ -18,7 +18,7 @@ from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import (
     NGRAM,
@@ -56,7 +56,7 @@ def plan_for(model, *layouts, card=CPU, **limits):
             [],
         )
         for shard in split_stage(model.architecture, weights):
-            held, part = next(cards), Slice(model.architecture, shard, formats)
+            held, part = next(cards), ModelShard(model.architecture, shard, formats)
             memory = RankMemory(part, engine, held.type, held.free_bytes).account(span, bounds)
             ranks.append(Rank(**asdict(shard), id=held.id, type=held.type.name, memory=memory))
         return Stage(**asdict(formats), layers=span, cards=tuple(ranks))

@@ -11,7 +11,7 @@ from mixfleet.planner.plan.placement import Limits, Memory, Rank, Replica, Stage
 from mixfleet.planner.plan.schema import Plan, SolverSummary
 from mixfleet.planner.search.evaluate import CapacitySearch
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.simulator.simulate import simulate_layout
+from mixfleet.planner.simulator.simulate import simulate_sample
 from mixfleet.planner.workload.workload import Slo
 
 MODEL = load_model("Qwen/Qwen3-8B")  # 36 layers
@@ -63,7 +63,7 @@ def layout_of(fleet, replicas):
 
 
 def run_of(fleet, replicas, load, seed=0, targets=NO_TARGETS):
-    return simulate_layout(layout_of(fleet, replicas), load, seed, targets)
+    return simulate_sample(layout_of(fleet, replicas), load, seed, targets)
 
 
 def plan_of(fleet, replicas, workload, targets=NO_TARGETS, guess=10):

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
@@ -38,7 +38,7 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
         formats = stage_formats(choice, architecture.dtype, [card.type for card in cards])
         for card, shard in zip(cards, split_stage(architecture, [1] * len(ids)), strict=True):
             held = RankMemory(
-                Slice(architecture, shard, formats), profile, card.type, card.free_bytes
+                ModelShard(architecture, shard, formats), profile, card.type, card.free_bytes
             )
             memory = held.account(span, limits)
             ranks.append(Rank(**asdict(shard), id=card.id, type=card.type.name, memory=memory))

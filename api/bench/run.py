@@ -21,7 +21,7 @@ from mixfleet.planner.plan.schema import Plan, Predicted
 from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.simulator.simulate import simulate_layout
+from mixfleet.planner.simulator.simulate import simulate_sample
 from mixfleet.planner.workload.traces import Trace, TraceRequest, workload_of
 
 
@@ -170,7 +170,7 @@ def _simulate(plan: Plan, load: BenchLoad) -> Simulation:
     if load.clients:
         workload = replace(workload_of(trace), prefix_hit_rate=load.prefix_hit_rate)
         same = AllAtOnce(workload, len(load.requests), load.clients)
-    return simulate_layout(FleetSample.of(plan), same, 0, plan.targets)
+    return simulate_sample(FleetSample.of(plan), same, 0, plan.targets)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def expectations_of(plan: Plan) -> Expectations:
     run = run_at(plan, sample, rate, _EFFORT)
     # A large fleet is simulated by a few replicas of each class, which stand for the others.
     places = {
-        rank.id: (sample.kind_of[replica.name], index)
+        rank.id: (sample.class_of[replica.name], index)
         for replica in sample.replicas
         for index, rank in enumerate(replica.ranks)
     }

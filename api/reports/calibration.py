@@ -71,7 +71,7 @@ def _errors(calibration: Calibration) -> Table:
 
 def _constants(calibration: Calibration) -> Table:
     """The fitted constants. A single profile is shown beside where it started."""
-    card = calibration.in_sample[0].measurement.question.card
+    card = calibration.in_sample[0].measurement.options.card
     speeds = {name: engine.speed(card) for name, engine in calibration.profiles.items()}
     if len(speeds) == 1:
         ((name, fitted),) = speeds.items()

@@ -126,7 +126,7 @@ class Dispatcher:
             request.holdings.callback(self._end_trial, request)
 
         def decoder() -> ReplicaHandle | None:
-            name = planned.hand_off(route)
+            name = planned.choose_decoder(route)
             if not (name and supervisors[name].up):
                 return None
             request.context = route.longest

@@ -31,10 +31,10 @@ def require_valid(
         raise InputError(f"Token ids must be from 0 to {vocab - 1:,}.")
     if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1 and sampling.top_k >= 0):
         raise InputError("temperature and top_k must not be negative, and top_p is from 0 to 1.")
-    if steering := sampling.steering:
-        if not all(0 <= token < vocab for token, _ in steering.logit_bias):
+    if logits_options := sampling.logits_options:
+        if not all(0 <= token < vocab for token, _ in logits_options.logit_bias):
             raise InputError(f"The ids in logit_bias must be from 0 to {vocab - 1:,}.")
-        if not 0 <= steering.min_p <= 1:
+        if not 0 <= logits_options.min_p <= 1:
             raise InputError("min_p is from 0 to 1.")
     if not 0 <= (sampling.logprobs or 0) <= vocab:
         raise InputError(f"logprobs must be from 0 to {vocab:,}.")

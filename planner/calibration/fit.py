@@ -19,7 +19,7 @@ from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants
 from mixfleet.planner.calibration.measurements import FIGURES, Measurement
 from mixfleet.planner.estimate.closed_form import Mode, UniformLoad, timing
-from mixfleet.planner.estimate.options import ResolvedEstimate, pose
+from mixfleet.planner.estimate.options import ResolvedEstimate, resolve
 from mixfleet.planner.estimate.replica import UniformReplica
 
 Floats = NDArray[np.float64]
@@ -109,7 +109,7 @@ class FitSample:
     @classmethod
     def of(cls, measurement: Measurement, engine: EngineProfile) -> "FitSample":
         try:
-            return cls(measurement, engine.name, pose(measurement.question, engine))
+            return cls(measurement, engine.name, resolve(measurement.options, engine))
         except InputError as error:
             raise InputError(f"{measurement.origin}: {error}") from None
 
@@ -122,7 +122,7 @@ def predict(sample: FitSample, engine: EngineProfile) -> dict[str, float]:
     """Predict a sample's figures. Empty if the model is predicted not to fit."""
     if not (load := sample.resolved.load):
         return {}
-    figures = _figures(sample.resolved.replica, engine, sample.measurement.question.mode, load)
+    figures = _figures(sample.resolved.replica, engine, sample.measurement.options.mode, load)
     return dict(zip(FIGURES, map(float, figures), strict=True))
 
 
@@ -212,7 +212,7 @@ class _Runs:
 def _runs(samples: Sequence[FitSample]) -> list[_Runs]:
     alike: dict[tuple[str, UniformReplica, Mode], list[FitSample]] = defaultdict(list)
     for sample in samples:
-        alike[sample.engine, sample.resolved.replica, sample.measurement.question.mode].append(
+        alike[sample.engine, sample.resolved.replica, sample.measurement.options.mode].append(
             sample
         )
     runs = []

@@ -38,16 +38,16 @@ class Measurement:
 
     origin: str  # file:line
     engine: str | None
-    question: EstimateOptions
+    options: EstimateOptions
     figures: Mapping[str, float]  # those of FIGURES that were measured
 
     @property
     def card(self) -> str:
-        return self.question.card.name
+        return self.options.card.name
 
     def under_load(self, figure: str) -> bool:
         """Whether this is a TTFT that includes queueing."""
-        return figure == "ttft_ms" and not self.question.static and self.question.concurrency != 1
+        return figure == "ttft_ms" and not self.options.static and self.options.concurrency != 1
 
 
 def read_measurements(path: str | Path) -> list[Measurement]:
@@ -127,7 +127,7 @@ def _measurement(
     if "threads" in row and card.device == "cpu":
         card = with_threads(card, row["threads"])
     model = find_model(row.get("config") or row["model"])
-    question = EstimateOptions(model=model, card=card, static=mode == "static_batch", **settings)
+    options = EstimateOptions(model=model, card=card, static=mode == "static_batch", **settings)
     figures = {name: row[name] for name in FIGURES if name in row}
     least, most = _FIGURE_RANGE
     for name, figure in figures.items():
@@ -135,7 +135,7 @@ def _measurement(
             raise InputError(
                 f"{name} is {figure:g}, and must be from {least:g} to {most:g}. Check its unit."
             )
-    return Measurement(origin, row.get("engine"), question, figures)
+    return Measurement(origin, row.get("engine"), options, figures)
 
 
 def _mode(row: dict[str, Any]) -> str | None:

@@ -29,7 +29,7 @@ _EXPERT_TILE = (128, 256)
 
 
 @dataclass(frozen=True)
-class Slice:
+class ModelShard:
     """One rank's shard of a model, in its stage's formats."""
 
     architecture: Architecture
@@ -104,7 +104,7 @@ class Slice:
 class RankMemory:
     """The memory that a slice takes on a card, under one engine."""
 
-    slice: Slice
+    slice: ModelShard
     engine: "EngineProfile"
     card: CardType
     free_bytes: int

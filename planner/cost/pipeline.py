@@ -9,7 +9,7 @@ import numpy as np
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
 from mixfleet.planner.models.architecture import Architecture
@@ -38,7 +38,7 @@ class DraftCost:
     ) -> None:
         formats = Formats(dtype=stage.dtype, weights=draft.quantization or stage.dtype, kv=stage.kv)
         whole = split_stage(draft, [1])
-        part = Slice(draft, whole[0], formats)
+        part = ModelShard(draft, whole[0], formats)
         self._cost = StageCost(draft, engine, [card], whole, formats, link)
         self._counts = self._cost.layer_counts((0, len(draft.layers)))
         self.weights_bytes = part.ends_bytes(first=True, last=True) + sum(
@@ -67,7 +67,7 @@ class PlacedStage:
         link = fleet.host_of(cards[0].id).link_among(card.index for card in cards)
         types = [card.type for card in cards]
         self.link = link
-        self._parts = [Slice(architecture, rank, stage) for rank in stage.cards]
+        self._parts = [ModelShard(architecture, rank, stage) for rank in stage.cards]
         self._layers = architecture.layers
         shards = [(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]
         # Stages that are equal in this take the same time for a layer.
@@ -77,7 +77,7 @@ class PlacedStage:
         self.link_efficiency = engine.speed(types[0]).link_efficiency
         self.counts = self.cost.layer_counts(stage.layers)
         self._last = stage.layers[1] == len(architecture.layers)
-        whole = Slice(architecture, split_stage(architecture, [1])[0], stage)
+        whole = ModelShard(architecture, split_stage(architecture, [1])[0], stage)
         layers = Counter(architecture.layers[slice(*stage.layers)])
         self._work = [(layer_work(whole, layer), count) for layer, count in layers.items()]
         self._head = matmuls(whole, architecture.head) if self._last else ()

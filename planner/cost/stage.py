@@ -12,7 +12,7 @@ from math import inf, log2
 from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants, quantized_constants
 from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.work import Matmuls, StepSize, layer_kinds, layer_work, matmuls
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, Layer
@@ -99,7 +99,9 @@ def _slowdown(speed: SpeedConstants, card: CardType) -> Amount:
 class _LayerCost:
     """The time of one rank's part of one kind of layer."""
 
-    def __init__(self, engine: EngineProfile, card: CardType, part: Slice, layer: Layer) -> None:
+    def __init__(
+        self, engine: EngineProfile, card: CardType, part: ModelShard, layer: Layer
+    ) -> None:
         speed, dtype, work = engine.speed(card), part.formats.dtype, layer_work(part, layer)
         self.projections = _Matmuls(work.projections, engine, card, dtype)
         self.mlp = _Matmuls(work.mlp, engine, card, dtype)
@@ -144,7 +146,7 @@ class StageCost:
         self.kinds, self._kind_of = layer_kinds(architecture)
         self._speed = engine.speed(cards[0])
         self._value_bytes = BYTES_PER_VALUE[formats.dtype]
-        parts = [Slice(architecture, shard, formats) for shard in shards]
+        parts = [ModelShard(architecture, shard, formats) for shard in shards]
         distinct = {
             (card, *(round(share, 4) for share in part.shares.values())): (card, part)
             for card, part in zip(cards, parts, strict=True)

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models.architecture import (
     Architecture,
     Experts,
@@ -112,7 +112,7 @@ def layer_kinds(architecture: Architecture) -> tuple[list[Layer], list[int]]:
     return kinds, [kinds.index(layer) for layer in architecture.layers]
 
 
-def layer_work(part: Slice, layer: Layer) -> LayerWork:
+def layer_work(part: ModelShard, layer: Layer) -> LayerWork:
     def block(name: str) -> list[TensorSpec]:
         return [tensor for tensor in layer.tensors if tensor.block == name]
 
@@ -124,7 +124,7 @@ def layer_work(part: Slice, layer: Layer) -> LayerWork:
     return LayerWork(projections, _attention_work(part, layer), mlp, kernel_ratio)
 
 
-def _extra_kernels(part: Slice, layer: Layer) -> int:
+def _extra_kernels(part: ModelShard, layer: Layer) -> int:
     match layer.attention:
         case GroupedAttention(qk_norm=qk_norm):
             extra = 2 if qk_norm else 0
@@ -140,7 +140,7 @@ def _extra_kernels(part: Slice, layer: Layer) -> int:
 
 
 def matmuls(
-    part: Slice, tensors: Sequence[TensorSpec], routed_share: float = 1
+    part: ModelShard, tensors: Sequence[TensorSpec], routed_share: float = 1
 ) -> tuple[Matmuls, ...]:
     """Group the rank's share of these matrices by format."""
     by_format: dict[str, list[TensorSpec]] = {}
@@ -158,7 +158,7 @@ def matmuls(
     )
 
 
-def _attention_work(part: Slice, layer: Layer) -> AttentionWork:
+def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
     attention, cache = layer.attention, layer.cache_spec()
     heads = attention.heads * part.shares["heads"]
     match attention:

@@ -11,7 +11,7 @@ from mixfleet.hardware_profiles.engines import EngineProfile, accuracy_notes, lo
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.estimate.closed_form import Mode, timing
-from mixfleet.planner.estimate.options import EstimateOptions, ResolvedEstimate, pose
+from mixfleet.planner.estimate.options import EstimateOptions, ResolvedEstimate, resolve
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import length
@@ -58,7 +58,7 @@ def estimate(
     model = model if isinstance(model, Model) else load_model(str(model))
     card = card_type(card) if isinstance(card, str) else card
     options = EstimateOptions(model=model, card=card, **flags)
-    resolved = pose(options, engine)
+    resolved = resolve(options, engine)
     replica, load = resolved.replica, resolved.load
     speed = timing(replica, engine, options.mode, load) if load else None
     reason = _misfit(options, resolved)

@@ -68,7 +68,7 @@ class ResolvedEstimate:
     kv_limited: bool  # the pool holds fewer requests than are offered
 
 
-def pose(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
+def resolve(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate:
     """Checks the options, and works out the replica, its KV capacity and the load that it runs."""
     _check_counts(options)
     replica, batching = _replica(options, engine), capabilities_of(engine).batching

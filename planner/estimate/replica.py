@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import CardType, Link
 from mixfleet.planner.cost.amounts import Amount, maximum
-from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
@@ -65,7 +65,7 @@ class KvCapacity(NamedTuple):
 def kv_capacity(replica: UniformReplica, engine: EngineProfile, limits: Limits) -> KvCapacity:
     """The KV cache that weights and workspace leave room for. `limits.kv_tokens` is not read."""
     model, card = replica.architecture, replica.card
-    parts = [Slice(model, shard, replica.formats) for shard in replica.shards]
+    parts = [ModelShard(model, shard, replica.formats) for shard in replica.shards]
     distinct = {tuple(part.shares.values()): part for part in parts}.values()
     ranks = [RankMemory(part, engine, card, card.memory_bytes) for part in distinct]
     weights, pools = [], []

@@ -35,7 +35,7 @@ class Request:
     preemptions: int = 0
     # Tokens whose KV was written, or will be by a step in flight. Never a draft. It is one more
     # than the known tokens while a step that runs ahead has the next.
-    computed: int = 0
+    num_computed_tokens: int = 0
     # Its page table, vLLM's block table: room for every known token while it runs, else empty.
     pages: list[int] = field(default_factory=list)
     pages_sent: int = 0  # how many of them the workers have been told of
@@ -52,7 +52,7 @@ class Request:
     @property
     def sampling(self) -> bool:
         """Whether a step in flight will bring its next token."""
-        return self.computed >= len(self.tokens)
+        return self.num_computed_tokens >= len(self.tokens)
 
     @property
     def output_tokens(self) -> int:

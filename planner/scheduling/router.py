@@ -1,7 +1,7 @@
 """Which replica gets a request: by share, live speed and load, context limit and cached prefix.
 
 route = router.route(prompt, max_tokens)    # then send the request to `route.replica`
-router.hand_off(route)                      # if that only prefills: which replica is to decode
+router.choose_decoder(route)                # if that only prefills: which replica is to decode
 router.first_token(route)                   # when its first token comes back
 router.release(route)                       # when it ends, for any reason
 """
@@ -62,7 +62,7 @@ class Router:
     """Sends each request where load over share is least, in time logarithmic in the replicas.
 
     Every replica starts up. One with no share gets no requests. Decode replicas get them only by
-    `hand_off`, and a prefill replica only while one of its decode replicas is up.
+    `choose_decoder`, and a prefill replica only while one of its decode replicas is up.
     """
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
@@ -150,7 +150,7 @@ class Router:
         self._set_load(route, 1 + round(QUEUED_LOAD * relative_length))
         return route
 
-    def hand_off(self, route: Route) -> str | None:
+    def choose_decoder(self, route: Route) -> str | None:
         """Claim the decode replica with the least load over share, for a KV transfer.
 
         None if none that is up can hold the request. Calling it again moves the claim, as when the

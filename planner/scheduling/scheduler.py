@@ -167,7 +167,7 @@ class Scheduler:
             self._pending.pop(request, None)
             self._running[request_id] = self._in_transfer.pop(request_id)
             if kv_arrived:
-                request.computed = request.prompt_tokens
+                request.num_computed_tokens = request.prompt_tokens
                 self._prefilling.appendleft(request)  # one token must not wait for a long prompt
             else:
                 self._prefilling.append(request)
@@ -182,7 +182,11 @@ class Scheduler:
 
         Its next step verifies as many as the token budget, the free pages and `max_tokens` allow.
         """
-        if drafts and request.id in self._running and request.computed + 1 == len(request.tokens):
+        if (
+            drafts
+            and request.id in self._running
+            and request.num_computed_tokens + 1 == len(request.tokens)
+        ):
             self._drafts[request] = drafts
 
     def next_step(self) -> Step | None:
@@ -208,9 +212,9 @@ class Scheduler:
 
         positions = []
         for request in decodes:
-            at = request.computed
+            at = request.num_computed_tokens
             positions.append(at)
-            request.computed = at + 1
+            request.num_computed_tokens = at + 1
             if not at % PAGE_TOKENS and request not in new_pages:
                 new_pages[request] = _unsent_pages(request)
         sampled = decodes + [chunk.request for chunk in chunks if chunk.sample]
@@ -246,7 +250,7 @@ class Scheduler:
                 and output[0] not in request.stop_token_ids
             ):
                 request.tokens.append(output[0])
-                if request.computed == known:  # else it is in the next step already
+                if request.num_computed_tokens == known:  # else it is in the next step already
                     decoding.append(request)
                 gained.append(pair)
             elif not request.finish_reason:
@@ -277,7 +281,7 @@ class Scheduler:
         """
         sampled, rows = self._in_flight[0].sampled, []
         for row, request in enumerate(sampled):
-            if request.computed < request.fast_path_length:
+            if request.num_computed_tokens < request.fast_path_length:
                 rows.append(row)
             elif 0 < request.fast_path_length < request.max_length - 1 and self._pool.available:
                 self._allocate(request, 1)
@@ -312,9 +316,9 @@ class Scheduler:
             if not self._prefilling:  # that was a reservation
                 continue
             request = self._prefilling[0]
-            start, fresh = request.computed, not request.pages_sent
+            start, fresh = request.num_computed_tokens, not request.pages_sent
             tokens = request.tokens[start : start + budget]
-            request.computed += len(tokens)
+            request.num_computed_tokens += len(tokens)
             budget -= len(tokens)
             pages, sampling = _unsent_pages(request), request.sampling
             chunks.append(Work(request, start, tokens, sampling, pages, fresh))
@@ -338,12 +342,12 @@ class Scheduler:
         for token, draft in zip(output[:-1], drafts, strict=False):
             if token != draft:
                 break
-            request.computed += 1
+            request.num_computed_tokens += 1
         if request.hand_off:
             request.hand_off = "leased"
             self._in_transfer[request.id] = self._running.pop(request.id)
         elif request.pages and not request.sampling:  # else preempted, or in the next step already
-            behind = len(request.tokens) - request.computed
+            behind = len(request.tokens) - request.num_computed_tokens
             (self._decoding if behind == 1 else self._prefilling).append(request)
         if reason:
             self._finish(request, reason)
@@ -369,11 +373,11 @@ class Scheduler:
             return False
         self._pool.share(cached)
         request.pages_sent, request.pages_cached = 0, len(cached)
-        request.computed = len(cached) * PAGE_TOKENS
+        request.num_computed_tokens = len(cached) * PAGE_TOKENS
         request.pages = cached
         self._allocate(request, missing)
         if not request.preemptions:
-            request.cached_tokens = request.computed
+            request.cached_tokens = request.num_computed_tokens
         del self._waiting[request.id]
         if incoming:
             self._in_transfer[request.id] = request
@@ -389,7 +393,10 @@ class Scheduler:
             request.fast_path_length = min(len(request.pages) * PAGE_TOKENS, request.max_length - 1)
 
     def _cache_full_pages(self, request: Request) -> None:
-        first, end = request.pages_cached, min(request.computed, len(request.tokens)) // PAGE_TOKENS
+        first, end = (
+            request.pages_cached,
+            min(request.num_computed_tokens, len(request.tokens)) // PAGE_TOKENS,
+        )
         if end > first:
             _hash_pages(request, end)
             self._pool.cache(request.pages[first:end], request.page_hashes[first:end])

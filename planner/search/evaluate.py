@@ -33,7 +33,7 @@ from mixfleet.planner.simulator.simulate import (
     run_until_settled,
     running_under,
     sample_for,
-    simulate_layout,
+    simulate_sample,
 )
 from mixfleet.planner.solver.solver import SolverResult
 from mixfleet.planner.workload.workload import Slo, Workload
@@ -109,8 +109,8 @@ def saturate(
 
 def saturated_rates(layout: FleetSample, workload: Workload, seed: int = 0) -> dict[str, float]:
     """Each replica's rate with a queue. One of each kind runs, with its share of the links."""
-    rates = {kind: _saturated_rate(layout, kind, workload, Random(seed)) for kind in layout.kinds}
-    return {replica.name: rates[layout.kind_of[replica.name]] for replica in layout.replicas}
+    rates = {kind: _saturated_rate(layout, kind, workload, Random(seed)) for kind in layout.classes}
+    return {replica.name: rates[layout.class_of[replica.name]] for replica in layout.replicas}
 
 
 def _long_request_limits(layout: FleetSample, workload: Workload) -> Iterator[float]:
@@ -201,7 +201,7 @@ class CapacitySearch:
 
     def at(self, rate: float) -> Prediction:
         layout, tokens_per_s = self._layout, rate * self._workload.output_tokens
-        run = simulate_layout(layout, Poisson(self._workload, rate), 0, self._targets)
+        run = simulate_sample(layout, Poisson(self._workload, rate), 0, self._targets)
         # With stable queues, what is offered is served. The run's own count has sampling noise.
         predicted = replace(
             as_predicted(run),

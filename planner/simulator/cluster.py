@@ -38,7 +38,7 @@ class SimulatedCluster:
         self.sample = sample
         self.kept = sample.kept(replicas)
         self.replicas = {replica.name: replica for replica in sample.rewired(replicas)}
-        classes = {name: sample.kind_of[name] for name in self.replicas}
+        classes = {name: sample.class_of[name] for name in self.replicas}
         counts = Counter(classes.values())
         # How many of the fleet's replicas each of these stands for, and their share of arrivals.
         self.weights = {name: len(each.replicas) / counts[each] for name, each in classes.items()}
@@ -121,7 +121,7 @@ class SimulatedCluster:
     def chunk_issued(self, request: SimulatedRequest) -> None:
         """Choose a decode replica and begin a KV transfer, at a request's first chunk."""
         record, source = request.record, self.simulated[request.record.route.replica]
-        target = self._router.hand_off(record.route)
+        target = self._router.choose_decoder(record.route)
         assert target
         pool = self.sample.pool_of[target]
         self._owed[pool] += self.kept[target]

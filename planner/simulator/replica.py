@@ -57,7 +57,7 @@ class SimulatedReplica:
         rng: Random,
     ) -> None:
         self.replica = replica
-        self.replica_class = sample.kind_of[replica.name]
+        self.replica_class = sample.class_of[replica.name]
         self.routes = sample.routes[replica.name][:-1]
         ahead = capabilities_of(sample.engine).runs_ahead and runs_ahead(replica, sample.fleet)
         self.scheduler = Scheduler(replica.limits, ahead=ahead)

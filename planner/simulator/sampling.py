@@ -77,14 +77,14 @@ class FleetSample:
         self.sharers = Counter(channel for uses in self._uses.values() for channel, _ in uses)
         self._traffic = self._traffic_of(self.replicas)
         classes: dict[Hashable, ReplicaClass] = {}
-        self.kind_of: dict[str, ReplicaClass] = {}
+        self.class_of: dict[str, ReplicaClass] = {}
         for replica in self.replicas:
             if (key := self._class_key(replica)) not in classes:
                 cost = ReplicaCost(fleet, architecture, engine, replica, draft)
                 classes[key] = ReplicaClass(cost, [])
-            self.kind_of[replica.name] = classes[key]
+            self.class_of[replica.name] = classes[key]
             classes[key].replicas.append(replica)
-        self.kinds = list(classes.values())
+        self.classes = list(classes.values())
 
     @classmethod
     def of(cls, plan: Plan, replicas: Sequence[Replica] | None = None) -> Self:
@@ -162,7 +162,7 @@ class FleetSample:
 
         A sample is kept `apart`, since few of the replicas that it stands for share a host.
         """
-        targets = zip(target.stages, self.kind_of[target.name].cost.stages, strict=True)
+        targets = zip(target.stages, self.class_of[target.name].cost.stages, strict=True)
         for ours, (theirs, priced) in product(source.stages, targets):
             common = max(ours.layers[0], theirs.layers[0]), min(ours.layers[1], theirs.layers[1])
             if length(common) > 0:
@@ -175,7 +175,7 @@ class FleetSample:
     def _significant_classes(self) -> list[ReplicaClass]:
         """The classes, without those of leftover cards that serve too few to move a percentile."""
         rivals: dict[Hashable, list[tuple[float, ReplicaClass]]] = defaultdict(list)
-        for each in self.kinds:
+        for each in self.classes:
             first = each.replicas[0]
             duty = first.role, self.pool_of[first.name], longest_request(first.limits)
             rivals[duty].append((sum(self.shares[r.name] for r in each.replicas), each))
@@ -185,7 +185,7 @@ class FleetSample:
             for share, each in sorted(classes, key=lambda pair: pair[0]):
                 if (spare := spare - share) > 0:
                     negligible.add(each)
-        return [each for each in self.kinds if each not in negligible]
+        return [each for each in self.classes if each not in negligible]
 
     def _pool(self, replica: Replica) -> str | None:
         """The zone where a prefill or decode replica's requests decode. None if it does both."""

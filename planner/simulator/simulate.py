@@ -88,7 +88,7 @@ def simulate(
     targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
     sample = FleetSample.of(plan)
     _check_size(sample, load)
-    return simulate_layout(sample, load, seed, targets)
+    return simulate_sample(sample, load, seed, targets)
 
 
 def _check_size(sample: FleetSample, load: Poisson | ClosedLoop | TraceReplay) -> None:
@@ -113,7 +113,7 @@ def _seconds(flag: str, value: float | str | None) -> float | None:
     return seconds
 
 
-def simulate_layout(sample: FleetSample, load: Load, seed: int, targets: Slo) -> Simulation:
+def simulate_sample(sample: FleetSample, load: Load, seed: int, targets: Slo) -> Simulation:
     """Run a load against any replicas. The same arguments give the same result.
 
     Requests go only to replicas with a share above zero.
@@ -205,7 +205,7 @@ def sample_for(sample: FleetSample, load: Poisson | ClosedLoop) -> Sequence[Repl
 def running_under(sample: FleetSample, load: Poisson | ClosedLoop) -> dict[str, float]:
     """About how many requests each replica will be decoding."""
     running: dict[str, float] = {}
-    for replica_class in sample.kinds:
+    for replica_class in sample.classes:
         first = replica_class.replicas[0]
         share = sample.share_of(replica_class.replicas, "prefill") / len(replica_class.replicas)
         if not share or not (workload := servable(load.workload, first)):

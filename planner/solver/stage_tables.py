@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.pipeline import DraftCost
 from mixfleet.planner.cost.queueing import Floats, Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
@@ -138,7 +138,7 @@ class StageCostTable:
         link = group.host.link_among(group.slots)
         cost = StageCost(model, engine, types, group.shards, formats, link)
         ranks = tuple(
-            RankMemory(Slice(model, shard, formats), engine, card.type, card.free_bytes)
+            RankMemory(ModelShard(model, shard, formats), engine, card.type, card.free_bytes)
             for card, shard in zip(group.cards, group.shards, strict=True)
         )
         batch = config.batch(points)

@@ -255,7 +255,7 @@ class ServedModel:
         self._check_ids(list(request.logit_bias), "logit_bias")
         if request.alternatives is not None:
             self.tokenizer.vocabulary()  # refuses if there is none to give the tokens' bytes
-        steering = LogitsOptions(
+        logits_options = LogitsOptions(
             request.presence_penalty,
             request.frequency_penalty,
             request.repetition_penalty,
@@ -267,7 +267,7 @@ class ServedModel:
             request.temperature,
             request.top_p,
             top_k=request.top_k if 0 < request.top_k < self.vocab else 0,
-            steering=None if steering == LogitsOptions() else steering,
+            logits_options=None if logits_options == LogitsOptions() else logits_options,
             logprobs=request.alternatives,
         )
 

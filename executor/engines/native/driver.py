@@ -181,14 +181,18 @@ class Driver:
         if work.fresh:
             earlier = request.tokens[: work.start] if self.replica.uses_draft_model else []
             inflight = self._scheduled[request.id].inflight
-            known = request.tokens if inflight.sampling.steering else []
+            known = request.tokens if inflight.sampling.logits_options else []
             admission = messages.Admission(len(inflight.prompt), inflight.sampling, earlier, known)
         return messages.Chunk(
             request.id, work.start, work.tokens, int(work.sample), work.new_pages, admission
         )
 
     def _ship_what_is_new(self, scheduled: ScheduledRequest, shipment: Shipment) -> None:
-        number, step, computed = scheduled.hand_off, scheduled.last_step, scheduled.request.computed
+        number, step, computed = (
+            scheduled.hand_off,
+            scheduled.last_step,
+            scheduled.request.num_computed_tokens,
+        )
         assert number is not None and step is not None
         if computed > shipment.shipped:
             extent = _extent(scheduled.request, shipment.shipped, computed)

@@ -50,7 +50,7 @@ class Admission(WorkerMessage):
     prompt_tokens: int
     sampling: SamplingParams  # with a seed, of 64 bits
     earlier: list[int]  # the tokens before the chunk's, if a draft model needs them
-    known: list[int] = field(default_factory=list)  # all its tokens, if it has `steering`
+    known: list[int] = field(default_factory=list)  # all its tokens, if it has `logits_options`
 
 
 class Chunk(WorkerMessage, gc=False):  # a step makes hundreds, and they hold no cycle

@@ -8,13 +8,17 @@ from mixfleet.executor.types import LogitsOptions
 
 def starts_over(request: InflightRequest) -> bool:
     """Whether earlier output must be written again, as vLLM minds none that comes as prompt."""
-    steering = request.sampling.steering or LogitsOptions()
-    return bool(steering.grammar or steering.presence_penalty or steering.frequency_penalty)
+    logits_options = request.sampling.logits_options or LogitsOptions()
+    return bool(
+        logits_options.grammar
+        or logits_options.presence_penalty
+        or logits_options.frequency_penalty
+    )
 
 
 def body_of(request: InflightRequest, known: Sequence[int]) -> dict[str, object]:
     """The request for what follows the prompt and these first tokens of the output."""
-    sampling, steering = request.sampling, request.sampling.steering or LogitsOptions()
+    sampling, logits_options = request.sampling, request.sampling.logits_options or LogitsOptions()
     stops = request.generation.stop_token_ids
     body: dict[str, object] = {
         "prompt": [*request.prompt, *known],
@@ -22,11 +26,11 @@ def body_of(request: InflightRequest, known: Sequence[int]) -> dict[str, object]
         "temperature": sampling.temperature if sampling.top_p else 0,
         "top_p": sampling.top_p or 1,
         "top_k": sampling.top_k,
-        "min_p": steering.min_p,
-        "presence_penalty": steering.presence_penalty,
-        "frequency_penalty": steering.frequency_penalty,
-        "repetition_penalty": steering.repetition_penalty,
-        "logit_bias": {str(token): bias for token, bias in steering.logit_bias} or None,
+        "min_p": logits_options.min_p,
+        "presence_penalty": logits_options.presence_penalty,
+        "frequency_penalty": logits_options.frequency_penalty,
+        "repetition_penalty": logits_options.repetition_penalty,
+        "logit_bias": {str(token): bias for token, bias in logits_options.logit_bias} or None,
         "logprobs": sampling.logprobs,
         "ignore_eos": True,  # the request's stop tokens include those that it wants of these
         "return_token_ids": True,
@@ -34,9 +38,9 @@ def body_of(request: InflightRequest, known: Sequence[int]) -> dict[str, object]
     }
     if request.generation.cache_salt:
         body["cache_salt"] = request.generation.cache_salt
-    if steering.grammar:
-        body["structured_outputs"] = {"grammar": steering.grammar.lark}
-        stops |= steering.grammar.end_ids  # after one of them, vLLM would allow any text
+    if logits_options.grammar:
+        body["structured_outputs"] = {"grammar": logits_options.grammar.lark}
+        stops |= logits_options.grammar.end_ids  # after one of them, vLLM would allow any text
     if request.generation.sampling.seed is not None or starts_over(
         request
     ):  # a seed slows its sampler

@@ -21,14 +21,14 @@ from mixfleet.executor.model.quantization.formats import (
     quantize,
     stack,
 )
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.plan.placement import length
 
 
 @dataclass(frozen=True)
 class ProjectionReader:
     checkpoint: Checkpoint
-    slice: Slice
+    slice: ModelShard
     device: torch.device
     operations: Operations
 

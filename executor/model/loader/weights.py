@@ -22,7 +22,7 @@ from mixfleet.executor.model.layers.mlp import GatedMlp, Linear, MoE, columns, e
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.projections import ProjectionReader
 from mixfleet.executor.model.quantization.checkpoint_formats import Cut
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models.architecture import (
     Architecture,
     Experts,
@@ -90,11 +90,11 @@ class WeightLoader:
 
     @cached_property
     def reader(self) -> ProjectionReader:
-        """The reader, which asks the planner's `Slice` for formats so that the two agree."""
+        """The reader, which asks the planner's `ModelShard` for formats so that the two agree."""
         name = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
         formats = Formats(dtype=name, weights=self.weights_format or name, kv=name)
         operations = self.operations or choose_operations(self.device, self.dtype)
-        part = Slice(self.architecture, self.shard, formats)
+        part = ModelShard(self.architecture, self.shard, formats)
         return ProjectionReader(self.checkpoint, part, self.device, operations)
 
 

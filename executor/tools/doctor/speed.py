@@ -19,7 +19,7 @@ from mixfleet.executor.model.cuda_graphs import fastest_forward
 from mixfleet.executor.model.devices import DTYPES, download, synchronize
 from mixfleet.executor.tools.doctor.models import ModelShape, whole_decoder
 from mixfleet.executor.types import NOT_FINITE, SamplingParams
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats
@@ -120,7 +120,7 @@ class _Generator:
         slots = max(load.requests * _pages_each(load) for load in loads) * PAGE_TOKENS
         self._decoder = whole_decoder(model, formats, slots, device)
         self._forward = fastest_forward(self._decoder, max(load.requests for load in loads))
-        self._slice = Slice(model, split_stage(model, [1])[0], formats)
+        self._slice = ModelShard(model, split_stage(model, [1])[0], formats)
 
     def time(self) -> list[TimedRun]:
         """Time the loads in turns, so that a card's warming up or slowing down hits all alike."""
@@ -162,7 +162,7 @@ class _Generator:
         return self._decoder.operations.sample(logits, settings, batch.starts + batch.counts)
 
 
-def work_of(whole: Slice, load: SpeedLoad) -> tuple[float, float]:
+def work_of(whole: ModelShard, load: SpeedLoad) -> tuple[float, float]:
     """The bytes that the mean decode step must read, and the FLOPs that all the prompts take."""
     requests, prompt = load.requests, load.input_tokens
     decode = StepSize(requests, requests * (prompt + load.output_tokens / 2), 0, 0, requests)

@@ -154,7 +154,7 @@ def test_the_ends_of_a_range_give_figures(run, flags):
 
 
 def test_large_loads_are_let_through(run, monkeypatch):
-    monkeypatch.setattr(simulate, "simulate_layout", lambda layout, load, *_: load)
+    monkeypatch.setattr(simulate, "simulate_sample", lambda layout, load, *_: load)
     assert mixfleet.simulate("plan.json", requests=2_000_000).requests == 2_000_000
     write_fleet(Path("large.yaml"), hosts=[HOST | {"count": 200}], pin=[])
     # Only a sample of a large fleet is simulated, with its share of the clients.

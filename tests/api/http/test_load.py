@@ -269,7 +269,7 @@ def test_sampling_defaults_are_those_that_vllm_takes(model, tmp_path, caplog):
     assert "top_p cannot be 0" in caplog.text
     (default,) = prepare_chat(model).generations
     assert default.sampling == SamplingParams(
-        0.6, 1, 20, steering=LogitsOptions(repetition_penalty=1.1)
+        0.6, 1, 20, logits_options=LogitsOptions(repetition_penalty=1.1)
     )
     (own,) = prepare_chat(
         model, temperature=1, top_k=0, repeat_penalty=1, max_tokens=99

@@ -26,7 +26,7 @@ from mixfleet.executor.tools.doctor.models import ModelShape
 from mixfleet.executor.tools.doctor.report import TIMINGS, CardReport
 from mixfleet.executor.tools.doctor.speed import CardSpeed, Ratio, SpeedLoad, work_of
 from mixfleet.planner.calibration.measurements import read_measurements
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import Formats
 
@@ -53,8 +53,8 @@ def test_the_gpu_command_needs_few_packages_and_feeds_calibration(tmp_path):
     assert [ratio["target"] for ratio in speed["ratios"]] == [0.7, 0.7, 0.6, 3, 3]
     assert len(rows) == 6
     for run, row in zip(speed["runs"], rows, strict=True):
-        assert (row.engine, row.question.static) == ("native", True)
-        assert row.question.concurrency == run["load"]["requests"]
+        assert (row.engine, row.options.static) == ("native", True)
+        assert row.options.concurrency == run["load"]["requests"]
         assert row.figures["itl_ms"] == pytest.approx(1000 * run["itl_s"], abs=1e-3)
     assert OutputFile(table, TIMINGS).objection() is None  # so the next run may replace it
 
@@ -157,7 +157,7 @@ def test_the_work_of_an_8b_model():
     """Its publisher counts 8.03 billion parameters. A decode reads all but the embedding."""
     model = ModelShape.named("llama-3.1-8b").architecture
     read_bytes, flops = work_of(
-        Slice(model, split_stage(model, [1])[0], BF16), SpeedLoad(32, 512, 64)
+        ModelShard(model, split_stage(model, [1])[0], BF16), SpeedLoad(32, 512, 64)
     )
     table, kv_bytes = 128256 * 4096, 32 * 2 * 8 * 128 * 2
     assert read_bytes == pytest.approx(2 * (8.03e9 - table) + 32 * 544 * kv_bytes, rel=1e-3)

@@ -126,7 +126,7 @@ def test_a_spreadsheets_table_reads_like_a_plain_one(tmp_path):
         f"ITL (ms);TP\r\n{MODEL};NVIDIA A10;4;1 024;128;700,5;41,5;N/A\r\n;;;;;;;\r\n"
     )
     (saved,) = read_measurements(written(tmp_path, text))
-    assert (saved.question, saved.figures) == (plain.question, {"ttft_ms": 700.5, "itl_ms": 41.5})
+    assert (saved.options, saved.figures) == (plain.options, {"ttft_ms": 700.5, "itl_ms": 41.5})
 
 
 def test_a_config_is_found_in_a_models_folder_one_level_up(tmp_path):
@@ -135,8 +135,8 @@ def test_a_config_is_found_in_a_models_folder_one_level_up(tmp_path):
     (tmp_path / "models/ours/config.json").write_text(json.dumps(load_model(MODEL).config))
     text = f"config,weight_dtype,kv_dtype,{HEADER}ours,fp8,unknown,{ROW}"
     (read,) = read_measurements(written(tmp_path / "measured", text))
-    assert read.question.model.source.endswith("models/ours")
-    assert (read.question.weights, read.question.kv) == ("fp8", "fp8")
+    assert read.options.model.source.endswith("models/ours")
+    assert (read.options.weights, read.options.kv) == ("fp8", "fp8")
 
 
 def test_a_misspelt_column_is_pointed_out(tmp_path, caplog):

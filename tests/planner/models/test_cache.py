@@ -2,7 +2,7 @@
 
 import pytest
 
-from mixfleet.planner.cost.memory import Slice
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models import sizes
 from mixfleet.planner.models.architecture import (
     GroupedAttention,
@@ -25,7 +25,7 @@ def test_glm_5_caches_indexer_keys_beside_its_latents(name, token_bytes, indexer
     architecture, summary = model.architecture, summarize(model)
     assert sizes.kv_bytes_per_token(architecture) == token_bytes
     for shard in split_stage(architecture, [1, 3]):  # each rank holds all of it
-        part = Slice(architecture, shard, Formats(dtype="bf16", weights="bf16", kv="bf16"))
+        part = ModelShard(architecture, shard, Formats(dtype="bf16", weights="bf16", kv="bf16"))
         assert sum(map(part.kv_bytes_per_token, architecture.layers)) == token_bytes
     assert summary["kv_bytes_per_token"] == 78 * (512 + 64) * 2
     assert summary["indexer_bytes_per_token"] == indexer_bytes

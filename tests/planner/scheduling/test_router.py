@@ -36,7 +36,7 @@ def test_both_phases_follow_the_shares():
     router, counts = split_fleet(), Counter()
     for index in range(1000):
         route = router.route([index] * 100, 10)
-        counts.update([route.replica, router.hand_off(route)])
+        counts.update([route.replica, router.choose_decoder(route)])
         router.first_token(route)
     expected = {"both": 200, None: 200, "prefill": 800, "big": 600, "small": 200}
     assert counts == pytest.approx(expected, abs=12)
@@ -45,9 +45,9 @@ def test_both_phases_follow_the_shares():
 def test_hand_offs_avoid_replicas_that_are_down_or_too_small():
     router = split_fleet()
     short, long = router.route([1] * 100, 10), router.route([2] * 2000, 10)
-    assert [router.hand_off(long), router.hand_off(short)] == ["big", "big"]
+    assert [router.choose_decoder(long), router.choose_decoder(short)] == ["big", "big"]
     router.set_up("big", False)
-    assert [router.hand_off(long), router.hand_off(short)] == [None, "small"]
+    assert [router.choose_decoder(long), router.choose_decoder(short)] == [None, "small"]
     router.release(short)
     router.release(long)
     router.set_up("small", False)

@@ -21,7 +21,7 @@ from mixfleet.planner.simulator.arrivals import (
     draw_requests,
 )
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.simulator.simulate import simulate_layout
+from mixfleet.planner.simulator.simulate import simulate_sample
 from mixfleet.planner.workload.traces import Trace, TraceRequest
 from mixfleet.planner.workload.workload import Slo, Workload
 
@@ -175,7 +175,7 @@ def test_speculation_gains_the_accepted_drafts_unless_it_would_lose(draft):
     )
     load = AllAtOnce(Workload(1, 2000), 2)
     gain = (
-        simulate_layout(sample, load, 0, Slo()).requests_per_s / run([plain], load).requests_per_s
+        simulate_sample(sample, load, 0, Slo()).requests_per_s / run([plain], load).requests_per_s
     )
     cost = cost_of(plain)
     expected = speculation.tokens_per_step * cost.decode_s(2, 0) / cost.decode_s(2, 3)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from small_fleets import DENSE, EXPERTS, LENGTHS, random_fleet, write_model
 
-from mixfleet.planner.cost.memory import RankMemory, Slice
+from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.models.sharding import split_stage
@@ -64,7 +64,7 @@ class BruteForce:
         seconds = cost.fixed_s(self.batch, last=last)
         seconds += sum(n * cost.layer_s(kind, self.batch) for kind, n in cost.layer_counts(layers))
         for card, shard in zip(cards, shards, strict=True):
-            part = Slice(self.model, shard, BF16)
+            part = ModelShard(self.model, shard, BF16)
             rank = RankMemory(part, engine, card.type, card.free_bytes)
             used = part.ends_bytes(first=first, last=last) + rank.workspace_bytes(
                 points.max_batch_tokens, points.max_sequences, self.options.max_context, last=last

@@ -197,14 +197,16 @@ class _Request:
     def __init__(self, admission: Admission, checkpoint: Path) -> None:
         sampling, known, prompt = admission.sampling, admission.known, admission.prompt_tokens
         self.alternatives = sampling.logprobs
-        self._steering = steering = sampling.steering or LogitsOptions()
-        self._bias = dict(steering.logit_bias)
+        self._options = logits_options = sampling.logits_options or LogitsOptions()
+        self._bias = dict(logits_options.logit_bias)
         self._reach: float | None = None  # how far below the best a logit may be
-        if steering.min_p and sampling.temperature >= GREEDY_BELOW:
-            self._reach = -sampling.temperature * math.log(steering.min_p)
-        seen = known[:prompt] if steering.repetition_penalty != 1 else ()  # the others ignore it
+        if logits_options.min_p and sampling.temperature >= GREEDY_BELOW:
+            self._reach = -sampling.temperature * math.log(logits_options.min_p)
+        seen = (
+            known[:prompt] if logits_options.repetition_penalty != 1 else ()
+        )  # the others ignore it
         self._counts = Counter(dict.fromkeys(seen, 0))  # in the output
-        self.masks = steering.grammar and _Masks(steering.grammar, checkpoint)
+        self.masks = logits_options.grammar and _Masks(logits_options.grammar, checkpoint)
         self.gain(known[prompt:])
 
     def gain(self, tokens: Sequence[int]) -> None:
@@ -215,14 +217,14 @@ class _Request:
             self.masks.unread += tokens
 
     def steer(self, changes: LogitEdits, rows: range, drafts: list[int]) -> None:
-        steering = self._steering
+        logits_options = self._options
         for kept, row in enumerate(rows):
             if self._bias:
                 changes.biases[row] = self._bias
-            if steering.penalises:
+            if logits_options.penalises:
                 counts = self._counts.copy()
                 counts.update(drafts[:kept])
-                changes.counts[row], changes.penalties[row] = counts, steering
+                changes.counts[row], changes.penalties[row] = counts, logits_options
             if self._reach is not None:
                 changes.reaches[row] = self._reach
 

@@ -146,7 +146,7 @@ def test_what_open_webui_sends_reaches_the_backend(serve):
     others = {"min_p": 0.1, "repeat_penalty": 1.2, "top_k": 5, "chat_id": "a"}
     server.chat(presence_penalty=1, frequency_penalty=-0.5, logit_bias={7: -100}, extra_body=others)
     (generation,) = server.backend.generations
-    assert generation.sampling.steering == LogitsOptions(1, -0.5, 1.2, 0.1, ((7, -100),))
+    assert generation.sampling.logits_options == LogitsOptions(1, -0.5, 1.2, 0.1, ((7, -100),))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -51,8 +51,8 @@ MODELS += [("qwen3", "spelled"), ("qwen3-coder", "spelled"), ("glm-4.5", "specia
 
 def grammar_for(model, **fields):
     (generation,) = prepare_chat(model, **fields).generations
-    steering = generation.sampling.steering
-    return steering and matcher_for(steering.grammar.lark, model.tokenizer.vocabulary())
+    logits_options = generation.sampling.logits_options
+    return logits_options and matcher_for(logits_options.grammar.lark, model.tokenizer.vocabulary())
 
 
 def allows(model, grammar, text):

@@ -61,10 +61,10 @@ def random_generation(rng, index, ends):
         "grammar": Grammar(rng.choice(GRAMMARS), ends),
     }
     chosen = {name: value for name, value in changes.items() if rng.random() < 0.5}
-    steering = LogitsOptions(**chosen) if index % 6 else None
+    logits_options = LogitsOptions(**chosen) if index % 6 else None
     logprobs = rng.choice([None, 0, 3])
     sampling = SamplingParams(
-        rng.choice([0, 0.7]), seed=index, steering=steering, logprobs=logprobs
+        rng.choice([0, 0.7]), seed=index, logits_options=logits_options, logprobs=logprobs
     )
     return Generation(rng.choices(favoured, k=rng.randint(1, 40)), 24, sampling, ends)
 
@@ -74,19 +74,25 @@ def check(checkpoint, generation, output, logprobs):
     """Each token is the one drawn from transformers' logits for the text before it."""
     model, reference, ends = checkpoint
     prompt, sampling = generation.prompt, generation.sampling
-    steering, ids = sampling.steering or LogitsOptions(), torch.tensor([prompt + output])
+    logits_options, ids = (
+        sampling.logits_options or LogitsOptions(),
+        torch.tensor([prompt + output]),
+    )
     logits = reference(ids).logits[0, len(prompt) - 1 : -1]
     vocabulary = load_vocabulary(Path(model.source), ends)
-    matcher = steering.grammar and matcher_for(steering.grammar.lark, vocabulary)
+    matcher = logits_options.grammar and matcher_for(logits_options.grammar.lark, vocabulary)
     assert len(output) == generation.max_tokens or output[-1] in ends
     for at, token in enumerate(output):
         before, scores = ids[:, : len(prompt) + at], logits[at : at + 1].clone()
-        if steering.logit_bias:
-            biases = [[[id], bias] for id, bias in steering.logit_bias]
+        if logits_options.logit_bias:
+            biases = [[[id], bias] for id, bias in logits_options.logit_bias]
             scores = SequenceBiasLogitsProcessor(biases)(before, scores)
-        scores = RepetitionPenaltyLogitsProcessor(steering.repetition_penalty)(before, scores)
+        scores = RepetitionPenaltyLogitsProcessor(logits_options.repetition_penalty)(before, scores)
         counts = before[0, len(prompt) :].bincount(minlength=VOCAB)  # OpenAI's formula
-        scores -= counts * steering.frequency_penalty + (counts > 0) * steering.presence_penalty
+        scores -= (
+            counts * logits_options.frequency_penalty
+            + (counts > 0) * logits_options.presence_penalty
+        )
         if matcher:
             allowed = list(
                 matcher.compute_logit_bias()[: vocabulary.vocab_size].ljust(VOCAB, b"\0")
@@ -94,7 +100,7 @@ def check(checkpoint, generation, output, logprobs):
             scores[0, torch.tensor(allowed) == 0] = -torch.inf
             matcher.consume_token(token)
         warmed = TemperatureLogitsWarper(sampling.temperature or 1.0)(before, scores)
-        scores[MinPLogitsWarper(steering.min_p)(before, warmed).isinf()] = -1e30
+        scores[MinPLogitsWarper(logits_options.min_p)(before, warmed).isinf()] = -1e30
         assert sample(scores, [sampling], np.array([len(prompt) + at])).item() == token
     if sampling.logprobs is None:
         assert not logprobs
@@ -115,7 +121,7 @@ def test_through_preemption_and_beside_a_grammar_that_fails(checkpoint):
     (model, _, ends), rng = checkpoint, random.Random(0)
     asked = [random_generation(rng, index, ends) for index in range(18)]
     broken = Generation(
-        [1], 5, SamplingParams(steering=LogitsOptions(grammar=Grammar("start: lost", ends)))
+        [1], 5, SamplingParams(logits_options=LogitsOptions(grammar=Grammar("start: lost", ends)))
     )
 
     async def session(backend):
@@ -145,12 +151,21 @@ def test_through_hand_offs_pipelines_drafts_and_a_fault(checkpoint, monkeypatch,
     def gain_and_kill(job, *rest):
         """Once half of the requests have had their turn, half-way through a steered one."""
         gain(job, *rest)
-        steering, late = job.sampling.steering or LogitsOptions(), job.sampling.seed >= 10
-        if victims and late and steering.grammar and steering.penalises and len(job.output) > 3:
+        logits_options, late = (
+            job.sampling.logits_options or LogitsOptions(),
+            job.sampling.seed >= 10,
+        )
+        if (
+            victims
+            and late
+            and logits_options.grammar
+            and logits_options.penalises
+            and len(job.output) > 3
+        ):
             victims.pop().kill()
 
     def note_replay(job, *rest):
-        replayed.append(bool(job.output and job.sampling.steering))
+        replayed.append(bool(job.output and job.sampling.logits_options))
         interrupt(job, *rest)
 
     async def session(backend):
@@ -189,7 +204,9 @@ def test_a_grammar_that_holds_up_the_batch_fails_its_own_requests(
         monkeypatch.setattr(
             f"mixfleet.executor.engines.native.worker.logits_processors.{name}", value
         )
-    steered = SamplingParams(0, steering=LogitsOptions(grammar=Grammar("start: /a{99}/", ends)))
+    steered = SamplingParams(
+        0, logits_options=LogitsOptions(grammar=Grammar("start: /a{99}/", ends))
+    )
 
     async def session(backend):
         asked = [Generation([1], 9, sampling) for sampling in (SamplingParams(0), steered, steered)]

@@ -110,7 +110,7 @@ def test_a_step_starts_while_the_one_before_is_awaited(tiny, early, monkeypatch)
 
 
 def test_penalties_and_logprobs_see_the_token_before(tiny, request):
-    steered = SamplingParams(0.8, seed=3, steering=LogitsOptions(2, 2, 1.5), logprobs=2)
+    steered = SamplingParams(0.8, seed=3, logits_options=LogitsOptions(2, 2, 1.5), logprobs=2)
 
     async def session(backend):
         async def chosen(prompt, sampling):
@@ -139,7 +139,7 @@ def test_a_token_that_is_not_finite_fails_its_request_alone(tiny, early, monkeyp
 
     async def session(backend):
         doomed = asyncio.create_task(
-            complete(backend, [bad], 20, SamplingParams(steering=LogitsOptions(1)))
+            complete(backend, [bad], 20, SamplingParams(logits_options=LogitsOptions(1)))
         )
         assert await complete(backend, [good], 20) == [greedy(reference, good, 20)]
         with pytest.raises(GenerationError, match="not finite"):

@@ -124,8 +124,10 @@ def test_settings_stop_tokens_refusals_and_aborts(vllm, model):
 
         assert "seed" not in fake_vllm.last_body(vllm)
 
-        steering = LogitsOptions(0.5, 0.25, 1.5, 0.125, ((7, -3.0),), GRAMMAR)
-        steered = Generation(prompt, 1, SamplingParams(0.5, 0.75, 9, 42, steering, logprobs=2))
+        logits_options = LogitsOptions(0.5, 0.25, 1.5, 0.125, ((7, -3.0),), GRAMMAR)
+        steered = Generation(
+            prompt, 1, SamplingParams(0.5, 0.75, 9, 42, logits_options, logprobs=2)
+        )
         (piece,) = [piece async for piece in backend.generate(steered)]
         assert piece.logprobs == [(-9.0, ((VOCAB, -1.0), (VOCAB + 1, -2.0)))]
         sent = {
@@ -145,7 +147,10 @@ def test_settings_stop_tokens_refusals_and_aborts(vllm, model):
 
         with pytest.raises(GenerationError, match="repetition_penalty must be"):
             await complete(
-                backend, [prompt], 5, SamplingParams(steering=LogitsOptions(repetition_penalty=0))
+                backend,
+                [prompt],
+                5,
+                SamplingParams(logits_options=LogitsOptions(repetition_penalty=0)),
             )
 
         await anext(stream := backend.generate(Generation(prompt, 1000, GREEDY)))
@@ -187,9 +192,14 @@ def test_what_vllm_would_refuse_is_refused_at_once(model):
 def test_a_steered_request_is_written_again_and_checked_when_it_moves(vllm, model):
     async def session(backend):
         streams = [
-            backend.generate(Generation(prompt, 300, SamplingParams(steering=steering, logprobs=0)))
+            backend.generate(
+                Generation(prompt, 300, SamplingParams(logits_options=logits_options, logprobs=0))
+            )
             for prompt in (PROMPTS[0], UNSTEADY)
-            for steering in (LogitsOptions(grammar=GRAMMAR), LogitsOptions(presence_penalty=1))
+            for logits_options in (
+                LogitsOptions(grammar=GRAMMAR),
+                LogitsOptions(presence_penalty=1),
+            )
         ]
         firsts = await asyncio.gather(*map(anext, streams))
         os.kill(backend.status()[0].workers[0].pid, signal.SIGKILL)
@@ -296,7 +306,7 @@ def test_salts_reach_vllm_and_an_answer_moves_when_it_outgrows_its_server(vllm, 
             "tenant",
         )
         # A grammar has to start again. If it then goes another way, the answer ends where it was.
-        formatted = SamplingParams(steering=LogitsOptions(grammar=GRAMMAR))
+        formatted = SamplingParams(logits_options=LogitsOptions(grammar=GRAMMAR))
         assert len((await answer(PROMPTS[0], formatted))[0]) == 60
         output, reason = await answer(UNSTEADY, formatted)
         assert (len(output), reason) == (29, "length")
