@@ -1,1 +1,1 @@
-"""What the hardware is: card, link and engine profiles, units, and the fleet file."""
+"""What the hardware is: card, link and engine profiles, and the fleet file."""

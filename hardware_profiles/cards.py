@@ -1,5 +1,7 @@
 """Card types: the built-in profiles, the names they go by, and the keys that describe one."""
 
+# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,10 +9,25 @@ from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from mixfleet.common.errors import InputError
-from mixfleet.common.units import parse_bandwidth, parse_bytes
+from mixfleet.common.validation import (
+    Bandwidth,
+    Count,
+    Flag,
+    LocatedSection,
+    Name,
+    Several,
+    Spelling,
+    Text,
+    number,
+    optional,
+    required,
+    size,
+    text_like,
+    validate,
+)
 from mixfleet.common.yaml import YamlNode, parse_yaml
 from mixfleet.hardware_profiles.engines import read_native_speed
 from mixfleet.hardware_profiles.fleet import CardType, torch_device
@@ -18,19 +35,6 @@ from mixfleet.hardware_profiles.fleet import CardType, torch_device
 RATE_FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8")
 
 _NOT_DEVICES = ("gpu", "hip", "amd", "nvidia", "intel")
-_REQUIRED_KEYS = ("memory", "bandwidth", "tflops")
-_OPTIONAL_KEYS = (
-    "name",
-    "device",
-    "compute_capability",
-    "pcie_generation",
-    "nvlink",
-    "nvlink_pairs_only",
-    "mig",
-    "native",
-    "source",
-)
-_PROFILE_KEYS = ("aliases", "unverified", "smaller_boards")
 _PREFIX = re.compile(r"^(nvidia|geforce)+")
 # These may be all that tells two of a user's types apart, so only built-in names ignore them.
 _OTHER_BRANDS = re.compile(r"^(tesla|amd|instinct|radeon|huawei)+")
@@ -46,8 +50,107 @@ _COMPUTE_GAIN_PER_THREAD = 135 / 140
 _CPU_BANDWIDTH_CEILING_BYTES_S = 60e9
 
 
+def _read_platform(node: YamlNode) -> str:
+    device = node.text().casefold()
+    misspelt = get_close_matches(device, ("cuda", "rocm"), cutoff=0.75) not in ([], [device])
+    if misspelt or device in _NOT_DEVICES or not re.fullmatch(r"[a-z_]+", device):
+        raise node.mismatch("rocm or a torch device type, such as cuda, xpu, npu or cpu")
+    return device
+
+
+def _write_tflops(exact: Decimal) -> float | str:
+    """Return a number, or text in the rare case that a float would lose its last digit."""
+    return float(exact) if Decimal(str(float(exact))) == exact else str(exact)
+
+
+Platform = Annotated[str, Spelling(_read_platform, json=text_like("cuda", "rocm", "cpu"))]
+Memory = Annotated[int, size("a size above zero", gt=0)]
+# A decimal, so that scaling it to FLOP/s keeps a saved rate exact.
+Tflops = Annotated[Decimal, replace(number(1e6, least=1e-6), write=_write_tflops)]
+NativeSpeed = Annotated[dict[str, float], Spelling(read_native_speed)]
+
+
+@dataclass(kw_only=True)
+class Rates(LocatedSection):
+    """Dense peak TFLOP/s, by number format."""
+
+    fp32: Tflops | None = None
+    fp16: Tflops | None = None
+    bf16: Tflops | None = None
+    fp8: Tflops | None = None
+    int8: Tflops | None = None
+
+
+@dataclass(kw_only=True)
+class Figures(LocatedSection):
+    """The figures of a card that can be measured."""
+
+    memory: Memory | None = optional("The total that torch reports.")
+    bandwidth: Bandwidth | None = optional("Peak memory bandwidth.")
+    tflops: Rates | None = optional("Dense peak rates, by format.")
+    native: NativeSpeed | None = optional("The native engine's speed, from `mixfleet probe`.")
+
+    def type_fields(self) -> dict[str, Any]:
+        """Return those that were given, under their names in CardType."""
+        rates = self.tflops.given() if self.tflops else {}
+        figures = {
+            "memory_bytes": self.memory,
+            "bandwidth_bytes_s": self.bandwidth,
+            "native_speed": None if self.native is None else tuple(self.native.items()),
+            **{f"{name}_flops": float(rate.scaleb(12)) for name, rate in rates.items()},
+        }
+        return {name: value for name, value in figures.items() if value is not None}
+
+
+@dataclass(kw_only=True)
+class CardTypeEntry(Figures):
+    """A type of card, as a fleet file's `card_types` or a built-in profile gives it."""
+
+    what = "card type '{key}'"
+
+    memory: Memory = required("The total that torch reports.")
+    bandwidth: Bandwidth = required("Peak memory bandwidth.")
+    tflops: Rates = required("Dense peak rates, by format.")
+    name: Name | None = optional("The name that plans show.")
+    device: Platform | None = optional("A torch device type, or rocm. By default cuda.")
+    compute_capability: Annotated[float, number()] | None = optional("For NVIDIA cards.")
+    pcie_generation: Count | None = optional("Chooses the host's default link.")
+    nvlink: Bandwidth | None = optional("The bandwidth of its NVLink, or its maker's equivalent.")
+    nvlink_pairs_only: Flag = optional("Whether that joins only two cards.", False)
+    mig: Flag = optional("Whether these are the figures of a MIG slice.", False)
+    source: Text = optional("Where the figures came from.", "")
+
+    def to_type(self, name: str) -> CardType:
+        """Make the card type, which has this name unless the entry gives another."""
+        if not (self.tflops.fp32 or self.tflops.fp16 or self.tflops.bf16):
+            raise self.at("tflops").error("'tflops' needs a rate for bf16, fp16 or fp32.")
+        return CardType(
+            name=self.name or name,
+            device=torch_device(self.device or "cuda"),
+            rocm=self.device == "rocm",
+            mig=self.mig,
+            compute_capability=self.compute_capability,
+            pcie_generation=self.pcie_generation,
+            nvlink_bytes_s=self.nvlink,
+            nvlink_pairs_only=self.nvlink_pairs_only,
+            source=self.source,
+            **self.type_fields(),
+        )
+
+
+@dataclass(kw_only=True)
+class _ProfileFile(CardTypeEntry):
+    what = "a profile"
+
+    aliases: Several[Text] = ()
+    unverified: Several[Text] = ()
+    smaller_boards: Flag = False
+
+
 @dataclass(frozen=True)
 class CardProfile:
+    """A built-in card type, with what is known about its names and its figures."""
+
     type: CardType
     aliases: tuple[str, ...]
     unverified: tuple[str, ...]  # keys whose figures are derived, or weakly sourced
@@ -65,7 +168,7 @@ def builtin_cards() -> tuple[CardType, ...]:
 
 
 def card_type(name: str, own: Mapping[str, CardType] | None = None) -> CardType:
-    """The type that goes by this name. A fleet's `own` types come before the built-in ones."""
+    """Look up a card type by name. A fleet's `own` types come before the built-in ones."""
     own = own or {}
     for key, candidate in own.items():
         if fold_name(key) == fold_name(name):
@@ -89,7 +192,7 @@ def has_smaller_boards(card: CardType, typed: str) -> bool:
 
 
 def reported_card(reported_name: str) -> CardType | None:
-    """The built-in type of a device that calls itself this, if there is one."""
+    """Look up the built-in type of a device that calls itself this, if there is one."""
     return _builtin_by_name().get(_unbranded(reported_name))
 
 
@@ -105,12 +208,12 @@ def same_card(reported_name: str, card_type: CardType) -> bool:
 
 
 def fold_name(name: str) -> str:
-    """A name without its case, spaces, dashes or "NVIDIA GeForce"."""
+    """Return a name without its case, spaces, dashes or "NVIDIA GeForce"."""
     return _PREFIX.sub("", re.sub(r"[\W_]", "", name.casefold()))
 
 
 def with_threads(one_thread: CardType, threads: int) -> CardType:
-    """A CPU's rates on this many threads."""
+    """Scale a CPU's rates to this many threads."""
     bandwidth = one_thread.bandwidth_bytes_s * (1 + (threads - 1) * _BANDWIDTH_GAIN_PER_THREAD)
     bandwidth = min(round(bandwidth, -6), _CPU_BANDWIDTH_CEILING_BYTES_S)
     rates = _scaled_rates(one_thread, 1 + (threads - 1) * _COMPUTE_GAIN_PER_THREAD)
@@ -118,7 +221,7 @@ def with_threads(one_thread: CardType, threads: int) -> CardType:
 
 
 def mig_slice(whole: CardType, memory_bytes: int) -> CardType:
-    """The rates of a slice that has this much of the card's memory.
+    """Scale a card's rates to a MIG slice that has this much of its memory.
 
     Bandwidth comes with the memory. The share of the cores is only near it.
     """
@@ -132,69 +235,9 @@ def _scaled_rates(card: CardType, factor: float) -> dict[str, Any]:
     return {name: max(round(rate * factor, -6), 1e6) for name, rate in rates.items() if rate}
 
 
-def read_card_type(name: str, node: YamlNode) -> CardType:
-    """One entry of a fleet file's `card_types`."""
-    return _card_type(name, node.fields(f"card type '{name}'", _REQUIRED_KEYS, _OPTIONAL_KEYS))
-
-
-def read_figures(fields: Mapping[str, YamlNode]) -> dict[str, Any]:
-    """Whichever of `memory`, `bandwidth`, `tflops` and `native` are given, for a CardType."""
-    figures: dict[str, Any] = {}
-    if memory := fields.get("memory"):
-        figures["memory_bytes"] = memory.parse(parse_bytes)
-        if not figures["memory_bytes"]:
-            raise memory.mismatch("a size above zero")
-    if bandwidth := fields.get("bandwidth"):
-        figures["bandwidth_bytes_s"] = bandwidth.parse(parse_bandwidth)
-    if tflops := fields.get("tflops"):
-        for name, rate in tflops.fields("'tflops'", optional=RATE_FORMATS).items():
-            rate.number(most=1e6, least=1e-6)
-            # Scaling the decimal text keeps a saved rate exact.
-            figures[f"{name}_flops"] = float(Decimal(rate.text()).scaleb(12))
-    if native := fields.get("native"):
-        figures["native_speed"] = read_native_speed(native)
-    return figures
-
-
-def _card_type(name: str, fields: Mapping[str, YamlNode]) -> CardType:
-    def optional(key: str, read: Any, default: object = None) -> Any:
-        return read(fields[key]) if key in fields else default
-
-    platform = optional("device", _platform, "cuda")
-    card = CardType(
-        name=optional("name", YamlNode.text, name),
-        device=torch_device(platform),
-        rocm=platform == "rocm",
-        mig=optional("mig", YamlNode.flag, False),
-        compute_capability=optional("compute_capability", YamlNode.number),
-        pcie_generation=optional("pcie_generation", YamlNode.integer),
-        nvlink_bytes_s=optional("nvlink", lambda node: node.parse(parse_bandwidth)),
-        nvlink_pairs_only=optional("nvlink_pairs_only", YamlNode.flag, False),
-        source=optional("source", YamlNode.text, ""),
-        **read_figures(fields),
-    )
-    if not (card.fp32_flops or card.fp16_flops or card.bf16_flops):
-        raise fields["tflops"].error("'tflops' needs a rate for bf16, fp16 or fp32.")
-    return card
-
-
-def _platform(node: YamlNode) -> str:
-    device = node.text().casefold()
-    misspelt = get_close_matches(device, ("cuda", "rocm"), cutoff=0.75) not in ([], [device])
-    if misspelt or device in _NOT_DEVICES or not re.fullmatch(r"[a-z_]+", device):
-        raise node.mismatch("rocm or a torch device type, such as cuda, xpu, npu or cpu")
-    return device
-
-
 def _read_profile(path: Path) -> CardProfile:
-    node = parse_yaml(path.read_text(encoding="utf-8"), path.name)
-    fields = node.fields("a profile", _REQUIRED_KEYS, (*_OPTIONAL_KEYS, *_PROFILE_KEYS))
-    aliases, unverified = (
-        tuple(item.text() for item in fields[key].items()) if key in fields else ()
-        for key in ("aliases", "unverified")
-    )
-    smaller_boards = "smaller_boards" in fields and fields["smaller_boards"].flag()
-    return CardProfile(_card_type(path.stem, fields), aliases, unverified, smaller_boards)
+    file = validate(_ProfileFile, parse_yaml(path.read_text(encoding="utf-8"), path.name))
+    return CardProfile(file.to_type(path.stem), file.aliases, file.unverified, file.smaller_boards)
 
 
 @cache
@@ -211,8 +254,9 @@ def _unbranded(name: str) -> str:
 
 
 def _hint(name: str, own: Mapping[str, CardType], longer: list[str]) -> str:
-    """One digit or letter tells two models apart, so a near name is seldom the same card.
+    """Suggest what an unknown card name may have meant.
 
+    One digit or letter tells two models apart, so a near name is seldom the same card.
     `longer` are the names that have all of this one's words.
     """
     names = {alias: card.name for alias, card in _builtin_by_name().items()}
@@ -221,8 +265,8 @@ def _hint(name: str, own: Mapping[str, CardType], longer: list[str]) -> str:
     if meant := [names[known] for known in names if _characters(known) == _characters(typed)]:
         return f"Did you mean '{meant[0]}'?"
     for suffix, keys in ((_SLICE, ", mig: true"), (_SIZE, "")):
-        if (size := suffix.search(name)) and (card := reported_card(suffix.sub("", name))):
-            return f"Write it as {{type: {card.name}, memory: {size[1]} GiB{keys}}}."
+        if (stated := suffix.search(name)) and (card := reported_card(suffix.sub("", name))):
+            return f"Write it as {{type: {card.name}, memory: {stated[1]} GiB{keys}}}."
     # Another letter before the same number is another generation, and the least likely meant.
     near = sorted(get_close_matches(typed, names, n=8), key=lambda known: known[0] != typed[0])
     similar = [*dict.fromkeys([*longer, *map(names.__getitem__, near)])][:3]
@@ -232,6 +276,6 @@ def _hint(name: str, own: Mapping[str, CardType], longer: list[str]) -> str:
 
 
 def _characters(folded_name: str) -> tuple[list[str], list[str]]:
-    """What survives a slip of typing, such as swapped letters or an O for a zero."""
+    """Return what survives a slip of typing, such as swapped letters or an O for a zero."""
     plain = folded_name.translate(_LOOKALIKES)
     return re.findall("[0-9]", plain), sorted(plain)

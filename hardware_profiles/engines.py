@@ -4,124 +4,157 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 
 from mixfleet.common.errors import InputError, suggestion
-from mixfleet.common.files import check_format, read_text
+from mixfleet.common.files import read_text
 from mixfleet.common.outputs import OutputKind
-from mixfleet.common.yaml import YamlNode, parse_yaml
+from mixfleet.common.validation import (
+    Count,
+    Flag,
+    Section,
+    Several,
+    Spelling,
+    Text,
+    check_format,
+    number,
+    one_of,
+    validate,
+)
+from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
 from mixfleet.hardware_profiles.fleet import CardType
-from mixfleet.hardware_profiles.records import read_record
 
 PROFILE_FORMAT = 1
 _PROFILES = Path(__file__).with_name("engine_profiles")
-_POSITIVE = {"positive": True}
+_FUSED_FORMATS = ("fp8", "int8", "int4", "w8a8")
+
+Amount = Annotated[float, number(1e15, least=0)]
+Positive = Annotated[float, number(1e15)]
+Whole = Annotated[int, Spelling(lambda node: int(validate(Amount, node)))]  # such as 0 or 3e8
+FusedWeights = Annotated[
+    Mapping[str, Amount], Spelling(lambda node: node.fields("'fused_weights'", (), _FUSED_FORMATS))
+]
+Server = Literal["native", "vllm", "none"]
+Layout = Literal["free", "uniform"]
+SpareLayers = Literal["first", "middle", "last"]
+HeldOutBy = Literal["card", "row"]
+
+
+def _choice(key: str, words: object) -> Spelling:
+    return one_of(f"value of '{key}'", get_args(words))
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeedConstants:
-    """Efficiencies are shares of the card's or the link's peak."""
+class SpeedConstants(Section):
+    """How fast an engine runs on a GPU or a CPU. Efficiencies are shares of the peak."""
 
-    weight_efficiency: float = field(metadata=_POSITIVE)  # of bandwidth, reading weights
-    kv_efficiency: float = field(metadata=_POSITIVE)  # of bandwidth, reading the cache
-    matmul_efficiency: float = field(metadata=_POSITIVE)  # of the activations' own format
-    matmul_8bit_efficiency: float = field(metadata=_POSITIVE)
-    attention_efficiency: float = field(metadata=_POSITIVE)
+    weight_efficiency: Positive  # of bandwidth, reading weights
+    kv_efficiency: Positive  # of bandwidth, reading the cache
+    matmul_efficiency: Positive  # of the activations' own format
+    matmul_8bit_efficiency: Positive
+    attention_efficiency: Positive
     # Added for each 10^15 FLOP, since the fastest cards meet their power limit before their peak.
-    power_limit_s: float = 0.0
+    power_limit_s: Amount = 0.0
     # 1 adds reading and arithmetic; higher overlaps them more.
-    roofline_sharpness: float = field(metadata=_POSITIVE | {"most": 16})
-    tile_tokens: float = 0.0  # rows that a matmul pays for beyond its own, to fill its last tile
-    query_tile_heads: float = 0.0  # likewise, beside the query heads of a decode's KV head
-    activation_passes: float = 0.0  # times that a layer's activations cross memory
-    layer_overhead_s: float  # starting the kernels of a plain layer
-    launch_s: float = 0.0  # the host's time to issue a plain layer, which the card's overlaps
-    prefill_launch_s: float = 0.0  # more of that, in steps too large for a CUDA graph
-    step_overhead_s: float  # on each stage
-    sequence_overhead_s: float  # scheduling and sampling
-    queue_steps: float = 1.0  # already under way when a request reaches a busy engine
-    link_efficiency: float = field(metadata=_POSITIVE)
-    all_reduce_efficiency: float = field(metadata=_POSITIVE)
-    all_reduce_overhead_s: float = 0.0
-    pcie_contention: float  # what each doubling beyond two cards adds to the time for a byte
+    roofline_sharpness: Annotated[float, number(16)]
+    tile_tokens: Amount = 0.0  # rows that a matmul pays for beyond its own, to fill its last tile
+    query_tile_heads: Amount = 0.0  # likewise, beside the query heads of a decode's KV head
+    activation_passes: Amount = 0.0  # times that a layer's activations cross memory
+    layer_overhead_s: Amount  # starting the kernels of a plain layer
+    launch_s: Amount = 0.0  # the host's time to issue a plain layer, which the card's overlaps
+    prefill_launch_s: Amount = 0.0  # more of that, in steps too large for a CUDA graph
+    step_overhead_s: Amount  # on each stage
+    sequence_overhead_s: Amount  # scheduling and sampling
+    queue_steps: Amount = 1.0  # already under way when a request reaches a busy engine
+    link_efficiency: Positive
+    all_reduce_efficiency: Positive
+    all_reduce_overhead_s: Amount = 0.0
+    pcie_contention: Amount  # what each doubling beyond two cards adds to the time for a byte
     # Of overheads and launches, on all but NVIDIA's cards from Hopper on, with their newer hosts.
-    older_card_slowdown: float = field(default=1.0, metadata=_POSITIVE)
+    older_card_slowdown: Positive = 1.0
     # A CPU's, with quantized weights and fp32 activations: of bandwidth, reading the stored bytes,
     # and of the fp32 rate. A format that lacks either is taken to be as slow as unquantized.
-    fp8_weight_efficiency: float = 0.0
-    fp8_matmul_efficiency: float = 0.0
-    int8_weight_efficiency: float = 0.0
-    int8_matmul_efficiency: float = 0.0
-    int4_weight_efficiency: float = 0.0
-    int4_matmul_efficiency: float = 0.0
-    w8a8_weight_efficiency: float = 0.0
-    w8a8_matmul_efficiency: float = 0.0
+    fp8_weight_efficiency: Amount = 0.0
+    fp8_matmul_efficiency: Amount = 0.0
+    int8_weight_efficiency: Amount = 0.0
+    int8_matmul_efficiency: Amount = 0.0
+    int4_weight_efficiency: Amount = 0.0
+    int4_matmul_efficiency: Amount = 0.0
+    w8a8_weight_efficiency: Amount = 0.0
+    w8a8_matmul_efficiency: Amount = 0.0
 
 
 def quantized_constants(weights: str) -> tuple[str, str]:
-    """The names of a CPU's two efficiencies for weights in this format."""
+    """Return the names of a CPU's two efficiencies for weights in this format."""
     return f"{weights}_weight_efficiency", f"{weights}_matmul_efficiency"
 
 
 @dataclass(frozen=True, kw_only=True)
-class MemoryRules:
+class MemoryRules(Section):
+    """What an engine keeps in a card's memory, besides the weights and the KV cache."""
+
     # The share of a card's free memory that the engine may fill.
-    utilization: float = field(metadata=_POSITIVE | {"most": 1})
-    runtime_bytes: int  # context and libraries, on an accelerator
-    collective_bytes: int  # buffers, on each accelerator of a tensor-parallel stage
-    multicast_bytes: int = 0  # more of those, where NVSwitch reduces: from Hopper on
-    logit_copies: int = 4  # of float32 logits, while the sampler sorts and filters them
-    gathers_context: bool = True  # attention copies a request's pages before it reads them
-    loads_vision: bool = False  # a checkpoint's vision tower, though only text is served
-    pads_layer_groups: bool = False  # full and sliding layers share pages in groups of one size
+    utilization: Annotated[float, number(1)]
+    runtime_bytes: Whole  # context and libraries, on an accelerator
+    collective_bytes: Whole  # buffers, on each accelerator of a tensor-parallel stage
+    multicast_bytes: Whole = 0  # more of those, where NVSwitch reduces: from Hopper on
+    logit_copies: Whole = 4  # of float32 logits, while the sampler sorts and filters them
+    gathers_context: Flag = True  # attention copies a request's pages before it reads them
+    loads_vision: Flag = False  # a checkpoint's vision tower, though only text is served
+    pads_layer_groups: Flag = False  # full and sliding layers share pages in groups of one size
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batching:
-    """What the engine does when it is not given a plan."""
+class Batching(Section):
+    """How the engine batches requests and splits layers when it is not given a plan."""
 
-    max_batch_tokens: int = field(default=2048, metadata=_POSITIVE)
-    max_sequences: int = field(default=256, metadata=_POSITIVE)
-    large_card_factor: int = field(default=1, metadata=_POSITIVE)  # on both, from 70 GiB up
-    prefill_first: bool = False  # decodes wait for prompts, and share no step with them
-    reserves_output: bool = False  # a request starts only if its whole answer will fit
-    spare_layers: Literal["first", "middle", "last"] = "middle"  # the stages that get one more
+    max_batch_tokens: Count = 2048
+    max_sequences: Count = 256
+    large_card_factor: Count = 1  # on both, from 70 GiB up
+    prefill_first: Flag = False  # decodes wait for prompts, and share no step with them
+    reserves_output: Flag = False  # a request starts only if its whole answer will fit
+    # The stages that get one more.
+    spare_layers: Annotated[SpareLayers, _choice("spare_layers", SpareLayers)] = "middle"
 
 
 @dataclass(frozen=True)
-class ErrorSpread:
-    """Of |predicted / measured - 1|."""
+class ErrorSpread(Section):
+    """The median and the 90th percentile of |predicted / measured - 1|."""
 
-    median: float
-    p90: float
+    median: Amount
+    p90: Amount
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Evidence(Section):
     """What stands behind a set of speed constants."""
 
-    provenance: str  # in a sentence
-    cards: tuple[str, ...] = ()  # measured on this engine
-    related_cards: tuple[str, ...] = ()  # measured on other engines, whose fit it shares
+    provenance: Text  # in a sentence
+    cards: Several[Text] = ()  # measured on this engine
+    related_cards: Several[Text] = ()  # measured on other engines, whose fit it shares
     in_sample: ErrorSpread | None = None
     held_out: ErrorSpread | None = None  # on measurements that the fit did not see
-    held_out_by: Literal["card", "row"] = "row"
+    held_out_by: Annotated[HeldOutBy, _choice("held_out_by", HeldOutBy)] = "row"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineProfile:
-    name: str
-    server: Literal["native", "vllm", "none"] = "none"  # what serves its plans, if anything can
-    eager: bool = False  # vLLM is started without CUDA graphs
-    layout: Literal["free", "uniform"]  # uniform: one TP degree for all stages, and equal shards
+class EngineProfile(Section):
+    """All that the cost model knows about one serving engine."""
+
+    what = "an engine profile"
+
+    name: Text
+    # What serves its plans, if anything can.
+    server: Annotated[Server, _choice("server", Server)] = "none"
+    eager: Flag = False  # vLLM is started without CUDA graphs
+    # A uniform layout has one TP degree for all stages, and equal shards.
+    layout: Annotated[Layout, _choice("layout", Layout)]
     memory: MemoryRules
     batching: Batching = Batching()
     # The least compute capability at which a weight format has a fused kernel.
-    fused_weights: Mapping[str, float] = field(
-        default_factory=dict, hash=False, metadata={"keys": ("fp8", "int8", "int4", "w8a8")}
-    )
+    fused_weights: FusedWeights = field(default_factory=dict, hash=False)
     gpu: SpeedConstants
     gpu_evidence: Evidence
     cpu: SpeedConstants
@@ -132,6 +165,7 @@ class EngineProfile:
         return self.server == "native"
 
     def speed(self, card: CardType) -> SpeedConstants:
+        """Return the constants for this card, with any that were measured on it."""
         speed = self.cpu if card.device == "cpu" else self.gpu
         return replace(speed, **dict(card.native_speed)) if self.was_timed_on(card) else speed
 
@@ -140,11 +174,11 @@ class EngineProfile:
         return bool(card.native_speed) and self.is_native
 
 
-def read_native_speed(node: YamlNode) -> tuple[tuple[str, float], ...]:
-    """Any of a profile's speed constants."""
-    speed = read_record(SpeedConstants, node, "'native'", _builtin("native").cpu)
-    given = node.fields("'native'", optional=asdict(speed))
-    return tuple((name, getattr(speed, name)) for name in sorted(given))
+def read_native_speed(node: YamlNode) -> dict[str, float]:
+    """Read a card's `native`, which holds any of a profile's speed constants."""
+    base = YamlNode.from_data(asdict(_builtin("native").cpu), "native")
+    speed = asdict(validate(SpeedConstants, _merged(base, node)))
+    return {name: speed[name] for name in sorted(node.fields("'native'", optional=speed))}
 
 
 def engine_names() -> list[str]:
@@ -152,7 +186,7 @@ def engine_names() -> list[str]:
 
 
 def load_engine(name_or_path: str | Path) -> EngineProfile:
-    """A built-in profile, named in any case, or a file such as `mixfleet calibrate` writes."""
+    """Load a built-in profile, named in any case, or a file as `mixfleet calibrate` writes."""
     typed = str(name_or_path)
     if (name := _folded(typed)) in engine_names():
         return _builtin(name)
@@ -163,7 +197,7 @@ def load_engine(name_or_path: str | Path) -> EngineProfile:
 
 
 def engine_file(name_or_path: str | Path) -> Path:
-    """The file that `load_engine` reads."""
+    """Return the file that `load_engine` reads."""
     if (name := _folded(str(name_or_path))) in engine_names():
         return _PROFILES / f"{name}.yaml"
     return Path(name_or_path).expanduser()
@@ -206,16 +240,15 @@ FITTED_PROFILE = OutputKind("a profile that `mixfleet calibrate` wrote", _is_sav
 
 
 def accuracy_notes(engine: EngineProfile, card_types: Iterable[CardType]) -> list[str]:
-    """Where predictions for these cards come from, and how far to trust them."""
+    """Say where predictions for these cards come from, and how far to trust them."""
     card_types, notes = list(card_types), []
     timed = [card for card in card_types if engine.was_timed_on(card)]
     if timed_names := ", ".join(sorted({card.name for card in timed})):
         notes.append(f"Speeds on {timed_names} use figures that `mixfleet probe` measured.")
     # A CPU's own constants replace all that matter, and an accelerator's only the overheads.
     profiled = [card for card in card_types if card.device != "cpu" or card not in timed]
-    on_cpu = {card.name: card.device == "cpu" for card in profiled}
-    for cpu, evidence in enumerate((engine.gpu_evidence, engine.cpu_evidence)):
-        if names := sorted(name for name in on_cpu if on_cpu[name] == cpu):
+    for is_cpu, evidence in ((False, engine.gpu_evidence), (True, engine.cpu_evidence)):
+        if names := sorted({card.name for card in profiled if (card.device == "cpu") == is_cpu}):
             notes += _evidence_notes(evidence, names)
     return notes
 
@@ -254,23 +287,35 @@ def _builtin(name: str) -> EngineProfile:
 
 
 def _read_engine(node: YamlNode) -> EngineProfile:
-    """A profile that names a built-in one as its `base` need give only what differs."""
+    """Read a profile. One that names a built-in one as its `base` need give only what differs."""
     typed = node.entries() if node.is_mapping else {}
     entries = {k.casefold() if k.casefold() in ("format", "base") else k: typed[k] for k in typed}
     if "format" not in entries:
         raise node.error(f"not an engine profile: it has no 'format: {PROFILE_FORMAT}'.")
     check_format(entries.pop("format"), "engine profile", PROFILE_FORMAT)
-    base = None
-    if "base" in entries:
-        base = _builtin(entries.pop("base").choice("base engine", engine_names()))
-    engine: EngineProfile = read_record(
-        EngineProfile, replace(node, value=entries), "an engine profile", base
-    )
-    return _without_stale_evidence(engine, base) if base else engine
+    base_name = entries.pop("base", None)
+    node = replace(node, value=entries)
+    if base_name is None:
+        return validate(EngineProfile, node)
+    base = _builtin(base_name.choice("base engine", engine_names()))
+    inherited = {key: value for key, value in engine_to_document(base).items() if key != "format"}
+    engine = validate(EngineProfile, _merged(YamlNode.from_data(inherited, base.name), node))
+    return _without_stale_evidence(engine, base)
+
+
+def _merged(base: YamlNode | None, node: YamlNode) -> YamlNode:
+    """Fill in the keys that `node` leaves out, at every depth. `fused_weights` is taken whole."""
+    if not (base and base.is_mapping and node.is_mapping) or base.key == "fused_weights":
+        return node
+    inherited, own = dict(base.entries()), {}
+    for typed, child in node.entries().items():
+        if child.value is not None or fold_key(typed) not in inherited:
+            own[typed] = _merged(inherited.pop(fold_key(typed), None), child)
+    return replace(node, value=inherited | own)
 
 
 def _without_stale_evidence(engine: EngineProfile, base: EngineProfile) -> EngineProfile:
-    """The errors of a fit say nothing of constants that were changed since."""
+    """Drop the errors of the base's fit, which say nothing of constants that were changed."""
     for kind in ("gpu", "cpu"):
         evidence = f"{kind}_evidence"
         changed = getattr(engine, kind) != getattr(base, kind)

@@ -39,17 +39,20 @@ class CardType:
         return "rocm" if self.rocm else self.device
 
     def flops(self, number_format: str) -> float | None:
-        """The peak rate in fp32, fp16, bf16, fp8 or int8."""
+        """Return the peak rate in fp32, fp16, bf16, fp8 or int8."""
         rate: float | None = getattr(self, f"{number_format}_flops")
         return rate
 
 
 def torch_device(platform: str) -> str:
+    """Return the torch device type of a platform."""
     return "cuda" if platform == "rocm" else platform
 
 
 @dataclass(frozen=True)
 class Link:
+    """A connection between cards, or between hosts."""
+
     kind: LinkKind
     bandwidth_bytes_s: float  # each way
     latency_s: float  # one way
@@ -57,6 +60,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Card:
+    """One accelerator of a host, or a share of its CPU."""
+
     id: str  # host/index
     type: CardType  # with this card's own memory, threads and measured figures applied
     reserved_bytes: int = 0
@@ -92,6 +97,8 @@ class LinkedGroup:
 
 @dataclass(frozen=True)
 class Host:
+    """One machine: its cards, the links among them, and its NIC."""
+
     name: str
     cards: tuple[Card, ...]
     link: Link  # between any two of its cards
@@ -102,7 +109,7 @@ class Host:
     interface: str | None = None
 
     def link_among(self, indices: Iterable[int]) -> Link:
-        """The fastest link that joins all of these cards."""
+        """Return the fastest link that joins all of these cards."""
         wanted = set(indices)
         links = [group.link for group in self.topology if wanted.issubset(group.cards)]
         return max([self.link, *links], key=lambda link: (link.bandwidth_bytes_s, -link.latency_s))
@@ -110,7 +117,7 @@ class Host:
 
 @dataclass(frozen=True)
 class ZoneLink:
-    """One budget each way, shared by all traffic between two zones."""
+    """A link whose bandwidth, each way, is shared by all traffic between two zones."""
 
     between: tuple[str, str]
     link: Link
@@ -118,6 +125,8 @@ class ZoneLink:
 
 @dataclass(frozen=True)
 class PinnedStage:
+    """The cards of one stage of a pin, and its number of layers if the user chose that."""
+
     cards: tuple[str, ...]
     layers: int | None = None
 

@@ -1,4 +1,4 @@
-"""Holding a CPU card to an instruction set, so that its kernels use nothing newer."""
+"""Holds a CPU card to an instruction set, so that its kernels use nothing newer."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ INSTRUCTION_SETS = {
 
 
 def instruction_environment(instructions: str | None) -> Mapping[str, str]:
-    """What to add to the environment of a card's process, before it imports torch."""
+    """Return what to add to the environment of a card's process, before it imports torch."""
     if instructions is None:
         return {}
     return dict(zip(_VARIABLES, INSTRUCTION_SETS[instructions], strict=True))

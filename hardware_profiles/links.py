@@ -1,15 +1,30 @@
 """Links between cards and between hosts: the built-in profiles, and the keys that describe one."""
 
+# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
+
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import field_serializer
 
 from mixfleet.common.errors import InputError, suggestion
-from mixfleet.common.units import parse_bandwidth, parse_duration
-from mixfleet.common.yaml import YamlNode, parse_yaml
+from mixfleet.common.units import format_bandwidth, parse_bandwidth
+from mixfleet.common.validation import (
+    Bandwidth,
+    LocatedSection,
+    Section,
+    Text,
+    duration,
+    one_of,
+    optional,
+    required,
+    validate,
+)
+from mixfleet.common.yaml import parse_yaml
 from mixfleet.hardware_profiles.fleet import CardType, Link, LinkKind
 
 DEFAULT_NETWORK = Link("network", 10e9 / 8, 0.2e-3)
@@ -17,14 +32,56 @@ CUSTOM_LINK_LATENCY_S = 5e-6
 _MAX_LATENCY_S = 3600
 _UNKNOWN_PCIE_GENERATION = 4
 
+Kind = Annotated[LinkKind, one_of("kind of link", get_args(LinkKind))]
+_SHORT_ENOUGH = f"a duration of at most {_MAX_LATENCY_S:,} s, such as 0.2 ms"
+Latency = Annotated[float, duration(_SHORT_ENOUGH, le=_MAX_LATENCY_S)]
+
+
+@dataclass(kw_only=True)
+class LinkEntry(LocatedSection):
+    """A link as a fleet file gives it."""
+
+    shorthand = "bandwidth"
+
+    kind: Kind | None = optional("Chooses the constants for collectives.")
+    bandwidth: Bandwidth = required("Each way. Gbit/s is bits, and GB/s is bytes.")
+    latency: Latency | None = optional("One way.")
+
+    @classmethod
+    def of(cls, link: Link, **more: Any) -> Self:
+        """Make the entry that spells out a link."""
+        return cls(kind=link.kind, bandwidth=link.bandwidth_bytes_s, latency=link.latency_s, **more)
+
+    @field_serializer("bandwidth")
+    def _write_bandwidth(self, bytes_s: float) -> str:
+        return format_bandwidth(bytes_s, bits=self.kind == "network", exact=True)
+
+    def to_link(self, kind: LinkKind, latency_s: float) -> Link:
+        """Make the link. The arguments stand in for the keys that were left out."""
+        if self.latency is not None:
+            latency_s = self.latency
+        return Link(self.kind or kind, self.bandwidth, latency_s)
+
 
 @dataclass(frozen=True)
 class LinkProfile:
+    """A built-in link, such as pcie4."""
+
     name: str
     kind: LinkKind
     bandwidth_bytes_s: float | None  # None where it is the cards' own
     latency_s: float
     source: str
+
+
+@dataclass
+class _ProfileFile(Section):
+    what = "a profile"
+
+    kind: Kind
+    latency: Latency
+    source: Text
+    bandwidth: Bandwidth | None = None
 
 
 @cache
@@ -34,7 +91,7 @@ def link_profiles() -> tuple[LinkProfile, ...]:
 
 
 def link_profile(typed: str, card_types: Iterable[CardType]) -> Link:
-    """The link of this name or bandwidth among some cards, given one type for each card."""
+    """Return the link of this name or bandwidth among some cards, given one type for each card."""
     if typed.strip()[:1].isdigit():
         return Link("custom", parse_bandwidth(typed), CUSTOM_LINK_LATENCY_S)
     profiles = {profile.name: profile for profile in link_profiles()}
@@ -58,7 +115,7 @@ def link_profile(typed: str, card_types: Iterable[CardType]) -> Link:
 
 
 def default_link_name(card_types: Iterable[CardType]) -> str:
-    """PCIe of the oldest accelerator's generation, or loopback among CPUs alone."""
+    """Choose PCIe of the oldest accelerator's generation, or loopback among CPUs alone."""
     generations = [
         card.pcie_generation or _UNKNOWN_PCIE_GENERATION
         for card in card_types
@@ -68,39 +125,8 @@ def default_link_name(card_types: Iterable[CardType]) -> str:
 
 
 def parse_network(text: str) -> Link:
-    """A NIC of this bandwidth, with the default latency."""
+    """Make a NIC of this bandwidth, with the default latency."""
     return Link("network", parse_bandwidth(text), DEFAULT_NETWORK.latency_s)
-
-
-def read_card_link(node: YamlNode, card_types: Iterable[CardType]) -> Link:
-    """A host's `link`, or that of a group in its `topology`."""
-    if node.is_mapping:
-        return read_link(node, "custom", CUSTOM_LINK_LATENCY_S)
-    return node.parse(lambda text: link_profile(text, card_types))
-
-
-def read_link(node: YamlNode, kind: LinkKind, latency_s: float) -> Link:
-    """A bandwidth, or {bandwidth, latency, kind}. The arguments stand in for what is left out."""
-    if not node.is_mapping:
-        return Link(kind, node.parse(parse_bandwidth), latency_s)
-    fields = node.fields(f"'{node.key or 'link'}'", ["bandwidth"], ["latency", "kind"])
-    return Link(
-        fields["kind"].choice("kind of link", get_args(LinkKind)) if "kind" in fields else kind,
-        fields["bandwidth"].parse(parse_bandwidth),
-        _latency_s(fields["latency"]) if "latency" in fields else latency_s,
-    )
-
-
-def _latency_s(node: YamlNode) -> float:
-    if (seconds := node.parse(parse_duration)) > _MAX_LATENCY_S:
-        raise node.mismatch(f"a duration of at most {_MAX_LATENCY_S:,} s, such as 0.2 ms")
-    return seconds
-
-
-def states_latency(node: YamlNode | None) -> bool:
-    """Whether a link, if there is one, gives its own latency."""
-    entries = node.entries() if node and node.is_mapping else {}
-    return any(key.casefold() == "latency" and entry.value for key, entry in entries.items())
 
 
 def _nvlink_bandwidth(cards: Sequence[CardType]) -> float:
@@ -122,13 +148,5 @@ def _nvlink_bandwidth(cards: Sequence[CardType]) -> float:
 
 
 def _read_profile(path: Path) -> LinkProfile:
-    node = parse_yaml(path.read_text(encoding="utf-8"), path.name)
-    fields = node.fields("a profile", ["kind", "latency", "source"], ["bandwidth"])
-    bandwidth = fields.get("bandwidth")
-    return LinkProfile(
-        name=path.stem,
-        kind=fields["kind"].choice("kind of link", get_args(LinkKind)),
-        bandwidth_bytes_s=bandwidth.parse(parse_bandwidth) if bandwidth else None,
-        latency_s=fields["latency"].parse(parse_duration),
-        source=fields["source"].text(),
-    )
+    file = validate(_ProfileFile, parse_yaml(path.read_text(encoding="utf-8"), path.name))
+    return LinkProfile(path.stem, file.kind, file.bandwidth, file.latency, file.source)

@@ -1,10 +1,27 @@
-"""A fleet file's `defaults`: the flags of `plan`."""
+"""A fleet file's `defaults`. The flags of `plan` are validated by the same model."""
+
+# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
-from mixfleet.common.units import parse_duration
+from mixfleet.common.validation import (
+    Count,
+    Flag,
+    Fraction,
+    LocatedSection,
+    Spelling,
+    Text,
+    duration,
+    listed,
+    number,
+    one_of,
+    optional,
+    validate,
+)
 from mixfleet.common.yaml import YamlNode
 
 KV_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8", "int4")
@@ -13,69 +30,73 @@ DURATION_KEYS = ("ttft", "tpot")
 MIN_RATE, MAX_RATE = 1e-6, 10**12  # requests a second: beyond them, a clock loses its precision
 
 
+def _formats(node: YamlNode) -> list[YamlNode]:
+    if not (words := node.words()):
+        raise node.error(f"'{node.key}' lists no format.")
+    return list({word.text().casefold(): word for word in words}.values())
+
+
+_FORMATS = replace(listed(","), read=_formats)
+KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
+WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
+Target = Annotated[float, duration("a duration above zero", gt=0)]
+Percentile = Annotated[
+    float, Spelling(expected="a figure out of 100, such as 99", limits={"gt": 1, "le": 100})
+]
+Objective = Annotated[str, one_of("objective", ("throughput", "latency", "cost"))]
+Rate = Annotated[float, number(MAX_RATE, least=MIN_RATE)]
+Disaggregation = Annotated[str, one_of("choice", ("auto", "never", "always"))]
+
+
+@dataclass(kw_only=True)
+class Defaults(LocatedSection):
+    """Flags of `mixfleet plan`, without their leading dashes."""
+
+    what = "'defaults'"
+
+    model: Text | None = optional("A Hugging Face id, a folder or a config.json.")
+    input_tokens: Count | None = optional("A prompt's length.")
+    output_tokens: Count | None = optional("An answer's length.")
+    trace: Text | None = optional("A file of requests, which gives the lengths.")
+    prefix_hit_rate: Fraction | None = optional("The share of prompt tokens in the prefix cache.")
+    max_context: Count | None = optional("The longest request that must be servable.")
+    ttft: Target | None = optional("The target for time to first token.")
+    tpot: Target | None = optional("The target for time per output token.")
+    percentile: Percentile | None = optional("At which the targets hold. By default 99.")
+    objective: Objective | None = optional("What to optimise.")
+    rate: Rate | None = optional("Requests a second to hold.")
+    weights: Annotated[tuple[WeightFormat, ...], _FORMATS] = optional("Formats to choose from.", ())
+    kv: Annotated[tuple[KvFormat, ...], _FORMATS] = optional("KV formats to choose from.", ())
+    speculate: Text | None = optional("For speculative decoding: ngram, or a draft model.")
+    acceptance: Fraction | None = optional("The chance that one more draft token is accepted.")
+    disaggregate: Disaggregation | None = optional("Whether to split prefill from decode.")
+    engine: Text | None = optional("native, vllm, or a profile's file.")
+    max_weight_share: Annotated[float, number(1)] | None = optional(
+        "The most of a card's memory that weights may take."
+    )
+    advise: Flag | None = optional("Also solve the what-ifs.")
+
+    def flags(self, folder: Path | None) -> dict[str, object]:
+        """Return the flags that were given, with their paths looked up in the file's folder."""
+        flags = self.given()
+        for key in flags.keys() & {"model", "trace", "speculate"}:
+            flags[key] = resolve_path(flags[key], folder)
+        if self.engine:  # a folder called "vllm" beside the fleet file is not an engine profile
+            flags["engine"] = resolve_path(self.engine, folder, os.path.isfile)
+        return flags
+
+
 def read_defaults(node: YamlNode, folder: Path | None) -> dict[str, object]:
-    """`folder` holds the fleet file, if there is one."""
-    readers = _readers(folder)
-    fields = node.fields("'defaults'", optional=readers)
-    return {key: readers[key](value) for key, value in fields.items()}
+    """Validate flags of `plan`. `folder` holds the fleet file, if there is one."""
+    return validate(Defaults, node).flags(folder)
 
 
-def is_default(key: str) -> bool:
-    return key.casefold().replace("-", "_") in _readers(None)
-
-
-def _readers(folder: Path | None) -> dict[str, Callable[[YamlNode], object]]:
-    def name_or_path(node: YamlNode) -> str:
-        return read_name_or_path(node, folder)
-
-    return {
-        "model": name_or_path,
-        "input_tokens": YamlNode.integer,
-        "output_tokens": YamlNode.integer,
-        "trace": name_or_path,
-        "prefix_hit_rate": lambda node: node.number(most=1, zero=True),
-        "max_context": YamlNode.integer,
-        **dict.fromkeys(DURATION_KEYS, _target),
-        "percentile": _percentile,
-        "objective": lambda node: node.choice("objective", ("throughput", "latency", "cost")),
-        "rate": lambda node: node.number(MAX_RATE, least=MIN_RATE),
-        "weights": lambda node: _formats(node, WEIGHT_FORMATS),
-        "kv": lambda node: _formats(node, KV_FORMATS),
-        "speculate": name_or_path,
-        "acceptance": lambda node: node.number(most=1, zero=True),
-        "disaggregate": lambda node: node.choice("choice", ("auto", "never", "always")),
-        # A folder called "vllm" beside the fleet file is not an engine profile.
-        "engine": lambda node: read_name_or_path(node, folder, os.path.isfile),
-        "max_weight_share": lambda node: node.number(most=1),
-        "advise": YamlNode.flag,
-    }
-
-
-def read_name_or_path(
-    node: YamlNode, folder: Path | None, exists: Callable[[Path], bool] = os.path.exists
+def resolve_path(
+    text: str, folder: Path | None, exists: Callable[[Path], bool] = os.path.exists
 ) -> str:
-    """A path that exists beside the fleet file is made absolute. Anything else stays as typed."""
-    text = node.text()
+    """Make a path absolute if it exists beside the fleet file. Anything else stays as typed."""
     if folder is None:
         return text
     # Unlike Path's methods, os.path's do not raise on a name that no file could have.
     path = folder.absolute() / os.path.expanduser(text)  # noqa: PTH111
     return str(path) if exists(path) else text
-
-
-def _percentile(node: YamlNode) -> float:
-    if (percentile := node.number(most=100)) <= 1:
-        raise node.mismatch("a figure out of 100, such as 99")
-    return percentile
-
-
-def _target(node: YamlNode) -> float:
-    if not (seconds := node.parse(parse_duration)):
-        raise node.mismatch("a duration above zero")
-    return seconds
-
-
-def _formats(node: YamlNode, known: Sequence[str]) -> tuple[str, ...]:
-    if not (words := node.words()):
-        raise node.error(f"'{node.key}' lists no format.")
-    return tuple(dict.fromkeys(word.choice("format", known) for word in words))

@@ -1,17 +1,17 @@
-"""Writing commented YAML into a fleet file, and leaving every other character of it alone."""
+"""Writes commented YAML into a fleet file, and leaves every other character of it alone."""
 
 import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import yaml
 
 from mixfleet.common.errors import InputError
-from mixfleet.common.files import check_format
-from mixfleet.common.yaml import YamlNode, parse_yaml
-from mixfleet.hardware_profiles.fleet_file.load import FLEET_FORMAT, OPTIONAL_KEYS
+from mixfleet.common.validation import check_format
+from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
+from mixfleet.hardware_profiles.fleet_file.schema import FLEET_FORMAT, FleetFile
 
 _WIDTH = 96
 
@@ -41,7 +41,8 @@ class FleetText:
         self._file_name = file_name
         if self.data("format"):
             check_format(self._top()["format"], "fleet file", FLEET_FORMAT)
-        if strange := [k for k in self._top() if k not in ("hosts", *OPTIONAL_KEYS)]:
+        known = [key.name for key in fields(FleetFile)]
+        if strange := [key for key in self._top() if key not in known]:
             raise InputError(
                 f"{file_name} is left alone: it has '{strange[0]}', which no fleet file has."
             )
@@ -74,11 +75,6 @@ class FleetText:
         expected[index] = _data(YamlNode.from_data(plain(entry), "hosts"))
         self._accept(self.text[:start] + new + self.text[end:], "hosts", expected)
 
-    def without_host(self, index: int) -> str:
-        """The text before and after its entry."""
-        host = self._located("hosts")[1].value[index]
-        return self.text[: host.start_mark.index] + self.text[_end(host) :]
-
     def _with(self, key: str, additions: list[Any] | dict[str, Any]) -> str:
         text = self.text
         root, node = self._located(key)
@@ -108,7 +104,9 @@ class FleetText:
             root = yaml.compose(self.text, yaml.BaseLoader) if self._top() else None
         except yaml.YAMLError:
             raise self._unsafe(key) from None
-        values = (value for name, value in root.value if _key(name.value) == key) if root else ()
+        values = (
+            (value for name, value in root.value if fold_key(name.value) == key) if root else ()
+        )
         return root, next(iter(values), None)
 
     def _accept(self, text: str, key: str, expected: object) -> None:
@@ -136,18 +134,11 @@ class FleetText:
         node = parse_yaml(self.text, self._file_name)
         if not node.is_mapping:
             raise InputError(f"{self._file_name} is left alone: it is not a fleet file.")
-        return {_key(k): value for k, value in node.entries().items() if not k.startswith("x-")}
-
-
-def _key(typed: str) -> str:
-    return typed.strip().casefold().replace("-", "_").replace(" ", "_")
+        return {fold_key(k): value for k, value in node.entries().items() if not k.startswith("x-")}
 
 
 def _data(node: YamlNode | None) -> Any:
-    value = node.value if node else None
-    if isinstance(value, dict):
-        return {key: _data(each) for key, each in value.items()}
-    return [_data(each) for each in value] if isinstance(value, list) else value
+    return node.to_data() if node else None
 
 
 def _agree(read: Any, meant: Any) -> bool:

@@ -1,24 +1,28 @@
-"""Reading a fleet file. docs/fleet-file.md is the reference."""
+"""Loads a fleet file: validates it, checks its parts against each other, and fills in defaults."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from mixfleet.common.errors import suggestion
-from mixfleet.common.files import check_format, read_text
+from mixfleet.common.files import read_text
 from mixfleet.common.units import format_bandwidth, format_duration
-from mixfleet.common.yaml import YamlNode, parse_yaml
-from mixfleet.hardware_profiles.cards import fold_name, read_card_type
-from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link, ZoneLink
-from mixfleet.hardware_profiles.fleet_file.defaults import is_default, read_defaults
+from mixfleet.common.validation import check_format, validate
+from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
+from mixfleet.hardware_profiles.fleet import Fleet, Host, Link, Pin, PinnedStage, ZoneLink
+from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, resolve_path
 from mixfleet.hardware_profiles.fleet_file.hosts import HostReader
-from mixfleet.hardware_profiles.fleet_file.pins import read_pins
-from mixfleet.hardware_profiles.links import DEFAULT_NETWORK, read_link, states_latency
+from mixfleet.hardware_profiles.fleet_file.schema import (
+    FLEET_FORMAT,
+    FleetFile,
+    PinEntry,
+    StageEntry,
+    ZoneLinkEntry,
+)
+from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
 
-FLEET_FORMAT = 1
 MAX_FILE_BYTES = 16 * 2**20
-
-OPTIONAL_KEYS = ("format", "name", "defaults", "network", "card_types", "links", "pin")
 
 
 def load_fleet(path: str | Path) -> Fleet:
@@ -44,26 +48,28 @@ def _fleet(node: YamlNode, default_name: str, folder: Path | None) -> Fleet:
         node = replace(node, value=kept)
         _check_kind(kept)
         _refuse_misplaced(kept)
-    fields = node.fields("a fleet file", ["hosts"], OPTIONAL_KEYS)
+    file = validate(FleetFile, node)
     network = DEFAULT_NETWORK
-    if "network" in fields:
-        network = read_link(fields["network"], "network", network.latency_s)
-    reader = HostReader(
-        _card_types(fields["card_types"]) if "card_types" in fields else {}, network
-    )
-    for item in fields["hosts"].items():
-        reader.read(item)
+    if file.network:
+        network = file.network.to_link("network", network.latency_s)
+    own_types = {name: entry.to_type(name) for name, entry in (file.card_types or {}).items()}
+    reader = HostReader(own_types, network)
+    for entry in file.hosts:
+        reader.read(entry)
     if not reader.hosts:
-        raise fields["hosts"].error("a fleet needs at least one host.")
-    zones = list(dict.fromkeys(host.zone for host in reader.hosts.values()))
-    zone_links = _zone_links(fields["links"], zones, network) if "links" in fields else ()
+        raise file.at("hosts").error("a fleet needs at least one host.")
+    zones = list(dict.fromkeys(host.zone for host in file.hosts))
+    assumptions = reader.assumptions()
+    if len(reader.hosts) > 1:
+        assumptions += _network_assumptions(file, network, zones)
+    pinned_at: dict[str, str] = {}
     return Fleet(
-        name=fields["name"].text() if "name" in fields else default_name,
+        name=file.name or default_name,
         hosts=tuple(reader.hosts.values()),
-        zone_links=zone_links,
-        pins=read_pins(fields["pin"], reader.hosts, folder) if "pin" in fields else (),
-        defaults=read_defaults(fields["defaults"], folder) if "defaults" in fields else {},
-        assumptions=(*reader.assumptions(), *_network_assumptions(fields, reader, network, zones)),
+        zone_links=tuple(_zone_links(file.links, zones, network)),
+        pins=tuple(_pin(entry, reader.hosts, pinned_at, folder) for entry in file.pin),
+        defaults=file.defaults.flags(folder) if file.defaults else {},
+        assumptions=tuple(assumptions),
     )
 
 
@@ -76,9 +82,9 @@ def _check_kind(entries: Mapping[str, YamlNode]) -> None:
 
 
 def _refuse_misplaced(entries: Mapping[str, YamlNode]) -> None:
-    """Mistakes of shape, for which "unknown key" would not name the cause."""
+    """Catch mistakes of shape, for which "unknown key" would not name the cause."""
     for key, entry in entries.items():
-        if is_default(key):
+        if fold_key(key) in (flag.name for flag in fields(Defaults)):
             raise entry.error(f"'{key}' belongs under 'defaults'.")
     hosts = entries.get("hosts")
     named = hosts.entries() if hosts and hosts.is_mapping else {}
@@ -87,54 +93,87 @@ def _refuse_misplaced(entries: Mapping[str, YamlNode]) -> None:
             raise entry.error(f"'hosts' is a list: begin this one with '- name: {name}'.")
 
 
-def _card_types(node: YamlNode) -> dict[str, CardType]:
-    first_named: dict[str, str] = {}
-    for name, entry in node.entries().items():
-        if (first := first_named.setdefault(fold_name(name), name)) != name:
-            raise entry.error(
-                f"'{name}' and '{first}' are one name: case, spaces and dashes do not count."
-            )
-    return {name: read_card_type(name, entry) for name, entry in node.entries().items()}
-
-
-def _zone_links(node: YamlNode, zones: Sequence[str], network: Link) -> tuple[ZoneLink, ...]:
-    links = []
+def _zone_links(
+    entries: Sequence[ZoneLinkEntry], zones: Sequence[str], network: Link
+) -> Iterator[ZoneLink]:
     linked_at: dict[frozenset[str], str] = {}
-    for item in node.items():
-        fields = item.fields("a zone link", ["between", "bandwidth"], ["latency", "kind"])
-        between = fields.pop("between")
-        ends = [_zone(end, zones) for end in between.words()]
+    for entry in entries:
+        ends, between = entry.between, entry.at("between")
+        for zone, node in zip(ends, between.words(), strict=True):
+            if zone not in zones:
+                raise node.error(f"no host is in zone '{zone}'. {suggestion(zone, zones)}")
         if len(ends) != 2 or ends[0] == ends[1]:
             raise between.error("'between' needs two different zones, such as [default, lab].")
         if first := linked_at.get(frozenset(ends)):
             raise between.error(
                 f"'{ends[0]}' and '{ends[1]}' are linked twice; the first is at {first}."
             )
-        linked_at[frozenset(ends)] = item.origin
-        link = read_link(replace(item, value=fields), "network", network.latency_s)
-        links.append(ZoneLink((ends[0], ends[1]), link))
-    return tuple(links)
+        linked_at[frozenset(ends)] = entry.at().origin
+        yield ZoneLink((ends[0], ends[1]), entry.to_link("network", network.latency_s))
 
 
-def _zone(node: YamlNode, zones: Sequence[str]) -> str:
-    if (zone := node.text()) not in zones:
-        raise node.error(f"no host is in zone '{zone}'. {suggestion(zone, zones)}")
-    return zone
-
-
-def _network_assumptions(
-    fields: Mapping[str, YamlNode], reader: HostReader, network: Link, zones: Sequence[str]
-) -> Iterator[str]:
-    if len(reader.hosts) == 1:
-        return
-    latency = format_duration(network.latency_s)
-    if "network" not in fields and reader.uses_network_bandwidth:
+def _network_assumptions(file: FleetFile, network: Link, zones: Sequence[str]) -> Iterator[str]:
+    latency, nics = format_duration(network.latency_s), [host.nic for host in file.hosts]
+    states_latency = file.network and file.network.latency is not None
+    if not file.network and not all(nics):
         bandwidth = format_bandwidth(network.bandwidth_bytes_s, bits=True)
         yield f"No network is given: assumed {bandwidth} and {latency}."
-    elif reader.uses_network_latency and not states_latency(fields.get("network")):
+    elif not states_latency and any(not nic or nic.latency is None for nic in nics):
         yield f"No network latency is given: assumed {latency}."
-    links = fields["links"].items() if "links" in fields else []
-    if not all(map(states_latency, links)):
+    if any(link.latency is None for link in file.links):
         yield f"A zone link has no latency: assumed {latency}."
-    if len(links) < len(zones) * (len(zones) - 1) // 2:
+    if len(file.links) < len(zones) * (len(zones) - 1) // 2:
         yield "Zones with no link between them are limited only by their hosts' NICs."
+
+
+def _pin(
+    entry: PinEntry, hosts: Mapping[str, Host], pinned_at: dict[str, str], folder: Path | None
+) -> Pin:
+    """Make a pin. `pinned_at` gathers the line at which each card was pinned."""
+    if not entry.stages:
+        raise entry.at("stages").error("a pin needs at least one stage.")
+    speculation = None
+    if drafting := entry.speculation:
+        speculation = drafting.given() | {"draft": resolve_path(drafting.draft, folder)}
+    return Pin(
+        stages=tuple(_stage(stage, hosts, pinned_at) for stage in entry.stages),
+        role=entry.role or "both",
+        limits=entry.limits.given() if entry.limits else {},
+        weights=entry.weights,
+        kv=entry.kv,
+        speculation=speculation,
+        origin=entry.at().origin,
+    )
+
+
+def _stage(entry: StageEntry, hosts: Mapping[str, Host], pinned_at: dict[str, str]) -> PinnedStage:
+    if not entry.cards:
+        raise entry.at("cards").error("a stage needs at least one card.")
+    first = entry.cards[0]
+    for node in entry.at("cards").words():
+        card = _card_id(node, hosts)
+        if card in pinned_at:
+            raise node.error(f"card '{card}' is pinned twice; the first is at {pinned_at[card]}.")
+        pinned_at[card] = node.origin
+        if card.rpartition("/")[0] != first.rpartition("/")[0]:
+            raise node.error(
+                f"a stage's cards must share a host, and '{first}' and '{card}' do not. "
+                "Give each host a stage of its own."
+            )
+    return PinnedStage(entry.cards, entry.layers)
+
+
+def _card_id(node: YamlNode, hosts: Mapping[str, Host]) -> str:
+    card_id = node.text()
+    name = card_id.partition("/")[0]
+    if name not in hosts and card_id.isdigit():
+        raise node.mismatch(f"each card with its host, such as '{next(iter(hosts))}/0'")
+    if name not in hosts:
+        # Always the nearest, since there may be thousands to choose from.
+        (nearest,) = get_close_matches(name, hosts, n=1, cutoff=0)
+        raise node.error(f"unknown host '{name}' in card '{card_id}'. Did you mean '{nearest}'?")
+    ids = [card.id for card in hosts[name].cards]
+    if card_id not in ids:
+        has = f"only '{ids[0]}'" if len(ids) == 1 else f"'{ids[0]}' to '{ids[-1]}'"
+        raise node.error(f"unknown card '{card_id}'. That host has {has}.")
+    return card_id

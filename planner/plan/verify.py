@@ -5,17 +5,16 @@ The arithmetic is therefore written a second time on purpose.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import isclose
 
-from mixfleet.hardware_profiles.fleet_file.pins import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
+from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
     Experts,
     GroupedAttention,
     LatentAttention,
     LinearAttention,
-    TensorSpec,
 )
 from mixfleet.planner.plan.placement import NGRAM, PAGE_TOKENS, Rank, Replica, Span, Stage
 from mixfleet.planner.plan.schema import Plan
@@ -25,7 +24,7 @@ _FLOATS = ("fp32", "bf16", "fp16")
 
 
 def faults(plan: Plan) -> list[str]:
-    """Everything that is wrong with the plan; empty if it is sound."""
+    """List everything that is wrong with the plan. The list is empty if it is sound."""
     found = [*_fleet_faults(plan), *_workload_faults(plan)]
     if found:
         return found
@@ -42,6 +41,8 @@ def faults(plan: Plan) -> list[str]:
 
 
 def _likeness(plan: Plan, replica: Replica) -> object:
+    """Return a key that is equal for replicas whose shards and memory must check alike."""
+
     def rank_key(rank: Rank) -> object:
         card = plan.fleet.cards[rank.id]
         spans = (rank.heads, rank.kv_heads, rank.mlp, rank.vocab)
@@ -135,6 +136,7 @@ def _name(stage: Stage) -> str:
 
 
 def _tiles(spans: Sequence[Span], total: int) -> bool:
+    """Whether the spans cover 0 to `total` once, in order."""
     edges = [0, *(end for _, end in spans)]
     starts_match = [start for start, _ in spans] == edges[:-1]
     return starts_match and edges[-1] == total and all(start < end for start, end in spans)
@@ -181,13 +183,15 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
             draft, span, draft.quantization or stage.dtype, stage.dtype, whole
         )
         cache += _cache_bytes(draft, span, stage.kv, whole, replica)
-    # Gate, up and their product, beside the residual stream and its normalised copies.
+    # Gate, up and the two multiplied, beside the residual stream and its normalised copies.
     mlps = [layer.mlp for layer in model.layers[slice(*stage.layers)]]
     width = max(mlp.width * (mlp.active if isinstance(mlp, Experts) else 1) for mlp in mlps)
     values = 4 * model.hidden + 3 * width * shares["mlp"]
     workspace = limits.max_batch_tokens * values * _BITS[stage.dtype] / 8
-    workspace += plan.engine.memory.runtime_bytes * (card.type.device != "cpu")
-    workspace += last * min(limits.max_sequences, limits.max_batch_tokens) * model.vocab * 4
+    if card.type.device != "cpu":
+        workspace += plan.engine.memory.runtime_bytes
+    if last:
+        workspace += min(limits.max_sequences, limits.max_batch_tokens) * model.vocab * 4
     for what, charged, needed in (
         ("weights", memory.weights_bytes, weights),
         ("KV", memory.kv_bytes, cache),
@@ -204,11 +208,11 @@ def _size(span: Span) -> int:
 def _weights_bytes(
     model: Architecture, layers: Span, weights: str, dtype: str, shares: dict[str, float]
 ) -> float:
-    """Without the scales of formats that are made while loading."""
+    """Count a rank's bytes of weights, less the scales of formats that are made while loading."""
     first, last = layers[0] == 0, layers[1] == len(model.layers)
-    ends: Iterable[TensorSpec] = model.head * last + model.embedding * (
-        first and not (last and model.tied)
-    )
+    ends = [*model.head] if last else []
+    if first and not (last and model.tied):
+        ends += model.embedding
     total = 0.0
     for tensor in [*ends, *(t for layer in model.layers[slice(*layers)] for t in layer.tensors)]:
         if tensor.quantized:

@@ -96,7 +96,7 @@ def command(
         saved.write(fleet.text)
         cards = sum(len(host.cards) for host in hosts)
         names = ", ".join(host.name for host in hosts)
-        note(f"Wrote {names} to {output}, with {cards:,} card{'s' * (cards > 1)}.")
+        note(f"Wrote {names} to {output}, with {cards:,} {'cards' if cards > 1 else 'card'}.")
     if as_json:
         found = [_host_document(host) for host in hosts]
         print_json({"fleet_file": fleet.text, "hosts": found, "warnings": warnings})
@@ -107,13 +107,14 @@ def command(
 
 
 def _saved(files: Sequence[Path], name: str | None, card: str | None) -> "HostFindings":
+    """Read one host from saved nvidia-smi output."""
     from mixfleet.executor.tools.probe.nvidia_smi import read_files
 
     host = read_files(files, name or files[0].stem.replace(",", "-").strip() or "host")
     if not card and not all(each.name for each in host.cards):
         count = len(host.cards)
         raise InputError(
-            f"{files[0]} shows {count} GPU{'s' * (count > 1)}, but no type of card. "
+            f"{files[0]} shows {count} {'GPUs' if count > 1 else 'GPU'}, but no type of card. "
             "Also give the output of `nvidia-smi -L`, or name the type with --card."
         )
     return replace(host, cards=tuple(replace(each, name=each.name or card) for each in host.cards))
@@ -127,6 +128,7 @@ def _live(
     seconds: float,
     replacing: bool,
 ) -> list["HostFindings"]:
+    """Probe this machine, or every node of a Ray cluster."""
     require_serve_extra("Unlike --from, probing hardware", NEEDED_TO_MEASURE)
     from mixfleet.executor.launch.ray import require_ray
     from mixfleet.executor.tools.probe.discovery import host_name
@@ -149,9 +151,10 @@ def _live(
 
 
 def _cpu_card(typed: str) -> "Found":
+    """Read a value of --cpu."""
     from mixfleet.common.yaml import YamlNode
     from mixfleet.executor.tools.probe.findings import Found
-    from mixfleet.hardware_profiles.fleet_file.hosts import read_indices
+    from mixfleet.hardware_profiles.fleet_file.schema import read_indices
     from mixfleet.hardware_profiles.instruction_sets import INSTRUCTION_SETS
 
     cores, _, held = typed.partition(":")

@@ -11,13 +11,14 @@ from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
 from mixfleet.common.outputs import Inputs, OutputFile, OutputKind
 from mixfleet.common.units import format_bandwidth, format_bytes
+from mixfleet.common.validation import validate
 from mixfleet.common.yaml import YamlNode
 from mixfleet.executor.tools.probe.findings import CardTimes, Found, HostFindings
 from mixfleet.executor.tools.probe.wiring import measured_link, wiring
 from mixfleet.hardware_profiles.cards import (
     RATE_FORMATS,
+    CardTypeEntry,
     fold_name,
-    read_card_type,
     reported_card,
     with_threads,
 )
@@ -25,17 +26,24 @@ from mixfleet.hardware_profiles.fleet import CardType, torch_device
 from mixfleet.hardware_profiles.fleet_file.edit import Commented, FleetText
 from mixfleet.hardware_profiles.fleet_file.load import MAX_FILE_BYTES
 
-# One card's entry in a fleet file, and that of its type if no profile has it.
-
 _MIB = 2**20
 _DRIVER_SHARE = 0.03  # of the memory, assumed where the driver's reserve is not given
 _PROFILE_SHORTFALL = 0.05  # a profile within this of the driver's total is of this very card
 _NOTABLE_BYTES = 2**30
 _POOR_FIT = 0.15
+HEADING = (
+    "# Written by `mixfleet probe`, and yours to edit. Next: mixfleet plan FILE --model MODEL\n"
+)
+_KEPT_KEYS = ("zone", "address", "interface", "nic")  # of a replaced entry, unless found anew
+_BLANKS = (
+    "Fill in the blanks from its datasheet, like 'bandwidth: 900 GB/s' and 'tflops: {fp16: 70}'."
+)
 
 
 @dataclass
-class CardEntry:
+class ProbedCard:
+    """One card's keys for the fleet file, with its type and what to tell the user about it."""
+
     type: CardType  # with no bandwidth if nothing says what it is
     known: bool  # to a profile, or to the fleet file
     keys: dict[str, Any]
@@ -43,8 +51,8 @@ class CardEntry:
     warnings: list[str] = field(default_factory=list)
 
 
-def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> CardEntry:
-    """`own` is its type in the fleet file, if it has one there."""
+def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> ProbedCard:
+    """Describe a card that was found. `own` is its type in the fleet file, if it has one there."""
     assert found.name
     profile = own or reported_card(found.name)
     memory_bytes = _memory_bytes(found, profile)
@@ -66,7 +74,7 @@ def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> C
         "uuid": found.uuid,
         "mig": found.mig,
     }
-    entry = CardEntry(card, bool(profile), {key: value for key, value in keys.items() if value})
+    entry = ProbedCard(card, bool(profile), {key: value for key, value in keys.items() if value})
     if found.mig:
         entry.warnings.append(_mig_warning(found))
     elif (found.used_bytes or 0) > _NOTABLE_BYTES:
@@ -84,7 +92,7 @@ def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> C
 
 
 def type_keys(card: CardType) -> dict[str, Any]:
-    """What is not known is left blank, and never guessed."""
+    """Return a card type's keys. What is not known is left blank, and never guessed."""
     given = {"compute_capability": card.compute_capability, "pcie_generation": card.pcie_generation}
     return {
         "device": card.platform,
@@ -95,7 +103,7 @@ def type_keys(card: CardType) -> dict[str, Any]:
 
 
 def _memory_bytes(found: Found, profile: CardType | None) -> int | None:
-    """What torch would report, or None to leave it to the profile."""
+    """Return the memory that torch would report, or None to leave it to the profile."""
     if found.usable_bytes or found.mig_slices_bytes:
         return found.usable_bytes or max(found.mig_slices_bytes or ())
     if not (total := found.total_bytes):
@@ -117,7 +125,7 @@ def _mig_warning(found: Found) -> str:
     return "MIG is on, and these figures are the whole card's, which no process gets. Turn it off."
 
 
-def _add_measurements(entry: CardEntry, found: Found, times: CardTimes) -> None:
+def _add_measurements(entry: ProbedCard, found: Found, times: CardTimes) -> None:
     from mixfleet.executor.tools.probe.fit import fit
 
     card = entry.type
@@ -157,17 +165,8 @@ def _size(size_bytes: int) -> str:
     return f"{size_bytes // _MIB} MiB"
 
 
-HEADING = (
-    "# Written by `mixfleet probe`, and yours to edit. Next: mixfleet plan FILE --model MODEL\n"
-)
-_KEPT_KEYS = ("zone", "address", "interface", "nic")  # of a replaced entry, unless found anew
-_BLANKS = (
-    "Fill in the blanks from its datasheet, like 'bandwidth: 900 GB/s' and 'tflops: {fp16: 70}'."
-)
-
-
 def fleet_output(path: Path, *, force: bool) -> OutputFile:
-    """A fleet file is only ever added to, so one that its owner typed is of the right kind too."""
+    """Describe the output file. It is only added to, so it may be one that its owner typed."""
 
     def can_be_added_to(text: str) -> bool:
         FleetText(text, str(path))  # raises InputError, with the line and the cause
@@ -187,7 +186,7 @@ def open_fleet(output: OutputFile | None, inputs: Inputs | None = None) -> Fleet
 
 
 def add_hosts(fleet: FleetText, hosts: Sequence[HostFindings], *, replacing: bool) -> list[str]:
-    """Returns the warnings, which the file also has as comments."""
+    """Add the hosts, and return the warnings, which the file also gets as comments."""
     warnings = []
     for host in hosts:
         warnings += _add_host(fleet, host, require_room(fleet, host.name, replacing=replacing))
@@ -195,7 +194,7 @@ def add_hosts(fleet: FleetText, hosts: Sequence[HostFindings], *, replacing: boo
 
 
 def require_room(fleet: FleetText, name: str, *, replacing: bool) -> int | None:
-    """The place of the entry that a host of this name would replace, if there is one."""
+    """Check that a host may have this name, and return the place of any entry it replaces."""
     entries = fleet.data("hosts")
     for place, entry in enumerate(entries if isinstance(entries, list) else []):
         keys = _keys(entry)
@@ -218,10 +217,10 @@ def _keys(entry: object) -> dict[str, Any]:
 
 
 def _add_host(fleet: FleetText, host: HostFindings, place: int | None) -> list[str]:
-    """At the end, unless it replaces the entry at `place`."""
+    """Add a host at the end, unless it replaces the entry at `place`."""
     old = {} if place is None else _keys(fleet.data("hosts")[place])
     warnings = [*host.warnings, *_lost_keys(old.get("cards"))]
-    others = fleet.text if place is None else fleet.without_host(place)
+    others = str([entry for i, entry in enumerate(fleet.data("hosts") or ()) if i != place])
     if taken := [card.uuid for card in host.cards if card.uuid and card.uuid in others]:
         warnings.append(f"{taken[0]} is already in the file, so this may be a host that it has.")
         host = replace(host, cards=tuple(replace(card, uuid=None) for card in host.cards))
@@ -259,28 +258,27 @@ def _add_host(fleet: FleetText, host: HostFindings, place: int | None) -> list[s
 
 
 def _lost_keys(cards: object) -> list[str]:
-    """Nothing says which of the cards found is which of those that were typed."""
+    """Warn of typed keys that are dropped, as nothing matches the cards found to those typed."""
     typed = {key for card in (cards if isinstance(cards, list) else [cards]) for key in _keys(card)}
     lost = (key for key in ("price", "reserved") if key in typed)
     return [f"the cards that it had before gave '{key}'. Give that again." for key in lost]
 
 
 def _own_types(fleet: FleetText) -> Mapping[str, CardType | None]:
-    """By folded name. None is for one that still has blanks."""
+    """Read the file's card types, by folded name. None is for one that still has blanks."""
     types: dict[str, CardType | None] = {}
     entries = fleet.data("card_types")
     for name, keys in entries.items() if isinstance(entries, dict) else ():
         try:
-            types[fold_name(name)] = replace(
-                read_card_type(name, YamlNode.from_data(keys, "")), name=name
-            )
+            entry = validate(CardTypeEntry, YamlNode.from_data(keys, name))
+            types[fold_name(name)] = replace(entry.to_type(name), name=name)
         except InputError:
             types[fold_name(name)] = None
     return types
 
 
-def _add_link_constants(cards: Sequence[CardEntry], host: HostFindings) -> None:
-    """Their link was timed as the engine uses it, so no share of it is lost to the protocol."""
+def _add_link_constants(cards: Sequence[ProbedCard], host: HostFindings) -> None:
+    """Set CPU cards' link constants. The link was timed as the engine uses it, so none is lost."""
     beyond_s = max(t.all_reduce_s - 2 * t.latency_s for t in host.link_times.values())
     for card in cards:
         card.keys["measured"]["native"] |= {
@@ -289,8 +287,8 @@ def _add_link_constants(cards: Sequence[CardEntry], host: HostFindings) -> None:
         }
 
 
-def _folded(cards: Sequence[CardEntry]) -> list[Commented]:
-    """Neighbours that nothing tells apart share an entry."""
+def _folded(cards: Sequence[ProbedCard]) -> list[Commented]:
+    """Write the cards' entries. Neighbours that nothing tells apart share one."""
     entries = []
     for card, run in groupby(cards):
         keys, count = card.keys, len(list(run))

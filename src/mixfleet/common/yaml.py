@@ -1,11 +1,14 @@
-"""A value from a user's file that knows where it came from, so that every error can say so."""
+"""Parses YAML into nodes that know their file and line, so that every error can name them.
+
+It reads PyYAML's events, not its composed tree, because the composer recurses without limit and
+lets a few aliases stand for billions of values.
+"""
 
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -14,8 +17,14 @@ from mixfleet.common.errors import InputError, invalid_json, suggestion
 T = TypeVar("T")
 Choice = TypeVar("Choice", bound=str)
 
-_WHOLE = re.compile(r"[+-]?([0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5})(\.0)?")
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAX_DEPTH = 20
+MAX_VALUES = 1_000_000  # counting each alias as all that it stands for
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = {"", "~", "null", "Null", "NULL"}
+# What word processors and web pages put in place of plain spaces and quotes.
+ODD_SPACES = str.maketrans("\u00a0\u202f", "  ", "\ufeff\u200b")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 # What people write for a key, where the nearest spelling would be no help or the wrong key.
 _OTHER_WORDS = {
     "hosts": ("nodes", "machines", "servers"),
@@ -32,7 +41,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 @dataclass(frozen=True, slots=True)
 class YamlNode:
-    """Scalars stay text until a reader asks for a type, so a host may be called `no` or `007`."""
+    """A value from a user's file, and where it was typed.
+
+    Scalars stay text until a reader asks for a type, so a host may be called `no` or `007`.
+    """
 
     value: "str | list[YamlNode] | dict[str, YamlNode] | None"
     origin: str  # file:line
@@ -56,10 +68,19 @@ class YamlNode:
             return cls("true" if data else "false", origin, key)
         return cls(None if data is None else str(data), origin, key)
 
+    def to_data(self) -> Any:
+        """Return its lists and dicts without their origins. Every scalar is text."""
+        if isinstance(self.value, dict):
+            return {key: each.to_data() for key, each in self.value.items()}
+        if isinstance(self.value, list):
+            return [each.to_data() for each in self.value]
+        return self.value
+
     def error(self, message: str) -> InputError:
         return InputError(f"{self.origin}: {message}")
 
     def mismatch(self, expected: str) -> InputError:
+        """Make the error that says what was expected here, and what was found."""
         shapes = {list: "a list", dict: "keys and values", type(None): "nothing"}
         found = shapes.get(type(self.value), f"'{self.value}'")
         subject = f"'{self.key}' needs" if self.key else "expected"
@@ -70,7 +91,7 @@ class YamlNode:
         return isinstance(self.value, dict)
 
     def entries(self) -> "dict[str, YamlNode]":
-        """A mapping whose keys the user chooses."""
+        """Read a mapping whose keys the user chooses."""
         if not isinstance(self.value, dict):
             raise self.mismatch("keys and values")
         return self.value
@@ -78,13 +99,13 @@ class YamlNode:
     def fields(
         self, what: str, required: Collection[str] = (), optional: Collection[str] = ()
     ) -> "dict[str, YamlNode]":
-        """A mapping with known keys, in any case and with dashes. An empty value is left out."""
+        """Read a mapping with known keys, by `fold_key`. A key with no value is left out."""
         known = [*required, *optional]
         if not isinstance(self.value, dict):
             raise self.mismatch(f"the keys of {what} ({', '.join(required or optional)})")
         found: dict[str, YamlNode] = {}
         for typed, node in self.value.items():
-            key = re.sub(r"[-\s]", "_", typed.casefold())
+            key = fold_key(typed)
             if key not in known:
                 raise node.error(f"unknown key '{typed}' in {what}. {_key_hint(node, known)}")
             if key in found:
@@ -96,18 +117,18 @@ class YamlNode:
         return found
 
     def items(self) -> "list[YamlNode]":
-        """A list, where a single value stands for a list of one."""
+        """Read a list, where a single value stands for a list of one."""
         return self.value if isinstance(self.value, list) else [self]
 
     def words(self, separator: str = ",") -> "list[YamlNode]":
-        """A list, which may also be typed as text. The separator is a regular expression."""
+        """Read a list, which may also be typed as text. The separator is a regular expression."""
         if not isinstance(self.value, str):
             return self.items()
         words = re.split(separator, self.value)
         return [YamlNode(word, self.origin, self.key) for word in words if word.strip()]
 
     def text(self) -> str:
-        """On one line, so that it cannot leave a comment in a file that we write."""
+        """Read a scalar as one line, so that it cannot break out of a comment that we write."""
         if not isinstance(self.value, str) or not self.value.strip():
             raise self.mismatch("a single value")
         return " ".join(self.value.strip().splitlines())
@@ -121,39 +142,17 @@ class YamlNode:
             raise self.error(str(error)) from None
 
     def choice(self, what: str, choices: Collection[Choice]) -> Choice:
+        """Read one of these words, in any case."""
         text = self.text()
         for choice in choices:
             if choice == text.casefold():
                 return choice
         raise self.error(f"unknown {what} '{text}'. {suggestion(text, choices)}")
 
-    def flag(self) -> bool:
-        if self.text().casefold() not in _FLAGS:
-            raise self.mismatch("true or false")
-        return _FLAGS[self.text().casefold()]
 
-    def integer(self, most: float = math.inf) -> int:
-        if _WHOLE.fullmatch(text := self.text()):
-            number = int(re.sub(r"[,_]|\.0$", "", text))
-            if 1 <= number <= most:
-                return number
-        raise self.mismatch(f"a whole number of at least 1{_up_to(most)}")
-
-    def number(self, most: float = math.inf, *, zero: bool = False, least: float = 0) -> float:
-        """A number above zero, or from zero if `zero`, or from `least`; and up to `most`."""
-        try:
-            number = float(self.text())
-        except ValueError:
-            number = math.nan
-        if 0 < number < least:
-            raise self.mismatch(f"a number from {least:g}{_up_to(most)}")
-        if math.isfinite(number) and (0 < number <= most or (zero and number == 0)):
-            return number
-        raise self.mismatch(f"a number {'from' if zero else 'above'} 0{_up_to(most)}")
-
-
-def _up_to(most: float) -> str:
-    return f", up to {most:,.0f}" if math.isfinite(most) else ""
+def fold_key(typed: str) -> str:
+    """Return a key in lower case, with underscores for its dashes and spaces."""
+    return re.sub(r"[-\s]", "_", typed.casefold())
 
 
 def _key_hint(node: YamlNode, known: Collection[str]) -> str:
@@ -167,23 +166,9 @@ def _key_hint(node: YamlNode, known: Collection[str]) -> str:
     return suggestion(node.key, known)
 
 
-# YAML text to nodes.
-#
-# This reads PyYAML's events, not its composed tree, because the composer recurses without limit
-# and lets a few aliases stand for billions of values.
-
-MAX_DEPTH = 20
-MAX_VALUES = 1_000_000  # counting each alias as all that it stands for
-
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_NULLS = {"", "~", "null", "Null", "NULL"}
-# What word processors and web pages put in place of plain spaces and quotes.
-_ODD_SPACES = str.maketrans("\u00a0\u202f", "  ", "\ufeff\u200b")
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
-
-
 def parse_yaml(text: str, file_name: str) -> YamlNode:
-    text = text.translate(_ODD_SPACES)
+    """Parse one YAML document. Bad syntax raises InputError, with its line and likely cause."""
+    text = text.translate(ODD_SPACES)
     try:
         return _Reader(yaml.parse(text, _LOADER), file_name).document()
     except yaml.MarkedYAMLError as error:
@@ -196,7 +181,7 @@ def parse_yaml(text: str, file_name: str) -> YamlNode:
 
 
 def _json_error(text: str, file_name: str) -> InputError | None:
-    """JSON is YAML too, but whoever wrote it wants to hear what is wrong with it as JSON."""
+    """Describe the mistake in JSON's terms, if the file was meant to be JSON."""
     if file_name.casefold().endswith(".json") or "".join(text[:99].split()).startswith('{"'):
         try:
             json.loads(text, parse_int=str)
@@ -230,6 +215,8 @@ def _scalar(event: yaml.ScalarEvent) -> str | None:
 
 
 class _Reader:
+    """Builds nodes from PyYAML's events, with limits on depth and on what aliases expand to."""
+
     def __init__(self, events: Iterator[yaml.Event], file_name: str) -> None:
         self._events = events
         self._file_name = file_name

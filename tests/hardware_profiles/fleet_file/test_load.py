@@ -11,7 +11,7 @@ from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.fleet import Link, PinnedStage
 from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, load_fleet, parse_fleet
-from mixfleet.hardware_profiles.fleet_file.pins import LIMIT_NAMES
+from mixfleet.hardware_profiles.fleet_file.schema import LimitsEntry
 from mixfleet.planner.plan.placement import Limits
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -208,7 +208,7 @@ def test_defaults_are_parsed_and_paths_resolved(tmp_path):
 
 
 def test_pins_know_the_planners_limits():
-    assert set(LIMIT_NAMES) == {field.name for field in fields(Limits)}
+    assert {field.name for field in fields(LimitsEntry)} == {field.name for field in fields(Limits)}
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)

@@ -43,6 +43,7 @@ MISTAKES = {
     "pin: [{stages: [{cards: [0, 1]}]}]": "with its host, such as 'a-0/0'",
     "    link: nvlink": "L40S has no NVLink",
     "    count: 0": "whole number of at least 1",
+    "    count: 1.000": "whole number",
     "    count: 2.5": "whole number",
     "    count: 2000000": "at most 1,000,000 cards",
     "    address: gpu01\n    count: 2": "cannot share one address",

@@ -6,7 +6,6 @@ import yaml
 from jsonschema import Draft7Validator
 
 from mixfleet import InputError, load_fleet
-from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 from mixfleet.hardware_profiles.fleet_file.schema import fleet_schema
@@ -29,29 +28,6 @@ def test_it_takes_every_example(path):
 def test_it_takes_the_fleet_in_a_saved_plan():
     fleet = load_fleet(ROOT / "examples/everything.yaml")
     VALIDATOR.validate(json.loads(json.dumps(fleet_to_document(fleet))))
-
-
-def key_sets(schema):
-    if isinstance(schema, dict):
-        if "properties" in schema:
-            yield frozenset(schema["properties"])
-        schema = list(schema.values())
-    for part in schema if isinstance(schema, list) else ():
-        yield from key_sets(part)
-
-
-def test_it_has_the_very_keys_that_the_reader_takes(monkeypatch):
-    described, read, fields = set(key_sets(fleet_schema())), set(), YamlNode.fields
-
-    def recording(node, what, required=(), optional=()):
-        if node.key != "native":
-            read.add(frozenset([*required, *optional]))
-        return fields(node, what, required, optional)
-
-    monkeypatch.setattr(YamlNode, "fields", recording)
-    load_fleet(ROOT / "examples/everything.yaml")
-    parse_fleet("hosts: {cards: L4}\npin: {stages: {cards: host0/0}, speculation: {draft: ngram}}")
-    assert read == described
 
 
 @pytest.mark.parametrize(
