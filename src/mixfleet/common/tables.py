@@ -1,4 +1,6 @@
-"""Numbers and times as people and spreadsheets spell them.
+"""Reads tables as people and spreadsheets save them: their rows, numbers and times.
+
+A table may have any delimiter, and titles above its header.
 
 One value such as 1.250 or 01/02/2024 can be read in two ways, so a column is read whole, in each
 convention. It is ambiguous only if two conventions fit every row and disagree.
@@ -15,9 +17,9 @@ from datetime import datetime
 from functools import lru_cache, partial
 from pathlib import Path
 
-from mixfleet.common.errors import InputError
+from dateutil import parser
 
-# Tables as people and spreadsheets save them: any delimiter, below any titles.
+from mixfleet.common.errors import InputError
 
 MAX_TITLE_ROWS = 50
 _REMARK = re.compile(r"^(```|//|# ).*", re.MULTILINE)  # "#DIV/0!" is a value, and gets an error
@@ -25,21 +27,65 @@ _ONE_COLUMN = "\x1f"  # a delimiter that no text has
 
 HeaderTest = Callable[[list[str], str], bool]
 
+MAX_TOKENS = 100_000_000
+
+_NUMBERS = {
+    decimal: re.compile(
+        rf"\+?(\d*|[1-9]\d{{0,2}}([{group}\s'\u2019_]\d{{3}})+)([{decimal}]\d*)?([eE][-+]?\d+)?"
+    )
+    for decimal, group in (".,", ",.")
+}
+_EPOCH = datetime(1970, 1, 1)
+_CLOCK = re.compile(r"(?<![\d:])\d{1,2}:\d\d(?P<seconds>:[0-6]\d([.,]\d+)?)?")
+# A weekday, and the first dot of P.M., which dateutil does not always take.
+_NEEDLESS = re.compile(r"^(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*|(?<=[AP])\.(?=M\b)")
+_DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)[-./ ]+(\d\d?)[-./ ]+(\d\d){1,2}(?![\d:])")
+# Spellings that dateutil lacks or misreads, rewritten as a date, a clock with colons, and any zone.
+_RESPELLINGS = {
+    re.compile(spelling): usual
+    for spelling, usual in {
+        r"^((?:19|20)\d{6})(\d\d)(\d\d)(\d\d)(\d{3})$": r"\1 \2:\3:\4.\5",
+        r"^((?:19|20)\d{6})[T _-]?(\d\d)(\d\d)(\d\d)(?!\d)": r"\1 \2:\3:\4",  # ISO's basic form
+        r"^((?:19|20)\d{6})[T _-]?(\d\d)(\d\d)$": r"\1 \2:\3",
+        r"^\[?(\d+/\w+/\d{4}):([^]]+)\]?$": r"\1 \2",  # a web server's log
+        r"^(.*)(?:UTC|GMT)(?=[-+])": r"\1",  # dateutil takes GMT+1 for an hour behind
+    }.items()
+}
+_ZONE_NAME = re.compile(r":.*[\dmM] ([A-Z]{2,4}T)\b")
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+(09|1\d)")  # Unix time in a spreadsheet's General format
+_SERIAL_DAYS = (36_526, 73_051)  # a spreadsheet's numbers for the years 2000 and 2100
+
+Reader = Callable[[str], float]  # raises ValueError
+
+
+@dataclass(frozen=True)
+class TableColumn:
+    """One column of a file, as text."""
+
+    path: Path
+    name: str
+    cells: list[tuple[int, str]]  # line and text
+
+    def error(self, row: int, problem: str) -> InputError:
+        line, text = self.cells[row]
+        shown = f"'{text[:40]}'" if text else "empty"
+        return InputError(f"{self.path}:{line}: {self.name} is {shown}, {problem}")
+
 
 def without_remarks(text: str) -> str:
-    """Comments and Markdown fences become empty lines."""
+    """Replace comments and Markdown fences by empty lines."""
     return _REMARK.sub("", text)
 
 
 def plain_name(name: str) -> str:
-    """A column's name in lower case, without spaces or punctuation."""
+    """Return a column's name in lower case, without spaces or punctuation."""
     return re.sub("[^a-z0-9]", "", name.casefold())
 
 
 def csv_rows(
     path: Path, text: str, is_header: HeaderTest, wanted: str, *, prose: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
-    """The header and then each row, with its line, and as many cells as the header has.
+    """Yield the header and then each row, with its line, and as many cells as the header has.
 
     `is_header` gets a row's cells and its file:line. `wanted` says what a header must name,
     should no row be one. In `prose` no line is a remark, and a stray quote is an error.
@@ -64,8 +110,8 @@ def csv_rows(
         raise InputError(f"{path}:{skipped + reader.line_num}: {error}.") from None
 
 
-def read_numbers(column: "TableColumn", *, whole: bool) -> list[float]:
-    """Numbers above zero, with a decimal point or a decimal comma throughout."""
+def read_numbers(column: TableColumn, *, whole: bool) -> list[float]:
+    """Read numbers above zero, with a decimal point or a decimal comma throughout."""
 
     def read(text: str, decimal: str) -> float:
         number = parse_number(text, decimal)
@@ -76,7 +122,8 @@ def read_numbers(column: "TableColumn", *, whole: bool) -> list[float]:
     # Fractions are usual in measurements, so 1.250 is one, unless there are commas too.
     marks = ".," if whole or any("," in text for _, text in column.cells) else "."
     readers = [partial(read, decimal=mark) for mark in marks]
-    readings = possible_readings(column, readers, f"not a {'whole ' * whole}number above zero.")
+    kind = "whole number" if whole else "number"
+    readings = possible_readings(column, readers, f"not a {kind} above zero.")
     return agreed_reading(column, readings, "Use a decimal point, and no thousands separator.")
 
 
@@ -92,54 +139,8 @@ def _find_header(
     raise InputError(f"{path}: no row names the columns. {found} {wanted}")
 
 
-MAX_TOKENS = 100_000_000
-
-_NUMBERS = {
-    decimal: re.compile(
-        rf"\+?(\d*|[1-9]\d{{0,2}}([{group}\s'\u2019_]\d{{3}})+)([{decimal}]\d*)?([eE][-+]?\d+)?"
-    )
-    for decimal, group in (".,", ",.")
-}
-_CLOCK = re.compile(
-    r"(?P<date>.*?)[\sT,]*(?<![\d:])(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)"
-    r"(:(?P<second>[0-6]\d([.,]\d+)?))?\s*((?P<half>[ap])\.?m\.?)?"
-    r"\s*(Z|UTC|GMT)?((?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?",
-    re.IGNORECASE,
-)
-_PLAIN_DATES = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
-_DAY_FIRST = (*_PLAIN_DATES, "%d %m %Y", "%d %m %y")
-_MONTH_FIRST = (*_PLAIN_DATES, "%m %d %Y", "%m %d %y")
-# Spellings that are rewritten as a date, a space, a clock with colons, and any zone.
-_RESPELLINGS = {
-    re.compile(spelling): usual
-    for spelling, usual in {
-        r"^((?:19|20)\d{6})(\d\d)(\d\d)(\d\d)(\d{3})$": r"\1 \2:\3:\4.\5",
-        r"^((?:19|20)\d{6})[T _-]?(\d\d)(\d\d)(\d\d)(?!\d)": r"\1 \2:\3:\4",  # ISO's basic form
-        r"^((?:19|20)\d{6})[T _-]?(\d\d)(\d\d)$": r"\1 \2:\3",
-        r"^\[?(\d+/\w+/\d{4}):([^]]+)\]?$": r"\1 \2",  # a web server's log
-        r"^(\D+\d+) (\d+:[\d:.]+(?: [A-Z]+)?) (\d{4})$": r"\1 \3 \2",  # ctime, and `date`
-    }.items()
-}
-_ZONE_NAME = re.compile(r"(?<=[\dmM] )[A-Z]{2,4}T$")
-_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+(09|1\d)")  # Unix time in a spreadsheet's General format
-_SERIAL_DAYS = (36_526, 73_051)  # a spreadsheet's numbers for the years 2000 and 2100
-
-Reader = Callable[[str], float]  # raises ValueError
-
-
-@dataclass(frozen=True)
-class TableColumn:
-    path: Path
-    name: str
-    cells: list[tuple[int, str]]  # line and text
-
-    def error(self, row: int, problem: str) -> InputError:
-        line, text = self.cells[row]
-        shown = f"'{text[:40]}'" if text else "empty"
-        return InputError(f"{self.path}:{line}: {self.name} is {shown}, {problem}")
-
-
 def read_counts(column: TableColumn) -> list[int]:
+    """Read counts of tokens, which may be zero and have thousands separators."""
     readers = [partial(_count, decimal=mark) for mark in ".,"]
     readings = possible_readings(
         column, readers, f"not a count of tokens from 0 to {MAX_TOKENS:,}."
@@ -150,7 +151,7 @@ def read_counts(column: TableColumn) -> list[int]:
 
 
 def read_times(column: TableColumn, unit_s: float | None) -> list[float]:
-    """Seconds from any origin. Numbers of no stated unit are seconds, or Unix time by size."""
+    """Read times as seconds from any origin. A number of no unit is seconds, or Unix time."""
     first = column.cells[0][1]
     if not any(pattern.fullmatch(first) for pattern in _NUMBERS.values()):
         return _read_moments(column)
@@ -174,10 +175,10 @@ def read_times(column: TableColumn, unit_s: float | None) -> list[float]:
 
 def _read_moments(column: TableColumn) -> list[float]:
     # A zone's name is not enough to tell its offset, but one that every row shares moves no gap.
-    zone = named[0] if (named := _ZONE_NAME.search(_respelled(column.cells[0][1]))) else ""
+    zone = named[1] if (named := _ZONE_NAME.search(column.cells[0][1])) else ""
     if not all(zone in text for _, text in column.cells):
         zone = ""
-    readers = [partial(_moment_s, formats=each, zone=zone) for each in (_DAY_FIRST, _MONTH_FIRST)]
+    readers = [partial(_moment_s, day_first=each, zone=zone) for each in (True, False)]
     readings = possible_readings(
         column, readers, "not seconds or a time such as 2024-05-31 18:15:46."
     )
@@ -189,7 +190,7 @@ def _read_moments(column: TableColumn) -> list[float]:
 def possible_readings(
     column: TableColumn, readers: Iterable[Reader], problem: str
 ) -> list[list[float]]:
-    """The column in each convention that fits. If none does, blame the row that stops the best."""
+    """Read the column in each convention that fits, or blame the row that stops the best one."""
     readings = []
     for reader in readers:
         values: list[float] = []
@@ -204,6 +205,7 @@ def possible_readings(
 
 
 def agreed_reading(column: TableColumn, readings: list[list[float]], advice: str) -> list[float]:
+    """Return the values on which the readings agree. If they differ, the column is ambiguous."""
     for row, (one, other) in enumerate(zip(readings[0], readings[-1], strict=True)):
         if one != other:
             raise column.error(row, f"which can be read in two ways. {advice}")
@@ -211,6 +213,7 @@ def agreed_reading(column: TableColumn, readings: list[list[float]], advice: str
 
 
 def parse_number(text: str, decimal: str) -> float:
+    """Read a number of zero or more with this decimal mark, or raise ValueError."""
     if not text.isdecimal():
         if not _NUMBERS[decimal].fullmatch(text):
             raise ValueError(text)
@@ -228,7 +231,7 @@ def _count(text: str, decimal: str) -> float:
 
 
 def _unix_unit_s(stamp: float) -> float:
-    """1e11 is 1973 in milliseconds and the year 5138 in seconds, so size tells them apart."""
+    """Tell a Unix time's unit by its size: 1e11 is 1973 in milliseconds, and 5138 in seconds."""
     return next((unit for unit in (1e-9, 1e-6, 1e-3) if stamp * unit >= 1e8), 1.0)
 
 
@@ -245,30 +248,32 @@ def _respelled(text: str) -> str:
     return text
 
 
-def _moment_s(text: str, formats: tuple[str, ...], zone: str) -> float:
-    clock = _CLOCK.fullmatch(_respelled(text).removesuffix(zone))
-    if not clock or (hour := int(clock["hour"])) > 23:
+def _moment_s(text: str, day_first: bool, zone: str) -> float:
+    """Read a time as seconds since 1970. dateutil is slow, so it reads each minute only once."""
+    if not (clock := _CLOCK.search(text := _respelled(text))):
         raise ValueError(text)
-    if clock["half"]:
-        hour = hour % 12 + (12 if clock["half"] in "pP" else 0)
-    minutes = 60 * hour + int(clock["minute"])
-    if clock["sign"]:
-        ahead = 60 * int(clock["zone_hour"]) + int(clock["zone_minute"] or 0)
-        minutes -= ahead if clock["sign"] == "+" else -ahead
-    seconds = float((clock["second"] or "0").replace(",", "."))
-    return 86400 * _day(clock["date"], formats) + 60 * minutes + seconds
+    seconds = clock["seconds"] or ""
+    minute = text[: clock.end() - len(seconds)] + text[clock.end() :]
+    return _minute_s(minute, day_first, zone) + float(seconds[1:].replace(",", ".") or 0)
 
 
-@lru_cache(maxsize=1024)
-def _day(text: str, formats: tuple[str, ...]) -> int:
-    """Days since 1970; 0 for a time with no date."""
-    if not text:
-        return 0
-    text = re.sub(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)| at$", "", text)
-    words = " ".join(re.findall(r"\w+", text))
-    for spelling in formats:
-        try:
-            return (datetime.strptime(words, spelling) - datetime(1970, 1, 1)).days
-        except ValueError:
-            continue
-    raise ValueError(text)
+@lru_cache(maxsize=2**16)
+def _minute_s(text: str, day_first: bool, zone: str) -> float:
+    def offset_s(name: str | None, offset: int | None) -> int:
+        if offset is None and name not in (None, zone):
+            raise ValueError(text)
+        return offset or 0
+
+    text = _NEEDLESS.sub("", text.upper())
+    numbers = _DAY_AND_MONTH.search(text)
+    try:
+        moment = parser.parse(
+            text, default=_EPOCH, dayfirst=day_first and bool(numbers), tzinfos=offset_s
+        )
+    except ArithmeticError:
+        raise ValueError(text) from None
+    # dateutil swaps a day and a month that do not fit, and takes a missing year from the default.
+    swapped = numbers and moment.month != int(numbers[2 if day_first else 1])
+    if swapped or (moment.year == _EPOCH.year and moment.date() != _EPOCH.date()):
+        raise ValueError(text)
+    return moment.timestamp()

@@ -34,6 +34,8 @@ SPELLINGS = {
     "1/2/2024 11:59:47.5 AM,1200,109\n1/2/2024 12:00:48.25 PM,90,7\n",
     "zones and month names": 'time,isl,osl\n"Nov 16, 2023 10:00:00 UTC",374,44\n'
     "2023-11-16T12:00:01.5+02:00,1200,109\n16 November 2023 05:01:02.25 -0500,90,7\n",
+    "hours ahead of GMT": "time,isl,osl\n2023-01-02 10:00:00Z,374,44\n"
+    "2023-01-02 12:00:01.5 GMT+02,1200,109\n2023-01-02 09:01:02.25 UTC-01:00,90,7\n",
     "date and time apart": "Date;Time;isl;osl\n16.11.2023;23:59:46,5;374;44\n"
     "16.11.2023;23:59:48;1200;109\n17.11.2023;00:00:48,75;90;7\n",
     "a date column with times": "Date,isl,osl\n2023-11-16 23:59:46.5 CET,374,44\n"
@@ -70,6 +72,9 @@ def test_every_spelling_gives_the_same_requests(tmp_path, spelling, encoding):
         "%a %b %e %H:%M:%S %Y",
         "%a %b %d %H:%M:%S CEST %Y",
         "%b %d %Y %I:%M %p PST",
+        "%d/%m/%Y %H:%M",
+        "Tues %d %b %Y %H:%M utc",
+        "%m/%d/%y %I:%M %p",
     ],
 )
 def test_times_as_logs_write_them(tmp_path, spelling):
@@ -95,6 +100,8 @@ def test_times_as_logs_write_them(tmp_path, spelling):
         ("isl;osl\n5;1\n1.000;1\n", "csv:3: isl is '1.000', which can be read in two ways"),
         ("isl,osl,isl\n1,2,3\n", "csv:1: both 'isl' and 'isl'"),
         ("time,isl,osl\n1/2/2024 9:00,1,1\n1/3/2024 9:00,1,1\n", "csv:3: .* two ways"),
+        ("time,isl,osl\n13/1/2024 9:00,1,1\n1/14/2024 9:00,1,1\n", "csv:3: time is"),
+        ("time,isl,osl\nDec 31 23:59:00,1,1\nJan 1 00:01:00,1,1\n", "csv:2: time is"),
         ("time,isl,osl\n1,1,1\nsoon,1,1\n", "csv:3: time is 'soon'"),
         ("time,isl,osl\n45356.5,1,1\n45356.50002,1,1\n", "seconds or a spreadsheet's days"),
         ("time,isl,osl\n1.70964E+12,1,1\n1.70964E+12,1,1\n", "lost its last digits"),
