@@ -1,4 +1,4 @@
-"""The plan as one JSON document that stands alone."""
+"""Saves and loads a plan as one JSON document, which holds its model, fleet and engine too."""
 
 import json
 import re
@@ -81,7 +81,7 @@ def plan_to_json(plan: Plan) -> str:
 
 
 def plan_from_document(document: object) -> Plan:
-    """Raises InputError unless it is a plan, and one that passes the checker."""
+    """Read a plan from JSON data. Raises InputError unless it is one, and passes the checker."""
     if not isinstance(document, dict):
         raise InputError(_NOT_A_PLAN)
     if type(version := document.get("format")) is not int or version < 1 or "hosts" in document:
@@ -106,8 +106,9 @@ def plan_from_document(document: object) -> Plan:
     if document.get("engine") != plan.engine.name:
         raise InputError(f"'engine' must be '{plan.engine.name}', which the plan was made for.")
     if found := faults(plan):
-        more = [f"and {len(found) - _FAULTS_SHOWN} more"] * (len(found) > _FAULTS_SHOWN)
-        raise InputError("\n  ".join(["the plan is not valid:", *found[:_FAULTS_SHOWN], *more]))
+        if len(found) > _FAULTS_SHOWN:
+            found[_FAULTS_SHOWN:] = [f"and {len(found) - _FAULTS_SHOWN} more"]
+        raise InputError("\n  ".join(["the plan is not valid:", *found]))
     return plan
 
 
@@ -141,7 +142,7 @@ def _integer(text: str) -> int:
 
 
 def is_plan_file(path: str | Path) -> bool:
-    """A fleet file may be JSON too, and have a format. It has no replicas, nor a model next."""
+    """Tell a plan from a fleet file, which may be JSON too but has no replicas or model."""
     text = read_text(path).lstrip()
     return text.startswith("{") and bool(_PLAN_KEYS.search(text))
 

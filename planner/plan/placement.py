@@ -29,6 +29,8 @@ class Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class Formats:
+    """The number formats of activations, weights and the KV cache."""
+
     dtype: str  # of activations, which go to the next stage in it too
     weights: str
     kv: str
@@ -36,6 +38,8 @@ class Formats:
 
 @dataclass(frozen=True)
 class Memory:
+    """How one card's memory is budgeted."""
+
     usable_bytes: int
     weights_bytes: int
     kv_bytes: int
@@ -48,6 +52,8 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank(Shard):
+    """One card of a stage, with its tensor-parallel shard and its memory budget."""
+
     id: str
     type: str
     memory: Memory
@@ -55,7 +61,10 @@ class Rank(Shard):
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Formats):
-    """Its formats are the replica's, except where its cards lack them. Its first card leads."""
+    """One pipeline stage: consecutive layers, split over cards of one host. The first card leads.
+
+    Its formats are the replica's, except where its cards lack them.
+    """
 
     layers: Span
     cards: tuple[Rank, ...]
@@ -63,6 +72,8 @@ class Stage(Formats):
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits that a replica's scheduler keeps to."""
+
     max_sequences: int  # running at once, over all microbatches
     max_batch_tokens: int  # in one step
     max_context: int  # prompt and output of one request
@@ -72,22 +83,26 @@ class Limits:
 
 @dataclass(frozen=True)
 class Speculation:
+    """Speculative decoding: the draft, and how many tokens it proposes in each step."""
+
     draft: str
     tokens: int
     acceptance: float  # the chance that one more draft token is accepted
 
     @property
     def tokens_per_step(self) -> float:
-        """The mean that a request gains: the accepted drafts, and the target's own token."""
+        """The mean tokens that a request gains: the accepted drafts, and the target's own."""
         return sum(self.acceptance**count for count in range(self.tokens + 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Replica:
+    """One whole copy of the model, as a pipeline of stages."""
+
     name: str
     role: Role = "both"
     share: float  # of the fleet's requests
-    hands_off_to: tuple[str, ...] = ()
+    hands_off_to: tuple[str, ...] = ()  # the decode replicas that it transfers KV to
     weights: str
     kv: str
     speculation: Speculation | None = None

@@ -13,7 +13,7 @@ from mixfleet.planner.workload.workload import Slo, Workload
 
 @dataclass(frozen=True)
 class Predicted:
-    """Simulated, under Poisson arrivals at `requests_per_s`."""
+    """The plan's throughput and latencies, simulated under Poisson arrivals at `requests_per_s`."""
 
     requests_per_s: float
     output_tokens_per_s: float
@@ -28,7 +28,7 @@ class Predicted:
 
 @dataclass(frozen=True)
 class SolverSummary:
-    """In requests a second, under the solver's analytic model."""
+    """The rate that the solver reached and its upper bound, in requests a second by its model."""
 
     objective: float
     bound: float
@@ -38,12 +38,16 @@ class SolverSummary:
 
 @dataclass(frozen=True)
 class IdleCard:
+    """A card that the plan leaves unused, and why."""
+
     id: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """What limits the rate of some like replicas."""
+
     replicas: tuple[str, ...]
     reason: str
 
@@ -61,6 +65,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class WhatIf:
+    """A change of settings or hardware, and what it would gain."""
+
     move: str
     kind: Literal["tuning", "hardware"]
     gain: float  # as a share of the fleet's highest rate, under the solver's analytic model
@@ -69,13 +75,15 @@ class WhatIf:
 
 @dataclass(frozen=True)
 class Advice:
+    """The changes that `--advise` tried, and a sentence that sums them up."""
+
     what_ifs: tuple[WhatIf, ...]
     verdict: str
 
 
 @dataclass(frozen=True)
 class Price:
-    """Of the cards in use."""
+    """What the cards in use cost."""
 
     per_hour: float
     per_million_output_tokens: float
@@ -83,6 +91,8 @@ class Price:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """How to serve one model on one fleet. It is the executor's only instruction."""
+
     model: Model
     engine: EngineProfile
     fleet: Fleet

@@ -1,4 +1,4 @@
-"""A file of the user's prompts or chat transcripts, and their token ids."""
+"""Reads a file of the user's prompts or chat transcripts, and tokenizes them."""
 
 import json
 import re
@@ -30,12 +30,16 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep the
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a chat."""
+
     role: str
     content: str
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A chat up to the point at which the model is to answer."""
+
     where: str  # such as "chats.jsonl, line 3"
     turns: tuple[Turn, ...]  # all that comes before the answer
     answer: str = ""  # the last one that the file records, if any
@@ -46,6 +50,8 @@ class Prompt:
 
 
 class ChatTokenizer(Protocol):
+    """What turning a prompt into token ids needs of a tokenizer."""
+
     eos_ids: frozenset[int]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
@@ -55,11 +61,11 @@ class ChatTokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Raises InputError if there is no chat template, or it refuses."""
+        """Apply the chat template. Raises InputError if there is none, or it refuses."""
 
 
 def read_prompts(path: str | Path) -> list[Prompt]:
-    """From JSON Lines, a JSON array, a table, "User: ..." transcripts, or one prompt a line."""
+    """Read JSON Lines, a JSON array, a table, "User: ..." transcripts, or one prompt a line."""
     text = read_text(path)
     if _JSON_START.match(text) or Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
         prompts = [_from_record(record, where) for record, where in _records(text, path)]
@@ -79,7 +85,7 @@ def read_prompts(path: str | Path) -> list[Prompt]:
 
 
 def prompt_ids(prompt: Prompt, tokenizer: ChatTokenizer) -> list[int]:
-    """As the chat route would send it. A model with no chat template gets the bare text."""
+    """Tokenize a prompt as the chat route would. With no chat template, it is the bare text."""
     try:
         text = tokenizer.render_chat(prompt.messages, {})
     except InputError as error:
@@ -91,7 +97,7 @@ def prompt_ids(prompt: Prompt, tokenizer: ChatTokenizer) -> list[int]:
 
 
 def transcript_ids(prompt: Prompt, tokenizer: ChatTokenizer) -> list[int]:
-    """The prompt and then its recorded answer, as if the model had given it."""
+    """Tokenize the prompt and then its recorded answer, as if the model had given it."""
     return prompt_ids(prompt, tokenizer) + tokenizer.encode(prompt.answer, add_special_tokens=False)
 
 
@@ -103,7 +109,7 @@ def _has_chat_template(tokenizer: ChatTokenizer) -> bool:
 
 
 def _records(text: str, path: str | Path) -> Iterator[tuple[object, str]]:
-    """One JSON value after another, each on any number of lines."""
+    """Read one JSON value after another, each on any number of lines."""
     decoder, start, end, line = json.JSONDecoder(strict=False), 0, 0, 1
     while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
@@ -119,7 +125,7 @@ def _records(text: str, path: str | Path) -> Iterator[tuple[object, str]]:
 
 
 def _table(text: str, path: Path) -> Iterator[tuple[object, str]]:
-    """Each row as a record, of the columns that say what they hold."""
+    """Yield each row as a record, of the columns that say what they hold."""
 
     def is_header(names: list[str], _: str) -> bool:
         return any(plain_name(name) in PROMPT_KEYS for name in names)

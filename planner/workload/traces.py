@@ -50,6 +50,8 @@ Row = tuple[int, dict[str, object]]  # its line, and its values by column name
 
 @dataclass(frozen=True, slots=True)
 class TraceRequest:
+    """One recorded request."""
+
     input_tokens: int
     output_tokens: int
     arrival_s: float = 0.0
@@ -58,6 +60,8 @@ class TraceRequest:
 
 @dataclass(frozen=True)
 class Trace:
+    """The requests of a trace file."""
+
     name: str
     requests: tuple[TraceRequest, ...]  # by arrival, the first at 0
     timed: bool  # false if the file gives lengths alone
@@ -108,7 +112,7 @@ def workload_from_trace(path: str | Path) -> Workload:
 
 
 def workload_of(trace: Trace) -> Workload:
-    """The trace's true mean lengths, and an even sample of its requests that keeps the longest."""
+    """Summarise a trace as its true mean lengths, and an even sample that keeps the longest."""
     pairs = [(request.input_tokens, request.output_tokens) for request in trace.requests]
     sample = sorted(pairs, key=lambda pair: (sum(pair), pair))
     if len(sample) > SAMPLED_LENGTHS:
@@ -150,7 +154,7 @@ def _names_by_role(names: Iterable[str], where: str) -> dict[str, str]:
 
 
 def _stamps(date: TableColumn | None, time: TableColumn | None) -> TableColumn | None:
-    """The date may have a column of its own, or that column may have the time too."""
+    """Return the arrival times, joining the date to them if it has a column of its own."""
     if not time:
         return date if date and ":" in date.cells[0][1] else None
     if not date or not _CLOCK_ALONE.match(time.cells[0][1]):
@@ -160,7 +164,7 @@ def _stamps(date: TableColumn | None, time: TableColumn | None) -> TableColumn |
 
 
 def _time_unit_s(names: dict[str, str]) -> float | None:
-    """What the names say a numeric time stamp counts, if they say."""
+    """Return the unit of a numeric time stamp, if the columns' names give it."""
     if "time" not in names:
         return None
     match = _ROLES["time"].fullmatch(plain_name(names["time"]))
@@ -182,7 +186,7 @@ def _blocks(path: Path, row: Row, name: str) -> tuple[Hashable, ...]:
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    """Objects one after another, alone or in a list. An OpenAI `usage` object is opened up."""
+    """Read JSON objects, one after another or in a list. OpenAI's `usage` is flattened."""
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
     line, start, end = 1, 0, 0
     while (gap := between.match(text, end)) and gap.end() < len(text):

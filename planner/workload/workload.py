@@ -7,7 +7,7 @@ from statistics import fmean
 
 @dataclass(frozen=True)
 class Slo:
-    """Latencies that the given percentile of requests must keep."""
+    """Service-level objective: the latencies that the given percentile of requests must keep."""
 
     ttft_s: float | None = None
     tpot_s: float | None = None
@@ -18,12 +18,15 @@ class Slo:
         return self.ttft_s is not None or self.tpot_s is not None
 
     def scaled(self, ttft: float, tpot: float) -> "Slo":
+        """Multiply each target by its factor."""
         ttft_s, tpot_s = self.ttft_s and self.ttft_s * ttft, self.tpot_s and self.tpot_s * tpot
         return replace(self, ttft_s=ttft_s, tpot_s=tpot_s)
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The lengths of the requests, and how much of their prompts is in the prefix cache."""
+
     input_tokens: float = 1024  # the mean
     output_tokens: float = 256
     prefix_hit_rate: float = 0.0  # the share of prompt tokens found in the prefix cache
@@ -39,7 +42,7 @@ class Workload:
         return self.lengths or ((round(self.input_tokens), round(self.output_tokens)),)
 
     def between(self, shortest: float, longest: float) -> "Workload | None":
-        """The requests that are longer than `shortest` and at most `longest`, if there are any."""
+        """Keep the requests longer than `shortest` and at most `longest`, if there are any."""
         kept = tuple(lengths for lengths in self.requests if shortest < sum(lengths) <= longest)
         if len(kept) in (0, len(self.requests)):
             return self if kept else None

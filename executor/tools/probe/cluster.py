@@ -1,4 +1,4 @@
-"""Probing every node of a Ray cluster, and the network between them."""
+"""Probes every node of a Ray cluster, and the network between them."""
 
 import secrets
 from collections import Counter
@@ -23,7 +23,7 @@ def probe_cluster(
     vet: Callable[[str], object],
     say: Callable[[str], None],
 ) -> list[HostFindings]:
-    """`vet` sees each host's name before anything is measured, and may raise."""
+    """Probe each node. `vet` sees each host's name before anything is measured, and may raise."""
     with RayCluster(address) as cluster:
 
         def probe_all(nodes: Mapping[str, RayNode], seconds: float) -> list[HostFindings]:
@@ -42,15 +42,14 @@ def probe_cluster(
             vet(name)
         if not seconds:
             return [host for host in hosts if host.name in nodes]
-        say(
-            f"Measuring the cards of {len(nodes):,} host{'s' * (len(nodes) > 1)}, then the network."
-        )
+        noun = "hosts" if len(nodes) > 1 else "host"
+        say(f"Measuring the cards of {len(nodes):,} {noun}, then the network.")
         hosts = probe_all(nodes, seconds)
         return with_nics(hosts, _time_network(cluster, list(nodes.values())))
 
 
 def _named(nodes: Sequence[RayNode]) -> dict[str, RayNode]:
-    """Where some nodes carry a fleet's host names, the others are not part of the fleet."""
+    """Name the nodes. If some carry a fleet's host names, the others are left out."""
     if named := {node.host: node for node in nodes if node.host}:
         return dict(sorted(named.items()))
     machines = {node.address: node for node in nodes}.values()
@@ -69,7 +68,7 @@ def _probe_node(name: str, node: RayNode, cpus: Sequence[Found], seconds: float)
 def _time_network(
     cluster: RayCluster, nodes: Sequence[RayNode]
 ) -> dict[tuple[int, int], LinkTimes | str]:
-    """No host is in two tests at once, so each has its NIC to itself."""
+    """Time pairs of hosts. None is in two tests at once, so each has its NIC to itself."""
     secret = secrets.token_bytes(32)
     outcomes: dict[tuple[int, int], LinkTimes | str] = {}
     for pairs in rounds(len(nodes))[:MOST_ROUNDS]:

@@ -1,4 +1,4 @@
-"""The cards of the machine that this process runs on."""
+"""Finds this machine's cards and the paths between them, by asking NVML and torch."""
 
 import asyncio
 import socket
@@ -22,8 +22,6 @@ from mixfleet.executor.launch.devices import (
 )
 from mixfleet.executor.tools.probe.findings import SELF, Found, HostFindings, Paths
 
-# This machine's NVIDIA cards and the paths between them, as the driver describes them.
-
 _PATHS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "PIX",  # two GPUs on one board
     pynvml.NVML_TOPOLOGY_SINGLE: "PIX",
@@ -41,10 +39,12 @@ _UNANSWERABLE = (
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,  # in an older driver
 )
 _SWITCH = "switch"
+CPU_MEMORY_SHARE = 0.75  # of what is available; the rest is for the front and for torch itself
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def find_gpus() -> tuple[tuple[Found, ...], Paths | None]:
-    """No cards where there is no driver, and no paths where it does not tell them."""
+    """Ask NVIDIA's driver, if there is one, for the cards and any paths between them."""
     try:
         pynvml.nvmlInit()
         try:
@@ -64,7 +64,7 @@ def find_gpus() -> tuple[tuple[Found, ...], Paths | None]:
 
 
 def _ask(question: Callable[..., Any], *arguments: object) -> Any:
-    """None if this card or this driver has no answer."""
+    """Call NVML. Return None if this card or this driver has no answer."""
     try:
         return question(*arguments)
     except pynvml.NVMLError as error:
@@ -119,7 +119,7 @@ def _paths(handles: list[object]) -> Paths | None:
 
 
 def _nvlink_ends(handle: object) -> Counter[object]:
-    """How many of a card's active links lead to each other card's bus, and to NVSwitches."""
+    """Count a card's active NVLinks to each other card's bus, and to NVSwitches."""
     ends: Counter[object] = Counter()
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link) == pynvml.NVML_FEATURE_ENABLED:
@@ -134,16 +134,12 @@ def _bus(pci: Any) -> tuple[int, int, int] | None:
     return None if pci is None else (pci.domain, pci.bus, pci.device)
 
 
-CPU_MEMORY_SHARE = 0.75  # of what is available; the rest is for the front and for torch itself
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
 def host_name() -> str:
     return socket.gethostname().partition(".")[0] or "local"
 
 
 def discover(name: str, cpus: Sequence[Found]) -> tuple[HostFindings, list[str]]:
-    """With each card's torch device, if torch can use them. Any `cpus` stand in for all cards."""
+    """Find the cards, and their torch devices if torch can use them. Any `cpus` replace them."""
     if cpus:
         return _processor(name, cpus, "Its cores were divided as asked.")
     gpus, paths = find_gpus()

@@ -18,7 +18,7 @@ Paths = tuple[tuple[str, ...], ...]  # between every two cards: SELF, one of PCI
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
-    """One card. None is for whatever its source does not say."""
+    """What was found out about one card. None is for whatever its source does not say."""
 
     name: str | None = None  # as the device gives it
     device: str = "cuda"  # as a fleet file gives it
@@ -41,6 +41,8 @@ class Found:
 
 @dataclass(frozen=True)
 class LinkTimes:
+    """The measured speed of a link."""
+
     bandwidth_bytes_s: float
     latency_s: float  # one way
     all_reduce_s: float = 0.0  # of a few bytes, if its ends are ranks
@@ -48,6 +50,8 @@ class LinkTimes:
 
 @dataclass(frozen=True)
 class CardTimes:
+    """The measured speed of a card."""
+
     steps_s: tuple[float, ...]  # of the native engine, one for each of its trials
     # An accelerator's:
     bandwidth_bytes_s: float | None = None  # streaming a matrix past one row
@@ -56,6 +60,8 @@ class CardTimes:
 
 @dataclass(frozen=True, kw_only=True)
 class HostFindings:
+    """All that was found or measured on one host."""
+
     name: str
     source: str  # where it all came from, in a sentence
     cards: tuple[Found, ...]

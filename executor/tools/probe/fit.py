@@ -1,4 +1,9 @@
-"""What timings say about a card, in the cost model's terms."""
+"""Chooses the steps that are timed on a card, and fits the cost model's constants to their times.
+
+The steps go through small random models. A deep, narrow one and a shallow, wide one tell the cost
+of a layer from that of its weights and from that of a step. Together they are larger than a CPU's
+caches, as a real model is. A short one, which loads quickly, compares the number formats.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +23,7 @@ from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.plan.placement import Formats
 
-# The steps that are timed on each card, and the small random models that they go through.
-#
-# A deep, narrow model and a shallow, wide one tell the cost of a layer from that of its weights and
-# from that of a step. Together they are larger than a CPU's caches, as a real model is.
-# A short one,
-# which loads quickly, compares the number formats.
-
+TWIN_TOLERANCE = 0.08  # like cards whose times are this near are taken to be equally fast
 HEAD_DIM = 64
 # Hidden size, KV heads, MLP width, layers and vocabulary.
 SHAPES = {
@@ -36,6 +35,8 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class TimedCase:
+    """One step to time: a model, its formats, and a batch."""
+
     model: str
     formats: Formats
     decodes: int = 0
@@ -45,7 +46,7 @@ class TimedCase:
     @property
     def batch(self) -> StepSize:
         pairs = self.chunk * (self.context - (self.chunk - 1) / 2)
-        sampled = self.decodes + bool(self.chunk)
+        sampled = self.decodes + 1 if self.chunk else self.decodes
         return StepSize(self.decodes, self.decodes * self.context, self.chunk, pairs, sampled)
 
 
@@ -67,7 +68,7 @@ def architecture_of(model: str) -> Architecture:
 
 
 def trials_for(device: str) -> list[TimedCase]:
-    """The models take turns, so that no step finds its weights in a cache."""
+    """List the steps to time. The models take turns, so that none finds its weights in a cache."""
     plain = formats_of("fp32" if device == "cpu" else "fp16")
     sizes = [
         *({"decodes": decodes} for decodes in (1, 3, 8, 16, 32)),
@@ -102,17 +103,17 @@ def timed_steps(device: str, seconds: Sequence[float]) -> list[TimedStep]:
     ]
 
 
-TWIN_TOLERANCE = 0.08
-
-
 @dataclass(frozen=True)
 class Fitted:
+    """A card type with its fitted constants, and how well they fit."""
+
     card: CardType
     errors: tuple[float, ...]  # of the cost model, on each timed step
 
 
 @cache
 def fit(card: CardType, times: CardTimes) -> Fitted:
+    """Fit a card's peaks and speed constants to its timings."""
     if times.bandwidth_bytes_s:
         card = _with_peaks(card, times.bandwidth_bytes_s, dict(times.flops))
     fitted, ratios = fit_card(card, timed_steps(card.device, times.steps_s))
@@ -120,7 +121,7 @@ def fit(card: CardType, times: CardTimes) -> Fitted:
 
 
 def pooled(hosts: Sequence[HostFindings]) -> list[HostFindings]:
-    """Like cards that ran alike get the same times, so that noise does not set them apart."""
+    """Give like cards that ran alike the same times, so that noise does not set them apart."""
     clusters: list[tuple[object, list[CardTimes]]] = []
     for host in hosts:
         for index, times in host.card_times.items():
@@ -153,7 +154,7 @@ def _typical(cluster: Sequence[CardTimes]) -> CardTimes:
 
 
 def _with_peaks(card: CardType, bandwidth_bytes_s: float, flops: dict[str, float]) -> CardType:
-    """The peaks at which the cost model would give these rates, since it takes a share of each.
+    """Set the peaks at which the cost model, which takes a share of each, gives these rates.
 
     A healthy card so keeps its profile, to which the engines were fitted, and a throttled one
     does not.

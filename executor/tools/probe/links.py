@@ -1,4 +1,7 @@
-"""Times the network between two hosts, over one TCP connection that needs a secret."""
+"""Times links: schedules the pairs, and measures each pair's bandwidth and latency.
+
+Between two hosts, the test runs over one TCP connection that needs a secret.
+"""
 
 import hmac
 import socket
@@ -14,11 +17,20 @@ from mixfleet.common.units import format_bandwidth, format_duration
 from mixfleet.executor.launch.auth_socket import Address, read_exactly, read_into
 from mixfleet.executor.tools.probe.findings import HostFindings, LinkTimes
 
-# Who meets whom, when every two of some cards or hosts must test their link.
+LEAST_BYTES = 8
+MOST_BYTES = 256 * 2**20
+_PINGS, _PINGING_S = 100, 0.5
+_TRANSFER_S = 0.1  # long enough to outlast a slow start, or a shaper's burst
+_TRANSFERS = 4
+_SIZE = struct.Struct("!Q")  # the first LEAST_BYTES of each delivery
+_BLOCK = memoryview(bytes(2**20))
+_GREETING_S = 2.0
+_RETRY_S = 0.1
+_NARROW_SHARE = 0.4  # of both NICs, below which something between them is the limit
 
 
 def rounds(count: int) -> list[list[tuple[int, int]]]:
-    """Every pair once, lower index first, in rounds in which nobody is in two pairs."""
+    """Schedule every pair once, lower index first, in rounds in which nobody is in two pairs."""
     seats = count + count % 2  # whoever faces an empty seat sits the round out
     circle = list(range(seats))
     schedule = []
@@ -29,17 +41,8 @@ def rounds(count: int) -> list[list[tuple[int, int]]]:
     return [pairs for pairs in schedule if pairs]
 
 
-# How fast a link is, given any way to send bytes over it and to hear that they arrived.
-
-LEAST_BYTES = 8
-MOST_BYTES = 256 * 2**20
-_PINGS, _PINGING_S = 100, 0.5
-_TRANSFER_S = 0.1  # long enough to outlast a slow start, or a shaper's burst
-_TRANSFERS = 4
-
-
 def time_link(deliver: Callable[[int], None]) -> LinkTimes:
-    """`deliver` sends that many bytes, and returns when the other end has answered."""
+    """Time a link. `deliver` sends that many bytes, and returns once the other end answers."""
 
     def timed(size: int) -> float:
         start_s = perf_counter()
@@ -57,17 +60,10 @@ def time_link(deliver: Callable[[int], None]) -> LinkTimes:
     return LinkTimes(size / max(transfer_s - min(pings_s), transfer_s / 2), round_trip_s / 2)
 
 
-_SIZE = struct.Struct("!Q")  # the first LEAST_BYTES of each delivery
-_BLOCK = memoryview(bytes(2**20))
-_GREETING_S = 2.0
-_RETRY_S = 0.1
-_NARROW_SHARE = 0.4  # of both NICs, below which something between them is the limit
-
-
 def with_nics(
     hosts: Sequence[HostFindings], outcomes: Mapping[tuple[int, int], LinkTimes | str]
 ) -> list[HostFindings]:
-    """A pair runs at its slower end's speed, so a host's NIC shows in its best pair."""
+    """Give each host the NIC that its best pair shows, as a pair runs at its slower end's speed."""
     tests: list[dict[int, LinkTimes | str]] = [{} for _ in hosts]
     for (one, other), outcome in outcomes.items():
         tests[one][other] = tests[other][one] = outcome
@@ -114,7 +110,7 @@ def listen(address: Address, secret: bytes, patience_s: float) -> None:
 
 
 def dial(address: Address, secret: bytes, patience_s: float) -> LinkTimes | str:
-    """The times, or else why there are none."""
+    """Time the link to a listening host. Return the times, or else why there are none."""
     try:
         with _connect(address, patience_s) as connection:
             _tune(connection, patience_s)
@@ -134,7 +130,7 @@ def dial(address: Address, secret: bytes, patience_s: float) -> LinkTimes | str:
 
 
 def _connect(address: Address, patience_s: float) -> socket.socket:
-    """The other end may not be listening yet."""
+    """Connect, and keep trying while the other end is not listening yet."""
     deadline_s = time.monotonic() + patience_s
     while True:
         try:

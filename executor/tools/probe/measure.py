@@ -1,4 +1,4 @@
-"""Probing the machine that this process runs on, with a process for each of its cards."""
+"""Probes the machine that this process runs on, with a process for each of its cards."""
 
 import asyncio
 import sys
@@ -29,7 +29,7 @@ _PATIENCE_S = 600.0  # beyond the time asked for. NCCL hangs for ever on a broke
 
 
 def probe_machine(name: str, cpus: Sequence[Found], seconds: float) -> HostFindings:
-    """Each card's steps are timed for `seconds`. With none, nothing is measured."""
+    """Find the cards, and time each one's steps for `seconds`. With 0, nothing is measured."""
     host, devices = discover(name, cpus)
     if not (seconds and devices):
         return replace(host, source=f"{host.source} Nothing was measured.")
@@ -80,7 +80,7 @@ async def _run(job: TimingJob, cards: Sequence[Found], folder: Path) -> list[Tim
 
 
 def _environment(found: Found, cards: int) -> dict[str, str]:
-    """Just what its worker would get."""
+    """Return the environment variables that the card's worker would get."""
     card = Card(
         "",
         replace(card_type("cpu"), device=found.device),

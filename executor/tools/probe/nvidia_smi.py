@@ -1,4 +1,4 @@
-"""`nvidia-smi --query-gpu=... --format=csv`, with any fields in any order, and with no header."""
+"""Reads one host from saved `nvidia-smi` output of any kind, in one file or in several."""
 
 import csv
 import re
@@ -14,19 +14,19 @@ from mixfleet.common.units import parse_bytes
 from mixfleet.executor.tools.probe.findings import PCIE_PATHS, SELF, Found, HostFindings, Paths
 from mixfleet.hardware_profiles.fleet_file.hosts import MAX_CARDS_PER_HOST
 
-# What each of `nvidia-smi`'s formats is read into.
-
 _UNSAID = re.compile(r"(?i)|\[.*\]|n/a|not supported|unknown error")
 
 
 @dataclass(frozen=True)
 class SmiReading:
+    """What one output of nvidia-smi says."""
+
     cards: Mapping[int, Found]  # by the index that nvidia-smi gives each
     paths: Paths | None = None
 
 
 def indexed(cards: list[tuple[int, Found]], where: str) -> SmiReading:
-    """A card may come again, as it does in a log, but another may not take its index."""
+    """Gather cards by index. One may come again, as in a log, but no other may take its index."""
     first: dict[int, Found] = {}
     for index, card in cards:
         known = first.setdefault(index, card)
@@ -40,13 +40,13 @@ def indexed(cards: list[tuple[int, Found]], where: str) -> SmiReading:
 
 
 def said(text: str | None) -> str | None:
-    """None for "N/A", "[Not Supported]" and their like."""
+    """Return a value's text, or None for "N/A", "[Not Supported]" and their like."""
     text = " ".join((text or "").split())
     return None if _UNSAID.fullmatch(text) else text
 
 
 def size(text: str | None) -> int | None:
-    """nvidia-smi counts in MiB, and `--format=nounits` leaves that out."""
+    """Read a size. One with no unit, as `--format=nounits` gives, is in MiB."""
     if not (text := said(text)):
         return None
     if re.fullmatch(r"[0-9]{1,3}([, ][0-9]{3})+( ?MiB)?", text):
@@ -57,7 +57,7 @@ def size(text: str | None) -> int | None:
 
 
 def whole(text: str | None) -> int | None:
-    """As in "4", or "16x" for lanes."""
+    """Read a whole number, as in "4", or "16x" for lanes."""
     if not (text := said(text)):
         return None
     if not (match := re.fullmatch(r"([0-9]{1,4})(x|\.0+)?", text)):
@@ -69,14 +69,13 @@ def enabled(text: str | None) -> bool | None:
     return text.casefold() == "enabled" if (text := said(text)) else None
 
 
-# `nvidia-smi -L`: a line for each card, and under it one for each of its MIG slices.
-
 _CARD = re.compile(r"GPU\s+([0-9]{1,4}):\s+(\S.*?)(?:\s+\(UUID:\s*(\S+)\s*\).*)?")
 _SLICE = re.compile(r"MIG\s+\S*?\.([0-9]{1,4})gb\S*\s+Device\s.*")
 _SLICE_SHARE = 0.94  # of the GiB in a slice's name, that it reports at the least
 
 
 def read_listing(text: str, where: str) -> SmiReading | None:
+    """Read `nvidia-smi -L`: a line for each card, and under it one for each of its MIG slices."""
     cards: list[tuple[int, Found]] = []
     for line in map(str.strip, text.splitlines()):
         if match := _CARD.fullmatch(line):
@@ -88,14 +87,13 @@ def read_listing(text: str, where: str) -> SmiReading | None:
     return indexed(cards, where) if cards else None
 
 
-# `nvidia-smi topo -m`. It is read word by word, since pasting changes its tabs and columns.
-
 _GPU = re.compile("GPU([0-9]{1,4})")
 _PATH = re.compile("|".join([SELF, "NV[1-9][0-9]?", "SOC", *PCIE_PATHS]))
 _OLD_NAMES = {"SOC": "SYS"}
 
 
 def read_matrix(text: str, where: str) -> SmiReading | None:
+    """Read `nvidia-smi topo -m` word by word, since pasting changes its tabs and columns."""
     lines = [line for line in text.splitlines() if _GPU.fullmatch((line.split() or [""])[0])]
     rows = [line for line in lines if _PATH.fullmatch([*line.split(), ""][1])]
     if not rows:
@@ -134,7 +132,7 @@ def _paths(row: str, index: int, count: int, where: str) -> tuple[str, ...]:
 
 
 def _numa_node(row: str, header: str) -> str | None:
-    """Counted from the end, because the list of cores before it may be empty."""
+    """Read the NUMA column from the row's end, as the list of cores before it may be empty."""
     affinities = [cell for cell in row.split()[1:] if not _PATH.fullmatch(cell)]
     if "GPU NUMA ID" in " ".join(header.split()):
         affinities = affinities[:-1]
@@ -149,6 +147,7 @@ _LOOKS = {"name": _NAME, "uuid": r"GPU-[0-9a-f-]+", "compute_cap": r"[0-9]{1,2}\
 
 
 def read_query(text: str, where: str) -> SmiReading | None:
+    """Read `nvidia-smi --query-gpu=... --format=csv`, with any fields, and even with no header."""
     lines = text.splitlines()
     tables = [_rows(lines, delimiter, where) for delimiter in ",;\t"]
     rows = max(tables, key=lambda rows: sum(map(len, rows.values())))
@@ -163,7 +162,7 @@ def read_query(text: str, where: str) -> SmiReading | None:
 
 
 def _rows(lines: Sequence[str], delimiter: str, where: str) -> dict[int, Mapping[str, str]]:
-    """Each card's fields, by its line. Whatever comes before a header is a prompt or a title."""
+    """Read each card's fields, by its line. What precedes a header is a prompt or a title."""
     header: list[str] = []
     rows: dict[int, Mapping[str, str]] = {}
     for number, line in enumerate(lines, 1):
@@ -227,13 +226,12 @@ def _card(row: Mapping[str, str]) -> Found:
     )
 
 
-# `nvidia-smi -q -x`: the full report, as XML.
-
 _ROOT = "nvidia_smi_log"
 _LINK = "pci/pci_gpu_link_info"
 
 
 def read_report(text: str, where: str) -> SmiReading | None:
+    """Read `nvidia-smi -q -x`: the full report, as XML."""
     if (start := text.find(f"<{_ROOT}")) < 0:
         return None
     # From the root alone: that drops a shell's prompts, and any entities that a DTD defines.
@@ -266,8 +264,6 @@ def _card_in_report(gpu: ElementTree.Element) -> Found:
     )
 
 
-# One host, put together from any of `nvidia-smi`'s outputs, in one file or in several.
-
 MAX_FILE_BYTES = 16 * 2**20
 
 _COMMANDS = (
@@ -282,6 +278,7 @@ _FAILURE = re.compile(
 
 
 def read_files(paths: Sequence[Path], name: str) -> HostFindings:
+    """Put one host together from all the outputs in these files."""
     readings = [(path, reading) for path in paths for reading in _read_file(path)]
     first_path, first = readings[0]
     cards = dict(first.cards)

@@ -1,4 +1,4 @@
-"""A host's `link` and `topology`, from the paths between its cards and their measured speeds."""
+"""Works out a host's `link` and `topology` from the paths between its cards and their speeds."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,28 +34,28 @@ _MOST_GROUPS = 64
 
 
 def wiring(host: HostFindings, types: Sequence[CardType]) -> dict[str, Any]:
-    """The host's keys. With one card there is nothing to say."""
+    """Return the host's `link` and `topology` keys. A host with one card needs neither."""
     if len(host.cards) == 1:
         return {}
     if types[0].device == "cpu" or (host.link_times and not host.paths):
         return _unmapped(host)
-    board = _Board(host, types)
+    links = _Topology(host, types)
     everyone = tuple(range(len(types)))
-    groups = dict(board.groups())
+    groups = dict(links.groups())
     joined = groups.pop(everyone)
     if not host.paths:
         joined = "No topology was read, so PCIe is assumed. `nvidia-smi topo -m` shows NVLink."
-    keys: dict[str, Any] = {"link": Commented(board.written(everyone), [joined])}
+    keys: dict[str, Any] = {"link": Commented(links.written(everyone), [joined])}
     # Wide groups come first, which keeps neighbours together in the solver's order.
     topology = [
-        Commented({"cards": list(cards), "link": board.written(cards)}, [groups[cards]])
+        Commented({"cards": list(cards), "link": links.written(cards)}, [groups[cards]])
         for cards in sorted(groups, key=lambda cards: (-len(cards), cards))[:_MOST_GROUPS]
     ]
     return keys | ({"topology": topology} if topology else {})
 
 
 def measured_link(times: LinkTimes, *, bits: bool = False) -> dict[str, str]:
-    """Rounded, so that like hosts come out alike and the solver can count them together."""
+    """Write a link's keys, rounded so that like hosts are equal and the solver groups them."""
     return {
         "bandwidth": format_bandwidth(float(f"{times.bandwidth_bytes_s:.2g}"), bits=bits),
         "latency": format_duration(float(f"{times.latency_s:.1g}")),
@@ -69,14 +69,16 @@ def _unmapped(host: HostFindings) -> dict[str, Any]:
     return {"link": Commented(measured_link(slowest), ["Measured between its slowest pair."])}
 
 
-class _Board:
+class _Topology:
+    """The links among the cards of one host."""
+
     def __init__(self, host: HostFindings, types: Sequence[CardType]) -> None:
         self._host, self._types = host, types
         present = {self._path(*pair) for pair in combinations(range(len(types)), 2)}
         self._levels = [level for level in PCIE_PATHS if level in present]
 
     def groups(self) -> Iterator[tuple[Cards, str]]:
-        """The largest sets of cards that NVLink or each PCIe path joins, each to every other."""
+        """Yield the largest sets of cards that NVLink or each PCIe path joins, each to all."""
         graph: nx.Graph[int] = nx.Graph()
         seen = set()
         pairs = list(combinations(range(len(self._types)), 2))
@@ -88,7 +90,7 @@ class _Board:
                     yield cards, f"Joined by {PCIE_PATHS.get(level, 'NVLink')}.{self._note(cards)}"
 
     def written(self, cards: Cards) -> str | dict[str, str]:
-        """By its profile's name where that says the same."""
+        """Write the link among these cards, by its profile's name where that says the same."""
         link = self._link(cards)
         for name in ("nvlink", "pcie3", "pcie4", "pcie5"):
             try:
@@ -103,7 +105,7 @@ class _Board:
         return {"kind": link.kind, "bandwidth": bandwidth, "latency": latency}
 
     def _link(self, cards: Cards) -> Link:
-        """As rated, unless a pair fell short of the share of that which engines get."""
+        """Return the rated link, scaled down if a pair measured less than engines get of it."""
         rated = self._rated(cards)
         if not (timed := self._timed(cards)):
             return rated
@@ -130,7 +132,7 @@ class _Board:
         return Link("pcie", slot * share, _profile_latency_s("pcie4"))
 
     def _nvlink_bytes_s(self, card: int, cards: Cards) -> float:
-        """Through a switch each peer shows all of a card's links, so its own rate is the cap."""
+        """Add up a card's NVLinks, up to its own rate: through a switch, each peer shows all."""
         own = self._types[card]
         links = [nvlinks(self._path(card, other)) for other in cards if other != card]
         newest = (own.compute_capability or 0) >= _BLACKWELL

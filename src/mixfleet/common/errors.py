@@ -24,7 +24,7 @@ class InfeasibleError(MixfleetError):
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """The sentence that follows "unknown NAME": the nearest valid name, or else all of them."""
+    """Suggest the nearest valid name, or else list them all, to follow "unknown NAME"."""
     by_folded = {choice.casefold(): choice for choice in valid}
     if nearest := get_close_matches(name.casefold(), by_folded, n=1):
         return f"Did you mean '{by_folded[nearest[0]]}'?"

@@ -1,4 +1,4 @@
-"""What a command may write over: nothing, or an earlier output of the same kind.
+"""Writes a command's output files, which may replace only an earlier output of the same kind.
 
 A command checks its outputs before it starts work, and again as it writes each one.
 """
@@ -26,6 +26,8 @@ _CHECKSUM_LINE = re.compile(r'^(?:# |  ")mixfleet_checksum"?: "?(\w+).*\n', re.M
 
 @dataclass(frozen=True)
 class OutputKind:
+    """A kind of file that mixfleet writes, and how to recognise one."""
+
     name: str  # with its article, such as "a plan"
     recognises: Callable[[str], bool]  # a file's text; may raise InputError to say why it does not
     private: bool = False  # only its owner may read it
@@ -80,7 +82,7 @@ class OutputFile:
         return _descriptor(path) is not None or path.is_fifo() or path.is_char_device()
 
     def objection(self) -> str | None:
-        """Why the file that is there is not of this kind. None if it is, or is empty or absent."""
+        """Say why the existing file may not be replaced. None if it may, or there is none."""
         try:
             if not self.path.stat().st_size:
                 return None
@@ -172,7 +174,7 @@ def require_writable(folder: Path) -> None:
 
 
 def real_path(path: str | Path) -> Path:
-    """The path with its links followed. Unlike `Path.resolve`, it does not raise on a loop."""
+    """Follow a path's symbolic links. Unlike `Path.resolve`, it does not raise on a loop."""
     return Path(os.path.realpath(path))
 
 

@@ -1,4 +1,4 @@
-"""Blocking calls that may take any time."""
+"""Keeps blocking calls, and Python's garbage collector, out of the way of an event loop."""
 
 import asyncio
 import gc
@@ -8,10 +8,13 @@ from threading import Thread
 from typing import TypeVar
 
 Result = TypeVar("Result")
+# A full step makes and frees a few thousand containers. At the default of 700, each would be
+# scanned several times, for a fifth of the time that scheduling and messaging take.
+YOUNG_OBJECTS = 5000
 
 
 def in_background(call: Callable[[], Result]) -> Future[Result]:
-    """On a daemon thread of its own. asyncio's are few, and hold up Ctrl-C until they return."""
+    """Run a call on a daemon thread of its own. asyncio's threads are few, and hold up Ctrl-C."""
     result: Future[Result] = Future()
     result.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
 
@@ -26,17 +29,11 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
 
 
 async def unblocked(call: Callable[[], Result]) -> Result:
+    """Await a blocking call without blocking the event loop."""
     return await asyncio.wrap_future(in_background(call))
 
 
-# Keeps Python's collector out of the way of steps.
-
-# A full step makes and frees a few thousand containers. At the default of 700, each would be
-# scanned several times, for a fifth of the time that scheduling and messaging take.
-YOUNG_OBJECTS = 5000
-
-
 def collect_seldom() -> None:
-    """Call it once the libraries are loaded: what exists now is never scanned again."""
+    """Make garbage collection rare. Call it after the imports: what exists is never rescanned."""
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)

@@ -42,7 +42,7 @@ _DURATION_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 
 def parse_bytes(text: str) -> int:
-    """A size in bytes. A GB is 10^9 bytes and a GiB is 2^30."""
+    """Parse a size into bytes. A GB is 10^9 bytes and a GiB is 2^30."""
     hint = "Write it like '24 GiB' or '500 MB'."
     number, unit = _split(text, "size", hint)
     if not (match := _SIZE.fullmatch(unit)):
@@ -51,7 +51,7 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_bandwidth(text: str) -> float:
-    """A bandwidth in bytes a second."""
+    """Parse a bandwidth into bytes a second."""
     hint = "Write it like '10 Gbit/s' (bits) or '1.6 TB/s' (bytes)."
     number, unit = _split(text, "bandwidth", hint)
     if not number:
@@ -70,7 +70,7 @@ def parse_bandwidth(text: str) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """A duration in seconds."""
+    """Parse a duration into seconds."""
     hint = "Write it like '5 s', '100 ms' or '10 us'."
     number, unit = _split(text, "duration", hint)
     # Folding also turns the micro sign into the Greek letter.
@@ -80,7 +80,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_bytes(size_bytes: float, *, exact: bool = False) -> str:
-    """Three figures in binary units; with `exact`, text that parses back to the same value."""
+    """Write a size to three figures, or with `exact` so that it parses back to the same value."""
     if not exact:
         return _format(size_bytes, _SIZE_UNITS, exact=False)
     unit = next(unit for unit, scale in _SIZE_UNITS.items() if size_bytes % scale == 0)
@@ -88,7 +88,7 @@ def format_bytes(size_bytes: float, *, exact: bool = False) -> str:
 
 
 def format_bandwidth(bytes_s: float, *, bits: bool = False, exact: bool = False) -> str:
-    """In bytes a second as for memory, or with `bits` as for networks."""
+    """Write a rate in bytes as for memory, or with `bits` as for networks."""
     return _format(bytes_s, _BIT_RATE_UNITS if bits else _BYTE_RATE_UNITS, exact)
 
 
@@ -120,7 +120,7 @@ def _scale(unit: re.Match[str]) -> int:
 
 
 def _format(value: float, units: Mapping[str, float], exact: bool) -> str:
-    """`units` runs from the largest to the smallest."""
+    """Write a value in the largest unit that it fills. `units` runs from large to small."""
     unit = next((unit for unit, scale in units.items() if abs(value) >= scale), list(units)[-1])
     amount = Decimal(str(value)) / Decimal(str(units[unit]))
     if not exact:

@@ -1,4 +1,4 @@
-"""Arguments: the folder that holds the job, and the index of this process's card."""
+"""Times one card. Its arguments are the folder that holds the job, and the card's index."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Assignments for the engine's own ranks, with no plan behind them."""
+"""Makes assignments for the engine's own ranks, with no plan behind them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +14,9 @@ LIMITS = Limits(
 
 
 def assignment(
-    card: str, devices: Mapping[str, str], meeting: Path, model: str, formats: Formats
+    card: str, devices: Mapping[str, str], rendezvous: Path, model: str, formats: Formats
 ) -> Assignment:
-    """For one stage over all these cards. The model's checkpoint lies beside the meeting's file."""
+    """Assign one stage to all these cards. The checkpoint lies beside the rendezvous file."""
     architecture = architecture_of(model)
     shards = split_stage(architecture, [1] * len(devices))
     ranks = tuple(
@@ -31,10 +31,10 @@ def assignment(
     return Assignment(
         card=card,
         replica=replica,
-        model=ModelFiles(ARCHITECTURE.dump_json(architecture), str(meeting.with_name(model))),
+        model=ModelFiles(ARCHITECTURE.dump_json(architecture), str(rendezvous.with_name(model))),
         draft=None,
         devices=dict(devices),
-        rendezvous=f"file://{meeting}",
+        rendezvous=f"file://{rendezvous}",
         host="127.0.0.1",
         secret=b"",
     )

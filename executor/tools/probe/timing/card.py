@@ -1,6 +1,7 @@
-"""One card's turn through the tests. All of a host's cards take them at once, as they would serve.
+"""Times one card: the engine's steps, an accelerator's bandwidth and matmuls, and its links.
 
-They then share its memory channels and its power, and the figures include that.
+All of a host's cards are timed at once, as they would serve, so they share its memory channels and
+its power. Matmuls run in the maker's library, which every engine uses.
 """
 
 from collections.abc import Callable
@@ -20,14 +21,13 @@ from mixfleet.executor.tools.probe.timing.job import TimingJob, TimingResult, ac
 from mixfleet.executor.tools.probe.timing.pairs import time_pair
 from mixfleet.executor.tools.probe.timing.steps import step_timers, write_checkpoints
 
-# An accelerator's bandwidth and matmul rates, by its maker's library, which every engine uses.
-
 _TIMING_S = 1.0  # long enough for the clocks to settle at the power limit
 _BF16_CAPABILITY = (8, 0)  # below it, torch only emulates the format
+_HOPELESS = 12  # times the usual trial. One such, in a format that the card emulates, is enough.
 
 
 def stream_bytes_s(device: torch.device, most_bytes: int = 2**30, width: int = 8192) -> float:
-    """A matrix far larger than any cache, multiplied by one row, as in a decode."""
+    """Measure bandwidth: multiply a matrix far larger than any cache by one row, as in a decode."""
     rows = min(most_bytes, free_bytes(device) // 2) // (2 * width)
     weights = torch.randn(rows, width, dtype=torch.float16, device=device)
     row = weights[:1].clone()
@@ -35,7 +35,7 @@ def stream_bytes_s(device: torch.device, most_bytes: int = 2**30, width: int = 8
 
 
 def matmul_flops(device: torch.device, side: int = 4096) -> dict[str, float]:
-    """On random values: zeros draw less power, and so run faster."""
+    """Measure FLOP/s in each format, on random values: zeros draw less power, and so run faster."""
     emulated = (0, 0) < cuda_capability(device) < _BF16_CAPABILITY
     rates = {}
     for name in ("fp32", "fp16") if emulated else ("fp32", "fp16", "bf16"):
@@ -45,7 +45,7 @@ def matmul_flops(device: torch.device, side: int = 4096) -> dict[str, float]:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """For each call, over a run of them that grows until it is long enough."""
+    """Time one call, averaged over a run of them that grows until it is long enough."""
     work()
     calls = 1
     while True:
@@ -59,11 +59,9 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
         calls *= 2
 
 
-_HOPELESS = 12  # times the usual trial. One such, in a format that the card emulates, is enough.
-
-
 @torch.inference_mode()
 def time_card(job: TimingJob, folder: Path, index: int) -> TimingResult:
+    """Run every timing on the job's card of this index, in step with the host's other cards."""
     ids = list(job.devices)
     device = claim(job.devices[ids[index]])
     store = FileStore(str(folder / "store"), len(ids))
@@ -102,7 +100,7 @@ def time_card(job: TimingJob, folder: Path, index: int) -> TimingResult:
 def _medians(
     timers: list[Callable[[], float]], seconds: float, all_done: Callable[[int], bool]
 ) -> tuple[float, ...]:
-    """A card that has finished keeps going until all have, so the slowest is never timed alone."""
+    """Return each timer's median. Cards go on until all finish, so none is ever timed alone."""
     end_s = perf_counter() + seconds
     samples = [[timer()] for timer in timers]
     longest_s = _HOPELESS * median(first_s for (first_s,) in samples)

@@ -28,5 +28,5 @@ def answer_file(folder: Path, index: int) -> Path:
 
 
 def activity_file(folder: Path, index: int) -> Path:
-    """It completes "It was ...", should the process fail or hang."""
+    """Return the file in which a process says what it is doing, in case it fails or hangs."""
     return folder / f"activity-{index}"

@@ -22,7 +22,7 @@ _RUNS, _ALL_REDUCES = 7, 10
 def time_pair(
     card: str, ends: Mapping[str, str], meeting: Path, doing: Callable[[str], None]
 ) -> LinkTimes | None:
-    """Both ends call this, and the first gets the result."""
+    """Time the link. Both ends call this, and the first gets the result."""
     link = RankGroups(assignment(card, ends, meeting, "short", formats_of("fp32")), 0, doing).stage
     device = torch.device(ends[card])
     all_reduce_s = median(_all_reduce_s(link, device) for _ in range(_RUNS))
@@ -46,7 +46,7 @@ def _all_reduce_s(link: CommGroup, device: torch.device) -> float:
 
 
 class _Sizes:
-    """A receiver must know a tensor's size. So a small one comes first, and gives the next's."""
+    """Sends tensors of any size. A receiver must know the size, so a small tensor announces it."""
 
     def __init__(self, link: CommGroup, device: torch.device) -> None:
         self._link, self._device = link, device

@@ -22,6 +22,7 @@ _POOL = 100_003  # random values, repeated to fill a matrix. It is prime, so tha
 
 
 def write_checkpoints(folder: Path) -> None:
+    """Write a checkpoint of random weights for each trial model."""
     pool = (torch.randn(_POOL) * _WEIGHT_SPREAD).bfloat16()
     for name in SHAPES:
         model = architecture_of(name)
@@ -40,7 +41,7 @@ def write_checkpoints(folder: Path) -> None:
 def step_timers(
     trials: Sequence[TimedCase], card: str, device: str, folder: Path
 ) -> list[Callable[[], float]]:
-    """Each runs its trial once, and returns the seconds. All have been warmed up."""
+    """Make a warmed-up timer for each trial, which runs it once and returns the seconds."""
     runners = {}
     for model, formats in dict.fromkeys((trial.model, trial.formats) for trial in trials):
         meeting = folder / f"{model}-{formats.weights}-{card.rpartition('/')[2]}"
@@ -51,9 +52,9 @@ def step_timers(
 
 
 def _timer(runner: ModelRunner, trial: TimedCase, requests: "count[int]") -> Callable[[], float]:
-    """Requests begin in mid-text, over whatever the cache holds: the time is the same."""
+    """Make one timer. Its requests start mid-text over a stale cache, which takes the same time."""
     pages, admission = count(), Admission(trial.context, _GREEDY, [])
-    lengths = [1] * trial.decodes + [trial.chunk] * bool(trial.chunk)
+    lengths = [1] * trial.decodes + ([trial.chunk] if trial.chunk else [])
     again = [
         Chunk(next(requests), trial.context - length, list(range(1, length + 1)), 1, [])
         for length in lengths
