@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from mixfleet.common.errors import InputError
 from mixfleet.common.validation import (
+    SIZE,
     Bandwidth,
     Count,
     Flag,
@@ -24,7 +25,6 @@ from mixfleet.common.validation import (
     number,
     optional,
     required,
-    size,
     text_like,
     validate,
 )
@@ -64,7 +64,7 @@ def _write_tflops(exact: Decimal) -> float | str:
 
 
 Platform = Annotated[str, Spelling(_read_platform, json=text_like("cuda", "rocm", "cpu"))]
-Memory = Annotated[int, size("a size above zero", gt=0)]
+Memory = Annotated[int, SIZE.within("a size above zero", gt=0)]
 # A decimal, so that scaling it to FLOP/s keeps a saved rate exact.
 Tflops = Annotated[Decimal, replace(number(1e6, least=1e-6), write=_write_tflops)]
 NativeSpeed = Annotated[dict[str, float], Spelling(read_native_speed)]

@@ -14,11 +14,11 @@ from pydantic import field_serializer
 from mixfleet.common.errors import InputError, suggestion
 from mixfleet.common.units import format_bandwidth, parse_bandwidth
 from mixfleet.common.validation import (
+    DURATION,
     Bandwidth,
     LocatedSection,
     Section,
     Text,
-    duration,
     one_of,
     optional,
     required,
@@ -34,7 +34,7 @@ _UNKNOWN_PCIE_GENERATION = 4
 
 Kind = Annotated[LinkKind, one_of("kind of link", get_args(LinkKind))]
 _SHORT_ENOUGH = f"a duration of at most {_MAX_LATENCY_S:,} s, such as 0.2 ms"
-Latency = Annotated[float, duration(_SHORT_ENOUGH, le=_MAX_LATENCY_S)]
+Latency = Annotated[float, DURATION.within(_SHORT_ENOUGH, le=_MAX_LATENCY_S)]
 
 
 @dataclass(kw_only=True)

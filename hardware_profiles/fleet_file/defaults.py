@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Annotated
 
 from mixfleet.common.validation import (
+    DURATION,
     Count,
     Flag,
     Fraction,
     LocatedSection,
     Spelling,
     Text,
-    duration,
     listed,
     number,
     one_of,
@@ -39,7 +39,7 @@ def _formats(node: YamlNode) -> list[YamlNode]:
 _FORMATS = replace(listed(","), read=_formats)
 KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
 WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
-Target = Annotated[float, duration("a duration above zero", gt=0)]
+Target = Annotated[float, DURATION.within("a duration above zero", gt=0)]
 Percentile = Annotated[
     float, Spelling(expected="a figure out of 100, such as 99", limits={"gt": 1, "le": 100})
 ]

@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from mixfleet.common.units import parse_bytes
 from mixfleet.common.validation import (
+    SIZE,
     Count,
     Flag,
     Fraction,
@@ -28,7 +29,6 @@ from mixfleet.common.validation import (
     one_of,
     optional,
     required,
-    size,
     whole,
 )
 from mixfleet.common.yaml import YamlNode
@@ -87,9 +87,9 @@ _INDICES = Spelling(
     read_indices, json=lambda _: {"type": ["array", "string"], "examples": [[0, 1], "0-7"]}
 )
 _SIZE_OR_ZERO = replace(
-    size(),
+    SIZE,
     read=lambda node: 0 if node.text() == "0" else node.parse(parse_bytes),
-    json=lambda schema: {"anyOf": [size().json(schema), {"const": 0}]},
+    json=lambda schema: {"anyOf": [SIZE.json(schema), {"const": 0}]},
 )
 Cores = Annotated[tuple[int, ...], replace(_INDICES, read=_read_cores)]
 CardTypes = Annotated[dict[str, CardTypeEntry], Spelling(_read_card_types)]

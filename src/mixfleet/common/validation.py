@@ -7,19 +7,12 @@ when one of them is asked for, because `benchmarks/gpu.py` uses such dataclasses
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from functools import cache
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cache, partial
 from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
+from mixfleet.common import units
 from mixfleet.common.files import later_format
-from mixfleet.common.units import (
-    format_bandwidth,
-    format_bytes,
-    format_duration,
-    parse_bandwidth,
-    parse_bytes,
-    parse_duration,
-)
 from mixfleet.common.yaml import YamlNode
 
 T = TypeVar("T")
@@ -117,6 +110,10 @@ class Spelling:
     json: Callable[[JsonSchema], JsonSchema] = dict  # amends the type's JSON Schema
     write: Callable[[Any], object] | None = None
 
+    def within(self, expected: str, **limits: float) -> Self:
+        """Return the same spelling, with limits on the value."""
+        return replace(self, expected=expected, limits=limits)
+
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import ValidationError, core_schema
 
@@ -179,41 +176,23 @@ def listed(separator: str | None = None) -> Spelling:
     return Spelling(lambda node: node.words(separator) if separator else node.items(), json=json)
 
 
-def size(expected: str = "", **limits: float) -> Spelling:
-    """Spell a number of bytes with its unit."""
-    return _quantity(parse_bytes, format_bytes, expected, limits, "24 GiB")
-
-
-def duration(expected: str = "", **limits: float) -> Spelling:
-    """Spell a time with its unit, read as seconds."""
-    return _quantity(parse_duration, format_duration, expected, limits, "100 ms", "5 s")
-
-
-def _quantity(
-    parse: Callable[[str], float],
-    write: Callable[..., str],
-    expected: str,
-    limits: Mapping[str, float],
-    *examples: str,
-) -> Spelling:
+def quantity(parse: Callable[[str], float], write: Callable[..., str], *examples: str) -> Spelling:
+    """Spell a number with its unit. It is written so that it reads back exactly."""
     return Spelling(
-        lambda node: node.parse(parse),
-        expected,
-        limits,
-        text_like(*examples),
-        lambda value: write(value, exact=True),
+        lambda node: node.parse(parse), json=text_like(*examples), write=partial(write, exact=True)
     )
 
 
+SIZE = quantity(units.parse_bytes, units.format_bytes, "24 GiB")
+BANDWIDTH = quantity(units.parse_bandwidth, units.format_bandwidth, "10 Gbit/s", "25 GB/s")
+DURATION = quantity(units.parse_duration, units.format_duration, "100 ms", "5 s")
 Text = Annotated[str, Spelling()]
 # An editor takes a host called 007 for a number, and one called no for false.
 Name = Annotated[str, Spelling(json=lambda _: {"type": ["string", "number", "boolean"]})]
 Flag = Annotated[bool, Spelling(expected="true or false")]
 Count = Annotated[int, whole()]
 Fraction = Annotated[float, number(1, least=0)]
-Bandwidth = Annotated[
-    float, _quantity(parse_bandwidth, format_bandwidth, "", {}, "10 Gbit/s", "25 GB/s")
-]
+Bandwidth = Annotated[float, BANDWIDTH]
 Several = Annotated[tuple[T, ...], listed()]
 
 
