@@ -1,7 +1,5 @@
 """Card types: the built-in profiles, the names they go by, and the keys that describe one."""
 
-# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Links between cards and between hosts: the built-in profiles, and the keys that describe one."""
 
-# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A fleet file's `defaults`. The flags of `plan` are validated by the same model."""
 
-# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace

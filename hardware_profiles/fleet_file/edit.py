@@ -26,6 +26,7 @@ _WIDTH = 96
 _INDENT = 2
 _MARKER = "mixfleet-writes-here"
 _BLANK = "mixfleet-blank"  # stands in for an empty value, on which the emitter fails
+_ALIAS = "mixfleet-alias-"  # stands in for the * of an alias, beside which comments get lost
 _ESCAPES = {code: f"\\u{code:04x}" for code in ODD_SPACES}  # any that are left were typed so
 
 
@@ -122,9 +123,12 @@ def _edited(text: str, key: str, new: Any, replacing: int | None) -> str:
     heading, body = text[:start], text[start:].translate(ODD_SPACES)
     if not body:
         return heading + _block({key: new}, 0)
+    for token in reversed([*yaml.scan(body)]):
+        if isinstance(token, yaml.AliasToken):
+            body = body[: token.start_mark.index] + _ALIAS + body[token.start_mark.index + 1 :]
     rewritten = _emitted(YAML().parse(body))
     if any(comment not in rewritten for comment in re.findall(r"(?<!\S)#[^\n\"']*\w", body)):
-        raise YAMLError("ruamel.yaml drops a comment that comes between two aliases")
+        raise YAMLError("ruamel.yaml has dropped a comment")
     stream = list(YAML().parse(body))
     in_flow = _mark(stream, key, isinstance(new, list), replacing)
     text = heading + _emitted(stream)
@@ -147,7 +151,8 @@ def _emitted(stream: Iterable[Any]) -> str:
         if isinstance(event, events.ScalarEvent) and not event.value:
             event.value = _BLANK
     editor.emit(stream, output)
-    return re.sub(f"(?m) {_BLANK}$|{_BLANK}", "", output.getvalue()).translate(_ESCAPES)
+    text = output.getvalue().replace(_ALIAS, "*")
+    return re.sub(f"(?m) {_BLANK}$|{_BLANK}", "", text).translate(_ESCAPES)
 
 
 def _mark(stream: list[Any], key: str, is_list: bool, replacing: int | None) -> bool:

@@ -3,8 +3,6 @@
 A model checks each value by itself. `load` and `hosts` check what must hold between values.
 """
 
-# ruff: noqa: RUF009  (`optional` and `required` return dataclass fields)
-
 import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, get_args

@@ -7,7 +7,9 @@ TEXT = "name: café\nlatency: 10 \u00b5s\n"
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 def test_encodings_and_line_ends(tmp_path, encoding, line_end):
     path = tmp_path / "file"
     path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
@@ -19,13 +21,6 @@ def test_encodings_and_line_ends(tmp_path, encoding, line_end):
 def test_short_or_odd_text_is_not_taken_for_another_encoding(tmp_path, encoding, text):
     (path := tmp_path / "file").write_bytes(text.encode(encoding))
     assert read_text(path) == text
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_its_byte_order_mark_is_refused(tmp_path, encoding):
-    (path := tmp_path / "file").write_bytes(TEXT.encode(encoding))
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        read_text(path)
 
 
 def test_unusable_files(tmp_path):

@@ -1,6 +1,8 @@
 """Adds what was found to a fleet file's text."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -179,10 +181,20 @@ def open_fleet(output: OutputFile | None, inputs: Inputs | None = None) -> Fleet
     """Check the output, and return the fleet file that it holds, or else a new one."""
     if output is None:
         return FleetText(HEADING, "the fleet file")
+    is_file = not output.is_stream and output.path.is_file()
+    if is_file and (objection := output.objection()) and _has_hosts(output.path):
+        raise InputError(f"{objection} Correct it: not even --force replaces a fleet.")
     output.check(inputs)
-    is_fleet = not output.is_stream and output.path.is_file() and not output.objection()
+    is_fleet = is_file and not objection
     text = read_text(output.path, MAX_FILE_BYTES) if is_fleet else ""
     return FleetText(text if text.strip() else HEADING, str(output.path))
+
+
+def _has_hosts(path: Path) -> bool:
+    """Whether it is meant as a fleet file, however damaged."""
+    with suppress(InputError):
+        return bool(re.search(r'(?im)^[{\s]*"?hosts?"?\s*:', read_text(path, MAX_FILE_BYTES)))
+    return False
 
 
 def add_hosts(fleet: FleetText, hosts: Sequence[HostFindings], *, replacing: bool) -> list[str]:

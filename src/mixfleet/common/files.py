@@ -7,10 +7,12 @@ from typing import Any
 from mixfleet.common.errors import InputError
 from mixfleet.common.units import format_bytes
 
-# UTF-16 and UTF-32 need their byte order mark. Only one character is scored, so that the choice
-# follows from what decodes: scoring more takes some valid UTF-8 for Windows-1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# UTF-16 with no byte order mark, by the place of its first zero. The library may swap the two.
+_UNMARKED = {0: ["utf_16_be"], 1: ["utf_16_le"]}
+# Only one character is scored, so that the choice follows from what decodes: scoring more takes
+# some valid UTF-8 for Windows-1252.
 _DECODING: dict[str, Any] = {
-    "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252"],
     "preemptive_behaviour": False,
     "steps": 1,
     "chunk_size": 1,
@@ -33,7 +35,8 @@ def read_text(path: str | Path, max_bytes: int = 256 * 2**20) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path}: larger than the limit of {format_bytes(max_bytes)}.")
-    decoded = from_bytes(data, **_DECODING).best()
+    encodings = _UNMARKED[data.index(0)] if data[:2].count(0) == 1 else _ENCODINGS
+    decoded = from_bytes(data, cp_isolation=encodings, **_DECODING).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(f"{path}: not a text file. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

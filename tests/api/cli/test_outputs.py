@@ -169,6 +169,12 @@ def test_probe_adds_to_a_fleet_file_even_with_force(run):
     assert Path("fleet.yaml").read_text().startswith("# Ours.")
 
 
+@pytest.mark.parametrize("mistake", ["default: {kv: fp8}", "network: {bandwidth: ["])
+def test_not_even_force_replaces_a_fleet_file_with_a_mistake(refused, mistake):
+    Path("typo.yaml").write_text(f"{mistake}\nhosts: [{{cards: L4}}]\n")
+    assert "Correct it" in refused("probe --from gpus.txt -o typo.yaml --force")
+
+
 def test_a_file_that_appears_during_the_work_is_kept(run, monkeypatch):
     def plan_for(brief, real=planning.plan_for, **options):
         Path("plan.json").write_text("mine")

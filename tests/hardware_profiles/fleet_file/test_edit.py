@@ -55,7 +55,7 @@ def test_comments_order_and_spellings_survive():
     assert "- {cards: L40} # Rack 2. - {cards: T4" in " ".join(fleet.text.split())
 
 
-def test_an_edit_that_would_lose_a_comment_is_refused():
-    fleet = FleetText("x-a: &a {cards: L4}\nhosts:\n  - <<: *a  # ours\n  - *a\n", "fleet")
-    with pytest.raises(InputError, match="left alone"):
-        fleet.add("hosts", [{"cards": "L4"}])
+def test_a_comment_between_two_aliases_survives():
+    text = "x-a: &a {cards: L4}\nhosts:\n  - <<: *a  # ours\n  - *a\n"
+    (fleet := FleetText(text, "fleet")).add("hosts", [{"cards": "A10"}])
+    assert fleet.text == text + "  - {cards: A10}\n"
