@@ -62,7 +62,7 @@ def _write_tflops(exact: Decimal) -> float | str:
 
 
 Platform = Annotated[str, Spelling(_read_platform, json=text_like("cuda", "rocm", "cpu"))]
-Memory = Annotated[int, SIZE.within("a size above zero", gt=0)]
+MemorySize = Annotated[int, SIZE.within("a size above zero", gt=0)]
 # A decimal, so that scaling it to FLOP/s keeps a saved rate exact.
 Tflops = Annotated[Decimal, replace(number(1e6, least=1e-6), write=_write_tflops)]
 NativeSpeed = Annotated[dict[str, float], Spelling(read_native_speed)]
@@ -83,7 +83,7 @@ class Rates(LocatedSection):
 class Figures(LocatedSection):
     """The figures of a card that can be measured."""
 
-    memory: Memory | None = optional("The total that torch reports.")
+    memory: MemorySize | None = optional("The total that torch reports.")
     bandwidth: Bandwidth | None = optional("Peak memory bandwidth.")
     tflops: Rates | None = optional("Dense peak rates, by format.")
     native: NativeSpeed | None = optional("The native engine's speed, from `mixfleet probe`.")
@@ -106,7 +106,7 @@ class CardTypeEntry(Figures):
 
     what = "card type '{key}'"
 
-    memory: Memory = required("The total that torch reports.")
+    memory: MemorySize = required("The total that torch reports.")
     bandwidth: Bandwidth = required("Peak memory bandwidth.")
     tflops: Rates = required("Dense peak rates, by format.")
     name: Name | None = optional("The name that plans show.")

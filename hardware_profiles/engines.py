@@ -30,11 +30,12 @@ PROFILE_FORMAT = 1
 _PROFILES = Path(__file__).with_name("engine_profiles")
 _FUSED_FORMATS = ("fp8", "int8", "int4", "w8a8")
 
-Amount = Annotated[float, number(1e15, least=0)]
+NotNegative = Annotated[float, number(1e15, least=0)]
 Positive = Annotated[float, number(1e15)]
-Whole = Annotated[int, Spelling(lambda node: int(validate(Amount, node)))]  # such as 0 or 3e8
+Whole = Annotated[int, Spelling(lambda node: int(validate(NotNegative, node)))]  # such as 0 or 3e8
 FusedWeights = Annotated[
-    Mapping[str, Amount], Spelling(lambda node: node.fields("'fused_weights'", (), _FUSED_FORMATS))
+    Mapping[str, NotNegative],
+    Spelling(lambda node: node.fields("'fused_weights'", (), _FUSED_FORMATS)),
 ]
 Server = Literal["native", "vllm", "none"]
 Layout = Literal["free", "uniform"]
@@ -56,34 +57,36 @@ class SpeedConstants(Section):
     matmul_8bit_efficiency: Positive
     attention_efficiency: Positive
     # Added for each 10^15 FLOP, since the fastest cards meet their power limit before their peak.
-    power_limit_s: Amount = 0.0
+    power_limit_s: NotNegative = 0.0
     # 1 adds reading and arithmetic; higher overlaps them more.
     roofline_sharpness: Annotated[float, number(16)]
-    tile_tokens: Amount = 0.0  # rows that a matmul pays for beyond its own, to fill its last tile
-    query_tile_heads: Amount = 0.0  # likewise, beside the query heads of a decode's KV head
-    activation_passes: Amount = 0.0  # times that a layer's activations cross memory
-    layer_overhead_s: Amount  # starting the kernels of a plain layer
-    launch_s: Amount = 0.0  # the host's time to issue a plain layer, which the card's overlaps
-    prefill_launch_s: Amount = 0.0  # more of that, in steps too large for a CUDA graph
-    step_overhead_s: Amount  # on each stage
-    sequence_overhead_s: Amount  # scheduling and sampling
-    queue_steps: Amount = 1.0  # already under way when a request reaches a busy engine
+    tile_tokens: NotNegative = (
+        0.0  # rows that a matmul pays for beyond its own, to fill its last tile
+    )
+    query_tile_heads: NotNegative = 0.0  # likewise, beside the query heads of a decode's KV head
+    activation_passes: NotNegative = 0.0  # times that a layer's activations cross memory
+    layer_overhead_s: NotNegative  # starting the kernels of a plain layer
+    launch_s: NotNegative = 0.0  # the host's time to issue a plain layer, which the card's overlaps
+    prefill_launch_s: NotNegative = 0.0  # more of that, in steps too large for a CUDA graph
+    step_overhead_s: NotNegative  # on each stage
+    sequence_overhead_s: NotNegative  # scheduling and sampling
+    queue_steps: NotNegative = 1.0  # already under way when a request reaches a busy engine
     link_efficiency: Positive
     all_reduce_efficiency: Positive
-    all_reduce_overhead_s: Amount = 0.0
-    pcie_contention: Amount  # what each doubling beyond two cards adds to the time for a byte
+    all_reduce_overhead_s: NotNegative = 0.0
+    pcie_contention: NotNegative  # what each doubling beyond two cards adds to the time for a byte
     # Of overheads and launches, on all but NVIDIA's cards from Hopper on, with their newer hosts.
     older_card_slowdown: Positive = 1.0
     # A CPU's, with quantized weights and fp32 activations: of bandwidth, reading the stored bytes,
     # and of the fp32 rate. A format that lacks either is taken to be as slow as unquantized.
-    fp8_weight_efficiency: Amount = 0.0
-    fp8_matmul_efficiency: Amount = 0.0
-    int8_weight_efficiency: Amount = 0.0
-    int8_matmul_efficiency: Amount = 0.0
-    int4_weight_efficiency: Amount = 0.0
-    int4_matmul_efficiency: Amount = 0.0
-    w8a8_weight_efficiency: Amount = 0.0
-    w8a8_matmul_efficiency: Amount = 0.0
+    fp8_weight_efficiency: NotNegative = 0.0
+    fp8_matmul_efficiency: NotNegative = 0.0
+    int8_weight_efficiency: NotNegative = 0.0
+    int8_matmul_efficiency: NotNegative = 0.0
+    int4_weight_efficiency: NotNegative = 0.0
+    int4_matmul_efficiency: NotNegative = 0.0
+    w8a8_weight_efficiency: NotNegative = 0.0
+    w8a8_matmul_efficiency: NotNegative = 0.0
 
 
 def quantized_constants(weights: str) -> tuple[str, str]:
@@ -123,8 +126,8 @@ class Batching(Section):
 class ErrorSpread(Section):
     """The median and the 90th percentile of |predicted / measured - 1|."""
 
-    median: Amount
-    p90: Amount
+    median: NotNegative
+    p90: NotNegative
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,7 +69,7 @@ def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> It
 
 
 def _format(name: str, own: str) -> str | None:
-    """None for the checkpoint's own format, so that a card that lacks it may use another."""
+    """A format as a flag names it. The checkpoint's own is None, so a card may use another."""
     return None if name == own else name
 
 

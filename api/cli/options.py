@@ -21,7 +21,7 @@ RayAddress = Annotated[
 ]
 
 # The load of `simulate` and `bench`.
-Trace = Annotated[
+TraceFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Replay this CSV or JSON Lines trace.")
 ]
 Rate = Annotated[

@@ -84,7 +84,7 @@ def _groups(plan: Plan) -> list[ReplicaGroup]:
 
 
 def _busiest(rows: dict[ReplicaGroup, list[Text]]) -> list[ReplicaGroup]:
-    """As many groups as fit, and at least one of each role, in the plan's order."""
+    """Pick the groups to draw: as many as fit, and one of each role, in the plan's order."""
 
     def height(groups: Iterable[ReplicaGroup]) -> int:
         return sum(2 + len(rows[group]) for group in groups)

@@ -22,7 +22,7 @@ class ReplicaHandle(Protocol):
 
     @property
     def up(self) -> bool:
-        """From `ready` until it fails or is stopped."""
+        """Whether it serves: true from `ready` until it fails or is stopped."""
 
     async def run(self, on_loaded: OnLoaded) -> str:
         """Start its processes, and serve until it fails: "the worker on a/0 was ended by...".
@@ -43,13 +43,13 @@ class ReplicaHandle(Protocol):
         """
 
     def hand_off(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
-        """As `start`, on a prefill replica. `choose` gives the decode replica, if one is up.
+        """Prefill a request here, and send it on to the decode replica that `choose` gives.
 
         If the KV transfer cannot be made, set `request.unsplit` and interrupt it.
         """
 
     def status(self) -> ReplicaStatus:
-        """Its state now, with the totals of this life alone."""
+        """Report its state, with totals that leave out earlier starts of the replica."""
 
 
 class Engine(Protocol):

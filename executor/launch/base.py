@@ -17,7 +17,7 @@ class Process(Protocol):
 
     @property
     def pid(self) -> int:
-        """On its own host."""
+        """The process's id on its own host."""
 
     @property
     def log(self) -> str:

@@ -68,7 +68,7 @@ class Machine:
     """The cards of the machine that this process runs on, and the processes started on them."""
 
     def __init__(self, interface: str) -> None:
-        """Its processes send their tensors by this network `interface`."""
+        """Prepare to start processes that send their tensors by this network `interface`."""
         self._networking = network_environment(interface)
         self._cards: dict[str, Card] = {}
         self.devices: dict[str, Device] = {}

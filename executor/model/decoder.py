@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
-from mixfleet.executor.model.backends.torch.attention import Attend, Attention
+from mixfleet.executor.model.backends.torch.attention import Attend, AttentionBackend
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import upload
 from mixfleet.executor.model.layers.rope import Rotary
@@ -22,7 +22,7 @@ class Decoder:
     shard: Shard
     weights: Weights
     rotary: Rotary
-    attention: Attention
+    attention: AttentionBackend
     operations: Operations
     all_reduce: Callable[[Tensor], Tensor]  # the sum over the stage's ranks
 

@@ -37,7 +37,7 @@ def _formats(node: YamlNode) -> list[YamlNode]:
 _FORMATS = replace(listed(","), read=_formats)
 KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
 WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
-Target = Annotated[float, DURATION.within("a duration above zero", gt=0)]
+LatencyTarget = Annotated[float, DURATION.within("a duration above zero", gt=0)]
 Percentile = Annotated[
     float, Spelling(expected="a figure out of 100, such as 99", limits={"gt": 1, "le": 100})
 ]
@@ -58,8 +58,8 @@ class Defaults(LocatedSection):
     trace: Text | None = optional("A file of requests, which gives the lengths.")
     prefix_hit_rate: Fraction | None = optional("The share of prompt tokens in the prefix cache.")
     max_context: Count | None = optional("The longest request that must be servable.")
-    ttft: Target | None = optional("The target for time to first token.")
-    tpot: Target | None = optional("The target for time per output token.")
+    ttft: LatencyTarget | None = optional("The target for time to first token.")
+    tpot: LatencyTarget | None = optional("The target for time per output token.")
     percentile: Percentile | None = optional("At which the targets hold. By default 99.")
     objective: Objective | None = optional("What to optimise.")
     rate: Rate | None = optional("Requests a second to hold.")

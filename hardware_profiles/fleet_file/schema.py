@@ -33,7 +33,7 @@ from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.cards import (
     CardTypeEntry,
     Figures,
-    Memory,
+    MemorySize,
     builtin_cards,
     fold_name,
 )
@@ -91,7 +91,7 @@ _SIZE_OR_ZERO = replace(
 )
 Cores = Annotated[tuple[int, ...], replace(_INDICES, read=_read_cores)]
 CardTypes = Annotated[dict[str, CardTypeEntry], Spelling(_read_card_types)]
-Price = Annotated[float, number(_MAX_PRICE, least=0)]
+HourlyPrice = Annotated[float, number(_MAX_PRICE, least=0)]
 InstructionSet = Annotated[str, one_of("instruction set", INSTRUCTION_SETS)]
 CardName = Annotated[
     str, Spelling(json=lambda text: text | {"examples": [card.name for card in builtin_cards()]})
@@ -115,9 +115,9 @@ class CardEntry(LocatedSection):
 
     type: CardName = required("A built-in type, or one of `card_types`.")
     count: Count | None = optional("That many like cards.")
-    memory: Memory | None = optional("The total that torch reports.")
+    memory: MemorySize | None = optional("The total that torch reports.")
     reserved: Annotated[int, _SIZE_OR_ZERO] = optional("Memory to leave alone.", 0)
-    price: Price | None = optional("The price of one card for an hour.")
+    price: HourlyPrice | None = optional("The price of one card for an hour.")
     mig: Flag = optional("Whether it is a MIG slice, as fast as its share of the memory.", False)
     measured: Figures | None = optional("Figures that replace the profile's.")
     threads: Annotated[int, whole(_MAX_THREADS)] | None = optional("A CPU card's threads.")

@@ -18,11 +18,10 @@ from scipy.optimize import least_squares
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants
 from mixfleet.planner.calibration.measurements import FIGURES, Measurement
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.estimate.closed_form import Mode, UniformLoad, timing
 from mixfleet.planner.estimate.options import ResolvedEstimate, resolve
 from mixfleet.planner.estimate.replica import UniformReplica
-
-Floats = NDArray[np.float64]
 
 # The prior: round figures for single kernels on A100, H100, H200, L40S and RTX 4090, after the
 # timings published by aiconfigurator, Vidur and LLMServingSim. The hosts' costs are guesses.
@@ -139,7 +138,7 @@ def fit(
     weights = np.concatenate([run.weights for run in runs])
 
     @lru_cache(maxsize=1)
-    def residuals(x_bytes: bytes) -> tuple[Floats, Floats]:
+    def residuals(x_bytes: bytes) -> tuple[FloatArray, FloatArray]:
         """The residuals and their Jacobian, from all the constants' nudges priced at once."""
         x = np.frombuffer(x_bytes)
         engines = {
@@ -154,8 +153,8 @@ def fit(
         values = np.concatenate([*(error[0] for error in errors), x])
         return values, np.vstack([*slopes, np.eye(unknowns)])
 
-    def loss(squares: Floats) -> Floats:
-        """Cauchy's for the measurements and a plain square for the priors, with derivatives."""
+    def loss(squares: FloatArray) -> FloatArray:
+        """The loss and its derivatives: Cauchy's for measurements, and a square for priors."""
         measured, priors = squares[: len(weights)], squares[len(weights) :]
         robust = weights * np.array([np.log1p(measured), 1 / (1 + measured), 0 * measured])
         return np.hstack([robust, [priors, np.ones(unknowns), np.zeros(unknowns)]])
@@ -175,7 +174,7 @@ def fit(
     }
 
 
-def _spread(engines: list[str], tuning: bool) -> dict[str, Floats]:
+def _spread(engines: list[str], tuning: bool) -> dict[str, FloatArray]:
     """For each engine, the matrix that takes the unknowns to the logarithms of its factors.
 
     The unknowns are in standard deviations: first those that all share, then each engine's own.
@@ -198,11 +197,11 @@ class _Runs:
     mode: Mode
     load: UniformLoad
     places: tuple[NDArray[np.intp], ...]  # of each measured value: which figure, and which run
-    logs: Floats
-    noise: Floats
-    weights: Floats
+    logs: FloatArray
+    noise: FloatArray
+    weights: FloatArray
 
-    def errors(self, engine: EngineProfile) -> Floats:
+    def errors(self, engine: EngineProfile) -> FloatArray:
         """[nudge, measured value], in units of noise."""
         figures = np.stack(_figures(self.replica, engine, self.mode, self.load), axis=1)
         figure, run = self.places
@@ -240,7 +239,7 @@ def _figures(
     return [1e3 * ttft_s, 1e3 * itl_s, tokens_per_s]
 
 
-def _scaled(engine: EngineProfile, device: str, factors: Floats) -> EngineProfile:
+def _scaled(engine: EngineProfile, device: str, factors: FloatArray) -> EngineProfile:
     speed = getattr(engine, device)
     constants = {name: getattr(speed, name) * by for name, by in zip(LEEWAY, factors, strict=True)}
     return replace(engine, **{device: replace(speed, **constants)})

@@ -5,19 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from mixfleet.hardware_profiles.engines import load_engine, quantized_constants
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import Formats
-
-Floats = NDArray[np.float64]
 
 _NOISE = 0.05  # in the logarithm of a step's time
 _OVERHEADS = ("layer_overhead_s", "step_overhead_s", "sequence_overhead_s")
@@ -47,7 +45,7 @@ class TimedStep:
     seconds: float
 
 
-def fit_card(card: CardType, steps: Sequence[TimedStep]) -> tuple[CardType, Floats]:
+def fit_card(card: CardType, steps: Sequence[TimedStep]) -> tuple[CardType, FloatArray]:
     """The card with constants of its own, and each step's predicted time over its measured."""
     speed = load_engine("native").speed(card)
     leeway = _CPU_LEEWAY if card.device == "cpu" else _ACCELERATOR_LEEWAY
@@ -65,10 +63,10 @@ def fit_card(card: CardType, steps: Sequence[TimedStep]) -> tuple[CardType, Floa
     low, high = np.log([_BOUNDS.get(name, (1e-30, 1e30)) for name in names]).T
     measured_s = np.array([step.seconds for step in steps])
 
-    def card_at(logs: Floats) -> CardType:
+    def card_at(logs: FloatArray) -> CardType:
         return _changed(card, dict(zip(names, np.exp(logs).tolist(), strict=True)))
 
-    def residuals(logs: Floats) -> Floats:
+    def residuals(logs: FloatArray) -> FloatArray:
         errors = np.log(predict_steps(card_at(logs), steps) / measured_s) / _NOISE
         return np.concatenate([errors, (logs - start) / deviations])
 
@@ -79,7 +77,7 @@ def fit_card(card: CardType, steps: Sequence[TimedStep]) -> tuple[CardType, Floa
     return fitted, predict_steps(fitted, steps) / measured_s
 
 
-def predict_steps(card: CardType, steps: Sequence[TimedStep]) -> Floats:
+def predict_steps(card: CardType, steps: Sequence[TimedStep]) -> FloatArray:
     engine, costs, seconds = load_engine("native"), {}, []
     for step in steps:
         model, formats = step.architecture, step.formats

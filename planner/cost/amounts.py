@@ -6,7 +6,11 @@ the calibration price thousands of steps at once.
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 Amount = Any  # a float, or a NumPy array of them
+FloatArray = NDArray[np.float64]
 
 
 def maximum(a: Amount, b: Amount) -> Amount:

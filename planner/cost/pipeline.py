@@ -124,7 +124,7 @@ class PlacedStage:
 
 @dataclass(frozen=True)
 class Hop:
-    """From one stage to the next. It takes its time on the wire, plus the route's latency."""
+    """The link from one stage to the next. It takes its wire time plus the route's latency."""
 
     route: NetworkPath
     wire_bytes_per_token: float  # grossed up for protocol overhead

@@ -16,13 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixfleet.hardware_profiles.fleet import Role
-from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.amounts import Amount, FloatArray
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
 from mixfleet.planner.workload.workload import Slo, Workload
 
-Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 MAX_DECODES = 512
@@ -72,12 +71,12 @@ def _rarity(percentile: float) -> float:
 class OperatingPoints:
     """Operating points, as parallel arrays."""
 
-    microbatches: Floats
-    decodes: Floats  # in each step
-    prefill_tokens: Floats  # in each step
-    max_sequences: Floats
-    max_batch_tokens: Floats
-    kv_tokens: Floats  # the least pool that holds it
+    microbatches: FloatArray
+    decodes: FloatArray  # in each step
+    prefill_tokens: FloatArray  # in each step
+    max_sequences: FloatArray
+    max_batch_tokens: FloatArray
+    kv_tokens: FloatArray  # the least pool that holds it
 
     def __len__(self) -> int:
         return len(self.decodes)
@@ -136,7 +135,7 @@ class ServingConfig:
             # A prompt stays until its KV transfer ends.
             waiting = 2 * prefilling + 2
         else:
-            waiting = (self.role == "both") * (decoding > 1) * np.maximum(prefilling, 1)
+            waiting = (decoding > 1) * np.maximum(prefilling, 1) if self.role == "both" else 0
             if self.targets.tpot_s is None:
                 step_tokens = np.maximum(step_tokens, _LEAST_CHUNK)
         shared = workload.input_tokens - workload.prefill_tokens  # one prefix, as in the simulator
@@ -171,7 +170,7 @@ class ServingConfig:
         same = (np.diff(points.decodes) == 0) & (np.diff(points.microbatches) == 0)
         return points[np.append(True, ~(same & (np.diff(rate) <= 0) & (rate[:-1] > 0)))]
 
-    def _steps(self) -> Floats:
+    def _steps(self) -> FloatArray:
         """Rows of (decodes, prefill tokens), the smallest first."""
         if self.role == "prefill":
             return np.column_stack([np.zeros_like(_CHUNKS), _CHUNKS])
@@ -215,7 +214,7 @@ class ServingConfig:
             allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
         return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
 
-    def _steps_per_gap(self, gaps: Floats) -> float:
+    def _steps_per_gap(self, gaps: FloatArray) -> float:
         """Steps a token for a request whose drafts are unlucky. Short answers vary most."""
         if not self.speculation:
             return 1.0
@@ -230,7 +229,7 @@ class ServingConfig:
         ratios = mean[order, None] + deviation[order, None] * scores
         return float(np.clip(np.percentile(ratios, self.targets.percentile), 1 / gain, 1))
 
-    def rate(self, points: OperatingPoints, index: Ints, round_trip_s: Floats) -> Floats:
+    def rate(self, points: OperatingPoints, index: Ints, round_trip_s: FloatArray) -> FloatArray:
         """Requests a second at `points[index]`; zero where a target is missed."""
         workload, targets = self.workload, self.targets
         depth = points.microbatches[index]
@@ -252,7 +251,7 @@ class ServingConfig:
         in_time = (round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
         return np.asarray(rate * in_time)
 
-    def _spare_places(self, places: Floats, rate: Floats) -> Floats:
+    def _spare_places(self, places: FloatArray, rate: FloatArray) -> FloatArray:
         """The batch places to keep free, as a share of those in use.
 
         Requests in flight vary by their square root. One with no place may wait for a while, unless
@@ -264,7 +263,7 @@ class ServingConfig:
         waiting = rate * (self.targets.ttft_s or inf) / (_POOLED_VARIANCE * rarity)
         return np.asarray(1 / (np.sqrt(places) + waiting))
 
-    def _utilization(self, capacity: Floats, allowed_s: Floats) -> Floats:
+    def _utilization(self, capacity: FloatArray, allowed_s: FloatArray) -> FloatArray:
         """The share of the prefill capacity that can be used, with first tokens in `allowed_s`."""
         longest, long, variance = self._prompt_spread
         wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
@@ -274,7 +273,7 @@ class ServingConfig:
 
     @cached_property
     def _prompt_spread(self) -> tuple[float, float, float]:
-        """In mean prompts: one at the percentile, one that is merely long, and their variance."""
+        """The prompt at the percentile, a merely long one, and the variance, all over the mean."""
         prompts = np.array([prompt for prompt, _ in self.workload.requests], dtype=float)
         prompts /= prompts.mean()
         percentile = self.targets.percentile

@@ -7,7 +7,7 @@ Anything can be planned. The refusals decide what `serve` leaves to the solver, 
 suggest, and which plans `serve` and `export` turn down.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import TYPE_CHECKING, ClassVar
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML re
 class EngineCapabilities:
     """What one engine can run. This base refuses no card or format, and serves nothing."""
 
-    title: ClassVar[str]  # for messages
+    title: ClassVar[str] = "chosen"  # in messages, as in "With the vLLM engine"
     # Whether it can prepare a step while the one before runs. Where an engine always does so, its
     # fitted constants already include the gain, and this stays False.
     runs_ahead: ClassVar[bool] = False
@@ -55,6 +55,18 @@ class EngineCapabilities:
         if needed is None or card.device == "cpu":
             return False
         return (card.compute_capability or needed) >= needed
+
+    def starts_pipeline(self, stages_by_host: Sequence[int], role: str) -> bool:
+        """Whether it can start a replica of this role, with so many stages on each of its hosts.
+
+        An engine of uniform layouts is taken to start as many workers on every host, and to receive
+        a KV cache only without a pipeline, as vLLM does.
+        """
+        pipelined_decode = role == "decode" and sum(stages_by_host) > 1
+        return not self.uniform_layout or (len(set(stages_by_host)) == 1 and not pipelined_decode)
+
+    def architecture_refusal(self, model: Architecture) -> str | None:
+        return None
 
     def model_refusal(self, model: Model, draft: Model | None) -> str | None:
         if self.profile.server == "none":

@@ -24,6 +24,9 @@ class NativeCapabilities(EngineCapabilities):
     max_grammar_items = 5000
     resumes_grammars = True
 
+    def architecture_refusal(self, model: Architecture) -> str | None:
+        return native_refusal(model)
+
     def model_refusal(self, model: Model, draft: Model | None) -> str | None:
         if reason := super().model_refusal(model, draft):
             return reason

@@ -122,7 +122,7 @@ class _Run:
         return ttft_s, np.maximum((round_s - ttft_s) / np.maximum(gaps, 1), gap_s), round_s
 
     def _wave(self, requests: Amount) -> tuple[Amount, Amount, Amount]:
-        """As `_prefill`, and then the gap between tokens."""
+        """The two times of `_prefill` for one wave of requests, and the gap between tokens."""
         lanes = np.minimum(requests, self._stages)
         return *self._prefill(requests), round_trip_s(*self._step(requests / lanes, 0), lanes)
 

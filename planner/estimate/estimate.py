@@ -9,7 +9,7 @@ from mixfleet.common.units import format_bandwidth
 from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.engines import EngineProfile, accuracy_notes, load_engine
 from mixfleet.hardware_profiles.fleet import CardType
-from mixfleet.planner.engines.native import native_refusal
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.closed_form import Mode, timing
 from mixfleet.planner.estimate.options import EstimateOptions, ResolvedEstimate, resolve
 from mixfleet.planner.models.architecture import Model
@@ -105,7 +105,7 @@ def _caveats(
     options: EstimateOptions, resolved: ResolvedEstimate, engine: EngineProfile
 ) -> Iterator[str]:
     replica, model = resolved.replica, options.model.architecture
-    if engine.is_native and (refusal := native_refusal(model)):
+    if refusal := capabilities_of(engine).architecture_refusal(model):
         yield f"This cannot be served: {refusal}."
     if replica.hosts > 1:
         in_a_stage = replica.stage_link.kind == "network"

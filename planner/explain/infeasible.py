@@ -11,6 +11,7 @@ from typing import Any
 from mixfleet.common.errors import InfeasibleError
 from mixfleet.common.units import format_duration
 from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.what_if import host_kinds, with_more_hosts, with_whole_pins
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
@@ -86,7 +87,8 @@ def _does_not_fit(options: PlanOptions) -> str:
 def _memory_remedies(options: PlanOptions) -> Iterator[str]:
     if options.max_weight_share < 1 and quick_rate(options, max_weight_share=1.0):
         yield "no --max-weight-share"
-    if not options.engine.is_native and quick_rate(options, engine=load_engine("native")):
+    uniform = capabilities_of(options.engine).uniform_layout
+    if uniform and quick_rate(options, engine=load_engine("native")):
         yield "--engine native, which allows uneven stages and shards"
 
     def fits_shortened(factor: float) -> bool:

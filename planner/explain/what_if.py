@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 from mixfleet.common.errors import InfeasibleError
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
-from mixfleet.planner.engines.servable import runs_formats
 from mixfleet.planner.models.architecture import LinearAttention
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import NGRAM
 from mixfleet.planner.plan.schema import Advice, WhatIf
+from mixfleet.planner.servable import runs_formats
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 

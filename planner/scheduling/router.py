@@ -175,12 +175,12 @@ class Router:
         return route
 
     def first_token(self, route: Route) -> None:
-        """The request has left the queue and is decoding. Calling it again changes nothing."""
+        """Count the request as decoding, and no longer as queued. A second call does nothing."""
         if route.load > 1:
             self._set_load(route, 1)
 
     def release(self, route: Route) -> None:
-        """The request has ended. Calling it again changes nothing."""
+        """Take an ended request's load off its replicas. A second call does nothing."""
         self._set_load(route, 0)
         self._set_decoder(route, None)
 

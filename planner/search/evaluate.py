@@ -249,7 +249,7 @@ class Evaluator:
         return self._verdict(placement)[1]
 
     def prediction(self, placement: SolverResult, rate: float | None = None) -> Prediction:
-        """Its figures at `rate`, by default the most that it holds."""
+        """Predict a placement's figures at `rate`, or by default at the most that it holds."""
         search, held = self._verdict(placement)
         if rate:
             return search.at(rate)

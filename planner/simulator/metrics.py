@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.stage import peaks_of
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.schema import Predicted
@@ -21,8 +22,6 @@ from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.workload import Slo, Workload
 
 WARM_UP_SHARE = 0.15  # of the arrivals
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +76,7 @@ class _Window:
     def cut(self, times_s: list[float]) -> list[float]:
         return times_s[bisect(times_s, self.start_s) : bisect(times_s, self.end_s)]
 
-    def holds(self, times_s: Floats) -> NDArray[np.bool_]:
+    def holds(self, times_s: FloatArray) -> NDArray[np.bool_]:
         return ((times_s > self.start_s) | (not self.steady)) & (times_s <= self.end_s)
 
     def sizes(self, log: Sequence[Sequence[float]]) -> StepSize:
@@ -90,10 +89,10 @@ class _Window:
 class _Distribution:
     """Weighted samples of a latency."""
 
-    seconds: Floats
-    weights: Floats
+    seconds: FloatArray
+    weights: FloatArray
 
-    def at(self, percentiles: float | Floats) -> Floats:
+    def at(self, percentiles: float | FloatArray) -> FloatArray:
         if not len(self.seconds):
             return np.zeros_like(percentiles, dtype=np.float64)
         weights = self.weights if np.ptp(self.weights) else None  # equal ones need no sorting

@@ -104,7 +104,7 @@ class FleetSample:
         return changed
 
     def share_of(self, some: Iterable[Replica], without: str = "decode") -> float:
-        """These replicas' share of the fleet's arrivals; `without` "prefill", of its decoding."""
+        """The share of all arrivals that some replicas get, or `without` "prefill", of decoding."""
         if without not in self._whole_share:
             self._whole_share[without] = self._sum_shares(self.replicas, without)
         return self._sum_shares(some, without) / self._whole_share[without]
@@ -151,7 +151,7 @@ class FleetSample:
         ]
 
     def crowding(self, simulated: Iterable[Replica]) -> dict[NetworkChannel, float]:
-        """For each channel that these replicas use: all the plan's traffic in it, over theirs."""
+        """For each channel that the simulated replicas use, all its traffic divided by theirs."""
         traffic = self._traffic_of(simulated)
         return {channel: self._traffic[channel] / share for channel, share in traffic.items()}
 
@@ -195,7 +195,7 @@ class FleetSample:
         return zone if replica.role == "decode" else None
 
     def _pool_parts(self, some: Iterable[Replica], role: str) -> dict[str | None, float]:
-        """For each pool, the part of its replicas of this role that these are, by share."""
+        """For each pool, the fraction of this role's share that `some` replicas have."""
         part: dict[str | None, float] = defaultdict(float)
         whole = part.copy()
         for totals, replicas in ((part, some), (whole, self.replicas)):

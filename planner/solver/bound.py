@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
-from mixfleet.planner.cost.queueing import Floats, Ints
+from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.plan.placement import length
 from mixfleet.planner.solver.columns import Column, DemandClass, demand_classes
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
@@ -39,9 +40,9 @@ class Member(NamedTuple):
 
 
 class _Cover(NamedTuple):
-    cost: Floats
-    time_s: Floats
-    units: Floats  # [row, member]
+    cost: FloatArray
+    time_s: FloatArray
+    units: FloatArray  # [row, member]
 
     def where(self, rows: np.ndarray, other: "_Cover") -> "_Cover":
         return _Cover(*(np.where(rows, a.T, b.T).T for a, b in zip(self, other, strict=True)))
@@ -117,7 +118,7 @@ class RelaxedReplicas:
             table.config.longest_round_trip_s,
         )
 
-    def _least_hop_s(self, group: int) -> Floats:
+    def _least_hop_s(self, group: int) -> FloatArray:
         inventory = self._table.inventory
         routes = [
             inventory.route(group, other, same_host=same_host)
@@ -130,8 +131,8 @@ class RelaxedReplicas:
         return sent_bytes / bandwidth + min(route.latency_s for route in routes)
 
     def cheapest(
-        self, point: Ints, trip_s: Floats, card_price: Floats, toll: Floats
-    ) -> tuple[Floats, Floats, Floats]:
+        self, point: Ints, trip_s: FloatArray, card_price: FloatArray, toll: FloatArray
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
         """For each row: a lower bound on the cost, and each member's units and cards.
 
         `card_price` is by member, and `toll` by row and member, for each unit held.
@@ -147,7 +148,7 @@ class RelaxedReplicas:
         time_s[room == 0] = _NEVER
         allowed_s = trip_s + self._spare_s[point]
 
-        def cover(merit: Floats) -> _Cover:
+        def cover(merit: FloatArray) -> _Cover:
             units = self._fill(merit, supply)
             return _Cover((units * cost).sum(axis=1), (units * time_s).sum(axis=1), units)
 
@@ -169,7 +170,7 @@ class RelaxedReplicas:
         cards *= np.maximum(busy_rent / np.maximum(rent, 1e-30), 1)[:, None]
         return np.where(feasible, np.maximum(least, busy_rent), np.inf), units, cards
 
-    def _priced_work(self, card_price: Floats) -> Floats:
+    def _priced_work(self, card_price: FloatArray) -> FloatArray:
         """[point]: each layer's seconds, times the price of the cards that do it cheapest.
 
         Rounding lets every stage seem to hold the model's quicker layers. This does not.
@@ -177,7 +178,7 @@ class RelaxedReplicas:
         priced = self._layer_s * (card_price / self._share_per_card)[:, None, None]
         return np.asarray(self._table.layers.before[-1] @ priced.min(axis=0))
 
-    def _fill(self, merit: Floats, supply: Floats) -> Floats:
+    def _fill(self, merit: FloatArray, supply: FloatArray) -> FloatArray:
         """Covers the layers greedily, from the best slots first, each through its best member."""
         row, slots = np.arange(len(merit))[:, None], np.arange(len(self._by_slot))
         member = self._by_slot[slots, merit[:, self._by_slot].argmin(axis=2)]
@@ -263,8 +264,8 @@ class _Pricer:
         return best_return, found
 
     def _search(
-        self, card_price: Floats, toll: Floats
-    ) -> list[tuple[float, float, Floats, Floats]]:
+        self, card_price: FloatArray, toll: FloatArray
+    ) -> list[tuple[float, float, FloatArray, FloatArray]]:
         """Finds the best returns, by branch and bound over ranges of round trip.
 
         A range is credited with the rate of its short end and the cost of its long end.
@@ -289,7 +290,7 @@ class _Pricer:
         return sorted(leaves, key=lambda leaf: -leaf[0])[:_COLUMNS_A_ROUND]
 
     def _column(
-        self, demand_class: DemandClass, rate: float, units: Floats, cards: Floats
+        self, demand_class: DemandClass, rate: float, units: FloatArray, cards: FloatArray
     ) -> tuple[Column, dict[int, float]]:
         taken: dict[SlotKey, float] = defaultdict(float)
         traffic: dict[NetworkChannel, float] = defaultdict(float)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import coo_array, vstack
 
-from mixfleet.planner.cost.queueing import Floats
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, replica_of
 from mixfleet.planner.solver.columns import DemandClass
@@ -56,7 +56,7 @@ class Flows:
             ]
         return _matrix(entries, len(self._placed))
 
-    def _throttled(self, loads: coo_array) -> Floats:
+    def _throttled(self, loads: coo_array) -> FloatArray:
         """Each replica's rate on crowded channels, by a linear program for the most in all."""
         from scipy.optimize import linprog  # slow to import, and seldom needed
 

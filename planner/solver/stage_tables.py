@@ -7,9 +7,10 @@ from statistics import median
 
 import numpy as np
 
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.pipeline import DraftCost
-from mixfleet.planner.cost.queueing import Floats, Ints, OperatingPoints, ServingConfig
+from mixfleet.planner.cost.queueing import Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
@@ -27,7 +28,7 @@ def positions(stages: int) -> Ints:
     return where
 
 
-def _portable(seconds: list[Floats]) -> Floats:
+def _portable(seconds: list[FloatArray]) -> FloatArray:
     """Rounds times to seven digits, on which processors agree.
 
     NumPy's powers differ in their last bit with AVX-512 and without. The search meets many ties,
@@ -56,25 +57,25 @@ class Layers:
         self.units = int(self._ordinary[sequence].sum())
         self._ordinary_before = self.before * self._ordinary
 
-    def held(self, cuts: Sequence[int]) -> Floats:
+    def held(self, cuts: Sequence[int]) -> FloatArray:
         """[stage, kind]: the layers between each cut and the next."""
         return np.diff(self.before[list(cuts)], axis=0)
 
-    def mean(self, by_kind: Floats) -> Floats:
+    def mean(self, by_kind: FloatArray) -> FloatArray:
         """The mean cost of a unit, from an array whose last two axes are (kind, point)."""
         return np.asarray(self.before[-1] @ by_kind / self.units)
 
-    def lower_line(self, by_kind: Floats) -> tuple[Floats, Floats]:
+    def lower_line(self, by_kind: FloatArray) -> tuple[FloatArray, FloatArray]:
         """(unit, saving), such that any range of n units costs at least n x unit - saving."""
         unit = self._ordinary_before[-1] @ by_kind / self.units
         drift = self._ordinary_before @ (by_kind - unit[..., None, :])
         return unit, np.ptp(drift, axis=-2)
 
-    def light(self, by_kind: Floats) -> Floats:
+    def light(self, by_kind: FloatArray) -> FloatArray:
         """The total cost of the layers that are not units."""
         return np.asarray((self.before[-1] * ~self._ordinary) @ by_kind)
 
-    def least(self, by_kind: Floats) -> Floats:
+    def least(self, by_kind: FloatArray) -> FloatArray:
         return np.asarray(by_kind[..., self._ordinary, :].min(axis=-2))
 
 
@@ -86,12 +87,12 @@ class StageTable:
     cost: StageCost
     ranks: tuple[RankMemory, ...]
     draft: DraftCost | None  # charged if this is the last stage
-    layer_s: Floats  # [kind, point]
-    fixed_s: Floats  # [position, point]
-    layer_bytes: Floats  # [row, kind, point]
-    room_bytes: Floats  # [row, position, point], for layers
+    layer_s: FloatArray  # [kind, point]
+    fixed_s: FloatArray  # [position, point]
+    layer_bytes: FloatArray  # [row, kind, point]
+    room_bytes: FloatArray  # [row, position, point], for layers
     wire_bytes_per_token: float
-    kv_transfer_bytes: Floats  # [kind], on the wire for one request
+    kv_transfer_bytes: FloatArray  # [kind], on the wire for one request
 
 
 class StageCostTable:
@@ -107,7 +108,7 @@ class StageCostTable:
 
     def _fill(self, points: OperatingPoints) -> None:
         self.points = points
-        self.tokens: Floats = self.config.batch(points).tokens
+        self.tokens: FloatArray = self.config.batch(points).tokens
         tables = map(self._tabulate, self.inventory.groups)
         # Groups that lack the config's formats are left out.
         self.stages = {group: table for group, table in enumerate(tables) if table}
@@ -171,7 +172,7 @@ class StageCostTable:
 
     def _memory_rows(
         self, ranks: tuple[RankMemory, ...], draft: DraftCost | None
-    ) -> tuple[Floats, Floats]:
+    ) -> tuple[FloatArray, FloatArray]:
         points, share = self.points, self.problem.max_weight_share
         ones = np.ones(len(points))
         totals, weight_limits = [], []
@@ -197,28 +198,28 @@ class StageCostTable:
         rows = totals + weight_limits if share < 1 else totals
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
 
-    def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> Floats:
+    def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> FloatArray:
         sampled = points.max_sequences * (1 + self.config.draft_tokens)
         tokens, context = points.max_batch_tokens, self.config.max_context
         return np.asarray(rank.workspace_bytes(tokens, sampled, context, last=last))
 
-    def _stacked(self, arrays: dict[int, Floats], missing: float) -> Floats:
+    def _stacked(self, arrays: dict[int, FloatArray], missing: float) -> FloatArray:
         shape = next(iter(arrays.values())).shape
         absent = np.full(shape, missing)
         return np.array([arrays.get(group, absent) for group in range(len(self.inventory.groups))])
 
     @cached_property
-    def unit_s(self) -> Floats:
+    def unit_s(self) -> FloatArray:
         """[group, point]"""
         return self._stacked({g: self.layers.mean(s.layer_s) for g, s in self.stages.items()}, 1)
 
     @cached_property
-    def fixed_s(self) -> Floats:
+    def fixed_s(self) -> FloatArray:
         """[group, position, point]"""
         return self._stacked({g: stage.fixed_s for g, stage in self.stages.items()}, 1)
 
     @cached_property
-    def memory_units(self) -> Floats:
+    def memory_units(self) -> FloatArray:
         """[group, position, point]: the most units that fit in memory."""
         rooms = {
             group: (stage.room_bytes / self.layers.mean(stage.layer_bytes)[:, None]).min(axis=0)
@@ -227,8 +228,8 @@ class StageCostTable:
         return np.clip(np.floor(self._stacked(rooms, 0)), 0, self.layers.units)
 
     @cached_property
-    def room_units(self) -> Floats:
-        """As `memory_units`, but within the time that the targets leave a stage."""
+    def room_units(self) -> FloatArray:
+        """The layer units that each stage can hold within both its memory and the targets' time."""
         ceiling_s = self.config.longest_round_trip_s / self.points.microbatches
         in_time = np.floor((ceiling_s - self.fixed_s) / self.unit_s[:, None])
         return np.clip(in_time, 0, self.memory_units)
@@ -250,16 +251,12 @@ class StageCostTable:
             return False
         if len(stages) > 1 and not self._mig.isdisjoint(stages):  # NCCL cannot join a MIG slice
             return False
-        if not capabilities_of(self.problem.engine).uniform_layout:
-            return True
-        kinds = {
-            (len(s.ranks), s.formats, s.ranks[0].card.platform)
-            for s in map(self.stages.__getitem__, stages)
-        }
-        # vLLM starts as many workers on every host, and receives a cache only without a pipeline.
-        same_on_each_host = len({len(segment) for segment in template}) == 1
-        pipelined_decode = self.config.role == "decode" and len(stages) > 1
-        return len(kinds) == 1 and same_on_each_host and not pipelined_decode
+        engine = capabilities_of(self.problem.engine)
+        if engine.uniform_layout:
+            tables = map(self.stages.__getitem__, stages)
+            if len({(len(s.ranks), s.formats, s.ranks[0].card.platform) for s in tables}) > 1:
+                return False
+        return engine.starts_pipeline([len(segment) for segment in template], self.config.role)
 
     def depth_suits(self, stages: int) -> np.ndarray:
         """A mask of the points with no more microbatches than stages and hops. More only queue."""

@@ -15,7 +15,7 @@ def command(
     url: Annotated[
         str, typer.Argument(metavar="URL", help="An OpenAI-compatible endpoint, ours or another.")
     ],
-    trace: options.Trace = None,
+    trace: options.TraceFile = None,
     rate: options.Rate = None,
     clients: options.Clients = None,
     requests: options.Requests = None,

@@ -132,10 +132,10 @@ def _plan(path: Path, flags: dict[str, Any], speculate: str | None) -> "Plan":
     """`speculate` applies where neither the flags nor the fleet file name a draft."""
     from mixfleet.api.reports.plan import plan_report
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
-    from mixfleet.planner.engines.servable import servable_options
     from mixfleet.planner.options import make_options
     from mixfleet.planner.plan.file import is_plan_file, load_plan
     from mixfleet.planner.planning import plan_for
+    from mixfleet.planner.servable import servable_options
 
     if not is_plan_file(path):
         fleet = load_fleet(path)

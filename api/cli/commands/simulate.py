@@ -11,7 +11,7 @@ from mixfleet.api.cli.output import JsonFlag, print_result
 
 def command(
     plan_path: options.PlanPath,
-    trace: options.Trace = None,
+    trace: options.TraceFile = None,
     rate: options.Rate = None,
     clients: options.Clients = None,
     requests: options.Requests = None,

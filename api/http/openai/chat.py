@@ -15,7 +15,7 @@ UNSUPPORTED_CODE: Final = "unsupported_parameter"
 
 
 def unsupported(message: str) -> PydanticCustomError:
-    """For a validator to raise, when the value is valid and asks for a feature that we lack."""
+    """Make the error that a validator raises for a valid value that asks for a feature we lack."""
     return PydanticCustomError(UNSUPPORTED_CODE, "{message}", {"message": message})
 
 

@@ -217,7 +217,7 @@ def _optional(schema: Schema) -> list[bool]:
 
 
 def _alternatives(schema: Schema, root: Schema) -> list[Schema]:
-    """It, and the schemas that it brings to the same place by a reference or a combination."""
+    """List a schema and those that it brings to the same place, by reference or combination."""
     found, pending = dict[int, Schema](), list[object]([schema])
     while pending:
         if isinstance(each := pending.pop(), dict) and id(each) not in found:

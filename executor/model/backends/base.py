@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from mixfleet.executor.model.backends.torch.attention import Attention, PagedAttention
+from mixfleet.executor.model.backends.torch.attention import AttentionBackend, PagedAttention
 from mixfleet.executor.model.backends.torch.matmul import Hadamard, Kernel, choose_kernel
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
@@ -57,6 +57,8 @@ class Operations:
         """Combine a layer's experts. None stands for one that this rank has no part of."""
         return SequentialExperts(tuple(experts))
 
-    def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
+    def attention(
+        self, cache: KvCache, windows: Sequence[int | None], heads: int
+    ) -> AttentionBackend:
         """Make the attention over a cache, given a window for each of its layers."""
         return PagedAttention(cache, windows, heads, ATTENTION_WORKSPACE_BYTES)

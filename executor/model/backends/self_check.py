@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
-from mixfleet.executor.model.backends.torch.attention import Attention, HeadNorm
+from mixfleet.executor.model.backends.torch.attention import AttentionBackend, HeadNorm
 from mixfleet.executor.model.backends.torch.matmul import (
     DenseMatmul,
     DequantMatmul,
@@ -260,7 +260,9 @@ class CheckedOperations(Operations):
             subject += _format(first.down.kernels[0])
         return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).experts(experts, hidden)
 
-    def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
+    def attention(
+        self, cache: KvCache, windows: Sequence[int | None], heads: int
+    ) -> AttentionBackend:
         parts, kv_heads, width = cache.vectors.shape[2:]
         shape = f"{heads} heads of {width} on " + ("a latent" if parts == 1 else str(kv_heads))
         subject = f"attention with {shape}, in {_name(cache.vectors.dtype)}"

@@ -78,7 +78,7 @@ class MLAttention:
         return queries
 
     def _head_bands(self, rows: Tensor) -> list[slice]:
-        """As many heads at once as keep their result, and any widened weights, within a tile."""
+        """Group the heads so that a group's result, and any dequantized weights, fit a tile."""
         ready = isinstance(self.expansion, Floats) and self.expansion.weight.dtype == rows.dtype
         each = len(rows) + (0 if ready else self.shape.nope_dim + self.shape.value_dim)
         return bands(self.heads, tile_values(rows.device) // (each * self.shape.kv_rank))

@@ -41,7 +41,7 @@ class Neighbourhood:
                 yield from self.every_template(template)
 
     def chain(self, groups: Iterable[int], per_host: int = MAX_STAGES) -> PipelineTemplate:
-        """These stages in order, on as few hosts as that allows."""
+        """Make a template of these TP groups in order, on as few hosts as that allows."""
         segments: list[Segment] = []
         for group in groups:
             joined = (*segments[-1], group) if segments else ()

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
-from mixfleet.planner.cost.queueing import Floats
 from mixfleet.planner.solver.pricing.screen import promising_points
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable, positions
@@ -53,7 +53,7 @@ def best_partition(
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
 
-def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> Floats:
+def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> FloatArray:
     """[stage, point]; infinite where the stage's layers do not fit."""
     stages = stages_of(template)
     held = table.layers.held(cuts)
@@ -66,7 +66,7 @@ def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts)
 
 
 def _rated(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> LayerPartition | None:
-    """These layer ranges at their best operating point."""
+    """Rate a template with these layer ranges, at its best operating point."""
     stage_s = stage_times_s(table, template, cuts)
     usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
     all_s, slowest_s, latency_s = table.links_s(template)
@@ -106,7 +106,7 @@ def _best_cuts(
 
 def _range_costs_s(
     table: StageCostTable, template: PipelineTemplate, point: int, counts: Sequence[int | None]
-) -> Floats:
+) -> FloatArray:
     """[stage, first layer, end]; infinite for a range that is empty, too big or not as pinned."""
     before, stages = table.layers.before, stages_of(template)
     held = before[None, :] - before[:, None]  # [first, end, kind]
@@ -122,7 +122,7 @@ def _range_costs_s(
     return np.array(costs)
 
 
-def _cheapest_chain(costs: Floats) -> tuple[Cuts, Floats]:
+def _cheapest_chain(costs: FloatArray) -> tuple[Cuts, FloatArray]:
     """Dynamic programming over layers. The times are infinite if no chain covers them all."""
     reached = np.where(np.arange(costs.shape[1]) == 0, 0.0, np.inf)
     starts = []

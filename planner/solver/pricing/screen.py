@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.sparse import csr_array
 
+from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
-from mixfleet.planner.cost.queueing import Floats, Ints
+from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable, positions
 
@@ -26,7 +27,7 @@ _CHUNK_CELLS = 300_000  # bounds the temporary arrays
 
 def screen(
     table: StageCostTable, templates: Sequence[PipelineTemplate], rule: SplitRule | None = None
-) -> Floats:
+) -> FloatArray:
     """Requests a second for each template; zero if it cannot hold the model or keep the targets."""
     rates = np.zeros(len(templates))
     by_depth = defaultdict(list)
@@ -64,7 +65,7 @@ class _Templates:
         self.links_s = np.array([table.links_s(template) for template in templates])
         self.split = np.array([rule(s, table.layers.units) for s in templates]) if rule else None
 
-    def best_rates(self) -> Floats:
+    def best_rates(self) -> FloatArray:
         """Each template's best rate. A sample of points sets one that few others could beat."""
         bounds, best = self.rate_upper_bounds(), np.zeros(len(self.groups))
         possible = bounds > 0
@@ -75,7 +76,7 @@ class _Templates:
         _Bisection(self, possible & (bounds >= best[:, None])).narrow(best)
         return best
 
-    def rate_upper_bounds(self) -> Floats:
+    def rate_upper_bounds(self) -> FloatArray:
         """[template, point]: a rate that cannot be beaten, from sums over the stages."""
         table, points, units = self.table, self.points, self.table.layers.units
         kinds, kind = np.unique(self.groups * 4 + self.positions, return_inverse=True)
@@ -88,7 +89,7 @@ class _Templates:
         fixed_s, unit_s = table.fixed_s[group, position][:, points], table.unit_s[group][:, points]
         template, column = np.nonzero(counts @ np.where(room >= 1, room, -1e6) >= units)
 
-        def total(values: Floats) -> Floats:
+        def total(values: FloatArray) -> FloatArray:
             return np.asarray((counts @ values)[template, column])
 
         point = points[column]
@@ -135,10 +136,12 @@ class _Bisection:
         balanced_s = shared / (1 / self._unit_s).sum(axis=1)
         self.low_s = round_trip_s(least_sum_s, balanced_s, self._slowest_hop_s, self._depth)
 
-    def rates(self, trip_s: Floats) -> Floats:
+    def rates(self, trip_s: FloatArray) -> FloatArray:
         return self._table.config.rate(self._table.points, self.point, trip_s)
 
-    def narrow(self, best: Floats, keep_within: float = 1.0, tolerance: float = _TOLERANCE) -> None:
+    def narrow(
+        self, best: FloatArray, keep_within: float = 1.0, tolerance: float = _TOLERANCE
+    ) -> None:
         """Raises each template's `best`, and drops a pair as soon as it cannot be the one."""
         while True:
             np.maximum.at(best, self.template, self.rates(self.high_s))
@@ -159,13 +162,13 @@ class _Bisection:
             if isinstance(values, np.ndarray):
                 setattr(self, name, values[rows])
 
-    def _fill(self, room: Floats) -> Floats:
+    def _fill(self, room: FloatArray) -> FloatArray:
         """Gives one unit to each stage, and the rest to the fastest."""
         extra = room - 1
         left = self._table.layers.units - room.shape[1] - (np.cumsum(extra, axis=1) - extra)
         return np.asarray(1 + np.minimum(np.maximum(left, 0), extra))
 
-    def _round_trip_s(self, units: Floats) -> tuple[Floats, Floats]:
+    def _round_trip_s(self, units: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The round trip, and the plain sum of stages and hops."""
         stage_s = self._fixed_s + units * self._unit_s
         sum_s = stage_s.sum(axis=1) + self._hops_s

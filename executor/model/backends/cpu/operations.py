@@ -11,7 +11,7 @@ from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.cpu.attention import InPlaceAttention
 from mixfleet.executor.model.backends.cpu.library import W8A8, address
 from mixfleet.executor.model.backends.cpu.matmul import PackedMatmul
-from mixfleet.executor.model.backends.torch.attention import Attention
+from mixfleet.executor.model.backends.torch.attention import AttentionBackend
 from mixfleet.executor.model.backends.torch.matmul import Kernel, hadamard_size
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
@@ -56,7 +56,9 @@ class CpuOperations(Operations):
             return replace(kernel, mixed=hadamard_size(inputs))  # it mixes rows as it rounds them
         return super().hadamard(kernel, inputs)
 
-    def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
+    def attention(
+        self, cache: KvCache, windows: Sequence[int | None], heads: int
+    ) -> AttentionBackend:
         if InPlaceAttention.takes(self._library, cache):
             return InPlaceAttention(self._library, cache, windows, heads)
         return super().attention(cache, windows, heads)

@@ -126,7 +126,7 @@ class Attend(ABC):
         return self(layer, qkv[:, :heads], qkv[:, heads:])
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
     """All that the decoder knows of attention and its cache."""
 
     cache: KvCache

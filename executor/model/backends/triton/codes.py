@@ -35,7 +35,7 @@ def widen(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_for(highest: tl.tensor, total: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    """From a vector's highest magnitude and its sum. A maximum drops a NaN, and a sum does not."""
+    """A vector's 8-bit scale. Its sum carries any NaN, which its highest magnitude drops."""
     largest: tl.constexpr = 448.0 if kind == tl.uint8 else 127.0
     scale = tl.maximum(tl.div_rn(highest, largest), SMALLEST_SCALE)
     return tl.where(total == total, scale, total)

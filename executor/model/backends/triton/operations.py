@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
-from mixfleet.executor.model.backends.torch.attention import Attention
+from mixfleet.executor.model.backends.torch.attention import AttentionBackend
 from mixfleet.executor.model.backends.torch.matmul import Kernel
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.experts import GroupedExperts
@@ -53,7 +53,9 @@ class CudaOperations(Operations):
             return no_experts
         return GroupedExperts.of(experts, self._target) or super().experts(experts, hidden)
 
-    def attention(self, cache: KvCache, windows: Sequence[int | None], heads: int) -> Attention:
+    def attention(
+        self, cache: KvCache, windows: Sequence[int | None], heads: int
+    ) -> AttentionBackend:
         return TritonAttention(cache, windows, heads, self._target)
 
 

@@ -105,7 +105,7 @@ def _mass(
     vocab: tl.constexpr,
     columns: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens whose gap's bits are under `limit`. With no cooling, it counts them."""
+    """Sum the weights of the tokens whose gap's bits are under `limit`, or uncooled, count them."""
     total = tl.zeros([columns], tl.float32)
     for first in range(0, vocab, columns):
         gaps = _gaps(logits, first + tl.arange(0, columns), highest, vocab)

@@ -4,7 +4,7 @@ Left alone, Ray asks a cloud's metadata service, finds its own address by way of
 and reports that its statistics are off. An `@isolated` test runs with all three switched off, and
 in a network namespace that has only loopback. Run as a program, this file makes that namespace:
 
-    python tests/ray_cluster.py COMMAND...
+    python tests/support/ray_cluster.py COMMAND...
 """
 
 import ctypes

@@ -9,10 +9,10 @@ from small_fleets import write_model
 from mixfleet.common.errors import InputError
 from mixfleet.executor.engines.preflight import require_runnable
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.engines.servable import servable_options
 from mixfleet.planner.models.formats import stage_formats
 from mixfleet.planner.options import make_options
 from mixfleet.planner.planning import plan_for
+from mixfleet.planner.servable import servable_options
 
 CPU = {"type": "cpu", "memory": "64 GiB"}
 ON_A0 = {"stages": [{"cards": ["a/0"]}]}

@@ -64,9 +64,9 @@ def _kv(options: PlanOptions) -> PlanOptions:
                 capabilities_of(options.engine).kv_refusal, options, options.weights, [name], cards
             )
         ):
-            rest = [other for other in options.kv if other != name] + [None] * (
-                name in FLOAT_FORMATS
-            )
+            rest = [other for other in options.kv if other != name]
+            if name in FLOAT_FORMATS:
+                rest.append(None)
             if not rest:
                 _refuse(f"{reason}. Give another --kv")
             subject = f"KV in {name or options.model.architecture.kv_format} was"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 FENCED = re.compile(r"^ *```(\w*)( \w+)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)

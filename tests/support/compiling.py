@@ -1,4 +1,4 @@
-"""Compiles the kernels for a card that is not here: `python tests/compiling.py sm_80 sm_90`.
+"""Compiles the kernels for an absent card: `python tests/support/compiling.py sm_80 sm_90`.
 
 The product's own code makes the launches, at the shapes of real models, so these are the binaries
 that a card would get. It prints a line of JSON for each. Triton's interpreter must be off.

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def binaries():
     def compile_for(targets):
-        command = [sys.executable, Path(__file__).parents[3] / "compiling.py", *targets]
+        command = [sys.executable, Path(__file__).parents[4] / "support/compiling.py", *targets]
         environment = os.environ | {"TRITON_INTERPRET": "0"}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert not done.returncode, done.stdout + done.stderr

@@ -1,4 +1,4 @@
-"""Takes the manual's screenshots again: `python tests/screenshots.py [plan] [dashboard]`.
+"""Takes the manual's screenshots again: `python tests/support/screenshots.py [plan] [dashboard]`.
 
 The dashboard shows a real server, so run that on a quiet machine.
 """
@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 from serving import MIXFLEET, ServeProcess
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LOAD_S = 90
 
 
