@@ -25,6 +25,8 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from mixfleet.executor.launch.local import WORKER
+
 VOCAB, CLIENTS = 256, 12
 PATIENCE_S = 600  # only a hang should exceed it
 STUCK_S = 0.5  # with no token for this long, a request is behind the worker that was just paused
@@ -83,7 +85,7 @@ class Soak:
             "restarts": sum(replica["restarts"] for replica in replicas),
             "hand_off_failures": sum(replica["hand_off_failures"] for replica in replicas),
             "kv_tokens_in_use": sum(replica["kv_tokens_in_use"] for replica in replicas),
-            "orphans": sum(_alive(each) and each.pid not in workers for each in self.seen),
+            "orphans": sum(_is_worker(each) and each.pid not in workers for each in self.seen),
             "front_bytes": [first["front_bytes"], self._front.memory_info().rss],
             "front_files": [first["front_files"], self._files()],
         }
@@ -186,6 +188,14 @@ def complaints(result: dict[str, Any]) -> list[str]:
         first, last = result[name]
         found += [f"{name} grew from {first:,} to {last:,}"] * (last - first > most)
     return found
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    """Whether it is a live worker. The front's other children are counted once it has exited."""
+    try:
+        return WORKER[-1] in process.cmdline()
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _alive(process: psutil.Process) -> bool:

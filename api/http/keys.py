@@ -11,7 +11,7 @@ from mixfleet.common.files import read_text
 
 KEY_VARIABLE = "MIXFLEET_API_KEY"
 # A table's row or heading, or NAME=KEY. Base64 has "=" only at its end.
-_NOT_A_KEY = re.compile(r"""[\s,;"']|=[^=]|^(api[-_]?)?(key|token|secret)s?:?$""", re.IGNORECASE)
+_NOT_A_KEY = re.compile(r"""[\s,;"']|=[^=]|^(api[-_]?)?keys?:?$""", re.IGNORECASE)
 
 
 def read_keys(given: Sequence[str], file: Path | None) -> list[str]:

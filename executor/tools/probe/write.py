@@ -11,7 +11,7 @@ from typing import Any
 
 from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
-from mixfleet.common.outputs import Inputs, OutputFile, OutputKind
+from mixfleet.common.outputs import Inputs, OutputFile, OutputKind, writing
 from mixfleet.common.units import format_bandwidth, format_bytes
 from mixfleet.common.validation import validate
 from mixfleet.common.yaml import YamlNode
@@ -181,8 +181,10 @@ def open_fleet(output: OutputFile | None, inputs: Inputs | None = None) -> Fleet
     """Check the output, and return the fleet file that it holds, or else a new one."""
     if output is None:
         return FleetText(HEADING, "the fleet file")
-    is_file = not output.is_stream and output.path.is_file()
-    if is_file and (objection := output.objection()) and _has_hosts(output.path):
+    with writing(output.path):
+        is_file = not output.is_stream and output.path.is_file()
+        objection = output.objection() if is_file else None
+    if objection and _has_hosts(output.path):
         raise InputError(f"{objection} Correct it: not even --force replaces a fleet.")
     output.check(inputs)
     is_fleet = is_file and not objection

@@ -167,10 +167,16 @@ def test_the_models_own_sampling_defaults_apply_unless_a_request_has_its_own(ser
 
 
 def test_chats_without_max_tokens_use_both_replicas_and_move_when_they_outgrow_one(server):
-    before = [replica["steps"] for replica in replicas(server)]
-    with ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(lambda _: chat(server, ignore_eos=True).json(), range(4)))
-    assert all(now["steps"] > then for now, then in zip(replicas(server), before, strict=True))
+    def ask(salt):  # with a salt of its own, no cached prefix draws it to a replica
+        return chat(server, ignore_eos=True, cache_salt=str(salt)).json()
+
+    def both_have_served():
+        with ThreadPoolExecutor(4) as pool:
+            replies.extend(pool.map(ask, range(len(replies), len(replies) + 4)))
+        return all(now["steps"] > then for now, then in zip(replicas(server), before, strict=True))
+
+    before, replies = [replica["steps"] for replica in replicas(server)], []
+    wait_for(both_have_served)  # more than once only if the short one was taken for a straggler
     for reply in replies:
         assert reply["usage"]["completion_tokens"] == DEFAULT_TOKENS
         assert reply["usage"]["total_tokens"] > SHORT

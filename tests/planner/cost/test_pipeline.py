@@ -26,6 +26,6 @@ def test_a_slow_link_paces_decoding_as_it_does_in_the_simulator():
 
 
 def test_no_occupancy_serves_more_than_a_slow_link_carries():
-    (kind,) = layout_of(SLOW_LINK, [REPLICA]).kinds
+    (kind,) = layout_of(SLOW_LINK, [REPLICA]).classes
     link_rate = 1 / COST.hops[0].wire_s(tokens=200)
     assert running_at(1.05 * link_rate, kind, Workload(1, 200)) == 48
