@@ -186,7 +186,8 @@ def complaints(result: dict[str, Any]) -> list[str]:
     found = [f"{name} is {result[name]}" for name in counts if result[name]]
     for name, most in (("front_bytes", MOST_GROWTH_BYTES), ("front_files", MOST_NEW_FILES)):
         first, last = result[name]
-        found += [f"{name} grew from {first:,} to {last:,}"] * (last - first > most)
+        if last - first > most:
+            found.append(f"{name} grew from {first:,} to {last:,}")
     return found
 
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from mixfleet.api.http.admission import AdmissionQueue, default_limit
 from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
-from mixfleet.api.http.openai.serving import ServedModel, load_model, sampling_defaults
+from mixfleet.api.http.openai.serving import ServedModel, sampling_defaults
 from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import TraceRecorder
 from mixfleet.api.http.sandbox import Sandbox
@@ -102,12 +103,18 @@ async def _load_model(
 ) -> tuple[ServedModel, Preprocessor]:
     """Load the tokenizer here, for replies, and in the sandbox, for requests."""
     plan, checkpoint = backend.plan, backend.checkpoint
-    vocab, items = plan.model.architecture.vocab, capabilities_of(plan.engine).max_grammar_items
     if defaults := sampling_defaults(checkpoint):
         listed = ", ".join(f"{key} {value}" for key, value in defaults.items())
         log.warning("Requests default to the model's generation_config.json: %s.", listed)
-    model = ServedModel(name, Tokenizer(checkpoint), vocab, backend.max_context, defaults, items)
-    load = partial(load_model, name, checkpoint, vocab, backend.max_context, defaults, items)
+    settings: dict[str, Any] = {
+        "name": name,
+        "vocab": plan.model.architecture.vocab,
+        "max_context": backend.max_context,
+        "defaults": defaults,
+        "max_grammar_items": capabilities_of(plan.engine).max_grammar_items,
+    }
+    model = ServedModel(tokenizer=Tokenizer(checkpoint), **settings)
+    load = partial(ServedModel.preloaded, checkpoint, **settings)
     sandbox = await until.enter_async_context(Sandbox(load))
     with suppress(InputError):  # the model has no tokenizer.json, and so gives no logprobs
         await unblocked(model.tokenizer.vocabulary)

@@ -17,7 +17,9 @@ from mixfleet.common.outputs import OutputFile, OutputKind
 from mixfleet.hardware_profiles.engines import engine_from_document, engine_to_document
 from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.models.document import model_from_document, model_to_document
+from mixfleet.planner.models.architecture import Model, Stored
+from mixfleet.planner.models.config import Config
+from mixfleet.planner.models.reader import DTYPES, read_architecture
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import (
     Advice,
@@ -163,3 +165,56 @@ PLAN_FILE = OutputKind("a plan", _is_saved_plan)
 def save_plan(plan: Plan, path: str | Path, *, force: bool = False) -> None:
     """Write a plan file atomically. Without `force`, it replaces no file but another plan."""
     OutputFile(Path(path), PLAN_FILE, force).write(plan_to_json(plan))
+
+
+WHERE = "the plan's model"
+
+
+def model_to_document(model: Model) -> dict[str, Any]:
+    document = {"source": model.source, "revision": model.revision, "config": dict(model.config)}
+    return document | ({"stored": _stored_to_document(model.stored)} if model.stored else {})
+
+
+def model_from_document(document: object) -> Model:
+    if not isinstance(document, Mapping):
+        raise InputError(f"{WHERE} must be an object.")
+    fields = Config(document, WHERE)
+    source = fields.text("source")
+    revision = fields.text("revision") if "revision" in fields else None
+    if "config" not in fields:
+        fields.fail("'config' is missing. Make the plan again with `mixfleet plan`.")
+    config = fields.section("config")
+    stored = _stored_from_document(fields.section("stored")) if "stored" in fields else None
+    architecture = read_architecture(config.values, config.where, stored)
+    return Model(source, revision, architecture, config.values, stored, "the plan file")
+
+
+def _stored_to_document(stored: Stored) -> dict[str, Any]:
+    """Write what the headers said, listing layers of the same sizes once with their indices."""
+    if not stored.layers:
+        return {"dtype": stored.dtype}
+    kinds: dict[tuple[tuple[str, int], ...], list[int]] = {}
+    for index, sizes in enumerate(stored.layers):
+        kinds.setdefault(tuple(sizes.items()), []).append(index)
+    return {
+        "dtype": stored.dtype,
+        "layers": [{"indices": indices, "bytes": dict(sizes)} for sizes, indices in kinds.items()],
+        "head": dict(stored.head),
+    }
+
+
+def _stored_from_document(fields: Config) -> Stored:
+    def sizes(section: Config) -> dict[str, int]:
+        return {module: section.integer(module, least=0) for module in section.values}
+
+    by_index: dict[int, dict[str, int]] = {}
+    for entry in fields.items("layers", dict):
+        kind = Config(entry, f"{fields.where}: layers")
+        by_index |= dict.fromkeys(kind.items("indices", int), sizes(kind.section("bytes")))
+    if sorted(by_index) != list(range(len(by_index))):
+        fields.fail("'layers' skips a layer.")
+    return Stored(
+        dtype=fields.choice("dtype", {name: name for name in DTYPES.values()}),
+        layers=tuple(by_index[index] for index in sorted(by_index)),
+        head=sizes(fields.section("head")),
+    )

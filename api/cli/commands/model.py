@@ -17,9 +17,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's parameters, weight bytes and KV bytes per token."""
-    from mixfleet.api.reports.model import model_report
+    from mixfleet.api.reports.model import model_report, summarize
     from mixfleet.planner.models.sources import load_model
-    from mixfleet.planner.models.summary import summarize
 
     summary = summarize(load_model(model))
     print_result(as_json, summary, model_report(summary))

@@ -81,14 +81,16 @@ class ServedModel:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a request leaves out
     max_grammar_items: int = NativeCapabilities.max_grammar_items
 
-    def warmed(self) -> Self:
-        """Load what the first request would otherwise wait for."""
+    @classmethod
+    def preloaded(cls, checkpoint: Path, **settings: Any) -> Self:
+        """The model of this checkpoint, with all loaded that its first request would wait for."""
+        tokenizer = Tokenizer(checkpoint)
         with suppress(InputError):  # the model has no tokenizer.json, which is told to who needs it
-            self.tokenizer.vocabulary()
+            tokenizer.vocabulary()
         with suppress(InputError):  # likewise for a chat template
-            self.tokenizer.render_chat([{"role": "user", "content": "Hello"}], {})
-        self.tokenizer.surely_exceeds("Hello", 1)
-        return self
+            tokenizer.render_chat([{"role": "user", "content": "Hello"}], {})
+        tokenizer.surely_exceeds("Hello", 1)
+        return cls(tokenizer=tokenizer, **settings)
 
     def prepare(self, submission: Submission) -> Prepared:
         """Validate, template and tokenize a request. Its cost is the client's to choose."""
@@ -285,20 +287,6 @@ class ServedModel:
             param,
             code="context_length_exceeded",
         )
-
-
-def load_model(
-    name: str,
-    checkpoint: Path,
-    vocab: int,
-    max_context: int,
-    defaults: Mapping[str, Any],
-    max_grammar_items: int,
-) -> ServedModel:
-    """The model whose tokenizer is in this folder, ready to prepare requests."""
-    return ServedModel(
-        name, Tokenizer(checkpoint), vocab, max_context, defaults, max_grammar_items
-    ).warmed()
 
 
 def sampling_defaults(checkpoint: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mixfleet.api.reports.model import summarize
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models import sizes
 from mixfleet.planner.models.architecture import (
@@ -12,7 +13,6 @@ from mixfleet.planner.models.architecture import (
 )
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.models.summary import summarize
 from mixfleet.planner.plan.placement import Formats
 
 

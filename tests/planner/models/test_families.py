@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from mixfleet.api.reports.model import summarize
 from mixfleet.common.errors import InputError
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import sizes
@@ -18,7 +19,6 @@ from mixfleet.planner.models.architecture import Experts, GroupedAttention, Mode
 from mixfleet.planner.models.families import FAMILIES
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.models.summary import summarize
 
 SHAPE = {
     "hidden_size": 256,

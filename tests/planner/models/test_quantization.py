@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models import sizes
-from mixfleet.planner.models.document import model_from_document, model_to_document
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.plan.file import model_from_document, model_to_document
 
 LLAMA = {
     "model_type": "llama",

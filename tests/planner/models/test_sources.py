@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from mixfleet.api.cli.app import app
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue, sizes
-from mixfleet.planner.models.document import model_from_document, model_to_document
 from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.plan.file import model_from_document, model_to_document
 
 CONFIG = catalogue.look_up("Qwen/Qwen3-0.6B")[1]
 
