@@ -34,6 +34,7 @@ from mixfleet.planner.workload.workload import Workload
 
 GREEDY = SamplingParams(temperature=0)
 PATIENCE_S = 120  # only a hang should exceed it, however busy the machine
+LEFT_BEHIND_S = 15
 CPU = {"type": "cpu", "memory": "1 GiB", "threads": 1}
 LIMITS = {"max_sequences": 8, "max_batch_tokens": 24, "max_context": 1024, "kv_tokens": 2048}
 
@@ -190,6 +191,7 @@ class _Threads:
             self._connection.shutdown(socket.SHUT_RDWR)
 
     async def wait(self):
-        await unblocked(lambda: self._main.join(PATIENCE_S))
+        # A process would have been killed. A thread that waits for a lost peer is left behind.
+        await unblocked(lambda: self._main.join(LEFT_BEHIND_S))
         self._connection.close()
         return "exited with status 0"
