@@ -30,7 +30,7 @@ from mixfleet.common.yaml import YamlNode, parse_yaml
 from mixfleet.hardware_profiles.engines import read_native_speed
 from mixfleet.hardware_profiles.fleet import CardType, torch_device
 
-RATE_FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8")
+RATE_FORMATS = ("fp32", "fp16", "bf16", "fp8", "fp4", "int8")
 
 _NOT_DEVICES = ("gpu", "hip", "amd", "nvidia", "intel")
 _PREFIX = re.compile(r"^(nvidia|geforce)+")
@@ -56,6 +56,13 @@ def _read_platform(node: YamlNode) -> str:
     return device
 
 
+def _read_watts(node: YamlNode) -> float:
+    match = re.fullmatch(r"([1-9][0-9]{0,3}(?:\.[0-9]{1,2})?)\s*(?i:w|watts?)", node.text())
+    if not match:
+        raise node.mismatch("a power in watts, such as 300 W")
+    return float(match[1])
+
+
 def _write_tflops(exact: Decimal) -> float | str:
     """Return a number, or text in the rare case that a float would lose its last digit."""
     return float(exact) if Decimal(str(float(exact))) == exact else str(exact)
@@ -65,6 +72,9 @@ Platform = Annotated[str, Spelling(_read_platform, json=text_like("cuda", "rocm"
 MemorySize = Annotated[int, SIZE.within("a size above zero", gt=0)]
 # A decimal, so that scaling it to FLOP/s keeps a saved rate exact.
 Tflops = Annotated[Decimal, replace(number(1e6, least=1e-6), write=_write_tflops)]
+Power = Annotated[
+    float, Spelling(_read_watts, json=text_like("300 W"), write=lambda watts: f"{watts:g} W")
+]
 NativeSpeed = Annotated[dict[str, float], Spelling(read_native_speed)]
 
 
@@ -76,6 +86,7 @@ class Rates(LocatedSection):
     fp16: Tflops | None = None
     bf16: Tflops | None = None
     fp8: Tflops | None = None
+    fp4: Tflops | None = None
     int8: Tflops | None = None
 
 
@@ -113,6 +124,9 @@ class CardTypeEntry(Figures):
     device: Platform | None = optional("A torch device type, or rocm. By default cuda.")
     compute_capability: Annotated[float, number()] | None = optional("For NVIDIA cards.")
     pcie_generation: Count | None = optional("Chooses the host's default link.")
+    pcie_p2p: Flag = optional("Whether two such cards have peer-to-peer access over PCIe.", True)
+    rated_power: Power | None = optional("The board's rated power.")
+    power_limit: Power | None = optional("A limit on its power, as `nvidia-smi -pl` sets.")
     nvlink: Bandwidth | None = optional("The bandwidth of its NVLink, or its maker's equivalent.")
     nvlink_pairs_only: Flag = optional("Whether that joins only two cards.", False)
     mig: Flag = optional("Whether these are the figures of a MIG slice.", False)
@@ -129,6 +143,9 @@ class CardTypeEntry(Figures):
             mig=self.mig,
             compute_capability=self.compute_capability,
             pcie_generation=self.pcie_generation,
+            pcie_p2p=self.pcie_p2p,
+            rated_power_w=self.rated_power,
+            power_limit_w=self.power_limit,
             nvlink_bytes_s=self.nvlink,
             nvlink_pairs_only=self.nvlink_pairs_only,
             source=self.source,

@@ -1,7 +1,7 @@
 """A fleet as plain data: hosts, their cards, and the links between them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Literal
@@ -32,6 +32,10 @@ class CardType:
     native_speed: tuple[tuple[str, float], ...] = ()
     rocm: bool = False  # an AMD card, which torch calls cuda too
     mig: bool = False  # a slice of a card, which has no link to any other
+    fp4_flops: float | None = None
+    rated_power_w: float | None = None  # the board's rated power
+    power_limit_w: float | None = None  # a limit that its owner set
+    pcie_p2p: bool = True  # whether its maker's driver allows peer-to-peer access over PCIe
 
     @property
     def platform(self) -> str:
@@ -39,7 +43,7 @@ class CardType:
         return "rocm" if self.rocm else self.device
 
     def flops(self, number_format: str) -> float | None:
-        """Return the peak rate in fp32, fp16, bf16, fp8 or int8."""
+        """Return the peak rate in fp32, fp16, bf16, fp8, fp4 or int8."""
         rate: float | None = getattr(self, f"{number_format}_flops")
         return rate
 
@@ -56,6 +60,20 @@ class Link:
     kind: LinkKind
     bandwidth_bytes_s: float  # each way
     latency_s: float  # one way
+    p2p: bool | None = None  # whether its cards reach each other's memory; None if nobody said
+
+    def among(self, card_types: Iterable[CardType]) -> "Link":
+        """Return the link as these cards have it: with no `p2p` if they rule it out.
+
+        Over PCIe, NVIDIA's driver gives peer-to-peer access only to cards with the same chip,
+        and never to GeForce cards. For the rest it depends on the host, so it stays unknown.
+        """
+        if self.p2p is not None or self.kind in ("nvlink", "network"):
+            return self
+        cards = list(card_types)
+        if len({card.name for card in cards}) > 1 or not all(card.pcie_p2p for card in cards):
+            return replace(self, p2p=False)
+        return self
 
 
 @dataclass(frozen=True)
@@ -109,10 +127,14 @@ class Host:
     interface: str | None = None
 
     def link_among(self, indices: Iterable[int]) -> Link:
-        """Return the fastest link that joins all of these cards."""
+        """Return the fastest link that joins all of these cards, as they have it."""
         wanted = set(indices)
         links = [group.link for group in self.topology if wanted.issubset(group.cards)]
-        return max([self.link, *links], key=lambda link: (link.bandwidth_bytes_s, -link.latency_s))
+        types = [self.cards[index].type for index in wanted]
+        return max(
+            (link.among(types) for link in [*links, self.link]),
+            key=lambda link: (link.bandwidth_bytes_s, bool(link.p2p), -link.latency_s),
+        )
 
 
 @dataclass(frozen=True)

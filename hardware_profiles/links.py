@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -14,6 +14,7 @@ from mixfleet.common.units import format_bandwidth, parse_bandwidth
 from mixfleet.common.validation import (
     DURATION,
     Bandwidth,
+    Flag,
     LocatedSection,
     Section,
     Text,
@@ -59,6 +60,23 @@ class LinkEntry(LocatedSection):
         if self.latency is not None:
             latency_s = self.latency
         return Link(self.kind or kind, self.bandwidth, latency_s)
+
+
+@dataclass(kw_only=True)
+class CardLinkEntry(LinkEntry):
+    """A link between the cards of one host."""
+
+    p2p: Flag | None = optional(
+        "Whether the cards can reach each other's memory. Over PCIe, GeForce cards and "
+        "unlike cards are assumed not to."
+    )
+
+    @classmethod
+    def of(cls, link: Link, **more: Any) -> Self:
+        return super().of(link, p2p=link.p2p, **more)
+
+    def to_link(self, kind: LinkKind, latency_s: float) -> Link:
+        return replace(super().to_link(kind, latency_s), p2p=self.p2p)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ bandwidth: 1935 GB/s
 tflops: {fp16: 312, bf16: 312, int8: 624}
 compute_capability: 8.0
 pcie_generation: 4
+rated_power: 300 W
 nvlink: 300 GB/s
 nvlink_pairs_only: true
 unverified: [memory]

@@ -4,6 +4,7 @@ bandwidth: 1555 GB/s
 tflops: {fp16: 312, bf16: 312, int8: 624}
 compute_capability: 8.0
 pcie_generation: 4
+rated_power: 400 W
 nvlink: 300 GB/s
 source: >-
   Rates are NVIDIA's datasheet figures, at second hand. Memory is the least that real cards

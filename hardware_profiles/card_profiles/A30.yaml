@@ -4,6 +4,7 @@ bandwidth: 933 GB/s
 tflops: {fp16: 165, bf16: 165, int8: 330}
 compute_capability: 8.0
 pcie_generation: 4
+rated_power: 165 W
 nvlink: 100 GB/s
 nvlink_pairs_only: true
 unverified: [memory]

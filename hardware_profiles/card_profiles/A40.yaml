@@ -4,6 +4,7 @@ bandwidth: 696 GB/s
 tflops: {fp16: 149.7, bf16: 149.7, int8: 299.3}
 compute_capability: 8.6
 pcie_generation: 4
+rated_power: 300 W
 nvlink: 56.25 GB/s
 nvlink_pairs_only: true
 source: >-

@@ -4,6 +4,7 @@ bandwidth: 2000 GB/s
 tflops: {fp16: 756, bf16: 756, fp8: 1513, int8: 1513}
 compute_capability: 9.0
 pcie_generation: 5
+rated_power: 350 W
 nvlink: 300 GB/s
 nvlink_pairs_only: true
 unverified: [memory, nvlink]

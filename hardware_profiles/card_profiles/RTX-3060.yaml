@@ -5,6 +5,8 @@ bandwidth: 360 GB/s
 tflops: {fp16: 25.4, bf16: 25.4, int8: 101.7}
 compute_capability: 8.6
 pcie_generation: 4
+pcie_p2p: false
+rated_power: 170 W
 unverified: [fp16, bf16, int8]
 source: >-
   Bandwidth is NVIDIA's figure, at second hand. Rates are the RTX 3090's, scaled to 3,584 cores

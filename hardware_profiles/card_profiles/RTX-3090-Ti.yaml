@@ -4,6 +4,8 @@ bandwidth: 1008 GB/s
 tflops: {fp16: 79.8, bf16: 79.8, int8: 319.3}
 compute_capability: 8.6
 pcie_generation: 4
+pcie_p2p: false
+rated_power: 450 W
 nvlink: 56.25 GB/s
 nvlink_pairs_only: true
 unverified: [memory, fp16, bf16, int8, nvlink]

@@ -4,6 +4,7 @@ bandwidth: 768 GB/s
 tflops: {fp16: 111.1, bf16: 111.1, int8: 222.2}
 compute_capability: 8.6
 pcie_generation: 4
+rated_power: 230 W
 nvlink: 56.25 GB/s
 nvlink_pairs_only: true
 unverified: [memory, int8]

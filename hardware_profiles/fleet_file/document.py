@@ -25,7 +25,7 @@ from mixfleet.hardware_profiles.fleet_file.schema import (
     StageEntry,
     ZoneLinkEntry,
 )
-from mixfleet.hardware_profiles.links import LinkEntry
+from mixfleet.hardware_profiles.links import CardLinkEntry, LinkEntry
 
 _host_without_cards = attrgetter("link", "nic", "zone", "topology", "address", "interface")
 
@@ -58,6 +58,9 @@ def _card_type(card: CardType, key: str) -> CardTypeEntry:
         tflops=Rates(**{name: Decimal(str(rate)).scaleb(-12) for name, rate in rates.items()}),
         compute_capability=card.compute_capability,
         pcie_generation=card.pcie_generation,
+        pcie_p2p=card.pcie_p2p,
+        rated_power=card.rated_power_w,
+        power_limit=card.power_limit_w,
         nvlink=card.nvlink_bytes_s,
         nvlink_pairs_only=card.nvlink_pairs_only,
         mig=card.mig,
@@ -110,9 +113,11 @@ def _host(host: Host, count: int, network: Link, type_keys: Mapping[CardType, st
         address=host.address,
         interface=host.interface,
         cards=tuple(_card(run[0], len(run), type_keys) for run in runs),
-        link=LinkEntry.of(host.link),
+        link=CardLinkEntry.of(host.link),
         nic=None if host.nic == network else LinkEntry.of(host.nic),
-        topology=tuple(GroupEntry(cards=g.cards, link=LinkEntry.of(g.link)) for g in host.topology),
+        topology=tuple(
+            GroupEntry(cards=g.cards, link=CardLinkEntry.of(g.link)) for g in host.topology
+        ),
     )
 
 

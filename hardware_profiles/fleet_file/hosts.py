@@ -25,7 +25,7 @@ from mixfleet.hardware_profiles.fleet import (
 from mixfleet.hardware_profiles.fleet_file.schema import CardEntry, GroupEntry, HostEntry
 from mixfleet.hardware_profiles.links import (
     CUSTOM_LINK_LATENCY_S,
-    LinkEntry,
+    CardLinkEntry,
     default_link_name,
     link_profile,
 )
@@ -106,10 +106,13 @@ class HostReader:
                 "a host name or IP address, with no user, port or prefix length"
             )
         types, network = [card.type for card in cards], self._network
+        link = _card_link(entry, types) if entry.link else self._default_link(types, name)
+        if link.p2p is None and _lacks_p2p(link, types):
+            self._assume("No p2p is given for {}: assumed none for GeForce or unlike cards.", name)
         return Host(
             name=name,
             cards=tuple(cards),
-            link=_card_link(entry, types) if entry.link else self._default_link(types, name),
+            link=link,
             nic=entry.nic.to_link("network", network.latency_s) if entry.nic else network,
             zone=entry.zone,
             topology=tuple(_group(group, types) for group in entry.topology),
@@ -136,6 +139,8 @@ class HostReader:
         figures = entry.measured.type_fields() if entry.measured else {}
         if entry.memory:
             figures.setdefault("memory_bytes", entry.memory)
+        if entry.power_limit:
+            figures["power_limit_w"] = entry.power_limit
         if base is card_type("cpu"):
             threads = threads or 1
             base = with_threads(base, threads)
@@ -179,6 +184,11 @@ class HostReader:
         if not count:
             raise node.error(f"'{text}' is no cards at all. Remove it.")
         return count, node.parse(lambda _: card_type(name, self._own_types))
+
+
+def _lacks_p2p(link: Link, types: Sequence[CardType]) -> bool:
+    accelerators = [card for card in types if card.device != "cpu" and not card.mig]
+    return len(accelerators) > 1 and link.among(accelerators).p2p is False
 
 
 def _check_card(entry: CardEntry, card: CardType, count: int) -> None:
@@ -245,7 +255,7 @@ def _group(entry: GroupEntry, types: Sequence[CardType]) -> LinkedGroup:
 
 
 def _card_link(entry: HostEntry | GroupEntry, types: Sequence[CardType]) -> Link:
-    if isinstance(entry.link, LinkEntry):
+    if isinstance(entry.link, CardLinkEntry):
         return entry.link.to_link("custom", CUSTOM_LINK_LATENCY_S)
     return entry.at("link").parse(lambda name: link_profile(name, types))
 

@@ -34,13 +34,14 @@ from mixfleet.hardware_profiles.cards import (
     CardTypeEntry,
     Figures,
     MemorySize,
+    Power,
     builtin_cards,
     fold_name,
 )
 from mixfleet.hardware_profiles.fleet import Role
 from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, KvFormat, WeightFormat
 from mixfleet.hardware_profiles.instruction_sets import INSTRUCTION_SETS
-from mixfleet.hardware_profiles.links import LinkEntry, link_profiles
+from mixfleet.hardware_profiles.links import CardLinkEntry, LinkEntry, link_profiles
 
 FLEET_FORMAT = 1
 MAX_MICROBATCHES = 1024
@@ -98,7 +99,7 @@ CardName = Annotated[
 ]
 # What a name such as nvlink means depends on the cards, so it stays text until they are known.
 CardLink = Annotated[
-    LinkEntry | str,
+    CardLinkEntry | str,
     Spelling(
         lambda node: node if node.is_mapping else node.text(),
         json=lambda union: union | {"examples": [link.name for link in link_profiles()]},
@@ -118,6 +119,7 @@ class CardEntry(LocatedSection):
     memory: MemorySize | None = optional("The total that torch reports.")
     reserved: Annotated[int, _SIZE_OR_ZERO] = optional("Memory to leave alone.", 0)
     price: HourlyPrice | None = optional("The price of one card for an hour.")
+    power_limit: Power | None = optional("A limit on its power, as `nvidia-smi -pl` sets.")
     mig: Flag = optional("Whether it is a MIG slice, as fast as its share of the memory.", False)
     measured: Figures | None = optional("Figures that replace the profile's.")
     threads: Annotated[int, whole(_MAX_THREADS)] | None = optional("A CPU card's threads.")

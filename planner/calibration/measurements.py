@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from mixfleet.common.errors import InputError, suggestion
 from mixfleet.common.files import read_text
@@ -21,10 +23,11 @@ FIGURES = ("ttft_ms", "itl_ms", "output_tokens_per_s")
 _FIGURE_RANGE = (1e-6, 1e12)
 _TOKEN_COUNTS = ("input_tokens", "output_tokens", "max_context", "max_batch_tokens")
 _COUNTS = ("tp", "pp", "hosts", "concurrency", *_TOKEN_COUNTS)
-_SETTINGS = (*_COUNTS, "link", "network", "weights", "kv", "memory_utilization")
-_WORDS = ("engine", "model", "config", "card", "mode", "link", "network", "weights", "kv")
-_ALIASES = {"interconnect": "link", "weight_dtype": "weights", "kv_dtype": "kv", "gpu": "card"}
-_DESCRIPTIVE = ("dataset", "engine_version", "kv_limited", "quality", "source", "notes")
+_SETTINGS = (*_COUNTS, "link", "p2p", "network", "weights", "kv", "memory_utilization")
+_LINKS = ("link", "interconnect", "p2p", "network")
+_WORDS = ("dataset", "engine", "model", "config", "card", "mode", *_LINKS, "weights", "kv")
+_ALIASES = {"weight_dtype": "weights", "kv_dtype": "kv", "gpu": "card"}
+_DESCRIPTIVE = ("engine_version", "kv_limited", "quality", "source", "source_url", "note", "notes")
 _MODES = ("static_batch", "fixed_concurrency", "max_throughput")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _WANTED = (
@@ -40,6 +43,7 @@ class Measurement:
     engine: str | None
     options: EstimateOptions
     figures: Mapping[str, float]  # those of FIGURES that were measured
+    dataset: str | None = None  # names the rows that one rig or one publisher gave
 
     @property
     def card(self) -> str:
@@ -76,7 +80,9 @@ def _plain(name: str) -> str:
     return plain_name(name.casefold().replace("/s", "per_s"))
 
 
-_NAMES = {_plain(name): name for name in (*_WORDS, *_SETTINGS, *FIGURES, "threads")}
+_NAMES = {
+    _plain(name): name for name in (*_WORDS, *_SETTINGS, *FIGURES, "threads", "power_limit_w")
+}
 _NAMES |= {_plain(alias): name for alias, name in _ALIASES.items()}
 
 
@@ -116,16 +122,22 @@ def _measurement(
 ) -> Measurement:
     _require(row, "this row has no")
     settings = {name: row[name] for name in _SETTINGS if name in row}
+    if "interconnect" in row:
+        settings.setdefault("link", row["interconnect"])
     unknown = [name for name, value in settings.items() if str(value).casefold() == "unknown"]
     settings = {name: value for name, value in settings.items() if name not in unknown}
     if "kv" in unknown and settings.get("weights", "").casefold() == "fp8":
         settings["kv"] = "fp8"  # as published benchmarks of fp8 weights nearly always have it
+    if "p2p" in settings:
+        settings["p2p"] = _flag("p2p", settings["p2p"])
     mode = _mode(row)
     if mode == "max_throughput":
         settings.pop("concurrency", None)
     card = card_type(row["card"])
     if "threads" in row and card.device == "cpu":
         card = with_threads(card, row["threads"])
+    if "power_limit_w" in row:
+        card = replace(card, power_limit_w=row["power_limit_w"])
     model = find_model(row.get("config") or row["model"])
     options = EstimateOptions(model=model, card=card, static=mode == "static_batch", **settings)
     figures = {name: row[name] for name in FIGURES if name in row}
@@ -135,7 +147,14 @@ def _measurement(
             raise InputError(
                 f"{name} is {figure:g}, and must be from {least:g} to {most:g}. Check its unit."
             )
-    return Measurement(origin, row.get("engine"), options, figures)
+    return Measurement(origin, row.get("engine"), options, figures, row.get("dataset"))
+
+
+def _flag(name: str, typed: str) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(typed)
+    except ValidationError:
+        raise InputError(f"{name} is '{typed}', and must be true or false.") from None
 
 
 def _mode(row: dict[str, Any]) -> str | None:

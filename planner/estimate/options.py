@@ -43,6 +43,7 @@ class EstimateOptions:
     pp: int = 1
     hosts: int = 1
     link: str | None = None
+    p2p: bool | None = None
     network: str | None = None
     weights: str | None = None
     kv: str | None = None
@@ -117,6 +118,7 @@ def _replica(options: EstimateOptions, engine: EngineProfile) -> UniformReplica:
     _check_tp(model, tp, engine)
     network = parse_network(options.network) if options.network else DEFAULT_NETWORK
     link = _link(options.link, card, min(tp, tp * pp // hosts))
+    link = replace(link, p2p=options.p2p).among([card])
     return UniformReplica(model, card, tp, pp, hosts, link, network, _formats(options, card))
 
 

@@ -156,7 +156,7 @@ def _twins(types: Collection[CardType]) -> dict[CardType, CardType]:
 
 
 def _kind(card: CardType) -> object:
-    return card.name, card.platform, card.mig, dict(card.native_speed).keys()
+    return card.name, card.platform, card.mig, card.power_limit_w, dict(card.native_speed).keys()
 
 
 def groups_of(host: HostClass, architecture: Architecture, *, even: bool) -> Iterator[TpGroup]:

@@ -170,7 +170,9 @@ def test_assumptions_are_folded():
 
 def test_only_defaults_that_matter_are_stated():
     assert parse_fleet("hosts: [{cards: L4}]").assumptions == ()
-    assert load_fleet(EXAMPLES / "three-sites.yaml").assumptions == ()
+    assert load_fleet(EXAMPLES / "three-sites.yaml").assumptions == (
+        "No p2p is given for lab-3090: assumed none for GeForce or unlike cards.",
+    )
     fleet = parse_fleet("network: 25GbE\nhosts: [{cards: L4, count: 2}]")
     assert fleet.assumptions == ("No network latency is given: assumed 200 us.",)
 
@@ -278,3 +280,44 @@ def test_a_narrow_slot_and_an_nvswitch_are_links():
 def test_assuming_pcie_for_sxm_cards_points_to_nvlink():
     (assumption,) = parse_fleet("hosts: [{cards: 8x H100}]").assumptions
     assert "assumed pcie5" in assumption and "'link: nvlink'" in assumption
+
+
+@pytest.mark.parametrize(
+    ("cards", "link", "p2p"),
+    [
+        ("2x L40S", "pcie4", None),
+        ("[L40S, {type: L40S, memory: 40 GiB}]", "pcie4", None),
+        ("2x RTX 4090", "pcie4", False),
+        ("2x RTX 4090", "20 GB/s", False),
+        ("2x RTX 3090", "nvlink", None),
+        ("[L4, L40S]", "pcie4", False),
+        ("[L40S, MI300X]", "pcie4", False),
+        ("2x RTX 4090", "{kind: pcie, bandwidth: 31.5 GB/s, p2p: true}", True),
+        ("2x L40S", "{kind: pcie, bandwidth: 31.5 GB/s, p2p: false}", False),
+    ],
+)
+def test_peer_to_peer_access_follows_the_cards_unless_the_file_says(cards, link, p2p):
+    fleet = parse_fleet(f"hosts: [{{cards: {cards}, link: {link}}}]")
+    saved = fleet_from_document(fleet_to_document(fleet))
+    assert [each.hosts[0].link_among([0, 1]).p2p for each in (fleet, saved)] == [p2p, p2p]
+    assert any("No p2p" in text for text in fleet.assumptions) == (p2p is False and "p2p" not in link)
+
+
+def test_a_geforce_card_rules_out_p2p_only_for_groups_that_have_it():
+    host = only_host("cards: [2x L40S, RTX 4090]")
+    assert [host.link_among(cards).p2p for cards in ([0, 1], [1, 2])] == [None, False]
+
+
+def test_a_group_may_differ_from_its_host_in_p2p_alone():
+    host = only_host(
+        "{cards: 4x L40S, link: {bandwidth: 30 GB/s, p2p: false}, "
+        "topology: {cards: [0, 1], link: {bandwidth: 30 GB/s, p2p: true}}}"
+    )
+    assert [host.link_among(cards).p2p for cards in ([0, 1], [1, 2])] == [True, False]
+
+
+def test_a_power_limit_is_kept_beside_the_rated_power():
+    fleet = parse_fleet("hosts: [{cards: [{type: 3090, power_limit: 220 W}, 3090]}]")
+    powers = [(card.type.power_limit_w, card.type.rated_power_w) for card in fleet.cards.values()]
+    assert powers == [(220, 350), (None, 350)]
+    assert fleet_from_document(fleet_to_document(fleet)) == fleet
