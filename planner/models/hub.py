@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.catalogue import hint
 from mixfleet.planner.models.headers import Headers
 
@@ -54,6 +55,20 @@ def fetch_headers(snapshot: Snapshot) -> Headers | None:
         files = metadata.files_metadata.values()
         return {name: info for file in files for name, info in file.tensors.items()}
     return None
+
+
+def with_revision(model: Model) -> Model:
+    """Fix a Hub model to a commit: the Hub's newest, or else the one in the local cache.
+
+    A model from the catalogue is planned without the Hub, and so has none. It is returned as it
+    is if it has one, if it is a folder, or if neither place knows it.
+    """
+    if model.revision or Path(model.source).is_absolute():
+        return model
+    with suppress(OSError, HttpError):
+        return replace(model, revision=hub.model_info(model.source, timeout=TIMEOUT_S).sha)
+    cached = hub.try_to_load_from_cache(model.source, "config.json")
+    return replace(model, revision=Path(cached).parent.name) if isinstance(cached, str) else model
 
 
 def _explain(repo: str, error: BaseException) -> str:

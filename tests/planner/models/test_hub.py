@@ -138,3 +138,20 @@ def test_smollm2_from_the_real_hub():
     smol = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     assert sizes.parameters(smol.architecture) == 134_515_008
     assert (len(smol.revision), smol.stored.dtype, smol.architecture.tied) == (40, "bf16", True)
+
+
+def test_a_catalogue_model_gets_its_revision_from_the_hub_or_else_the_cache(hub, tmp_path):
+    def revision(before="", **settings):
+        program = (
+            "from mixfleet.planner.models import hub, sources\n"
+            f"{before}\nprint(hub.with_revision(sources.load_model('Qwen3-0.6B')).revision)"
+        )
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        environment = inherited | ours | {"no_proxy": "127.0.0.1"} | settings
+        return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert revision(HF_HUB_OFFLINE="1").strip() == "None"
+    assert revision().strip() == COMMIT
+    revision(before="hub.fetch_snapshot('Qwen/Qwen3-0.6B', ())")
+    assert revision(HF_HUB_OFFLINE="1").strip() == COMMIT
