@@ -84,7 +84,15 @@ class ModelShard:
 
     def kv_bytes_per_token(self, layer: Layer) -> float:
         """A token's bytes in a layer, even past a window: a page holds tokens for all layers."""
-        return layer.cache_spec().bytes_per_token(self.formats.kv, self.shares["kv_heads"])
+        cache = layer.cache_spec()
+        return cache.bytes_per_token(self.formats.kv, self.kv_share(cache.kv_heads))
+
+    def kv_share(self, kv_heads: int) -> float:
+        """The share that it holds of a layer with so many KV heads. A head is never cut."""
+        if not kv_heads:
+            return 0.0
+        first, last = (cut * kv_heads / self.architecture.kv_heads for cut in self.shard.kv_heads)
+        return (ceil(last) - int(first)) / kv_heads
 
     def state_bytes_per_sequence(self, layer: Layer) -> float:
         return layer.cache_spec().bytes_per_sequence(self.shares["heads"])
@@ -95,7 +103,8 @@ class ModelShard:
         if isinstance(mlp, DenseMlp):
             inner = 3.0 * mlp.width
         else:
-            inner = mlp.active * (3 * mlp.width + model.hidden) + 3 * mlp.shared_width
+            inner = mlp.active * (3 * mlp.width + (mlp.latent or model.hidden))
+            inner += 3 * mlp.shared_width
         values = (3 + model.residual_streams) * model.hidden + inner * self.shares["mlp"]
         return values * BYTES_PER_VALUE[self.formats.dtype]
 

@@ -171,7 +171,7 @@ class StageCost:
         return list(Counter(self._kind_of[slice(*layers)]).items())
 
     def layer_s(self, kind: int, batch: StepSize) -> Amount:
-        """One layer's time. Each of its two all-reduces waits for the slowest rank."""
+        """One layer's time. Each of its all-reduces waits for the slowest rank."""
         tokens = batch.tokens
         attention_s = mlp_s = None
         for rank in self._layers[kind]:
@@ -181,7 +181,8 @@ class StageCost:
             )
             attention_s = first_s if attention_s is None else maximum(attention_s, first_s)
             mlp_s = second_s if mlp_s is None else maximum(mlp_s, second_s)
-        card_s = 2 * (self._reduce_s + self._reduce_token_s * tokens) + attention_s + mlp_s
+        reduces_s = self.kinds[kind].blocks * (self._reduce_s + self._reduce_token_s * tokens)
+        card_s = reduces_s + attention_s + mlp_s
         ungraphed = minimum(batch.prefill_tokens / _GRAPH_TOKENS, 1)
         host_s = self._launch_s[kind] + self._prefill_launch_s[kind] * ungraphed
         return (card_s**_HOST_OVERLAP + host_s**_HOST_OVERLAP) ** (1 / _HOST_OVERLAP)
@@ -203,7 +204,8 @@ class StageCost:
             "reading weights": rank.projections.reading_s(tokens) + rank.mlp.reading_s(tokens),
             "arithmetic": rank.projections.arithmetic_s(tokens) + rank.mlp.arithmetic_s(tokens),
             "attention": rank.attention_s(batch),
-            "all-reduce": 2 * (self._reduce_s + self._reduce_token_s * tokens),
+            "all-reduce": self.kinds[kind].blocks
+            * (self._reduce_s + self._reduce_token_s * tokens),
         }
         return max(seconds, key=seconds.__getitem__)
 

@@ -9,11 +9,13 @@ from mixfleet.planner.cost.amounts import Amount, maximum, minimum
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models.architecture import (
     Architecture,
+    CompressedAttention,
     Experts,
     GroupedAttention,
     LatentAttention,
     Layer,
     LinearAttention,
+    NoAttention,
     TensorSpec,
 )
 
@@ -35,6 +37,7 @@ class StepSize(NamedTuple):
 
 # Two norms, four matmuls, rotation, the cache write, attention and the activation.
 _PLAIN_LAYER_KERNELS = 10
+_PLAIN_MLP_KERNELS = 4  # of those: a norm, two matmuls and the activation
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,8 @@ class AttentionWork:
     """The bytes and FLOPs of one rank's attention, for each key, pair or token."""
 
     reach: float = inf  # the most earlier tokens that one query reads
+    compress_ratio: int = 0  # beyond its reach it reads one key for so many tokens,
+    compressed_reach: float = inf  # and at most so many of those
     bytes_per_key: float = 0.0
     decode_flops_per_pair: float = 0.0
     prefill_flops_per_pair: float = 0.0
@@ -69,8 +74,17 @@ class AttentionWork:
     flops_per_token: float = 0.0
 
     def keys_read(self, batch: StepSize) -> Amount:
-        keys = batch.decode_context
-        return keys if self.reach == inf else minimum(keys, batch.decodes * self.reach)
+        return self._reached(batch.decode_context, batch.decodes)
+
+    def _reached(self, pairs: Amount, queries: Amount) -> Amount:
+        """How many of these (query, key) pairs attention computes."""
+        near = pairs if self.reach == inf else minimum(pairs, queries * self.reach)
+        if not self.compress_ratio:
+            return near
+        far = pairs / self.compress_ratio
+        if self.compressed_reach == inf:
+            return near + far
+        return near + minimum(far, queries * self.compressed_reach)
 
     def decode_bytes(self, batch: StepSize) -> Amount:
         return (
@@ -87,7 +101,7 @@ class AttentionWork:
         return self._flops(batch.prefill_pairs, batch.prefill_tokens, self.prefill_flops_per_pair)
 
     def _flops(self, pairs: Amount, queries: Amount, flops_per_pair: float) -> Amount:
-        reached = pairs if self.reach == inf else minimum(pairs, queries * self.reach)
+        reached = self._reached(pairs, queries)
         indexing = pairs * self.index_flops_per_pair
         return reached * flops_per_pair + indexing + queries * self.flops_per_token
 
@@ -126,16 +140,22 @@ def layer_work(part: ModelShard, layer: Layer) -> LayerWork:
 
 def _extra_kernels(part: ModelShard, layer: Layer) -> int:
     match layer.attention:
-        case GroupedAttention(qk_norm=qk_norm):
-            extra = 2 if qk_norm else 0
+        case GroupedAttention(qk_norm=qk_norm, indexer=indexer):
+            extra = (2 if qk_norm else 0) + (6 if indexer else 0)
+        case CompressedAttention(ratio=ratio, indexer=indexer):  # as latent, with a compressor
+            extra = 6 + (3 if ratio else 0) + (6 if indexer else 0)
+        case NoAttention():
+            extra = _PLAIN_MLP_KERNELS - _PLAIN_LAYER_KERNELS
         case LatentAttention(indexer=indexer):  # two norms and four matmuls; an indexer, as many
             extra = 12 if indexer and not indexer.shared else 6
         case LinearAttention():  # a convolution, gates and their norm
             extra = 4
     if isinstance(layer.mlp, Experts):  # the router, top-k, sorting by expert, and the sum
         extra += 7 if layer.mlp.shared_width else 4
+    elif not layer.mlp.width:
+        extra -= _PLAIN_MLP_KERNELS
     if part.formats.weights in ("fp8", "w8a8"):  # scaling the inputs that no norm's kernel does
-        extra += 2
+        extra += layer.blocks
     return extra + 2 if part.architecture.sandwich_norms else extra
 
 
@@ -162,13 +182,31 @@ def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
     attention, cache = layer.attention, layer.cache_spec()
     heads = attention.heads * part.shares["heads"]
     match attention:
-        case GroupedAttention():
+        case NoAttention():
+            return AttentionWork()
+        case GroupedAttention(indexer=indexer):
+            cache, share = attention.cache_read(), part.kv_share(attention.kv_heads)
+            index_bytes = cache.indexer_bytes_per_token(part.formats.kv)
             return AttentionWork(
-                reach=cache.window or inf,
-                bytes_per_key=part.kv_bytes_per_token(layer),
+                reach=indexer.top_k if indexer else cache.window or inf,
+                bytes_per_key=cache.bytes_per_token(part.formats.kv, share) - index_bytes,
+                decode_flops_per_pair=2 * heads * cache.head_width,
+                prefill_flops_per_pair=2 * heads * cache.head_width,
+                queries_per_key=heads / (attention.kv_heads * share),
+                index_bytes_per_key=index_bytes,
+                index_flops_per_pair=2 * indexer.heads * cache.indexer_values if indexer else 0.0,
+            )
+        case CompressedAttention(indexer=indexer):
+            return AttentionWork(
+                reach=attention.window,
+                compress_ratio=attention.ratio,
+                compressed_reach=indexer.top_k if indexer else inf,
+                bytes_per_key=cache.vector_bytes(part.formats.kv),
                 decode_flops_per_pair=4 * heads * attention.head_dim,
                 prefill_flops_per_pair=4 * heads * attention.head_dim,
-                queries_per_key=heads / (attention.kv_heads * part.shares["kv_heads"]),
+                queries_per_key=heads,
+                index_bytes_per_key=cache.indexer_bytes_per_token(part.formats.kv),
+                index_flops_per_pair=2 * indexer.heads * cache.indexer_values if indexer else 0.0,
             )
         case LatentAttention(indexer=indexer):
             latent_bytes = cache.vector_bytes(part.formats.kv)

@@ -2,12 +2,43 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, ClassVar, Literal
 
 from mixfleet.planner.models.cache import CacheSpec
 
 Split = Literal["heads", "kv_heads", "mlp", "vocab", "none"]
 Block = Literal["attention", "mlp", "experts", "embedding", "head"]
+
+
+BITS = {"fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class QuantScheme:
+    """How a checkpoint stores a matrix. With the method, this decides which kernel can run it.
+
+    A scale covers `rows` outputs by `group` inputs, and None is all of them. So FP8 in blocks is
+    (128, 128), by channel (1, None) and by tensor (None, None).
+    """
+
+    format: str  # as plans name it: fp8, int8, w8a8, or int4 for any 4-bit encoding
+    scale_bytes: float  # with its zero point
+    group: int | None = None
+    rows: int | None = 1
+    index_bytes: int = 0  # for each input, naming its group
+    shuffled: bool = False  # act-order: the inputs of a group are not neighbours
+    symmetric: bool = True  # has no zero points to apply
+    encoding: Literal["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4"] | None = None  # if not plain
+    activations: Literal["fp8", "int8", "fp4"] | None = None  # if it is meant to quantize inputs
+
+    def scales_bytes(self, outputs: int, inputs: int) -> float:
+        scales = ceil(outputs / (self.rows or outputs)) * ceil(inputs / (self.group or inputs))
+        return scales * self.scale_bytes
+
+    def stored_bytes(self, outputs: int, inputs: int) -> int:
+        weights = outputs * inputs * BITS[self.format] / 8
+        return ceil(weights + self.scales_bytes(outputs, inputs) + inputs * self.index_bytes)
 
 
 @dataclass(frozen=True)
@@ -22,13 +53,37 @@ class TensorSpec:
     parameters: int
     block: Block  # "experts" is routed experts alone; routers and shared experts are "mlp"
     split: Split  # "none" is whole on every rank
-    matrix: bool = True  # multiplies each token; false for norms and biases
-    quantized: str | None = None  # fp8, int8, w8a8 or int4 where the checkpoint stores it so
+    matrix: bool = True  # multiplies each token; false for norms, biases and lookup tables
+    scheme: QuantScheme | None = None  # where the checkpoint stores it quantized
     quantized_bytes: int = 0  # its size then, with scales and zero points
     shape: tuple[int, int] | None = None  # outputs and inputs, if it is a quantizable projection
-    scale_covers: tuple[int | None, int | None] = (1, None)  # outputs and inputs; None is all
     cut_by_inputs: bool = False
     uncut_bytes: int = 0  # of `quantized_bytes`, that every rank holds whole
+
+    @property
+    def quantized(self) -> str | None:
+        """The format that the checkpoint stores it in, if that is not the model's dtype."""
+        return self.scheme.format if self.scheme else None
+
+    @property
+    def scale_covers(self) -> tuple[int | None, int | None]:
+        """The outputs and inputs that share a scale. None is all."""
+        return (self.scheme.rows, self.scheme.group) if self.scheme else (1, None)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Picks the `top_k` tokens that sparse attention reads."""
+
+    top_k: int
+    heads: int
+    head_dim: int
+    pool: int = 1  # tokens that share one cached key
+    shared: bool = False  # reuses an earlier layer's choice, so has no weights or keys
+
+
+def _indexer_values(indexer: Indexer | None) -> float:
+    return indexer.head_dim / indexer.pool if indexer and not indexer.shared else 0.0
 
 
 @dataclass(frozen=True)
@@ -42,21 +97,27 @@ class GroupedAttention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    value_dim: int | None = None  # where values are not as wide as keys
+    chunked: bool = False  # the window does not slide: a token reads from the start of its chunk
+    sinks: bool = False  # each head has a learned logit that takes part in the softmax
+    shares_kv: bool = False  # reads an earlier layer's cache, and has none of its own
+    indexer: Indexer | None = None
     kind: ClassVar = "grouped"
 
     def cache_spec(self) -> CacheSpec:
-        return CacheSpec(kv_heads=self.kv_heads, vectors=2, width=self.head_dim, window=self.window)
+        return CacheSpec() if self.shares_kv else self.cache_read()
 
-
-@dataclass(frozen=True)
-class Indexer:
-    """Picks the `top_k` tokens that sparse attention reads."""
-
-    top_k: int
-    heads: int
-    head_dim: int
-    pool: int = 1  # tokens that share one cached key
-    shared: bool = False  # reuses an earlier layer's choice, so has no weights or keys
+    def cache_read(self) -> CacheSpec:
+        """The cache that it attends over, whichever layer holds it."""
+        return CacheSpec(
+            kv_heads=self.kv_heads,
+            vectors=2,
+            width=self.head_dim,
+            value_width=self.value_dim,
+            window=self.window,
+            chunked=self.chunked,
+            indexer_values=_indexer_values(self.indexer),
+        )
 
 
 @dataclass(frozen=True)
@@ -73,19 +134,50 @@ class LatentAttention:
     kind: ClassVar = "latent"
 
     def cache_spec(self) -> CacheSpec:
-        indexer, width = self.indexer, self.kv_rank + self.rope_dim
-        keys = indexer.head_dim / indexer.pool if indexer and not indexer.shared else 0.0
+        width, keys = self.kv_rank + self.rope_dim, _indexer_values(self.indexer)
         return CacheSpec(kv_heads=1, vectors=1, width=width, indexer_values=keys)
 
 
 @dataclass(frozen=True)
+class CompressedAttention:
+    """DeepSeek V4's attention, whose heads all read one vector a token as both key and value.
+
+    It keeps that vector for a window, and for the whole context one that sums up each `ratio`
+    tokens. An indexer picks `top_k` of those summaries.
+    """
+
+    heads: int
+    head_dim: int
+    window: int
+    ratio: int = 0  # 0 keeps only the window
+    indexer: Indexer | None = None
+    output_groups: int = 1  # of heads, which tensor parallelism cannot cut
+    kind: ClassVar = "compressed"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec(
+            kv_heads=1,
+            vectors=1,
+            width=self.head_dim,
+            window=self.window,
+            compress_ratio=self.ratio,
+            indexer_values=_indexer_values(self.indexer),
+        )
+
+
+@dataclass(frozen=True)
 class LinearAttention:
-    """Linear attention, which caches a state of fixed size for each sequence, and no tokens."""
+    """Linear attention or Mamba-2, which caches a state of fixed size for each sequence.
+
+    Mamba-2's state size is `key_dim`, its head size `value_dim`, and its groups `key_heads`.
+    """
 
     heads: int
     key_dim: int
     value_dim: int
     state_bytes: int  # recurrent and convolution state of one sequence
+    key_heads: int = 0  # that the `heads` share
+    rule: Literal["gated_delta", "kda", "mamba2"] = "gated_delta"
     window: ClassVar[None] = None
     kind: ClassVar = "linear"
 
@@ -94,8 +186,20 @@ class LinearAttention:
 
 
 @dataclass(frozen=True)
+class NoAttention:
+    """Stands in the place of attention in a layer that is only an MLP."""
+
+    heads: ClassVar = 0
+    window: ClassVar[None] = None
+    kind: ClassVar = "none"
+
+    def cache_spec(self) -> CacheSpec:
+        return CacheSpec()
+
+
+@dataclass(frozen=True)
 class DenseMlp:
-    width: int
+    width: int  # 0 in a layer that has no MLP
     bias: bool = False
     kind: ClassVar = "dense"
 
@@ -120,10 +224,11 @@ class Experts:
     width: int
     shared_width: int = 0
     routing: Routing = Routing()
+    latent: int | None = None  # the width of the routed experts' inputs, if not the hidden size
     kind: ClassVar = "experts"
 
 
-Attention = GroupedAttention | LatentAttention | LinearAttention
+Attention = GroupedAttention | LatentAttention | CompressedAttention | LinearAttention | NoAttention
 
 
 @dataclass(frozen=True)
@@ -133,6 +238,11 @@ class Layer:
     attention: Attention
     mlp: DenseMlp | Experts
     tensors: tuple[TensorSpec, ...]
+
+    @property
+    def blocks(self) -> int:
+        """How many of attention and an MLP it has. Each ends with an all-reduce."""
+        return 2 if self.attention.heads and self.mlp.width else 1
 
     def cache_spec(self) -> CacheSpec:
         return self.attention.cache_spec()
@@ -152,7 +262,7 @@ class Architecture:
 
     `heads`, `kv_heads`, `mlp_width` and `vocab` are the axes that a plan's shards cut. A layer with
     other dimensions, such as experts or linear attention, is cut in the same proportions. Latent
-    attention counts as one KV head.
+    attention counts as one KV head. Where layers differ in KV heads, `kv_heads` is the most.
     """
 
     family: str  # the text model's `model_type`
@@ -177,6 +287,18 @@ class Architecture:
     packing: str | None = None  # how the checkpoint lays those tensors out, such as "awq gemm"
     kv_format: str | None = None  # where the checkpoint declares one
     vision_parameters: int = 0  # of a tower that some engines load beside the text model
+    # The multi-token prediction (MTP) head, which shares the embedding and the output head. Its
+    # layers are not among `layers`, and no total counts them.
+    mtp_layers: tuple[Layer, ...] = ()
+    mtp_modules: int = 0  # each drafts one token, with an equal part of `mtp_layers`
+    model_class: str | None = None  # the first of the config's `architectures`
+
+    @property
+    def schemes(self) -> frozenset[QuantScheme]:
+        """Every way in which the checkpoint's matrices are quantized."""
+        kinds = {id(layer): layer for layer in self.layers}.values()
+        tensors = (*self.head, *(tensor for layer in kinds for tensor in layer.tensors))
+        return frozenset(tensor.scheme for tensor in tensors if tensor.scheme)
 
     def has(self, attention: type[Attention]) -> bool:
         return any(isinstance(layer.attention, attention) for layer in self.layers)

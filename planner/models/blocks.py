@@ -120,7 +120,7 @@ def grouped(
     head_dim = config.integer("head_dim", hidden // heads)
     window = _window(config, index, slides) if slides and on(windowed) else None
     shape = GroupedAttention(
-        heads, kv_heads, head_dim, window, on(qkv_bias), on(out_bias), on(qk_norm)
+        heads, kv_heads, head_dim, window, on(qkv_bias), on(out_bias), on(qk_norm), sinks=sinks
     )
     queries, keys = heads * head_dim, kv_heads * head_dim
     tensors = [

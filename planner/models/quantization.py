@@ -6,31 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil, lcm, prod
 
-from mixfleet.planner.models.architecture import Architecture, Stored, TensorSpec
+from mixfleet.planner.models.architecture import Architecture, QuantScheme, Stored, TensorSpec
 from mixfleet.planner.models.blocks import module_name
 from mixfleet.planner.models.config import Config
-
-BITS = {"fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
-
-
-@dataclass(frozen=True)
-class QuantScheme:
-    """How a matrix is stored. A scale covers `rows` outputs by `group` inputs; None is all."""
-
-    format: str
-    scale_bytes: float  # with its zero point
-    group: int | None = None
-    rows: int | None = 1
-    index_bytes: int = 0  # for each input, naming its group
-    shuffled: bool = False  # act-order: the inputs of a group are not neighbours
-
-    def scales_bytes(self, outputs: int, inputs: int) -> float:
-        scales = ceil(outputs / (self.rows or outputs)) * ceil(inputs / (self.group or inputs))
-        return scales * self.scale_bytes
-
-    def stored_bytes(self, outputs: int, inputs: int) -> int:
-        weights = outputs * inputs * BITS[self.format] / 8
-        return ceil(weights + self.scales_bytes(outputs, inputs) + inputs * self.index_bytes)
 
 
 @dataclass(frozen=True)
@@ -256,8 +234,7 @@ def _mark(
             size = scheme.stored_bytes(*tensor.shape) * (tensor.parameters // prod(tensor.shape))
         else:
             return tensor, None
-        covers = (scheme.rows, scheme.group)
-        marked = replace(tensor, quantized=scheme.format, quantized_bytes=size, scale_covers=covers)
+        marked = replace(tensor, scheme=scheme, quantized_bytes=size)
         if scheme.shuffled and tensor.cut_by_inputs and tensor.block != "experts":
             # Any slice of the inputs has some from every group.
             marked = replace(marked, uncut_bytes=ceil(scheme.scales_bytes(*tensor.shape)))

@@ -11,6 +11,7 @@ from math import isclose
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
+    CompressedAttention,
     Experts,
     GroupedAttention,
     LatentAttention,
@@ -232,7 +233,10 @@ def _cache_bytes(
     for layer in model.layers[slice(*layers)]:
         match layer.attention:
             case GroupedAttention() as grouped:
-                values += 2 * grouped.kv_heads * grouped.head_dim * shares["kv_heads"]
+                width = grouped.head_dim + (grouped.value_dim or grouped.head_dim)
+                values += 0 if grouped.shares_kv else grouped.kv_heads * width * shares["kv_heads"]
+            case CompressedAttention() as compressed if compressed.ratio:
+                values += compressed.head_dim / compressed.ratio
             case LatentAttention() as latent:
                 values += latent.kv_rank + latent.rope_dim
             case LinearAttention() as linear:

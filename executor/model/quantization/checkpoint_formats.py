@@ -11,7 +11,6 @@ from mixfleet.common.errors import InputError
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.quantization.formats import CODES, Quantized, pack_nibbles
 from mixfleet.planner.models import architecture
-from mixfleet.planner.models.quantization import BITS
 from mixfleet.planner.plan.placement import Span, length
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight neighbours lies in their word
@@ -29,7 +28,7 @@ class Cut:
 
     @property
     def bits(self) -> int:
-        return BITS[self.record.quantized or ""]
+        return architecture.BITS[self.record.quantized or ""]
 
     @property
     def group(self) -> int:
