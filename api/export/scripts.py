@@ -26,24 +26,34 @@ _RESOLVE = "import socket, sys; print(socket.gethostbyname(sys.argv[1]))"
 
 
 def vllm_scripts(plan: Plan) -> dict[str, str]:
+    files = {}
+    for node, site, address in _sites(plan):
+        lines = _script(node, command_for(plan, node, site), address)
+        files[_file_name(node)] = with_checksum("".join(f"{line}\n" for line in lines))
+    return files | {ROUTES: with_checksum(routes_text(plan, server_urls(plan)), is_json=True)}
+
+
+def server_urls(plan: Plan) -> dict[str, str]:
+    """Where the scripts serve each replica, by its name."""
+    return {node.replica.name: url_of(site.head, site.ports.http) for node, site, _ in _sites(plan)}
+
+
+def _sites(plan: Plan) -> Iterator[tuple[VllmNode, Site, str]]:
     layouts = [nodes_of(plan.fleet, replica) for replica in plan.replicas]
     one_host = len({node.host.name for nodes in layouts for node in nodes}) == 1
 
     def address(host: Host) -> str:
         return host.address or ("127.0.0.1" if one_host else host.name)
 
-    files, urls, headed = {}, {}, Counter[str]()
+    headed = Counter[str]()
     for nodes in layouts:
         head = nodes[0].host
         ports = Ports(*(first + headed[head.name] for first in FIRST_PORTS))
         headed[head.name] += 1
-        urls[nodes[0].replica.name] = url_of(address(head), ports.http)
         for node in nodes:
             devices = stated_devices(node)
             site = Site(listen=address(head), head=address(head), ports=ports, devices=devices)
-            lines = _script(node, command_for(plan, node, site), address(node.host))
-            files[_file_name(node)] = with_checksum("".join(f"{line}\n" for line in lines))
-    return files | {ROUTES: with_checksum(routes_text(plan, urls), is_json=True)}
+            yield node, site, address(node.host)
 
 
 def _file_name(node: VllmNode) -> str:
