@@ -76,7 +76,9 @@ class OperatingPoints:
     prefill_tokens: FloatArray  # in each step
     max_sequences: FloatArray
     max_batch_tokens: FloatArray
-    kv_tokens: FloatArray  # the least pool that holds it
+    kv_tokens: FloatArray  # the least pool that holds it, if every layer keeps every token
+    held_sequences: FloatArray  # that have KV at once
+    held_tokens: FloatArray  # of those sequences, with a shared prefix once
 
     def __len__(self) -> int:
         return len(self.decodes)
@@ -158,6 +160,7 @@ class ServingConfig:
             allowed &= at_least[name] <= limits[name]
             needed[name] = np.full(len(decodes), float(limits[name]))
         allowed[0] = True  # however tight the user's limits, one request at a time still runs
+        needed |= {"held_sequences": decoding + waiting, "held_tokens": held}
         points = OperatingPoints(microbatches, decodes, prefill_tokens, **needed)
         return self._undominated(points[allowed])
 

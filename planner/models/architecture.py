@@ -134,8 +134,13 @@ class LatentAttention:
     kind: ClassVar = "latent"
 
     def cache_spec(self) -> CacheSpec:
-        width, keys = self.kv_rank + self.rope_dim, _indexer_values(self.indexer)
-        return CacheSpec(kv_heads=1, vectors=1, width=width, indexer_values=keys)
+        return CacheSpec(
+            kv_heads=1,
+            vectors=1,
+            width=self.kv_rank + self.rope_dim,
+            indexer_values=_indexer_values(self.indexer),
+            indexer_pool=self.indexer.pool if self.indexer else 1,
+        )
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,7 @@ class CompressedAttention:
             window=self.window,
             compress_ratio=self.ratio,
             indexer_values=_indexer_values(self.indexer),
+            indexer_pool=self.indexer.pool if self.indexer else 1,
         )
 
 
@@ -182,7 +188,9 @@ class LinearAttention:
     kind: ClassVar = "linear"
 
     def cache_spec(self) -> CacheSpec:
-        return CacheSpec(state_bytes=self.state_bytes)
+        key_heads = self.key_heads or self.heads
+        channels = self.heads * self.value_dim + 2 * key_heads * self.key_dim
+        return CacheSpec(state_bytes=self.state_bytes, conv_token_bytes=2 * channels)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ class CacheSpec:
     chunked: bool = False  # the window starts at a multiple of its size, and does not slide
     compress_ratio: int = 0  # past the window too, one more vector is kept for so many tokens
     indexer_values: float = 0.0  # of sparse attention's keys, for each token; whole on every rank
+    indexer_pool: int = 1  # tokens that share one such key
     state_bytes: int = 0  # of one sequence's recurrent state, which no KV format changes
+    conv_token_bytes: int = 0  # that each token takes in the convolution's part of that state
 
     @property
     def head_width(self) -> int:
