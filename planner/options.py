@@ -13,6 +13,7 @@ from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
 from mixfleet.hardware_profiles.fleet import Fleet, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
 from mixfleet.planner.cost.queueing import ServingConfig
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, LinearAttention, Model
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
 from mixfleet.planner.models.sizes import kv_bytes_per_token, state_bytes_per_sequence
@@ -103,9 +104,16 @@ class PlanOptions:
         formats: FormatChoice,
         speculation: Speculation | None,
     ) -> ServingConfig:
-        token_s = self.kv_transfer_token_s(formats.kv)
         return ServingConfig(
-            workload, max_context, self.targets, role, formats, speculation, self.latency_s, token_s
+            workload,
+            max_context,
+            self.targets,
+            role,
+            formats,
+            speculation,
+            self.latency_s,
+            self.kv_transfer_token_s(formats.kv),
+            batching_rule=capabilities_of(self.engine).batching_rule,
         )
 
     def kv_transfer_token_s(self, kv: str | None) -> float:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from mixfleet.hardware_profiles.fleet import Role
 from mixfleet.planner.cost.amounts import Amount, FloatArray
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
 from mixfleet.planner.workload.workload import Slo, Workload
@@ -27,6 +28,7 @@ Ints = NDArray[np.int64]
 MAX_DECODES = 512
 _DECODES = np.unique(np.round(np.geomspace(1, MAX_DECODES, 64)))
 _MICROBATCHES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 28, 32])
+_EVERY_DEPTH = np.arange(1, _MICROBATCHES[-1] + 1)  # for an engine with a microbatch a stage
 _CHUNKS = np.round(np.geomspace(128, 8192, 13))
 # Under a latency target a step may take more prompt than its decodes need, so that queues drain.
 _PREFILL_BOOSTS = np.array([1, 1.4, 2, 4, 8, 16, 64])
@@ -100,6 +102,7 @@ class ServingConfig:
     latency_s: float = inf  # the most that a mean request may take, queueing aside
     kv_transfer_token_s: float = 0.0  # for one token's whole cache to cross a NIC
     limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
+    batching_rule: BatchingRule = NATIVE_BATCHING
 
     @cached_property
     def draft_tokens(self) -> int:
@@ -126,8 +129,7 @@ class ServingConfig:
     def points(self) -> OperatingPoints:
         """The grid of operating points, with the limits and the KV cache that each needs."""
         workload, limits = self.workload, self.limits
-        depths = [limits["microbatches"]] if "microbatches" in limits else _MICROBATCHES
-        steps = self._steps()
+        depths, steps = self._depths(), self._steps()
         microbatches = np.repeat(np.asarray(depths, dtype=float), len(steps))
         decodes, prefill_tokens = np.tile(steps, (len(depths), 1)).T
         decoding = microbatches * decodes
@@ -163,6 +165,26 @@ class ServingConfig:
         needed |= {"held_sequences": decoding + waiting, "held_tokens": held}
         points = OperatingPoints(microbatches, decodes, prefill_tokens, **needed)
         return self._undominated(points[allowed])
+
+    @property
+    def pins_microbatches(self) -> bool:
+        """Whether the user chose the number of steps in flight, and the engine lets them."""
+        return "microbatches" in self.limits and not self.batching_rule.microbatch_per_stage
+
+    def _depths(self) -> Ints:
+        if self.pins_microbatches:
+            return np.array([self.limits["microbatches"]])
+        return _EVERY_DEPTH if self.batching_rule.microbatch_per_stage else _MICROBATCHES
+
+    def suits_stages(self, points: OperatingPoints, stages: int) -> NDArray[np.bool_]:
+        """A mask of the points at which a pipeline of so many stages can run."""
+        if self.pins_microbatches:
+            return np.ones(len(points), dtype=bool)
+        if self.batching_rule.microbatch_per_stage:
+            # Requests spread over all its steps, so only a lack of requests leaves some empty.
+            few_requests = (points.microbatches < stages) & (points.decodes == 1)
+            return np.asarray((points.microbatches == stages) | few_requests)
+        return points.microbatches < 2 * stages  # one for each stage and hop: more only queue
 
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
         """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
@@ -249,7 +271,10 @@ class ServingConfig:
             capacity = littles_law_rate(depth, round_trip_s, chunk, workload.prefill_tokens)
             latency_s += round_trip_s + 1 / capacity
             if targets.ttft_s is not None:
-                capacity *= self._utilization(capacity, targets.ttft_s - round_trip_s)
+                allowed_s = targets.ttft_s - round_trip_s
+                if self.batching_rule.async_scheduling and self.role == "both":
+                    allowed_s -= round_trip_s / depth  # the next step was formed before it came
+                capacity *= self._utilization(capacity, allowed_s)
             rate = np.minimum(rate, capacity)
         in_time = (round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
         return np.asarray(rate * in_time)

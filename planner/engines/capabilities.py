@@ -9,11 +9,12 @@ suggest, and which plans `serve` and `export` turn down.
 
 from collections.abc import Iterator, Sequence
 from math import inf
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.models.architecture import Architecture, Model
-from mixfleet.planner.plan.placement import Formats, Replica
+from mixfleet.planner.plan.placement import Formats, Replica, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
@@ -27,6 +28,7 @@ class EngineCapabilities:
     # Whether it can prepare a step while the one before runs. Where an engine always does so, its
     # fitted constants already include the gain, and this stays False.
     runs_ahead: ClassVar[bool] = False
+    batching_rule: ClassVar[BatchingRule] = NATIVE_BATCHING  # `batching_rule_of` adds the details
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it
     # Why the solver may not split prefill from decode unless it is told to.
@@ -48,6 +50,16 @@ class EngineCapabilities:
     def batching(self) -> "Batching":
         """How it forms batches when it is given no plan."""
         return self.profile.batching
+
+    def batching_rule_of(self, replica: Replica, fleet: Fleet, model: Architecture) -> BatchingRule:
+        """How it forms this replica's steps."""
+        return self.batching_rule
+
+    def input_slots(
+        self, max_batch_tokens: Any, max_sequences: Any, speculation: Speculation | None
+    ) -> Any:
+        """The tokens that it sizes a step's buffers for. The limits may be numbers or arrays."""
+        return max_batch_tokens
 
     def has_fused_kernel(self, card: CardType, weights: str) -> bool:
         """Whether it multiplies by quantized weights without first dequantizing them in memory."""

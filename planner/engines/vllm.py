@@ -1,6 +1,12 @@
 """What vLLM can run. These rules were read from its source."""
 
-from mixfleet.hardware_profiles.fleet import CardType
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.planner.engines.batching import BatchingRule
 from mixfleet.planner.engines.capabilities import EngineCapabilities
 from mixfleet.planner.models.architecture import (
     Architecture,
@@ -10,7 +16,7 @@ from mixfleet.planner.models.architecture import (
 )
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.sharding import divides_evenly
-from mixfleet.planner.plan.placement import Formats, Replica
+from mixfleet.planner.plan.placement import Formats, Replica, Speculation
 from mixfleet.planner.plan.schema import Plan
 
 _LEAST_CAPABILITY = 7.5
@@ -22,6 +28,28 @@ class VllmCapabilities(EngineCapabilities):
     automatic_split_refusal = "vLLM needs NIXL for them, and like cards at both ends"
     max_temperature = 2
     max_logprobs = 20
+    batching_rule = BatchingRule(
+        microbatch_per_stage=True,
+        even_decodes=False,
+        async_scheduling=True,
+        keeps_spare_pages=False,
+        adapts_drafts=False,
+    )
+
+    def batching_rule_of(self, replica: Replica, fleet: Fleet, model: Architecture) -> BatchingRule:
+        on_cpu = fleet.cards[replica.ranks[0].id].type.device == "cpu"
+        return replace(self.batching_rule, async_scheduling=not on_cpu)
+
+    def input_slots(
+        self, max_batch_tokens: Any, max_sequences: Any, speculation: Speculation | None
+    ) -> Any:
+        """The least `--max-num-batched-tokens` that never cuts a step short of its limit."""
+        slots, least = max_batch_tokens, max_sequences
+        if speculation:
+            least = np.maximum(least, speculation.tokens + 1)
+        if speculation and speculation.uses_draft_model:  # it reads one more token of each request
+            slots = slots + np.minimum(max_sequences, max_batch_tokens)
+        return np.maximum(slots, least)
 
     def card_refusal(self, card: CardType) -> str | None:
         if card.device not in ("cuda", "cpu"):

@@ -6,6 +6,7 @@ from mixfleet.hardware_profiles.fleet import Role
 
 PAGE_TOKENS = 16
 NGRAM = "ngram"  # the draft that needs no model
+MTP = "mtp"  # the draft that is the model's own multi-token prediction head
 
 Span = tuple[int, int]  # half-open
 
@@ -90,6 +91,11 @@ class Speculation:
     acceptance: float  # the chance that one more draft token is accepted
 
     @property
+    def uses_draft_model(self) -> bool:
+        """Whether the draft is a checkpoint of its own."""
+        return self.draft not in (NGRAM, MTP)
+
+    @property
     def tokens_per_step(self) -> float:
         """The mean tokens that a request gains: the accepted drafts, and the target's own."""
         return sum(self.acceptance**count for count in range(self.tokens + 1))
@@ -115,4 +121,4 @@ class Replica:
 
     @property
     def uses_draft_model(self) -> bool:
-        return self.speculation is not None and self.speculation.draft != NGRAM
+        return self.speculation is not None and self.speculation.uses_draft_model

@@ -14,9 +14,11 @@ owner, or to share it as a prefix, while a step that writes it is still in fligh
         stream(request.id, tokens, request.finish_reason)
         scheduler.propose(request, drafts)      # to speculate
 
-With `ahead`, vLLM's async scheduling, a second step is issued while the first runs, so that a lone
+With `ahead`, a second step is issued while the first runs, so that a lone
 stage never waits for the caller. Its decodes then name tokens that the first has yet to sample. One
 that turns out to be a stop token wastes a row, whose output is dropped.
+
+A `BatchingRule` makes it form steps as another engine does, so that the simulator can predict it.
 
 A KV transfer has a `Request` at each end, made from the same arguments:
 
@@ -29,9 +31,11 @@ A KV transfer has a `Request` at each end, made from the same arguments:
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from math import inf
 
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
 from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes, pages_for
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
@@ -62,9 +66,11 @@ class Scheduler:
     its pages stay where they are.
     """
 
-    def __init__(self, limits: Limits, *, ahead: bool = False) -> None:
-        """`ahead` needs one microbatch, no drafts, and one token from each sample."""
-        self.limits, self.ahead = limits, ahead
+    def __init__(
+        self, limits: Limits, rule: BatchingRule = NATIVE_BATCHING, *, ahead: bool = False
+    ) -> None:
+        """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample."""
+        self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
         self._pool = PagePool(limits.kv_tokens // PAGE_TOKENS)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -78,6 +84,10 @@ class Scheduler:
         self._in_flight: deque[Step] = deque()
         self._freed_ids: list[int] = []
         self._steps_issued = 0
+        # Async scheduling counts steps in turns. A turn may pass empty, and is then not issued.
+        self._turn = 0
+        self._turns_in_flight: deque[int] = deque()
+        self._admissible = inf  # how many waiting requests this turn may start
 
     @property
     def running(self) -> int:
@@ -86,7 +96,7 @@ class Scheduler:
 
     @property
     def decodes_per_step(self) -> int:
-        """The most decodes that one step takes: an even share for each microbatch.
+        """The most decodes in a step of the native rule: an even share for each microbatch.
 
         Greedy batching would put every decode in one step, and leave the other stages idle.
         """
@@ -194,11 +204,51 @@ class Scheduler:
 
         Call it until it returns None, after every `add`, `resume`, `abort` and `finish_step`.
         """
+        if self.rule.async_scheduling:
+            return self._next_turn()
         early = len(self._in_flight) >= self.limits.microbatches
         if early and not (self.ahead and self._worth_running_ahead()):
             return None
+        return self._form_step(early=early)
+
+    def _next_turn(self) -> Step | None:
+        """The next step under vLLM's async scheduling.
+
+        A turn starts when the one `microbatches` before it has finished, and takes up that one's
+        decodes. While any decode is under way, turns with nothing to do pass empty, so a request
+        keeps to the lane in which its prefill ended. vLLM forms each turn one turn earlier than
+        this, so a turn starts only the requests that were waiting, and had a place, by then.
+        """
+        turns, limits = self._turns_in_flight, self.limits
+        while not turns or self._turn < turns[0] + limits.microbatches:
+            in_cadence = self._has_decodes()
+            if not in_cadence:
+                self._admissible = inf
+            step = self._form_step()
+            could_admit = self._admissible
+            self._admissible = min(len(self._waiting), limits.max_sequences - self.running)
+            if step:
+                turns.append(self._turn)
+                self._turn += 1
+                return step
+            if not in_cadence:
+                break
+            if self._admissible and not could_admit:
+                self._turn += 1
+            else:  # no turn has anything to do until a step finishes
+                self._turn = turns[0] + limits.microbatches
+        return None
+
+    def _has_decodes(self) -> bool:
+        """Whether any request is ready to decode, or will be when a step in flight finishes."""
+        sampled = (request for step in self._in_flight for request in step.sampled)
+        return bool(self._decoding) or any(not request.hand_off for request in sampled)
+
+    def _form_step(self, *, early: bool = False) -> Step | None:
+        """Fill the token budget with decodes, their drafts, and then prefills."""
         budget = self.limits.max_batch_tokens
-        decodes = self._decoding[: min(self.decodes_per_step, budget)]
+        most = self.decodes_per_step if self.rule.even_decodes else self._oldest_that_fit(budget)
+        decodes = self._decoding[: min(most, budget)]
         del self._decoding[: len(decodes)]
         awaited = self._decode_ahead(decodes, budget) if early else ()
         budget -= len(decodes)
@@ -238,6 +288,8 @@ class Scheduler:
         if not self._in_flight or step is not self._in_flight[0]:
             raise ValueError(f"step {step.id} is not the oldest in flight")
         self._in_flight.popleft()
+        if self._turns_in_flight:
+            self._turns_in_flight.popleft()
         gained = []
         outgrown = []
         decoding = self._decoding
@@ -264,6 +316,18 @@ class Scheduler:
 
     def _find(self, id: int) -> Request | None:
         return self._running.get(id) or self._waiting.get(id) or self._in_transfer.get(id)
+
+    def _oldest_that_fit(self, budget: int) -> int:
+        """How many decodes fit with their drafts. If not all do, the oldest are put first."""
+        if len(self._decoding) + sum(map(len, self._drafts.values())) <= budget:
+            return len(self._decoding)
+        ready = set(self._decoding)
+        self._decoding = [request for request in self._running.values() if request in ready]
+        for count, request in enumerate(self._decoding):
+            if budget <= 0:
+                return count
+            budget -= 1 + len(self._drafts.get(request, ()))
+        return len(self._decoding)
 
     def _worth_running_ahead(self) -> bool:
         """Whether to issue a second step while the first runs.
@@ -311,23 +375,44 @@ class Scheduler:
 
     def _prefill_chunks(self, budget: int) -> list[Work]:
         """Spend the token budget on prefills, and admit waiting requests while some is left."""
-        chunks = []
+        chunks, unfinished = [], []
         while budget and (self._prefilling or self._admit()):
             if not self._prefilling:  # that was a reservation
                 continue
-            request = self._prefilling[0]
+            request = self._prefilling.popleft()
             start, fresh = request.num_computed_tokens, not request.pages_sent
-            tokens = request.tokens[start : start + budget]
+            tokens = request.tokens[start : self._chunk_end(request, budget)]
             request.num_computed_tokens += len(tokens)
             budget -= len(tokens)
-            pages, sampling = _unsent_pages(request), request.sampling
-            chunks.append(Work(request, start, tokens, sampling, pages, fresh))
-            if sampling:
-                self._prefilling.popleft()
+            if not (sampling := request.sampling):
+                unfinished.append(request)
+            if tokens:
+                chunks.append(Work(request, start, tokens, sampling, _unsent_pages(request), fresh))
+            elif fresh:  # no later request may overtake one that has yet to start
+                break
+        self._prefilling.extendleft(reversed(unfinished))
         for chunk in chunks:  # only now, so that none reads a page that the same step writes
             if chunk.request.salt is not None:
                 self._cache_full_pages(chunk.request)
         return chunks
+
+    def _chunk_end(self, request: Request, budget: int) -> int:
+        """Where a request's next prefill chunk ends: at its start, if the budget allows none.
+
+        Recurrent state can be cached only where a chunk ends on a block's boundary. So a chunk
+        stops at the prompt's last boundary, and takes whole blocks unless no step could hold one.
+        """
+        start, known = request.num_computed_tokens, len(request.tokens)
+        end = min(start + budget, known)
+        if not (block := self.rule.state_block_tokens):
+            return end
+        aligned = end // block * block
+        if end < known and (aligned > start or block <= self.limits.max_batch_tokens):
+            end = max(aligned, start)
+        last_boundary = (known - 1) // block * block
+        if start % block:
+            return min(end, (start // block + 1) * block)
+        return min(end, last_boundary) if start < last_boundary else end
 
     def _append_output(
         self, request: Request, output: Sequence[int], drafts: Sequence[int]
@@ -358,7 +443,8 @@ class Scheduler:
         if not self._waiting or self.running >= self.limits.max_sequences:
             return False
         request = next(iter(self._waiting.values()))
-        if request.sampling:
+        incoming = request.hand_off == "in"  # then its source adds a token
+        if request.sampling or not (incoming or self._admissible):
             return False
         cached = []
         if request.salt is not None or request.preemptions:
@@ -366,10 +452,10 @@ class Scheduler:
             if len(request.page_hashes) < reusable:
                 _hash_pages(request, reusable)
             cached = self._pool.cached_prefix(request.page_hashes[:reusable])
-        incoming = request.hand_off == "in"  # then its source adds a token
         missing = pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
-        # A spare page for each running request, or the newcomer would soon be preempted.
-        if missing + self._pool.unused_among(cached) + self.running > self._pool.available:
+        # Without a spare page for each running request, the newcomer may soon be preempted.
+        spare = self.running if self.rule.keeps_spare_pages else 0
+        if missing + self._pool.unused_among(cached) + spare > self._pool.available:
             return False
         self._pool.share(cached)
         request.pages_sent, request.pages_cached = 0, len(cached)
@@ -385,6 +471,7 @@ class Scheduler:
         else:
             self._running[request.id] = request
             self._prefilling.append(request)
+            self._admissible -= 1
         return True
 
     def _allocate(self, request: Request, pages: int) -> None:

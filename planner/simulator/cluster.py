@@ -87,10 +87,9 @@ class SimulatedCluster:
         for id in started.keys() - reserved:
             simulated.scheduler.abort(id)
         for id, route in zip(reserved, self._routes_to(replica, len(reserved)), strict=True):
-            simulated.scheduler.resume(id, TOKEN)
             started[id].route = route
             self.under_way.append(started[id])
-        simulated.wake()
+        simulated.resume_under_way(reserved)
 
     def run(
         self,

@@ -59,8 +59,10 @@ class SimulatedReplica:
         self.replica = replica
         self.replica_class = sample.class_of[replica.name]
         self.routes = sample.routes[replica.name][:-1]
-        ahead = capabilities_of(sample.engine).runs_ahead and runs_ahead(replica, sample.fleet)
-        self.scheduler = Scheduler(replica.limits, ahead=ahead)
+        engine = capabilities_of(sample.engine)
+        ahead = engine.runs_ahead and runs_ahead(replica, sample.fleet)
+        rule = engine.batching_rule_of(replica, sample.fleet, sample.architecture)
+        self.scheduler = Scheduler(replica.limits, rule, ahead=ahead)
         self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
         self._clock, self._listener, self._rng = clock, listener, rng
@@ -77,7 +79,10 @@ class SimulatedReplica:
         ]
         self._policy, self._depth = None, 0
         if speculation := replica.speculation:
-            self._policy = DraftPolicy(speculation, self.replica_class.cost.decode_s)
+            if rule.adapts_drafts:
+                self._policy = DraftPolicy(speculation, self.replica_class.cost.decode_s)
+            else:
+                self._depth = speculation.tokens
             self._acceptance = speculation.acceptance
             self._outputs = [TOKEN * count for count in range(speculation.tokens + 2)]
 
@@ -91,16 +96,29 @@ class SimulatedReplica:
         while step := self.scheduler.next_step():
             self.scheduler.finish_step(step, [TOKEN] * len(step.sampled))
 
+    def resume_under_way(self, request_ids: Sequence[int]) -> None:
+        """Start decoding reserved requests, spread evenly over the steps in flight."""
+        scheduler = self.scheduler
+        # A rule that does not even out its steps would leave all the requests in the first few.
+        lanes = 1 if scheduler.rule.even_decodes else scheduler.limits.microbatches
+        for lane in range(min(lanes, len(request_ids))):
+            for id in request_ids[lane::lanes]:
+                scheduler.resume(id, TOKEN)
+            if lane < lanes - 1 and (step := scheduler.next_step()):
+                self._start(step)
+        self.wake()
+
     def _issue(self) -> None:
-        now_s = self._clock.now_s
         if self.replica.role == "decode":
             for request in self.scheduler.reservations():
                 self._listener.reserved(request)  # type: ignore[arg-type]
         while step := self.scheduler.next_step():
-            size = self._size_of(step)
-            self.steps.append((now_s, *size))
-            stages_s = self.replica_class.stages_s(size, self._depth)
-            self._compute(step, size.tokens, stages_s, 0, now_s)
+            self._start(step)
+
+    def _start(self, step: Step) -> None:
+        now_s, size = self._clock.now_s, self._size_of(step)
+        self.steps.append((now_s, *size))
+        self._compute(step, size.tokens, self.replica_class.stages_s(size, self._depth), 0, now_s)
 
     def _size_of(self, step: Step) -> StepSize:
         decodes = len(step.decodes)
@@ -166,6 +184,7 @@ class SimulatedReplica:
         if self._policy:
             self._policy.record(step, outputs)
             self._depth = self._policy.depth(scheduler.decodes_per_step)
+        if self.replica.speculation:
             drafts = self._outputs[self._depth]
             for request, tokens in gained:
                 request.times_s += (now_s,) * (len(tokens) - 1)

@@ -12,6 +12,8 @@ from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, Fleet
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.batching import BatchingRule
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
@@ -64,8 +66,9 @@ class FleetSample:
         replicas: Sequence[Replica],
         draft: Architecture | None = None,
     ) -> None:
-        self.fleet, self.given, self.replicas = fleet, replicas, _serving(replicas)
-        self.engine = engine
+        self.fleet, self.architecture, self.engine = fleet, architecture, engine
+        rule = capabilities_of(engine).batching_rule
+        self.given, self.replicas = replicas, [_as_run(each, rule) for each in _serving(replicas)]
         self.shares = {replica.name: replica.share for replica in self.replicas}
         self._whole_share: dict[str, float] = {}
         self._topology = Topology(fleet)
@@ -260,6 +263,14 @@ class FleetSample:
             tuple((rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards),
             link if len(cards) > 1 else None,
         )
+
+
+def _as_run(replica: Replica, rule: BatchingRule) -> Replica:
+    """The replica with as many steps in flight as its engine will keep, whatever its plan says."""
+    microbatches = rule.microbatches(replica.limits.microbatches, len(replica.stages))
+    if microbatches == replica.limits.microbatches:
+        return replica
+    return replace(replica, limits=replace(replica.limits, microbatches=microbatches))
 
 
 def _serving(replicas: Sequence[Replica]) -> list[Replica]:

@@ -179,7 +179,7 @@ def _limits(partition: LayerPartition) -> Limits:
         max_batch_tokens=int(point.max_batch_tokens),
         max_context=table.config.max_context,
         kv_tokens=int(kv_tokens) // PAGE_TOKENS * PAGE_TOKENS,
-        microbatches=int(point.microbatches),
+        microbatches=table.config.batching_rule.microbatches(int(point.microbatches), len(groups)),
     )
 
 

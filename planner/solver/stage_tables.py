@@ -126,8 +126,9 @@ class StageCostTable:
         stock = self.inventory.stock
         free_bytes = sum(host.slots[slot].free_bytes * n for (host, slot), n in stock.items())
         fits = least_bytes * self.layers.units <= free_bytes
-        shallow = self.points.microbatches <= 2 * sum(stock.values())
-        return np.asarray((rate > 0) & fits & (shallow | ("microbatches" in self.config.limits)))
+        per_card = 1 if self.config.batching_rule.microbatch_per_stage else 2
+        shallow = self.points.microbatches <= per_card * sum(stock.values())
+        return np.asarray((rate > 0) & fits & (shallow | self.config.pins_microbatches))
 
     def _tabulate(self, group: TpGroup) -> StageTable | None:
         problem, config, points = self.problem, self.config, self.points
@@ -259,6 +260,5 @@ class StageCostTable:
         return engine.starts_pipeline([len(segment) for segment in template], self.config.role)
 
     def depth_suits(self, stages: int) -> np.ndarray:
-        """A mask of the points with no more microbatches than stages and hops. More only queue."""
-        pinned = "microbatches" in self.config.limits
-        return np.asarray((self.points.microbatches < 2 * stages) | pinned)
+        """A mask of the points whose microbatches suit a pipeline of so many stages."""
+        return self.config.suits_stages(self.points, stages)

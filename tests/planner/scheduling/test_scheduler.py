@@ -1,9 +1,12 @@
 import random
 from collections import deque
+from dataclasses import replace
 
 import pytest
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.engines.batching import NATIVE_BATCHING
+from mixfleet.planner.engines.vllm import VllmCapabilities
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Speculation
 from mixfleet.planner.scheduling.drafting import PROBE_EVERY, DraftPolicy
 from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes
@@ -11,6 +14,7 @@ from mixfleet.planner.scheduling.request import Request
 from mixfleet.planner.scheduling.scheduler import Scheduler
 
 VOCAB = 50
+VLLM = VllmCapabilities.batching_rule
 
 
 def limits(sequences=8, batch=64, context=256, pages=64, microbatches=1):
@@ -92,12 +96,12 @@ def drain(scheduler):
         scheduler.finish_step(step, [[next_token(context)] for context in stage.run(step)])
 
 
-def run_at_random(seed, speculate, ahead):
+def run_at_random(seed, speculate, ahead, rule):
     rng, microbatches = random.Random(seed), 1 if ahead else seed % 4 + 1
     bounds = limits(
         rng.randint(2, 10), rng.choice([1, 7, 16, 40, 200]), 96, rng.randint(6, 10), microbatches
     )
-    scheduler, stage, in_flight = Scheduler(bounds, ahead=ahead), FakeStage(), deque()
+    scheduler, stage, in_flight = Scheduler(bounds, rule, ahead=ahead), FakeStage(), deque()
     stems = [rng.choices(range(VOCAB), k=48) for _ in range(2)]
     requests, streamed = [], {}
 
@@ -160,9 +164,18 @@ def run_at_random(seed, speculate, ahead):
     return requests
 
 
-@pytest.mark.parametrize("mode", ["plain", "speculating", "ahead"])
-def test_every_step_reads_the_right_tokens_and_no_page_leaks(mode):
-    options = mode == "speculating", mode == "ahead"
+@pytest.mark.parametrize(
+    ("mode", "rule"),
+    [
+        ("plain", NATIVE_BATCHING),
+        ("speculating", NATIVE_BATCHING),
+        ("ahead", NATIVE_BATCHING),
+        ("speculating", VLLM),
+        ("plain", replace(VLLM, state_block_tokens=PAGE_TOKENS)),
+    ],
+)
+def test_every_step_reads_the_right_tokens_and_no_page_leaks(mode, rule):
+    options = mode == "speculating", mode == "ahead", rule
     requests = [request for seed in range(120) for request in run_at_random(seed, *options)]
     assert sum(request.preemptions for request in requests) > 30
     assert sum(request.cached_tokens > 0 for request in requests) > 50
@@ -315,6 +328,57 @@ def test_decodes_are_spread_over_the_microbatches():
     for index in range(12):
         scheduler.add(Request(index, [index], 10))
     assert [len(step.work) for step in drain(scheduler)[:10]] == [12] + [4] * 9
+
+
+@pytest.mark.parametrize("rule", [VLLM, replace(VLLM, async_scheduling=False)])
+def test_vllm_leaves_requests_that_started_together_in_one_step(rule):
+    scheduler = Scheduler(limits(sequences=12, microbatches=3), rule)
+    for index in range(12):
+        scheduler.add(Request(index, [index], 10))
+    assert [len(step.work) for step in drain(scheduler)] == [12] * 10
+
+
+def ids(step):
+    return [work.request.id for work in step.work]
+
+
+def test_under_async_scheduling_an_arrival_waits_for_a_turn_and_misses_the_one_already_formed():
+    scheduler = Scheduler(limits(microbatches=3), VLLM)
+    scheduler.add(Request(0, [1], 10))
+    (first,) = iter(scheduler.next_step, None)
+    scheduler.add(Request(1, [2], 10))
+    assert not scheduler.next_step()  # the two other turns have passed empty
+    scheduler.finish_step(first, [[7]])
+    assert [*map(ids, iter(scheduler.next_step, None))] == [[0], [1]]
+
+
+def test_under_async_scheduling_a_place_is_filled_a_step_after_it_is_freed():
+    scheduler = Scheduler(limits(sequences=2), VLLM)
+    for index, max_tokens in enumerate([2, 5, 2]):
+        scheduler.add(Request(index, [index], max_tokens))
+    assert [*map(ids, drain(scheduler))] == [[0, 1], [0, 1], [1], [1, 2], [1, 2]]
+
+
+def test_vllm_gives_the_oldest_decodes_all_their_drafts_and_the_rest_wait():
+    scheduler = Scheduler(limits(batch=6), VLLM)
+    for index in range(3):
+        scheduler.add(Request(index, [index], 10))
+    for request, _ in scheduler.finish_step(scheduler.next_step(), [[7]] * 3):
+        scheduler.propose(request, [1, 2, 3])
+    assert [(work.request.id, work.drafts) for work in scheduler.next_step().work] == [
+        (0, 3),
+        (1, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("batch", "ends"), [(80, [64, 96, 100]), (32, [32, 64, 96, 100]), (24, [24, 32, 56, 64, 88])]
+)
+def test_chunks_end_on_the_boundaries_of_state_blocks(batch, ends):
+    scheduler = Scheduler(limits(batch=batch), replace(VLLM, state_block_tokens=32))
+    scheduler.add(Request(0, range(100), 1))
+    chunks = [step.chunks[0] for step in drain(scheduler)]
+    assert [chunk.start + len(chunk.tokens) for chunk in chunks][:5] == ends
 
 
 def test_running_ahead_never_pauses_at_a_page_and_never_passes_the_length():
