@@ -1,8 +1,12 @@
 """A replica as plain data: which card holds which slice of the model, under which limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from mixfleet.hardware_profiles.fleet import Role
+
+if TYPE_CHECKING:  # the models package imports this module
+    from mixfleet.planner.models.architecture import Architecture
 
 PAGE_TOKENS = 16
 NGRAM = "ngram"  # the draft that needs no model
@@ -94,6 +98,14 @@ class Speculation:
     def uses_draft_model(self) -> bool:
         """Whether the draft is a checkpoint of its own."""
         return self.draft not in (NGRAM, MTP)
+
+    def drafter(
+        self, model: "Architecture", draft_model: "Architecture | None"
+    ) -> "Architecture | None":
+        """The layers that make its drafts: the draft model's, the MTP head's, or none."""
+        if self.draft == MTP:
+            return replace(model, layers=model.mtp_layers) if model.mtp_layers else None
+        return draft_model if self.uses_draft_model else None
 
     @property
     def tokens_per_step(self) -> float:
