@@ -1,6 +1,6 @@
 """What the user asks for: the flags of `plan`, checked and completed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
@@ -14,11 +14,11 @@ from mixfleet.hardware_profiles.fleet import Fleet, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.models.architecture import Architecture, LinearAttention, Model
+from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
 from mixfleet.planner.models.sizes import kv_bytes_per_token, state_bytes_per_sequence
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.plan.placement import NGRAM, PAGE_TOKENS, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Speculation
 from mixfleet.planner.workload.traces import workload_from_trace
 from mixfleet.planner.workload.workload import Slo, Workload
 
@@ -28,7 +28,9 @@ Disaggregate = Literal["auto", "never", "always"]
 DEFAULT_CONTEXT = 8192
 MAX_MEAN_OUTPUT_TOKENS = 131_072  # planning simulates hundreds of answers, token by token
 ASSUMED_ACCEPTANCE = 0.6
+ASSUMED_MTP_ACCEPTANCE = 0.7  # the head was trained with the model, and sees its hidden state
 DRAFT_TOKENS = (1, 2, 4)
+MTP_DRAFT_TOKENS = (1, 2, 3)  # a head is trained for one token a module, and fades beyond
 _PASSED_ON = {"objective", "rate", "weights", "kv", "speculate", "acceptance", "disaggregate"}
 _PASSED_ON |= {"max_weight_share", "advise"}
 
@@ -72,7 +74,7 @@ class PlanOptions:
     weights: tuple[str | None, ...] = (None,)  # None is the checkpoint's own
     kv: tuple[str | None, ...] = (None,)
     speculate: str | None = None
-    acceptance: float = ASSUMED_ACCEPTANCE
+    acceptance: float | None = None  # `acceptance_of` assumes one
     draft: Model | None = None
     disaggregate: Disaggregate = "auto"
     max_weight_share: float = 1.0
@@ -129,8 +131,25 @@ class PlanOptions:
 
     @property
     def speculations(self) -> list[Speculation | None]:
-        depths = DRAFT_TOKENS if self.speculate else ()
-        return [None, *(Speculation(self.speculate or "", n, self.acceptance) for n in depths)]
+        """What a replica may do: not speculate, or draft each of a few numbers of tokens."""
+        if not (draft := self.speculate):
+            return [None]
+        depths: Sequence[int] = DRAFT_TOKENS
+        if draft == MTP:
+            depths = [n for n in MTP_DRAFT_TOKENS if suits_mtp_head(self.model.architecture, n)]
+        return [None, *(Speculation(draft, n, self.acceptance_of(draft)) for n in depths)]
+
+    def acceptance_of(self, draft: str) -> float:
+        """The acceptance that the user gave, or else the one assumed for this kind of draft."""
+        if self.acceptance is not None:
+            return self.acceptance
+        return ASSUMED_MTP_ACCEPTANCE if draft == MTP else ASSUMED_ACCEPTANCE
+
+
+def suits_mtp_head(model: Architecture, tokens: int) -> bool:
+    """Whether the head can draft so many: one token a module, or whole rounds of them all."""
+    modules = max(model.mtp_modules, 1)
+    return tokens <= modules or tokens % modules == 0
 
 
 def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
@@ -178,7 +197,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         **{name: value for name, value in chosen.items() if name in _PASSED_ON},
     )
     _check_formats(options)
-    return _with_draft(options, measured="acceptance" in chosen)
+    return _with_draft(options)
 
 
 def _checked(flags: Mapping[str, object]) -> dict[str, object]:
@@ -247,18 +266,18 @@ def _check_formats(options: PlanOptions) -> None:
         )
 
 
-def _with_draft(options: PlanOptions, *, measured: bool) -> PlanOptions:
+def _with_draft(options: PlanOptions) -> PlanOptions:
     pinned = [str(pin.speculation["draft"]) for pin in options.fleet.pins if pin.speculation]
     sources = set(filter(None, [options.speculate, *pinned]))
     if not sources:
         return options
     architecture = options.model.architecture
-    if architecture.has(LinearAttention):
+    if MTP in sources and not architecture.mtp_layers:
         raise InputError(
-            f"{options.model.source} cannot speculate: the state of its linear attention "
-            "cannot be taken back when a draft is rejected."
+            f"{options.model.source} has no multi-token prediction (MTP) head that mixfleet knows. "
+            "Speculate with ngram or a draft model."
         )
-    if len(models := sorted(sources - {NGRAM})) > 1:
+    if len(models := sorted(sources - {NGRAM, MTP})) > 1:
         raise InputError(f"A plan has one draft model, not both {models[0]} and {models[1]}.")
     draft = load_model(models[0]) if models else None
     if draft and draft.architecture.vocab != architecture.vocab:
@@ -266,7 +285,14 @@ def _with_draft(options: PlanOptions, *, measured: bool) -> PlanOptions:
             f"The draft model has a vocabulary of {draft.architecture.vocab:,}, "
             f"and {options.model.source} one of {architecture.vocab:,}. They must be the same."
         )
-    note = f"Draft acceptance is assumed to be {options.acceptance}; give yours with --acceptance."
-    stated = ("acceptance" in pin.speculation for pin in options.fleet.pins if pin.speculation)
-    assumed = not measured and (options.speculate or not all(stated))
-    return replace(options, draft=draft, notes=(*options.notes, note) if assumed else options.notes)
+    return replace(options, draft=draft, notes=(*options.notes, *_assumed_acceptance(options)))
+
+
+def _assumed_acceptance(options: PlanOptions) -> Iterator[str]:
+    """A note that says which acceptance is assumed, if any is."""
+    pinned = filter(None, (pin.speculation for pin in options.fleet.pins))
+    drafts = [options.speculate, *(str(p["draft"]) for p in pinned if "acceptance" not in p)]
+    assumed = sorted({options.acceptance_of(draft) for draft in drafts if draft})
+    if assumed and options.acceptance is None:
+        values = ", or for MTP ".join(map(str, assumed))
+        yield f"Draft acceptance is assumed to be {values}; give yours with --acceptance."

@@ -6,7 +6,7 @@ from itertools import count
 
 from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Fleet, Pin, PinnedStage
-from mixfleet.planner.options import ASSUMED_ACCEPTANCE, PlanOptions
+from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import Replica, length
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.planning import plan_for
@@ -58,7 +58,7 @@ def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> It
         weights=tuple(dict.fromkeys(_format(r.weights, own.dtype) for r in plan.replicas)),
         kv=tuple(dict.fromkeys(_format(r.kv, own.dtype) for r in plan.replicas)),
         speculate=drafting.draft if drafting else None,
-        acceptance=drafting.acceptance if drafting else ASSUMED_ACCEPTANCE,
+        acceptance=drafting.acceptance if drafting else None,
         draft=plan.draft_model,
         disaggregate="auto" if any(r.hands_off_to for r in plan.replicas) else "never",
         max_weight_share=plan.max_weight_share,

@@ -9,9 +9,8 @@ from mixfleet.hardware_profiles.fleet import Card, CardType, Pin
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import FLOAT_FORMATS, stage_formats
-from mixfleet.planner.models.sharding import divides_evenly
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.plan.placement import NGRAM, Formats
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats
 
 Choices = Iterable[str | None]
 FormatRule = Callable[[Architecture, Formats, CardType], str | None]
@@ -25,7 +24,7 @@ def servable_options(options: PlanOptions) -> PlanOptions:
     _refuse(capabilities_of(options.engine).model_refusal(options.model, options.draft))
     for card in _types(options.fleet.cards.values()):
         _refuse(capabilities_of(options.engine).card_refusal(card))
-    for narrow in (_weights, _kv, _draft, _phases):
+    for narrow in (_weights, _kv, _phases):
         options = narrow(options)
     for pin in options.fleet.pins:
         for reason in filter(None, _pin_refusals(options, pin)):
@@ -74,15 +73,6 @@ def _kv(options: PlanOptions) -> PlanOptions:
     return options
 
 
-def _draft(options: PlanOptions) -> PlanOptions:
-    if options.draft and options.speculate not in (None, NGRAM):
-        for degree in range(2, max(len(host.cards) for host in options.fleet.hosts) + 1):
-            reason = capabilities_of(options.engine).draft_refusal(options.draft, degree)
-            if reason and divides_evenly(options.model.architecture, degree):
-                return _noted(replace(options, speculate=None), "Speculation was", reason)
-    return options
-
-
 def _phases(options: PlanOptions) -> PlanOptions:
     """Keep prefill and decode together, where the engine can split only some pairs of replicas."""
     asked = options.disaggregate != "auto" or any(pin.role != "both" for pin in options.fleet.pins)
@@ -103,7 +93,7 @@ def _pin_refusals(options: PlanOptions, pin: Pin) -> Iterator[str | None]:
         capabilities_of(options.engine).kv_refusal,
     ):
         yield _format_refusal(rule, options, weights, kv, cards)
-    if options.draft and pin.speculation and pin.speculation["draft"] != NGRAM:
+    if options.draft and pin.speculation and pin.speculation["draft"] not in (NGRAM, MTP):
         yield capabilities_of(options.engine).draft_refusal(options.draft, len(pin.stages[0].cards))
 
 

@@ -70,7 +70,7 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "rate": (float, "N", _GOAL, "Requests a second to hold, for the cost and latency goals."),
     "weights": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8, int4 and w8a8."),
     "kv": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8 and int4."),
-    "speculate": (str, "DRAFT", _CHOICES, "Allow speculation, with ngram or a draft model."),
+    "speculate": (str, "DRAFT", _CHOICES, "Allow speculation: ngram, mtp or a draft model."),
     "acceptance": (float, "P", _CHOICES, "The chance that one more draft token is accepted."),
     "disaggregate": (str, "WHEN", _CHOICES, "Split prefill from decode: auto, never or always."),
     "engine": (str, "NAME|FILE", _CHOICES, "Whose speed and layout rules: native or vllm."),

@@ -65,7 +65,7 @@ class Defaults(LocatedSection):
     rate: Rate | None = optional("Requests a second to hold.")
     weights: Annotated[tuple[WeightFormat, ...], _FORMATS] = optional("Formats to choose from.", ())
     kv: Annotated[tuple[KvFormat, ...], _FORMATS] = optional("KV formats to choose from.", ())
-    speculate: Text | None = optional("For speculative decoding: ngram, or a draft model.")
+    speculate: Text | None = optional("For speculative decoding: ngram, mtp, or a draft model.")
     acceptance: Fraction | None = optional("The chance that one more draft token is accepted.")
     disaggregate: Disaggregation | None = optional("Whether to split prefill from decode.")
     engine: Text | None = optional("native, vllm, or a profile's file.")
@@ -77,8 +77,10 @@ class Defaults(LocatedSection):
     def flags(self, folder: Path | None) -> dict[str, object]:
         """Return the flags that were given, with their paths looked up in the file's folder."""
         flags = self.given()
-        for key in flags.keys() & {"model", "trace", "speculate"}:
+        for key in flags.keys() & {"model", "trace"}:
             flags[key] = resolve_path(flags[key], folder)
+        if self.speculate:
+            flags["speculate"] = resolve_draft(self.speculate, folder)
         if self.engine:  # a folder called "vllm" beside the fleet file is not an engine profile
             flags["engine"] = resolve_path(self.engine, folder, os.path.isfile)
         return flags
@@ -87,6 +89,11 @@ class Defaults(LocatedSection):
 def read_defaults(node: YamlNode, folder: Path | None) -> dict[str, object]:
     """Validate flags of `plan`. `folder` holds the fleet file, if there is one."""
     return validate(Defaults, node).flags(folder)
+
+
+def resolve_draft(text: str, folder: Path | None) -> str:
+    """Resolve a draft model's path. A method's name stays one, even beside a folder so named."""
+    return text if text in ("ngram", "mtp") else resolve_path(text, folder)
 
 
 def resolve_path(

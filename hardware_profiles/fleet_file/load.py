@@ -11,7 +11,7 @@ from mixfleet.common.units import format_bandwidth, format_duration
 from mixfleet.common.validation import check_format, validate
 from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link, Pin, PinnedStage, ZoneLink
-from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, resolve_path
+from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, resolve_draft
 from mixfleet.hardware_profiles.fleet_file.hosts import HostReader
 from mixfleet.hardware_profiles.fleet_file.schema import (
     FLEET_FORMAT,
@@ -134,7 +134,7 @@ def _pin(
         raise entry.at("stages").error("a pin needs at least one stage.")
     speculation = None
     if drafting := entry.speculation:
-        speculation = drafting.given() | {"draft": resolve_path(drafting.draft, folder)}
+        speculation = drafting.given() | {"draft": resolve_draft(drafting.draft, folder)}
     return Pin(
         stages=tuple(_stage(stage, hosts, pinned_at) for stage in entry.stages),
         role=entry.role or "both",

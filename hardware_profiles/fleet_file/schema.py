@@ -194,7 +194,7 @@ class SpeculationEntry(LocatedSection):
 
     shorthand = "draft"
 
-    draft: Text = required("ngram, or a model.")
+    draft: Text = required("ngram, mtp, or a model.")
     tokens: Annotated[int, whole(MAX_DRAFT_TOKENS)] | None = optional("How far ahead.")
     acceptance: Fraction | None = optional("The chance that one more draft token is accepted.")
 
@@ -209,7 +209,7 @@ class PinEntry(LocatedSection):
     limits: LimitsEntry | None = optional("Batch limits. The solver fills in the rest.")
     weights: WeightFormat | None = optional("The weights' format.")
     kv: KvFormat | None = optional("The KV cache's format.")
-    speculation: SpeculationEntry | None = optional("ngram or a draft model, or its keys.")
+    speculation: SpeculationEntry | None = optional("ngram, mtp or a draft model, or its keys.")
     stages: Several[StageEntry] = required("In pipeline order.")
 
 

@@ -7,14 +7,15 @@ from itertools import pairwise
 import numpy as np
 
 from mixfleet.hardware_profiles.engines import EngineProfile
-from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Link
+from mixfleet.hardware_profiles.fleet import Card, Fleet
 from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.draft import DraftCost
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import NGRAM, Formats, Replica, Span, Stage
+from mixfleet.planner.plan.placement import Replica, Span, Stage
 from mixfleet.planner.topology import NetworkPath, Topology, inside
 
 
@@ -28,33 +29,6 @@ def round_trip_s(
     link, so `slowest_hop_s` is time on the wire alone.
     """
     return np.maximum(through_s, microbatches * np.maximum(slowest_stage_s, slowest_hop_s))
-
-
-class DraftCost:
-    """The cost of a draft model. It lives whole on the last stage's leader, which samples."""
-
-    def __init__(
-        self, draft: Architecture, engine: EngineProfile, card: CardType, stage: Formats, link: Link
-    ) -> None:
-        formats = Formats(dtype=stage.dtype, weights=draft.quantization or stage.dtype, kv=stage.kv)
-        whole = split_stage(draft, [1])
-        part = ModelShard(draft, whole[0], formats)
-        self._cost = StageCost(draft, engine, [card], whole, formats, link)
-        self._counts = self._cost.layer_counts((0, len(draft.layers)))
-        self.weights_bytes = part.ends_bytes(first=True, last=True) + sum(
-            part.weights_bytes(layer.tensors) for layer in draft.layers
-        )
-        self.kv_bytes_per_token = sum(map(part.kv_bytes_per_token, draft.layers))
-
-    def step_s(self, batch: StepSize, tokens: int) -> Amount:
-        """The time of a pass that catches up with the target, and of one a further draft."""
-        decodes = StepSize(batch.decodes, batch.decode_context, 0, 0, batch.decodes)
-        catch_up = batch._replace(drafts=0, sampled=batch.decodes)
-        return self._pass_s(catch_up) + (tokens - 1) * self._pass_s(decodes) * (batch.decodes > 0)
-
-    def _pass_s(self, batch: StepSize) -> Amount:
-        layers_s = sum(count * self._cost.layer_s(kind, batch) for kind, count in self._counts)
-        return layers_s + self._cost.fixed_s(batch, last=True)
 
 
 class PlacedStage:
@@ -161,9 +135,10 @@ class ReplicaCost:
         # Sampled tokens go back to the driver, which sits beside the first stage.
         self.return_s = route(leaders[-1], leaders[0]).latency_s if self.hops else 0.0
         self.draft = None
-        if draft and replica.speculation and replica.speculation.draft != NGRAM:
-            last = replica.stages[-1]
-            self.draft = DraftCost(draft, engine, leaders[-1].type, last, self.stages[-1].link)
+        speculation, last = replica.speculation, replica.stages[-1]
+        if speculation and (drafter := speculation.drafter(architecture, draft)):
+            cards = [fleet.cards[rank.id].type for rank in last.cards]
+            self.draft = DraftCost(speculation, drafter, engine, cards, last, self.stages[-1].link)
         self._microbatches = replica.limits.microbatches
         builds = [stage.build for stage in self.stages]
         self._twins = [builds.index(build) for build in builds]

@@ -39,9 +39,13 @@ def _cost(plan: Plan, replica: Replica, draft: Architecture | None) -> ReplicaCo
 
 
 def _draft_bytes(cost: ReplicaCost, replica: Replica) -> float:
-    if not cost.draft:
+    if not (draft := cost.draft):
         return 0
-    return cost.draft.weights_bytes + cost.draft.kv_bytes_per_token * replica.limits.max_context
+    return sum(
+        draft.weights_bytes(rank, first=len(replica.stages) == 1)
+        + draft.kv_bytes_per_token(rank) * replica.limits.max_context
+        for rank in range(len(draft.parts))
+    )
 
 
 def _spare_bytes(plan: Plan, replica: Replica) -> float:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from mixfleet.common.units import format_duration
 from mixfleet.hardware_profiles.engines import accuracy_notes
 from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP, best_speedup
-from mixfleet.planner.options import DRAFT_TOKENS, PlanOptions
-from mixfleet.planner.plan.placement import Speculation
+from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum
@@ -71,10 +70,11 @@ def unused_speculation(plan: Plan, options: PlanOptions) -> str | None:
     """Why drafts that were allowed are in no replica."""
     if not options.speculate or any(replica.speculation for replica in plan.replicas):
         return None
-    deepest = Speculation(options.speculate, max(DRAFT_TOKENS), options.acceptance)
+    deepest = options.speculations[-1]
+    assert deepest
     if (speedup := best_speedup(plan, deepest, options.draft_architecture)) is None:
-        return "No replica speculates, as none has room for the draft model."
-    reason = f"No replica speculates: at {options.acceptance:g} acceptance, drafts would not pay"
+        return "No replica speculates, as none has room for the draft."
+    reason = f"No replica speculates: at {deepest.acceptance:g} acceptance, drafts would not pay"
     if speedup >= WORTHWHILE_SPEEDUP and options.objective != "latency":
         return f"{reason} at full load. For a light one, try --objective latency."
     return f"{reason}."

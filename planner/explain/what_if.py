@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from mixfleet.common.errors import InfeasibleError
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
-from mixfleet.planner.models.architecture import LinearAttention
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import NGRAM
@@ -91,8 +90,8 @@ def _variations(options: PlanOptions) -> Iterator[_Variation]:
     if weights and all(name in sixteen_bit for name in options.weights) and not model.quantization:
         wider = replace(options, weights=(*options.weights, *weights))
         yield _Variation("8-bit weights", "tuning", wider)
-    if not options.speculate and not model.has(LinearAttention):
-        name = f"n-gram speculation at {options.acceptance:g} acceptance"
+    if not options.speculate:
+        name = f"n-gram speculation at {options.acceptance_of(NGRAM):g} acceptance"
         yield _Variation(name, "tuning", replace(options, speculate=NGRAM))
     if options.objective != "throughput":  # such a plan may not even use the cards that there are
         return

@@ -6,6 +6,7 @@ The arithmetic is therefore written a second time on purpose.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import isclose
 
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
@@ -17,7 +18,7 @@ from mixfleet.planner.models.architecture import (
     LatentAttention,
     LinearAttention,
 )
-from mixfleet.planner.plan.placement import NGRAM, PAGE_TOKENS, Rank, Replica, Span, Stage
+from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Rank, Replica, Span, Stage
 from mixfleet.planner.plan.schema import Plan
 
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
@@ -115,8 +116,10 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
             yield f"it drafts {speculation.tokens:,} tokens, and the limit is {MAX_DRAFT_TOKENS}"
         if speculation.tokens < 1 or not 0 <= speculation.acceptance <= 1:
             yield "speculation needs at least one token, and an acceptance from 0 to 1"
-        if speculation.draft != NGRAM and not plan.draft_model:
+        if speculation.uses_draft_model and not plan.draft_model:
             yield "it speculates with a model that the plan does not describe"
+        if speculation.draft == MTP and not model.mtp_layers:
+            yield "it speculates with an MTP head, and the model has none"
     for stage in replica.stages:
         if not {stage.weights, stage.kv} <= _BITS.keys() or stage.dtype not in _FLOATS:
             yield f"{_name(stage)} has an unknown format"
@@ -176,14 +179,9 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
     cache = _cache_bytes(model, stage.layers, stage.kv, shares, replica)
     last = stage.layers[1] == len(model.layers)
-    drafts = replica.speculation and replica.speculation.draft != NGRAM
-    if drafts and plan.draft_model and last and rank is stage.cards[0]:
-        draft, whole = plan.draft_model.architecture, dict.fromkeys(shares, 1.0)
-        span = (0, len(draft.layers))
-        weights += _weights_bytes(
-            draft, span, draft.quantization or stage.dtype, stage.dtype, whole
-        )
-        cache += _cache_bytes(draft, span, stage.kv, whole, replica)
+    if last and replica.speculation:
+        draft_weights, draft_cache = _draft_bytes(plan, replica, rank, shares)
+        weights, cache = weights + draft_weights, cache + draft_cache
     # Gate, up and the two multiplied, beside the residual stream and its normalised copies.
     mlps = [layer.mlp for layer in model.layers[slice(*stage.layers)]]
     width = max(mlp.width * (mlp.active if isinstance(mlp, Experts) else 1) for mlp in mlps)
@@ -200,6 +198,32 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     ):
         if charged < needed - 2:
             yield f"is charged {charged:,} bytes for {what}, but needs at least {needed:,.0f}"
+
+
+def _draft_bytes(
+    plan: Plan, replica: Replica, rank: Rank, shares: dict[str, float]
+) -> tuple[float, float]:
+    """Count the least weights and cache that a rank of the last stage holds for drafting.
+
+    An MTP head is cut as the model is. Of a draft model, the leader holds at least an even part,
+    and all of it unless the engine's layouts are uniform.
+    """
+    model, stage = plan.model.architecture, replica.stages[-1]
+    if replica.speculation and replica.speculation.draft == MTP:
+        embedding = model.embedding if len(replica.stages) > 1 else ()
+        draft = replace(model, layers=model.mtp_layers, embedding=embedding, head=(), tied=False)
+        held_as = stage.weights
+    elif replica.uses_draft_model and plan.draft_model and rank is stage.cards[0]:
+        draft = plan.draft_model.architecture
+        holders = len(stage.cards) if plan.engine.layout == "uniform" else 1
+        shares = dict.fromkeys(shares, 1 / holders) | {"none": 1.0}
+        shares["vocab"] = draft.vocab // holders / draft.vocab
+        held_as = draft.quantization or stage.dtype
+    else:
+        return 0.0, 0.0
+    span = (0, len(draft.layers))
+    weights = _weights_bytes(draft, span, held_as, stage.dtype, shares)
+    return weights, _cache_bytes(draft, span, stage.kv, shares, replica)
 
 
 def _size(span: Span) -> int:

@@ -166,8 +166,8 @@ def _limits(partition: LayerPartition) -> Limits:
         spare_bytes = stage.room_bytes[:, position, at] - stage.layer_bytes[:, :, at] @ kinds
         for row, rank in enumerate(stage.ranks):
             token_bytes = kinds @ [rank.slice.kv_bytes_per_token(k) for k in table.layers.kinds]
-            if stage.draft and row == 0 and position & LAST:
-                token_bytes += stage.draft.kv_bytes_per_token
+            if stage.draft and position & LAST:
+                token_bytes += stage.draft.kv_bytes_per_token(row)
             if token_bytes:
                 spare_tokens = min(spare_tokens, spare_bytes[row] / token_bytes)
     kv_tokens = point.kv_tokens
@@ -194,10 +194,8 @@ def _memory(
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
     memory = on_card.account((start, end), limits)
     workspace = table.workspace_bytes(on_card, table.points[[partition.point]], last)[0]
-    draft = stage.draft if last and rank == 0 else None
-    return Memory(
-        memory.usable_bytes,
-        memory.weights_bytes + (round(draft.weights_bytes) if draft else 0),
-        memory.kv_bytes + (round(draft.kv_bytes_per_token * limits.kv_tokens) if draft else 0),
-        round(workspace),
-    )
+    weights_bytes, kv_bytes = memory.weights_bytes, memory.kv_bytes
+    if stage.draft and last:
+        weights_bytes += round(stage.draft.weights_bytes(rank, first=start == 0))
+        kv_bytes += round(stage.draft.kv_bytes_per_token(rank) * limits.kv_tokens)
+    return Memory(memory.usable_bytes, weights_bytes, kv_bytes, round(workspace))

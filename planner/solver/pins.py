@@ -10,8 +10,8 @@ from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import level_memory, max_ranks
-from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
+from mixfleet.planner.options import PlanOptions, suits_mtp_head
+from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Speculation
 from mixfleet.planner.solver.assignment import Placed
 from mixfleet.planner.solver.columns import DemandClass, column_of
 from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
@@ -47,8 +47,8 @@ def place_pin(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
     if not runnable(tables):
         raise InputError(
             f"{pin.origin}: the {problem.engine.name} engine cannot run this replica: "
-            "its cards lack the formats, a MIG slice is not alone in it, or its stages break the "
-            "engine's layout rules."
+            "its cards lack the formats or cannot divide the draft, a MIG slice is not alone in "
+            "it, or its stages break the engine's layout rules."
         )
     if partition := best(tables):
         zone = None if pin.role == "both" else inventory.host_of(templates[0][0]).zone
@@ -140,7 +140,13 @@ def _speculations(options: PlanOptions, pin: Pin) -> list[Speculation | None]:
     if not pin.speculation:
         return options.speculations
     draft = str(pin.speculation["draft"])
-    acceptance = float(pin.speculation.get("acceptance", options.acceptance))
-    if "tokens" in pin.speculation:
-        return [Speculation(draft, int(pin.speculation["tokens"]), acceptance)]
-    return replace(options, speculate=draft, acceptance=acceptance).speculations[1:]
+    acceptance = float(pin.speculation.get("acceptance", options.acceptance_of(draft)))
+    if "tokens" not in pin.speculation:
+        return replace(options, speculate=draft, acceptance=acceptance).speculations[1:]
+    tokens, model = int(pin.speculation["tokens"]), options.model.architecture
+    if draft == MTP and not suits_mtp_head(model, tokens):
+        raise InputError(
+            f"{pin.origin}: the MTP head has {model.mtp_modules} modules, so it cannot draft "
+            f"{tokens} tokens. Give at most {model.mtp_modules}, or a multiple of that."
+        )
+    return [Speculation(draft, tokens, acceptance)]

@@ -8,14 +8,15 @@ from statistics import median
 import numpy as np
 
 from mixfleet.planner.cost.amounts import FloatArray
+from mixfleet.planner.cost.draft import DraftCost
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
-from mixfleet.planner.cost.pipeline import DraftCost
 from mixfleet.planner.cost.queueing import Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import stage_formats
-from mixfleet.planner.plan.placement import NGRAM, Formats
+from mixfleet.planner.models.sharding import divides_evenly
+from mixfleet.planner.plan.placement import Formats
 from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
 
 MIDDLE, FIRST, LAST = range(3)  # a stage's position, of four: an only stage is FIRST | LAST
@@ -110,7 +111,7 @@ class StageCostTable:
         self.points = points
         self.tokens: FloatArray = self.config.batch(points).tokens
         tables = map(self._tabulate, self.inventory.groups)
-        # Groups that lack the config's formats are left out.
+        # Groups that lack the config's formats, or cannot divide its draft, are left out.
         self.stages = {group: table for group, table in enumerate(tables) if table}
         self._mig = {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
 
@@ -145,10 +146,13 @@ class StageCostTable:
         )
         batch = config.batch(points)
         last_s = cost.fixed_s(batch, last=True)
-        draft = None
-        if problem.draft and config.speculation and config.speculation.draft != NGRAM:
-            draft = DraftCost(problem.draft, engine, types[0], formats, link)
-            last_s = last_s + draft.step_s(batch, config.speculation.tokens)
+        draft, speculation = None, config.speculation
+        if speculation and (drafter := speculation.drafter(model, problem.draft)):
+            sharded = capabilities_of(engine).shards_draft_model
+            if sharded and not divides_evenly(drafter, len(types)):
+                return None
+            draft = DraftCost(speculation, drafter, engine, types, formats, link)
+            last_s = last_s + draft.step_s(batch, speculation.tokens)
         earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
         efficiency = engine.speed(types[0]).link_efficiency
         kv_transfer_bytes = [
@@ -177,7 +181,7 @@ class StageCostTable:
         points, share = self.points, self.problem.max_weight_share
         ones = np.ones(len(points))
         totals, weight_limits = [], []
-        for rank in ranks:
+        for index, rank in enumerate(ranks):
             part = rank.slice
             weights = np.outer([part.weights_bytes(k.tensors) for k in self.layers.kinds], ones)
             cache = [
@@ -190,9 +194,10 @@ class StageCostTable:
             other = np.repeat(
                 [self.workspace_bytes(rank, points, last) for last in (False, True)], 2, axis=0
             )
-            if draft and rank is ranks[0]:
-                end_weights[LAST:] += draft.weights_bytes
-                other[LAST:] += draft.kv_bytes_per_token * points.kv_tokens
+            if draft:
+                end_weights[LAST] += draft.weights_bytes(index, first=False)
+                end_weights[FIRST | LAST] += draft.weights_bytes(index, first=True)
+                other[LAST:] += draft.kv_bytes_per_token(index) * points.kv_tokens
             # A plan's figures are whole bytes, so leave room for rounding them.
             totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
             weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))

@@ -1,6 +1,5 @@
 """Given a fleet, `serve` leaves the solver only what the executor runs."""
 
-from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -48,16 +47,6 @@ def test_vllm_holds_float_kv_as_each_card_computes():
     }
     assert held == {("L4", "bf16"), ("L4", "fp8"), ("T4", "fp16"), ("T4", "fp8")}
     assert narrowed.disaggregate == "never"
-
-
-def test_vllm_gets_no_draft_that_a_tp_group_could_not_shard():
-    flags = {"engine": "vllm", "model": "Qwen/Qwen2.5-7B-Instruct"}
-    wide = brief(cards=["L4"] * 4, speculate=flags["model"], **flags)
-    assert servable_options(wide).speculate
-    odd = replace(wide.draft, architecture=replace(wide.draft.architecture, heads=14, kv_heads=2))
-    narrowed = servable_options(replace(wide, draft=odd))
-    assert not narrowed.speculate
-    assert any("cannot be cut in 4" in note for note in narrowed.notes)
 
 
 @pytest.mark.parametrize(
