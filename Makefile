@@ -3,7 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint
+CONFORMANCE_VENV ?= .venv-conformance
+CAPABILITIES ?= 7.5 8.0 8.6 8.9 9.0
+CONFORM := conformance/offline $(CONFORMANCE_VENV)/bin/python -m pytest conformance -q
+
+.PHONY: demo test quick lint conformance conformance-quick
 
 demo: $(VENV)/serve.stamp  ## Plan a GPU fleet, then serve a small model on this machine's CPU
 	$(BIN)/python examples/demo.py
@@ -20,6 +24,19 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+
+conformance: $(CONFORMANCE_VENV)/stamp  ## vLLM's own code judges our plans. MODELS=folder adds models
+	for each in $(CAPABILITIES); do \
+	  $(CONFORM) --capability=$$each $(if $(MODELS),--models="$(MODELS)") || failed=1; \
+	done; test -z "$$failed"
+
+conformance-quick: $(CONFORMANCE_VENV)/stamp
+	for each in 7.5 8.6 9.0; do $(CONFORM) --capability=$$each -m "not slow" || exit; done
+
+$(CONFORMANCE_VENV)/stamp: conformance/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --no-deps --no-compile --requirement $<
+	touch $@
 
 $(VENV)/%.stamp: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -7,18 +7,40 @@ Anything can be planned. The refusals decide what `serve` leaves to the solver, 
 suggest, and which plans `serve` and `export` turn down.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.models.architecture import Architecture, Model
+from mixfleet.planner.models.sharding import divides_evenly, max_ranks
 from mixfleet.planner.plan.placement import Formats, Replica, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
     from mixfleet.planner.plan.schema import Plan
+
+
+@dataclass(frozen=True)
+class TransferEnd:
+    """What an engine's rules need to know of a replica that sends or receives KV."""
+
+    formats: Formats  # of the first stage
+    tp: int
+    stages: int
+    cards: frozenset[CardType]
+
+    @classmethod
+    def of(cls, fleet: Fleet, replica: Replica) -> "TransferEnd":
+        first = replica.stages[0]
+        return cls(
+            Formats(dtype=first.dtype, weights=first.weights, kv=first.kv),
+            tp=len(first.cards),
+            stages=len(replica.stages),
+            cards=frozenset(fleet.cards[rank.id].type for rank in replica.ranks),
+        )
 
 
 class EngineCapabilities:
@@ -90,13 +112,66 @@ class EngineCapabilities:
             return f"the draft model {draft.source} has another vocabulary"
         return None
 
+    def attention_backend(
+        self, model: Architecture, formats: Formats, card: CardType
+    ) -> str | None:
+        """The name of the attention back end that it chooses, if it has several to choose from."""
+        return None
+
+    def formats_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        """Why this card cannot run the model in these formats: every rule about a single card."""
+        return (
+            self.card_refusal(card)
+            or self.attention_refusal(model, card)
+            or self.dtype_refusal(model, formats, card)
+            or self.weights_refusal(model, formats, card)
+            or self.kv_refusal(model, formats, card)
+        )
+
     def card_refusal(self, card: CardType) -> str | None:
+        return None
+
+    def attention_refusal(self, model: Architecture, card: CardType) -> str | None:
+        """Why this card cannot run the model's kind of attention, whatever the formats."""
+        return None
+
+    def dtype_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         return None
 
     def weights_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         return None
 
     def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        return None
+
+    def tp_refusal(self, model: Architecture, degree: int) -> str | None:
+        """Why a stage cannot divide the model's layers among so many cards."""
+        group = model.quantization_group
+        if not self.uniform_layout:
+            if degree <= max_ranks(model):
+                return None
+            return f"the model's layers can be cut in at most {max_ranks(model)}, not in {degree}"
+        if divides_evenly(model, degree):
+            return None
+        if model.heads % degree:
+            return f"its {model.heads} attention heads do not divide by {degree}"
+        if max(model.kv_heads, degree) % min(model.kv_heads, degree):
+            return f"its {model.kv_heads} KV heads do not divide among {degree} cards"
+        if group == 1:
+            return f"its MLP's width of {model.mlp_width:,} does not divide by {degree}"
+        return (
+            f"its MLP's {model.mlp_width:,} columns are quantized in groups of {group}, "
+            f"and {model.mlp_width / group:g} groups do not divide by {degree}"
+        )
+
+    def pipeline_refusal(self, model: Architecture) -> str | None:
+        """Why the model cannot have more than one stage."""
+        return None
+
+    def mixing_refusal(
+        self, model: Architecture, formats: Formats, cards: Collection[CardType]
+    ) -> str | None:
+        """Why these cards, each of which runs these formats, cannot share a replica."""
         return None
 
     def draft_refusal(self, draft: Model, tp: int) -> str | None:
@@ -106,7 +181,7 @@ class EngineCapabilities:
         return None
 
     def kv_transfer_refusal(
-        self, model: Architecture, source: Replica, target: Replica
+        self, model: Architecture, source: TransferEnd, target: TransferEnd
     ) -> str | None:
         return None
 
@@ -122,21 +197,26 @@ class EngineCapabilities:
         for replica in plan.replicas:
             reasons = filter(None, self._replica_refusals(plan, replica))
             yield from (f"in replica {replica.name}, {each}" for each in reasons)
-        model, by_name = plan.model.architecture, {each.name: each for each in plan.replicas}
+        model = plan.model.architecture
+        ends = {each.name: TransferEnd.of(plan.fleet, each) for each in plan.replicas}
         for source in plan.replicas:
             for target in source.hands_off_to:
-                if reason := self.kv_transfer_refusal(model, source, by_name[target]):
+                if reason := self.kv_transfer_refusal(model, ends[source.name], ends[target]):
                     yield (
                         f"{source.name} hands off to {target}, but {reason}. "
                         "Plan with --disaggregate never"
                     )
 
     def _replica_refusals(self, plan: "Plan", replica: Replica) -> Iterator[str | None]:
+        model, cards = plan.model.architecture, plan.fleet.cards
         for stage in replica.stages:
-            for card in (plan.fleet.cards[rank.id].type for rank in stage.cards):
-                yield self.card_refusal(card)
-                yield self.weights_refusal(plan.model.architecture, stage, card)
-                yield self.kv_refusal(plan.model.architecture, stage, card)
+            for rank in stage.cards:
+                yield self.formats_refusal(model, stage, cards[rank.id].type)
         yield self.layout_refusal(plan, replica)
+        yield self.tp_refusal(model, max(len(stage.cards) for stage in replica.stages))
+        if len(replica.stages) > 1:
+            yield self.pipeline_refusal(model)
+        types = dict.fromkeys(cards[rank.id].type for rank in replica.ranks)
+        yield self.mixing_refusal(model, replica.stages[0], types)
         if plan.draft_model and replica.uses_draft_model:
             yield self.draft_refusal(plan.draft_model, len(replica.stages[0].cards))

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import BatchingRule
-from mixfleet.planner.engines.capabilities import EngineCapabilities
+from mixfleet.planner.engines.capabilities import EngineCapabilities, TransferEnd
 from mixfleet.planner.models.architecture import (
     Architecture,
     LatentAttention,
@@ -51,6 +51,22 @@ class VllmCapabilities(EngineCapabilities):
             slots = slots + np.minimum(max_sequences, max_batch_tokens)
         return np.maximum(slots, least)
 
+    def attention_backend(
+        self, model: Architecture, formats: Formats, card: CardType
+    ) -> str | None:
+        capability = card.compute_capability
+        if card.platform != "cuda" or not capability:
+            return card.platform
+        if model.has(LatentAttention):
+            if int(capability) != 9:
+                return "TRITON_MLA"
+            return "FLASHMLA" if formats.kv == "fp8" else "FLASH_ATTN_MLA"
+        if capability < 8 or formats.dtype == "fp32" or formats.kv in ("int8", "int4"):
+            return "TRITON_ATTN"
+        if int(capability) == 10 or (formats.kv == "fp8" and int(capability) != 9):
+            return "FLASHINFER"
+        return "FLASH_ATTN"
+
     def card_refusal(self, card: CardType) -> str | None:
         if card.device not in ("cuda", "cpu"):
             return f"mixfleet starts vLLM only on CUDA, ROCm and CPU cards, not on {card.name}"
@@ -91,29 +107,37 @@ class VllmCapabilities(EngineCapabilities):
         return f"vLLM shards the draft model too, and {draft.source} cannot be cut in {tp}"
 
     def layout_refusal(self, plan: Plan, replica: Replica) -> str | None:
-        cards, tp = plan.fleet.cards, len(replica.stages[0].cards)
+        cards = plan.fleet.cards
         kinds = {
             (len(stage.cards), stage.dtype, stage.weights, stage.kv, cards[rank.id].type.platform)
             for stage in replica.stages
             for rank in stage.cards
         }
-        if len(kinds) == 1 and divides_evenly(plan.model.architecture, tp):
+        if len(kinds) == 1:
             return None
-        return "vLLM needs equal shards, and one TP degree, device and format for all stages"
+        return "vLLM needs one TP degree, device and format for all stages"
 
     def kv_transfer_refusal(
-        self, model: Architecture, source: Replica, target: Replica
+        self, model: Architecture, source: TransferEnd, target: TransferEnd
     ) -> str | None:
         """The rules of vLLM's NIXL connector."""
-        sender, receiver = source.stages[0], target.stages[0]
-        sending, receiving = len(sender.cards), len(receiver.cards)
+        sender, receiver = source.formats, target.formats
+        sending, receiving = source.tp, target.tp
         stateful = model.has(LinearAttention)
         if (sender.dtype, sender.kv) != (receiver.dtype, receiver.kv):
             return "vLLM needs the same activation and KV formats at both ends"
-        if len(target.stages) > 1:
+        if target.stages > 1:
             return "vLLM cannot receive KV in a pipeline"
-        if len(source.stages) > 1 and stateful:
+        if source.stages > 1 and stateful:
             return "vLLM cannot send the state of linear attention from a pipeline"
+        backends = {
+            str(self.attention_backend(model, end.formats, card))
+            for end in (source, target)
+            for card in end.cards
+        }
+        if len(backends) > 1:
+            names = " and ".join(sorted(backends))
+            return f"NIXL needs one attention back end on every card, and these take {names}"
         replicated = sending > max(receiving, model.kv_heads)
         if max(sending, receiving) % min(sending, receiving) or (
             replicated and not stateful and not model.has(LatentAttention)

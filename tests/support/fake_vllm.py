@@ -70,7 +70,8 @@ def parse(words, environment):
     for flag in ("enable-prompt-tokens-details", "disable-uvicorn-access-log"):
         add(f"--{flag}", action="store_true")
     add("--node-rank", type=int, default=0)
-    add("--kv-cache-memory-bytes", type=int)
+    for flag in ("kv-cache-memory-bytes", "max-num-scheduled-tokens", "pp-microbatch-min-tokens"):
+        add(f"--{flag}", type=int)
     add("--gpu-memory-utilization", type=float)
     add("--distributed-executor-backend", choices=["mp", "ray"])
     add("--dtype", choices=["float32", "bfloat16", "float16"])

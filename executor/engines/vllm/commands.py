@@ -7,7 +7,9 @@ from itertools import groupby
 from math import gcd
 from pathlib import Path
 
+from mixfleet.executor.launch.local import network_environment
 from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.plan.placement import NGRAM, Replica, Speculation, length
@@ -21,13 +23,14 @@ KV_NAMES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # vLLM rounds down to whole blocks, of up to 128 tokens, and never hands out the first.
 SPARE_KV_TOKENS = 256
+LOADING_THREADS = 4  # of a GPU worker. Once it serves, it has one
 
 Options = Iterator[tuple[str, object]]  # a switch has the value None
 
 
 @dataclass(frozen=True)
 class VllmNode:
-    """One `vllm serve`, for consecutive stages on one host. That of rank 0 takes the requests."""
+    """One `vllm serve`, for consecutive ranks on one host. That of rank 0 takes the requests."""
 
     replica: Replica
     rank: int
@@ -59,6 +62,7 @@ class Site:
     devices: Sequence[str] = ()  # a UUID or PCI-order index for each card; none takes all in sight
     model: str | None = None  # folders on its host; without them, vLLM downloads
     draft: str | None = None
+    interface: str | None = None  # the network interface that holds the node's own address
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,12 @@ class VllmCommand:
 def nodes_of(fleet: Fleet, replica: Replica) -> list[VllmNode]:
     """Divide a replica into nodes.
 
-    vLLM starts as many workers on every node, so a host with more stages has several.
+    vLLM starts as many workers on every node, so a host with more stages has several. So has a
+    host with unlike cards, because all of a node's workers take the kernels of its first card.
     """
     cards = [fleet.cards[rank.id] for rank in replica.ranks]
-    size = gcd(*(len(list(run)) for _, run in groupby(cards, key=lambda card: card.host)))
+    runs = groupby(cards, key=lambda card: (card.host, card.type.compute_capability))
+    size = gcd(*(len(list(run)) for _, run in runs))
     groups = [tuple(cards[start : start + size]) for start in range(0, len(cards), size)]
     return [
         VllmNode(replica, rank, len(groups), fleet.hosts_by_name[group[0].host], group)
@@ -99,8 +105,9 @@ def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
         *_model(plan, site),
         *_layout(node, site),
         *_formats(plan, replica),
-        *_limits(plan.fleet, node),
+        *_limits(plan, node),
         *_extras(plan, replica, site),
+        *_protocol(),
     ]
     arguments = [
         ("serve", site.model or location(plan.model)),
@@ -115,6 +122,9 @@ def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
         own_address.append("VLLM_HOST_IP")
     else:
         environment["VLLM_HOST_IP"] = "127.0.0.1"
+    # Or Gloo would listen at whatever address the host's name has, which is often 127.0.1.1.
+    if interface := site.interface if node.count > 1 else "lo":
+        environment |= network_environment(interface)
     if replica.role != "both":
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(site.ports.hand_off)
         own_address.append("VLLM_NIXL_SIDE_CHANNEL_HOST")
@@ -162,11 +172,15 @@ def _formats(plan: Plan, replica: Replica) -> Options:
         yield "--kv-cache-dtype", FLOAT_NAMES[stage.kv]
 
 
-def _limits(fleet: Fleet, node: VllmNode) -> Options:
-    limits, ranks = node.replica.limits, node.replica.ranks
+def _limits(plan: Plan, node: VllmNode) -> Options:
+    fleet, limits, ranks = plan.fleet, node.replica.limits, node.replica.ranks
     yield "--max-model-len", limits.max_context
     yield "--max-num-seqs", limits.max_sequences
-    yield "--max-num-batched-tokens", max(limits.max_batch_tokens, limits.max_sequences)
+    yield "--max-num-scheduled-tokens", limits.max_batch_tokens
+    step = (limits.max_batch_tokens, limits.max_sequences, node.replica.speculation)
+    yield "--max-num-batched-tokens", capabilities_of(plan.engine).input_slots(*step)
+    if len(node.replica.stages) > 1:
+        yield "--pp-microbatch-min-tokens", 0  # or it would cut long steps by a rule of its own
     # Every worker is cut down to the smallest block count, which is that of the largest cache.
     largest_bytes = max(rank.memory.kv_bytes for rank in ranks)
     spare_bytes = largest_bytes * SPARE_KV_TOKENS // limits.kv_tokens
@@ -176,6 +190,14 @@ def _limits(fleet: Fleet, node: VllmNode) -> Options:
     yield "--gpu-memory-utilization", 0.01 if node.on_cpu else max(percent, 1) / 100
 
 
+def _protocol() -> Options:
+    """What our front end expects of the server."""
+    yield "--generation-config", "vllm"  # or the checkpoint's own sampling defaults would apply
+    yield "--structured-outputs-config", {"backend": "guidance"}  # whose dialect our grammars are
+    yield "--enable-prompt-tokens-details", None
+    yield "--disable-uvicorn-access-log", None
+
+
 def _extras(plan: Plan, replica: Replica, site: Site) -> Options:
     if plan.engine.eager:
         yield "--enforce-eager", None
@@ -183,7 +205,8 @@ def _extras(plan: Plan, replica: Replica, site: Site) -> Options:
         yield "--speculative-config", _speculation(replica.speculation, plan.draft_model, site)
     if role := KV_ROLES.get(replica.role):
         transfer = {"kv_connector": "NixlConnector", "kv_role": role}
-        yield "--kv-transfer-config", transfer | {"kv_load_failure_policy": "recompute"}
+        # A prompt that vLLM recomputed would look to us like one that was transferred.
+        yield "--kv-transfer-config", transfer | {"kv_load_failure_policy": "fail"}
 
 
 def _speculation(speculation: Speculation, draft: Model | None, site: Site) -> dict[str, object]:
@@ -202,7 +225,9 @@ def _card_variables(node: VllmNode, site: Site) -> dict[str, str]:
         if node.cards[0].type.rocm:
             names.append("HIP_VISIBLE_DEVICES")
         visible = dict.fromkeys(names, ",".join(site.devices)) if site.devices else {}
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **visible}
+        # vLLM keeps an inherited count of threads, such as Ray's 1, and lowers only its own.
+        pool = {"OMP_NUM_THREADS": str(LOADING_THREADS), "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **visible, **pool}
     if all(card.cores for card in node.cards):
         cores = (",".join(map(str, card.cores)) for card in node.cards)
         return {"VLLM_CPU_OMP_THREADS_BIND": "|".join(cores)}

@@ -1,0 +1,1 @@
+"""vLLM's CUDA wheel, run on a CPU: its own code decides, and only the card is imitated."""
