@@ -1,10 +1,10 @@
 """Engine profiles: the constants that turn a card's peaks into an engine's real speed."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
 
@@ -137,9 +137,26 @@ class Evidence(Section):
     provenance: Text  # in a sentence
     cards: Several[Text] = ()  # measured on this engine
     related_cards: Several[Text] = ()  # measured on other engines, whose fit it shares
+    features: Several[Text] = ()  # of the models and layouts that were measured, such as "experts"
+    borrowed: Flag = False  # all of this is another engine's
     in_sample: ErrorSpread | None = None
     held_out: ErrorSpread | None = None  # on measurements that the fit did not see
     held_out_by: Annotated[HeldOutBy, _choice("held_out_by", HeldOutBy)] = "row"
+
+
+def _read_factors(node: YamlNode) -> dict[str, YamlNode]:
+    return node.fields("'factors'", (), [each.name for each in fields(SpeedConstants)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CardCorrection(Section):
+    """Factors on the speed constants for one type of card, which `calibrate` fitted to it."""
+
+    factors: Annotated[Mapping[str, Positive], Spelling(_read_factors)]
+    evidence: Evidence | None = None
+
+
+Corrections = Annotated[Mapping[str, CardCorrection], Spelling(YamlNode.entries)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +179,7 @@ class EngineProfile(Section):
     gpu_evidence: Evidence
     cpu: SpeedConstants
     cpu_evidence: Evidence
+    corrections: Corrections = field(default_factory=dict, hash=False)  # by the card type's name
 
     @property
     def is_native(self) -> bool:
@@ -170,7 +188,23 @@ class EngineProfile(Section):
     def speed(self, card: CardType) -> SpeedConstants:
         """Return the constants for this card, with any that were measured on it."""
         speed = self.cpu if card.device == "cpu" else self.gpu
-        return replace(speed, **dict(card.native_speed)) if self.was_timed_on(card) else speed
+        if self.was_timed_on(card):
+            speed = replace(speed, **dict(card.native_speed))
+        if correction := self.corrections.get(card.name):
+            scaled = {name: getattr(speed, name) * by for name, by in correction.factors.items()}
+            speed = replace(speed, **scaled)
+        return speed
+
+    def corrected(self, card: str, factors: Mapping[str, Any]) -> Self:
+        """Return the profile with one card type's constants multiplied by these factors."""
+        old = self.corrections[card].factors if card in self.corrections else {}
+        new = {**old, **{name: old.get(name, 1) * by for name, by in factors.items()}}
+        return replace(self, corrections={**self.corrections, card: CardCorrection(factors=new)})
+
+    def corrected_on(self, card: CardType) -> Evidence | None:
+        """Return the evidence for this card type's correction, if it has both."""
+        correction = self.corrections.get(card.name)
+        return correction.evidence if correction else None
 
     def was_timed_on(self, card: CardType) -> bool:
         """Whether the card brings constants of its own."""
@@ -248,6 +282,10 @@ def accuracy_notes(engine: EngineProfile, card_types: Iterable[CardType]) -> lis
     timed = [card for card in card_types if engine.was_timed_on(card)]
     if timed_names := ", ".join(sorted({card.name for card in timed})):
         notes.append(f"Speeds on {timed_names} use figures that `mixfleet probe` measured.")
+    for name, own in {card.name: engine.corrected_on(card) for card in card_types}.items():
+        if own:
+            notes += _evidence_notes(own, [name])
+    card_types = [card for card in card_types if not engine.corrected_on(card)]
     # A CPU's own constants replace all that matter, and an accelerator's only the overheads.
     profiled = [card for card in card_types if card.device != "cpu" or card not in timed]
     for is_cpu, evidence in ((False, engine.gpu_evidence), (True, engine.cpu_evidence)):

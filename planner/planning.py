@@ -11,6 +11,7 @@ from typing import Unpack
 from mixfleet.common.errors import MixfleetError
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.hardware_profiles.fleet_file.load import load_fleet
+from mixfleet.planner.calibration.evidence import likely_range
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
@@ -76,6 +77,8 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     )
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
+    if options.objective != "latency":
+        made = replace(made, likely_range=likely_range(made))
     if curves:
         made = _with_curves(made, optimum, evaluator)
     if note := unused_speculation(made, options):

@@ -102,7 +102,12 @@ class Bench:
     late_s: float  # the furthest that sending fell behind the load's clock
     predicted: Simulation | None  # the same requests, from first to last
     planned: Predicted | None  # in steady state, if the load is the plan's own
-    speculates: bool = False
+    plan: Plan | None = None  # that the endpoint serves
+    seed: int = 0
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.plan and any(replica.speculation for replica in self.plan.replicas))
 
 
 async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFlags) -> Bench:
@@ -129,7 +134,8 @@ async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFl
         late_s=0.0 if load.clients else max(lags_s),
         predicted=_simulate(plan, load) if plan and measured.requests_per_s else None,
         planned=plan.predicted if plan and flags.leave_the_load_to_the_plan else None,
-        speculates=bool(plan and any(replica.speculation for replica in plan.replicas)),
+        plan=plan,
+        seed=flags.seed,
     )
 
 

@@ -12,10 +12,12 @@ from rich.text import Text
 from mixfleet.api.bench.run import Bench
 from mixfleet.api.reports.formatting import counted, facts_table, figures_table, format_ms
 from mixfleet.common.units import format_duration
+from mixfleet.planner.plan.file import plan_to_document
 
 MAX_CAUSES = 3
 NOTABLE_LAG_S = 0.1
 LENGTH_TOLERANCE = 0.1
+FAR_FROM_PREDICTED = 1.25  # as a factor, either way
 
 
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -42,6 +44,8 @@ def bench_document(run: Bench) -> dict[str, object]:
         "offered_requests_per_s": run.load.offered_requests_per_s,
         "predicted": _predicted(run) if run.predicted else None,
         "planned": asdict(run.planned) if run.planned else None,
+        "seed": run.seed,
+        "plan": plan_to_document(run.plan) if run.plan else None,
     }
 
 
@@ -68,6 +72,12 @@ def bench_warnings(run: Bench) -> Iterator[str]:
     ):
         if got and not measured.failed and abs(got / asked - 1) > LENGTH_TOLERANCE:
             yield f"the endpoint's {noun} averaged {got:,.0f} tokens, not the load's {asked:,.0f}."
+    if far := _far_from_predicted(run):
+        yield (
+            f"{far}. To correct the predictions, save a run with `mixfleet bench ... --json > "
+            "run.json`, run `mixfleet calibrate run.json -o ours.yaml`, and plan again with "
+            "`--engine ours.yaml`."
+        )
     if run.speculates:
         yield (
             "this plan speculates, and answers to random prompts tend to loop, which flatters "
@@ -78,6 +88,24 @@ def bench_warnings(run: Bench) -> Iterator[str]:
             f"this client fell up to {format_duration(run.late_s)} behind, "
             "so the load was not quite as asked. Run it on a less busy machine."
         )
+
+
+def _far_from_predicted(run: Bench) -> str | None:
+    """Describe a figure that shows the cards to be much slower or faster than the plan has them."""
+    if not run.predicted or run.measured.failed:
+        return None
+    figures = {"output_tokens_per_s": "throughput", "tpot_ms_p50": "time per output token"}
+    if run.load.clients == 1:  # else it is mostly queueing, which magnifies small errors
+        figures["ttft_ms_p50"] = "time to first token"
+    for key, name in figures.items():
+        measured, predicted = getattr(run.measured, key), getattr(run.predicted, key)
+        if (
+            measured
+            and predicted
+            and max(measured / predicted, predicted / measured) > FAR_FROM_PREDICTED
+        ):
+            return f"the {name} is {measured / predicted:.2f} times the prediction"
+    return None
 
 
 def bench_failure(run: Bench) -> str:

@@ -60,8 +60,8 @@ def _errors(calibration: Calibration) -> Table:
     stages = (calibration.before, calibration.in_sample, calibration.held_out)
     scores = [score(stage) for stage in stages]
     table.add_row("Throughput, ITL, idle TTFT", *(format_error(each.speed) for each in scores))
-    if calibration.held_out_by == "card":
-        by_card = [_by_card(stage) for stage in stages]
+    by_card = [_by_card(stage) for stage in stages]
+    if len(by_card[0]) > 1:
         for card in by_card[0]:
             table.add_row(f"  {card}", *(format_error(each[card].speed) for each in by_card))
     if scores[0].ttft_under_load:
@@ -70,12 +70,17 @@ def _errors(calibration: Calibration) -> Table:
 
 
 def _constants(calibration: Calibration) -> Table:
-    """The fitted constants. A single profile is shown beside where it started."""
-    card = calibration.in_sample[0].measurement.options.card
-    speeds = {name: engine.speed(card) for name, engine in calibration.profiles.items()}
-    if len(speeds) == 1:
-        ((name, fitted),) = speeds.items()
-        speeds = {"Before": calibration.starts[name].speed(card), "Fitted": fitted}
+    """The fitted constants of each engine, and of each card type that has its own."""
+    cards = calibration.cards[:1] if calibration.all_cards else calibration.cards
+    speeds = {}
+    for name, engine in calibration.profiles.items():
+        if len(calibration.profiles) == 1:
+            speeds["Before"] = calibration.starts[name].speed(cards[0])
+        for card in cards:
+            label = [name] if len(calibration.profiles) > 1 else []
+            if not calibration.all_cards:
+                label.append(card.name)
+            speeds[" on ".join(label) or "Fitted"] = engine.speed(card)
     table = figures_table("Constant", *speeds)
     for constant in LEEWAY:
         if any(values := [getattr(speed, constant) for speed in speeds.values()]):

@@ -64,6 +64,11 @@ def _summary(plan: Plan) -> Table:
             f" · ITL p99 {format_ms(predicted.itl_ms_p99)}",
         ),
     )
+    if likely := plan.likely_range:
+        text = f"{format_figure(likely.low)} to {format_figure(likely.high)} tokens/s"
+        if likely.unmeasured:
+            text += f", with no measurement of {', '.join(likely.unmeasured)}"
+        table.add_row("Likely", Text(text))
     if price := plan.price:
         per_million = f"{price.per_million_output_tokens:.3g} for a million output tokens"
         table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {per_million}")

@@ -16,6 +16,7 @@ gpu_evidence:
   provenance: >-
     The native engine has never been measured on a GPU, so it borrows the constants fitted to
     vLLM.
+  borrowed: true
 cpu:
   weight_efficiency: 0.95
   kv_efficiency: 0.665

@@ -126,9 +126,16 @@ def predict(sample: FitSample, engine: EngineProfile) -> dict[str, float]:
 
 
 def fit(
-    samples: Sequence[FitSample], starts: Mapping[str, EngineProfile], *, tuning: bool
+    samples: Sequence[FitSample],
+    starts: Mapping[str, EngineProfile],
+    *,
+    tuning: bool,
+    card: str | None = None,
 ) -> dict[str, EngineProfile]:
-    """The profiles, with their constants for the samples' kind of device fitted."""
+    """The profiles, with their constants for the samples' kind of device fitted.
+
+    With `card`, the constants stay, and that card type's factors on them are fitted.
+    """
     runs = _runs([sample for sample in samples if sample.resolved.load])
     if not runs:
         return dict(starts)
@@ -137,12 +144,17 @@ def fit(
     nudges = _STEP * np.eye(1 + len(LEEWAY), len(LEEWAY), k=-1)
     weights = np.concatenate([run.weights for run in runs])
 
+    def scaled(start: EngineProfile, factors: Any) -> EngineProfile:
+        if card:
+            return start.corrected(card, dict(zip(LEEWAY, factors, strict=True)))
+        return _scaled(start, device, factors)
+
     @lru_cache(maxsize=1)
     def residuals(x_bytes: bytes) -> tuple[FloatArray, FloatArray]:
         """The residuals and their Jacobian, from all the constants' nudges priced at once."""
         x = np.frombuffer(x_bytes)
         engines = {
-            name: _scaled(start, device, np.exp(spread[name] @ x + nudges).T[:, :, None])
+            name: scaled(start, np.exp(spread[name] @ x + nudges).T[:, :, None])
             for name, start in starts.items()
         }
         errors = [run.errors(engines[run.engine]) for run in runs]
@@ -168,6 +180,11 @@ def fit(
         ftol=1e-4,
         max_nfev=60,
     ).x
+    if card:
+        return {
+            name: scaled(start, [float(f"{by:.3g}") for by in np.exp(spread[name] @ best)])
+            for name, start in starts.items()
+        }
     return {
         name: _rounded(_scaled(start, device, np.exp(spread[name] @ best)), device)
         for name, start in starts.items()

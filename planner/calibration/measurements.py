@@ -54,9 +54,11 @@ class Measurement:
         return figure == "ttft_ms" and not self.options.static and self.options.concurrency != 1
 
 
-def read_measurements(path: str | Path) -> list[Measurement]:
+def read_measurements(path: str | Path, text: str | None = None) -> list[Measurement]:
+    """Read a table. `text` is the file's, if that has been read already."""
     path = Path(path)
-    (header_line, header), *rows = csv_rows(path, read_text(path), _is_header, _WANTED)
+    text = read_text(path) if text is None else text
+    (header_line, header), *rows = csv_rows(path, text, _is_header, _WANTED)
     places = _places(header, f"{path}:{header_line}")
     if not rows:
         raise InputError(f"{path}: there are no measurements below the column names.")
@@ -66,11 +68,11 @@ def read_measurements(path: str | Path) -> list[Measurement]:
         column = TableColumn(path, header[place], cells)
         for (line, _), value in zip(cells, _read_column(name, column), strict=True):
             values[line][name] = value
-    find_model = cache(lambda name: _find_model(name, path.parent))
+    model_named = cache(lambda name: find_model(name, path.parent))
     measurements = []
     for line, row in values.items():
         try:
-            measurements.append(_measurement(f"{path}:{line}", row, find_model))
+            measurements.append(measurement_of(f"{path}:{line}", row, model_named))
         except InputError as error:
             raise InputError(f"{path}:{line}: {error}") from None
     return measurements
@@ -117,9 +119,10 @@ def _read_column(name: str, column: TableColumn) -> list[Any]:
     return [int(number) if whole else number for number in read_numbers(column, whole=whole)]
 
 
-def _measurement(
-    origin: str, row: dict[str, Any], find_model: Callable[[str], Model]
+def measurement_of(
+    origin: str, row: dict[str, Any], model_named: Callable[[str], Model]
 ) -> Measurement:
+    """Make a measurement from a row's values, by the names of their columns."""
     _require(row, "this row has no")
     settings = {name: row[name] for name in _SETTINGS if name in row}
     if "interconnect" in row:
@@ -138,7 +141,7 @@ def _measurement(
         card = with_threads(card, row["threads"])
     if "power_limit_w" in row:
         card = replace(card, power_limit_w=row["power_limit_w"])
-    model = find_model(row.get("config") or row["model"])
+    model = model_named(row.get("config") or row["model"])
     options = EstimateOptions(model=model, card=card, static=mode == "static_batch", **settings)
     figures = {name: row[name] for name in FIGURES if name in row}
     least, most = _FIGURE_RANGE
@@ -168,7 +171,7 @@ def _mode(row: dict[str, Any]) -> str | None:
     return mode
 
 
-def _find_model(name: str, folder: Path) -> Model:
+def find_model(name: str, folder: Path) -> Model:
     """Load a model from beside the table, a `models` folder there or one up, or any source."""
     places = (folder, folder / "models", folder.resolve().parent / "models")
     with suppress(OSError):  # a name too long for a path

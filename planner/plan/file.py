@@ -26,6 +26,7 @@ from mixfleet.planner.plan.schema import (
     Baseline,
     Bottleneck,
     IdleCard,
+    LikelyRange,
     Plan,
     Predicted,
     Price,
@@ -53,6 +54,7 @@ class _Records(TypedDict):
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
+    likely_range: NotRequired[LikelyRange | None]
     solver: SolverSummary
     baselines: Mapping[str, Baseline]
     max_weight_share: float

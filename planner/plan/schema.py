@@ -27,6 +27,15 @@ class Predicted:
 
 
 @dataclass(frozen=True)
+class LikelyRange:
+    """Where the throughput is likely to fall on real cards, in output tokens a second."""
+
+    low: float
+    high: float
+    unmeasured: tuple[str, ...] = ()  # the cards and features that widen it, for lack of evidence
+
+
+@dataclass(frozen=True)
 class SolverSummary:
     """The rate that the solver reached and its upper bound, in requests a second by its model."""
 
@@ -103,6 +112,7 @@ class Plan:
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
+    likely_range: LikelyRange | None = None  # none for latency, whose rate is given
     solver: SolverSummary
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     draft_model: Model | None = None

@@ -40,7 +40,7 @@ def test_a_fit_finds_the_constants_despite_a_wild_row_and_predicts_another_card(
     loads = list(product([1, 16, 64], [64, 1024]))
     text = HEADER + rows(truth, ["L40S", "A100-SXM-40GB", "H200"], loads)
     path = written(tmp_path, text + rows(truth, ["L40S"], [(2, 100)], slowdown=10))
-    result = calibrate(read_study(path, VLLM), "a test", "vllm")
+    result = calibrate(read_study(path, VLLM, all_cards=True), "a test", "vllm")
     fitted = result.profiles["vllm"]
     assert fitted.gpu.weight_efficiency == pytest.approx(0.7, rel=0.08)
     assert fitted.gpu.sequence_overhead_s == pytest.approx(2e-4, rel=0.2)
@@ -52,10 +52,28 @@ def test_a_fit_finds_the_constants_despite_a_wild_row_and_predicts_another_card(
     assert estimate(engine=fitted, **flags).itl_ms == pytest.approx(expected_ms, rel=0.06)
 
 
+def test_rows_of_one_card_type_correct_that_type_alone(tmp_path):
+    loads = [(1, 128), (4, 512), (8, 128), (16, 256)]
+    text = rows(VLLM, ["RTX-4090"], loads, slowdown=1.5) + rows(VLLM, ["L4"], loads, slowdown=1.2)
+    path, saved = written(tmp_path, HEADER + text), tmp_path / "ours.yaml"
+    result = CliRunner().invoke(app, ["calibrate", str(path), "--engine", "vllm", "-o", str(saved)])
+    assert result.exit_code == 0, result.output
+
+    def estimates(card):
+        return [estimate(model=MODEL, card=card, engine=e, concurrency=6) for e in (VLLM, saved)]
+
+    for card, slowdown in (("RTX-4090", 1.5), ("L4", 1.2)):
+        before, after = estimates(card)
+        assert after.itl_ms / before.itl_ms == pytest.approx(slowdown, rel=0.08)
+        assert f"Speeds on {card} are fitted to 4 measurements of vllm" in after.notes[0]
+    before, after = estimates("H100")
+    assert after == before
+
+
 def test_a_card_left_out_is_really_unseen(tmp_path):
     loads = [(1, 128), (8, 128), (1, 2048)]
     text = HEADER + rows(VLLM, ["L40S"], loads) + rows(VLLM, ["H200"], loads, slowdown=2)
-    result = calibrate(read_study(written(tmp_path, text), VLLM), "a test")
+    result = calibrate(read_study(written(tmp_path, text), VLLM, all_cards=True), "a test")
     errors = [each.error for each in result.held_out if each.measurement.card == "H200"]
     assert errors == pytest.approx([0.5] * 6, abs=0.01)
     assert result.warnings
@@ -91,7 +109,7 @@ def test_three_rows_move_a_cpu_profile_that_the_command_then_saves(slowdown, tmp
         estimate(model=tiny, card="cpu", engine=e, concurrency=8) for e in (native, saved)
     )
     assert after.itl_ms / before.itl_ms == pytest.approx(slowdown, rel=0.12)
-    assert "CPU speeds are fitted to 3 measurements of native, from speeds.csv." in after.notes
+    assert "Speeds on cpu are fitted to 3 measurements of native, from speeds.csv." in after.notes
 
 
 def test_gpu_kernel_timings_are_no_start_for_a_cpu(tmp_path):
