@@ -81,9 +81,8 @@ def command(
     saved = OutputFile(output, FITTED_PROFILE, force) if output else None
     if saved:
         start = engine_file(engine) if engine else None
-        saved.check({"the profile that the fit starts from": start, "the plan": plan})
-        for file in files:
-            saved.check({"the measurements": file})
+        inputs = {f"the measurements of {file}": file for file in files}
+        saved.check({**inputs, "the plan": plan, "the profile that the fit starts from": start})
     layout = {
         key: value for key in Layout.model_fields if (value := context.params[key]) is not None
     }
