@@ -232,11 +232,11 @@ class ServingConfig:
         prompts, outputs = np.array(self.workload.requests, dtype=float).T
         gaps = np.maximum(outputs - 1, 1)
         allowed_s = self.targets.tpot_s
-        if self.role == "decode":  # the wait for its cache counts among a request's gaps
+        if self.role == "both":
+            allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
+        elif not self.batching_rule.pulls_kv:  # the wait for its cache counts among its gaps
             tail = np.percentile(prompts / gaps, self.targets.percentile)
             allowed_s -= _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * float(tail)
-        else:
-            allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
         return max(allowed_s, 1e-6) / self._steps_per_gap(gaps)
 
     def _steps_per_gap(self, gaps: FloatArray) -> float:
@@ -271,13 +271,21 @@ class ServingConfig:
             capacity = littles_law_rate(depth, round_trip_s, chunk, workload.prefill_tokens)
             latency_s += round_trip_s + 1 / capacity
             if targets.ttft_s is not None:
-                allowed_s = targets.ttft_s - round_trip_s
+                allowed_s = targets.ttft_s - round_trip_s - self._pull_s
                 if self.batching_rule.async_scheduling and self.role == "both":
                     allowed_s -= round_trip_s / depth  # the next step was formed before it came
                 capacity *= self._utilization(capacity, allowed_s)
             rate = np.minimum(rate, capacity)
         in_time = (round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
         return np.asarray(rate * in_time)
+
+    @cached_property
+    def _pull_s(self) -> float:
+        """The time by which a long prompt's KV transfer delays its first token, if it does."""
+        if self.role != "prefill" or not self.batching_rule.pulls_kv:
+            return 0.0
+        _, long, _ = self._prompt_spread
+        return _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * long * self.workload.input_tokens
 
     def _spare_places(self, places: FloatArray, rate: FloatArray) -> FloatArray:
         """The batch places to keep free, as a share of those in use.

@@ -18,6 +18,9 @@ class BatchingRule:
     keeps_spare_pages: bool = True
     # It drafts fewer tokens when they do not pay. Otherwise every decode verifies the full number.
     adapts_drafts: bool = True
+    # A decode replica fetches a prompt's KV once all of it is computed, and samples the first token
+    # itself. Otherwise KV leaves chunk by chunk, and the prefill replica gives the first token.
+    pulls_kv: bool = False
     # Prefill chunks end on multiples of this, where recurrent state is saved for the prefix cache.
     state_block_tokens: int | None = None
 

@@ -158,7 +158,8 @@ class Scheduler:
         """Start an expected request, after the `output` that its source sampled and streamed.
 
         Without `kv_arrived` the prompt is recomputed here; it then needs no reservation yet, and
-        `output` may be empty. Its first work is `fresh`. An unknown or ended id is ignored.
+        `output` may be empty. So it may under a rule that pulls KV, and the prompt's last token is
+        then computed again. Its first work is `fresh`. An unknown or ended id is ignored.
         """
         if not (request := self._find(request_id)):
             return
@@ -166,7 +167,7 @@ class Scheduler:
         if (
             request.hand_off != "in"
             or len(output) > 1
-            or (kv_arrived and not (reserved and output))
+            or (kv_arrived and not (reserved and (output or self.rule.pulls_kv)))
         ):
             raise ValueError(f"request {request_id} is not ready to resume with {output}")
         if output and (reason := _append_token(request, output[0])):
@@ -177,7 +178,7 @@ class Scheduler:
             self._pending.pop(request, None)
             self._running[request_id] = self._in_transfer.pop(request_id)
             if kv_arrived:
-                request.num_computed_tokens = request.prompt_tokens
+                request.num_computed_tokens = len(request.tokens) - 1
                 self._prefilling.appendleft(request)  # one token must not wait for a long prompt
             else:
                 self._prefilling.append(request)
@@ -440,11 +441,15 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the first waiting request, if all its known tokens fit."""
-        if not self._waiting or self.running >= self.limits.max_sequences:
+        if not self._waiting:
             return False
         request = next(iter(self._waiting.values()))
         incoming = request.hand_off == "in"  # then its source adds a token
-        if request.sampling or not (incoming or self._admissible):
+        # A prompt that waits to be pulled keeps its pages, but has given up its place.
+        places = len(self._running) if self.rule.pulls_kv and not incoming else self.running
+        if places >= self.limits.max_sequences or request.sampling:
+            return False
+        if not (incoming or self._admissible):
             return False
         cached = []
         if request.salt is not None or request.preemptions:

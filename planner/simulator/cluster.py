@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from random import Random
 
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.router import Route, Router
 from mixfleet.planner.simulator.arrivals import Lengths, SyntheticPrompts
@@ -59,8 +60,9 @@ class SimulatedCluster:
         )
         sampled = len(replicas) < len(sample.replicas)
         self._kv_transfers = SimulatedKvTransfers(
-            sample, self._clock, self.wires, self.ended, sampled=sampled
+            sample, self._clock, self.wires, self._left_sample, sampled=sampled
         )
+        self._pulls_kv = capabilities_of(sample.engine).batching_rule.pulls_kv
         self._owed: dict[str | None, float] = defaultdict(float)  # requests to keep, by pool
         self._prompts = SyntheticPrompts(prefix_hit_rate)
         self._unsent: deque[TraceRequest] = deque()
@@ -118,7 +120,26 @@ class SimulatedCluster:
         self._kv_transfers.reserved(request)
 
     def chunk_issued(self, request: SimulatedRequest) -> None:
-        """Choose a decode replica and begin a KV transfer, at a request's first chunk."""
+        """Begin a request's KV transfer at its first chunk, unless its KV is to be pulled."""
+        if not self._pulls_kv:
+            self._begin_transfer(request)
+
+    def chunk_done(self, request: SimulatedRequest, end: int) -> None:
+        """Pass a chunk's KV to its transfer, and note the first token after a prompt's last."""
+        record, whole = request.record, end == request.prompt_tokens
+        if request.hand_off:
+            if self._pulls_kv and whole:
+                self._begin_transfer(request)
+            self._kv_transfers.computed(request, end)
+        if whole and end == record.prefilled and len(record.token_times_s) == 1:
+            self._first_token(record)
+
+    def ended(self, record: RequestRecord) -> None:
+        self._router.release(record.route)
+        self._send_next()
+
+    def _begin_transfer(self, request: SimulatedRequest) -> None:
+        """Choose a decode replica, and ask it for pages."""
         record, source = request.record, self.simulated[request.record.route.replica]
         target = self._router.choose_decoder(record.route)
         assert target
@@ -129,20 +150,17 @@ class SimulatedCluster:
             self._owed[pool] -= 1
         self._kv_transfers.begin(source, request, self._replica(target))
 
-    def chunk_done(self, request: SimulatedRequest, end: int) -> None:
-        """Pass a chunk's KV to its transfer, and note the first token after a prompt's last."""
-        record = request.record
-        if request.hand_off:
-            self._kv_transfers.computed(request, end)
-        if end == request.prompt_tokens == record.prefilled and len(record.token_times_s) == 1:
-            record.prefilled += 1
-            record.cached_tokens = request.cached_tokens
-            self._router.first_token(record.route)
-            self._count_start()
+    def _first_token(self, record: RequestRecord) -> None:
+        record.prefilled += 1
+        self._router.first_token(record.route)
+        self._count_start()
 
-    def ended(self, record: RequestRecord) -> None:
-        self._router.release(record.route)
-        self._send_next()
+    def _left_sample(self, record: RequestRecord) -> None:
+        """End a request whose KV has reached a decode replica that is not simulated."""
+        if self._pulls_kv:
+            record.token_times_s.append(self._clock.now_s)
+            self._first_token(record)
+        self.ended(record)
 
     def _routes_to(self, replica: str, count: int) -> Iterable[Route]:
         """Count requests that a replica is already decoding in the router's loads."""
@@ -172,6 +190,8 @@ class SimulatedCluster:
             simulated = self._replica(route.replica)
             hand_off = simulated.replica.role == "prefill" and output > 1
             sent = SimulatedRequest(record, prompt, output, salt)
+            if hand_off and self._pulls_kv:
+                sent.times_s = []  # the client never sees the token that the prefill samples
             simulated.scheduler.add(sent, hand_off=hand_off)
             simulated.wake()
         else:

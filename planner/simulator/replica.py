@@ -126,7 +126,8 @@ class SimulatedReplica:
         for chunk in step.chunks:
             end = chunk.start + len(chunk.tokens)
             is_one_token = chunk.sample and len(chunk.tokens) == 1
-            if is_one_token and chunk.start >= chunk.request.prompt_tokens:
+            past_prompt = chunk.start >= chunk.request.prompt_tokens
+            if is_one_token and (past_prompt or self.replica.role == "decode"):
                 decodes, context = decodes + 1, context + end  # its cache has just been received
             else:
                 tokens += len(chunk.tokens)
@@ -144,6 +145,8 @@ class SimulatedReplica:
         if done > chunk.start:
             undone = StepSize(0, 0, done - chunk.start, _attention_pairs(chunk.start, done), 0)
             self.wasted.append((self._clock.now_s, *undone))
+        if not record.prefilled:
+            record.cached_tokens = request.cached_tokens
         record.prefilled = max(record.prefilled, end)
         if chunk.fresh and request.hand_off:
             self._listener.chunk_issued(request)
@@ -238,7 +241,7 @@ class _Transfer:
 class SimulatedKvTransfers:
     """Moves KV caches from prefill replicas to decode replicas.
 
-    Each chunk's KV leaves when its step has finished and the target has reserved pages.
+    KV leaves when its step has finished and the target has reserved pages.
     """
 
     def __init__(
@@ -260,7 +263,8 @@ class SimulatedKvTransfers:
     ) -> None:
         record, received = sent.record, None
         if record.decoder:
-            received = SimulatedRequest(record, sent.tokens, record.output_tokens, sent.salt)
+            prompt = sent.tokens[: sent.prompt_tokens]
+            received = SimulatedRequest(record, prompt, record.output_tokens, sent.salt)
             target.scheduler.expect(received)
             target.wake()
         self._transfers[record] = _Transfer(source, target, sent, received, None if received else 0)
@@ -294,7 +298,8 @@ class SimulatedKvTransfers:
         transfer.source.scheduler.abort(transfer.sent.id)
         transfer.source.wake()
         if transfer.received:
-            transfer.target.scheduler.resume(transfer.received.id, TOKEN)
+            scheduler = transfer.target.scheduler
+            scheduler.resume(transfer.received.id, () if scheduler.rule.pulls_kv else TOKEN)
             transfer.target.wake()
         else:
             self._on_gone(transfer.sent.record)
