@@ -13,7 +13,12 @@ from pathlib import Path
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue, sizes
-from mixfleet.planner.models.architecture import Architecture, Experts, LinearAttention
+from mixfleet.planner.models.architecture import (
+    Architecture,
+    CompressedAttention,
+    Experts,
+    LinearAttention,
+)
 from mixfleet.planner.models.sources import load_model
 
 TOLERANCE = 0.001
@@ -23,9 +28,11 @@ def exact_columns(architecture: Architecture) -> dict[str, object]:
     layers = architecture.layers
     windows = [window for layer in layers if (window := layer.attention.window)]
     experts = [layer.mlp for layer in layers if isinstance(layer.mlp, Experts)]
+    kv_bytes = sizes.kv_bytes_per_token(architecture) - sizes.indexer_bytes_per_token(architecture)
+    # The file's cell is empty where no layer keeps every token, and all keep some summaries.
+    compressed = architecture.has(CompressedAttention)
     return {
-        "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture)
-        - sizes.indexer_bytes_per_token(architecture),
+        "kv_bytes_per_token": "" if compressed else kv_bytes,
         "sliding_kv_bytes_per_token": sizes.kv_bytes_per_token(architecture, sliding=True),
         "sliding_window": max(windows, default=""),
         "layers": len(layers),
@@ -44,13 +51,13 @@ def main() -> int:
     folder = parser.parse_args().data / "models"
     with (folder / "expected.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    print(f"{'model':42}{'parameters':>17}{'off by':>8}{'KV/token':>10}{'expected':>10}")
+    print(f"{'model':48}{'parameters':>17}{'off by':>8}{'KV/token':>10}{'expected':>10}")
     missed = exact = catalogued = 0
     for row in rows:
         try:
             architecture = load_model(str(folder / row["model"])).architecture
-        except InputError:
-            print(f"{row['model']:42}  MISS: mixfleet cannot read it")
+        except InputError as error:
+            print(f"{row['model']:48}  MISS: {error}")
             missed += 1
             continue
         ours, parameters = exact_columns(architecture), sizes.parameters(architecture)
@@ -65,7 +72,7 @@ def main() -> int:
         exact += off_by == 0
         missed += bool(misses)
         print(
-            f"{row['model']:42}{parameters:17,}{off_by:8,}{ours['kv_bytes_per_token']:10}"
+            f"{row['model']:48}{parameters:17,}{off_by:8,}{ours['kv_bytes_per_token']:>10}"
             f"{row['kv_bytes_per_token']:>10}  {'MISS: ' + ', '.join(misses) if misses else 'ok'}"
         )
     print(

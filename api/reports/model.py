@@ -1,7 +1,7 @@
 """What `mixfleet model` prints: a model's figures, as JSON and for a terminal."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import cycle
 from string import ascii_uppercase
@@ -15,10 +15,11 @@ from mixfleet.api.reports.formatting import facts_table
 from mixfleet.common.units import format_bytes
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import sizes
-from mixfleet.planner.models.architecture import Layer, Model
+from mixfleet.planner.models.architecture import Layer, Model, TensorSpec
 
 Fields = Mapping[str, Any]
 
+SCHEME_KEYS = ("format", "encoding", "rows", "group", "activations")
 COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
 
 
@@ -44,10 +45,16 @@ def _facts(summary: Fields) -> Iterator[tuple[str, str | Text]]:
         parameters += f"; a vision tower adds {_count(summary['vision_parameters'])}"
     yield "Parameters", parameters
     yield "Weights", _weights(summary)
+    if summary["quant_schemes"]:
+        schemes = "; ".join(dict.fromkeys(map(_scheme, summary["quant_schemes"])))
+        yield "Quantized", f"{summary['quant_method']}: {schemes}"
     yield "KV cache", "\n".join(_caches(summary))
     head = "tied" if summary["tied"] else "separate"
     yield "Shape", f"hidden {summary['hidden']:,}, vocabulary {summary['vocab']:,}, {head} head"
     yield "Context", f"{summary['max_context']:,} tokens"
+    if modules := summary["mtp_modules"]:
+        size = format_bytes(summary["mtp_weight_bytes"])
+        yield "MTP head", f"{modules} module{'s' if modules > 1 else ''}, of {size} more"
     yield "Sizes from", summary["sizes_from"]
     if reason := summary["native"]["reason"]:
         yield "Serving", Text(f"can be planned, but {reason}", "yellow")
@@ -57,10 +64,23 @@ def _facts(summary: Fields) -> Iterator[tuple[str, str | Text]]:
 
 def _weights(summary: Fields) -> str:
     total, by_format = format_bytes(summary["weight_bytes"]), summary["weight_bytes_by_format"]
+    if size := summary["host_weight_bytes"]:
+        total += f" ({format_bytes(size)} of it in the host's memory)"
     if len(by_format) == 1:
         return f"{total} in {summary['dtype']}"
     parts = (f"{format_bytes(size)} in {name}" for name, size in by_format.items())
     return f"{total}: {', '.join(parts)}"
+
+
+def _scheme(scheme: Fields) -> str:
+    if not scheme["group"]:
+        scales = "by channel" if scheme["rows"] else "by tensor"
+    elif scheme["rows"] == 1:
+        scales = f"in groups of {scheme['group']}"
+    else:
+        scales = f"in blocks of {scheme['rows']}x{scheme['group']}"
+    inputs = f", with {scheme['activations']} activations" if scheme["activations"] else ""
+    return f"{scheme['encoding'] or scheme['format']} {scales}{inputs}"
 
 
 def _caches(summary: Fields) -> Iterator[str]:
@@ -72,7 +92,7 @@ def _caches(summary: Fields) -> Iterator[str]:
     if size := summary["indexer_bytes_per_token"]:
         yield f"{format_bytes(size)} a token of indexer keys"
     if size := summary["state_bytes_per_sequence"]:
-        yield f"{format_bytes(size)} a sequence of linear-attention state"
+        yield f"{format_bytes(size)} a sequence of recurrent state"
     if summary["kv_format"]:
         yield f"the checkpoint declares {summary['kv_format']} KV"
 
@@ -101,21 +121,29 @@ def _layer_table(summary: Fields, marks: list[Text]) -> Table:
 
 
 def _attention(shape: Fields) -> str:
+    if shape["kind"] == "none":
+        return "none"
     heads = f"{shape['heads']} heads"
     if shape["kind"] == "linear":
-        return f"linear, {heads}"
+        return f"{'Mamba-2' if shape['rule'] == 'mamba2' else 'linear'}, {heads}"
+    if shape["kind"] == "latent":
+        parts = [f"latent {shape['kv_rank'] + shape['rope_dim']}", heads]
+    else:
+        parts = [f"{heads} of {shape['head_dim']}"]
     if shape["kind"] == "grouped":
-        window = f", window {shape['window']:,}" if shape["window"] else ""
-        return f"{heads} of {shape['head_dim']}, {shape['kv_heads']} KV{window}"
-    latent = f"latent {shape['kv_rank'] + shape['rope_dim']}, {heads}"
+        parts.append("shared KV" if shape["shares_kv"] else f"{shape['kv_heads']} KV")
+    if window := shape.get("window"):
+        parts.append(f"{'chunks of' if shape.get('chunked') else 'window'} {window:,}")
+    if ratio := shape.get("ratio"):
+        parts.append(f"compressed {ratio}:1")
     if indexer := shape["indexer"]:
-        return f"{latent}, top {indexer['top_k']:,}{' reused' if indexer['shared'] else ''}"
-    return latent
+        parts.append(f"top {indexer['top_k']:,}{' reused' if indexer['shared'] else ''}")
+    return ", ".join(parts)
 
 
 def _mlp(shape: Fields) -> str:
     if shape["kind"] == "dense":
-        return f"dense {shape['width']:,}"
+        return f"dense {shape['width']:,}" if shape["width"] else "none"
     shared = " + shared" if shape["shared_width"] else ""
     return f"{shape['active']} of {shape['count']} experts{shared}"
 
@@ -149,6 +177,11 @@ def summarize(model: Model) -> dict[str, Any]:
         "layers": len(architecture.layers),
         "weight_bytes": sizes.weight_bytes(architecture),
         "weight_bytes_by_format": dict(by_format.most_common()),
+        "host_weight_bytes": _bytes(architecture.host_tensors, architecture.dtype),
+        "mtp_modules": architecture.mtp_modules,
+        "mtp_weight_bytes": sum(
+            _bytes(layer.tensors, architecture.dtype) for layer in architecture.mtp_layers
+        ),
         "kv_bytes_per_token": sizes.kv_bytes_per_token(architecture) - indexer_bytes,
         "sliding_kv_bytes_per_token": sizes.kv_bytes_per_token(architecture, sliding=True),
         "sliding_window": max(windows, default=None),
@@ -156,6 +189,11 @@ def summarize(model: Model) -> dict[str, Any]:
         "state_bytes_per_sequence": sizes.state_bytes_per_sequence(architecture),
         "dtype": architecture.dtype,
         "quantization": architecture.quantization,
+        "quant_method": architecture.packing,
+        "quant_schemes": [
+            {key: getattr(scheme, key) for key in SCHEME_KEYS}
+            for scheme in sorted(architecture.schemes, key=repr)
+        ],
         "kv_format": architecture.kv_format,
         "hidden": architecture.hidden,
         "vocab": architecture.vocab,
@@ -170,6 +208,10 @@ def summarize(model: Model) -> dict[str, Any]:
     }
 
 
+def _bytes(tensors: Iterable[TensorSpec], dtype: str) -> int:
+    return sum(sizes.tensor_bytes(tensor, dtype) for tensor in tensors)
+
+
 def _layer(layer: Layer, dtype: str) -> dict[str, Any]:
     cache, held_as = layer.cache_spec(), sizes.KV_FORMAT
     kv_bytes = cache.bytes_per_token(held_as) - cache.indexer_bytes_per_token(held_as)
@@ -177,6 +219,6 @@ def _layer(layer: Layer, dtype: str) -> dict[str, Any]:
         "attention": {"kind": layer.attention.kind, **asdict(layer.attention)},
         "mlp": {"kind": layer.mlp.kind, **asdict(layer.mlp)},
         "parameters": sum(tensor.parameters for tensor in layer.tensors),
-        "weight_bytes": sum(sizes.tensor_bytes(tensor, dtype) for tensor in layer.tensors),
+        "weight_bytes": _bytes(layer.tensors, dtype),
         "kv_bytes_per_token": round(kv_bytes),
     }

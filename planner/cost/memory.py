@@ -78,9 +78,7 @@ class ModelShard:
 
     def ends_bytes(self, *, first: bool, last: bool) -> float:
         """The bytes of the embedding and the head. A stage with both holds a tied matrix once."""
-        model = self.architecture
-        embedding = model.embedding if first and not (last and model.tied) else ()
-        return self.weights_bytes(embedding + model.head if last else embedding)
+        return self.weights_bytes(self.architecture.end_tensors(first=first, last=last))
 
     def kv_bytes_per_token(self, layer: Layer) -> float:
         """A token's bytes in a layer, even past a window: a page holds tokens for all layers."""

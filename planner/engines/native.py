@@ -49,6 +49,15 @@ def native_refusal(architecture: Architecture) -> str | None:
         )
     if architecture.quantization and architecture.packing not in NATIVE_PACKINGS:
         return f"the native engine does not load {architecture.packing} checkpoints"
+    if architecture.wrapper:
+        return (
+            f"the native engine does not load multimodal checkpoints, as {architecture.wrapper} is"
+        )
+    for scheme in sorted(architecture.schemes, key=repr):
+        if scheme.encoding:
+            return f"the native engine does not load {scheme.encoding} weights"
+        if scheme.group and architecture.packing == "modelopt":
+            return "the native engine does not load ModelOpt's FP8 in blocks"
     if architecture.packing == "awq gemm" and architecture.quantization == "int8":
         return "the native engine loads AWQ checkpoints in 4 bits only"
     for mlp in {layer.mlp for layer in architecture.layers}:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import ceil
 from typing import Any, ClassVar, Literal
 
@@ -280,7 +281,7 @@ class Architecture:
     mlp_width: int
     vocab: int
     layers: tuple[Layer, ...]
-    embedding: tuple[TensorSpec, ...]  # on the first stage
+    embedding: tuple[TensorSpec, ...]  # on the first stage; the tokens' own table comes first
     head: tuple[TensorSpec, ...]  # on the last stage, with the final norm; listed even when tied
     tied: bool
     max_context: int
@@ -299,13 +300,23 @@ class Architecture:
     # layers are not among `layers`, and no total counts them.
     mtp_layers: tuple[Layer, ...] = ()
     mtp_modules: int = 0  # each drafts one token, with an equal part of `mtp_layers`
-    model_class: str | None = None  # the first of the config's `architectures`
+    model_class: str | None = field(default=None, compare=False)  # from `architectures`
+    wrapper: str | None = None  # the `model_type` of a multimodal model that holds this one
+    host_tensors: tuple[TensorSpec, ...] = ()  # lookup tables that stay in the host's memory
 
-    @property
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        return tuple({id(layer): layer for layer in self.layers}.values())
+
+    def end_tensors(self, *, first: bool, last: bool) -> tuple[TensorSpec, ...]:
+        """What a stage holds beside layers. One that has both ends holds a tied matrix once."""
+        embedding = self.embedding[1:] if last and self.tied else self.embedding
+        return (embedding if first else ()) + (self.head if last else ())
+
+    @cached_property
     def schemes(self) -> frozenset[QuantScheme]:
         """Every way in which the checkpoint's matrices are quantized."""
-        kinds = {id(layer): layer for layer in self.layers}.values()
-        tensors = (*self.head, *(tensor for layer in kinds for tensor in layer.tensors))
+        tensors = (*self.head, *(t for layer in self.distinct_layers for t in layer.tensors))
         return frozenset(tensor.scheme for tensor in tensors if tensor.scheme)
 
     def has(self, attention: type[Attention]) -> bool:
@@ -317,12 +328,13 @@ class Stored:
     """What safetensors headers add to a config.
 
     A quantized checkpoint has the bytes of each projection by module name: 0 if it is left in
-    `dtype`.
+    `dtype`. The layers of an MTP head follow the model's own.
     """
 
     dtype: str
     layers: tuple[Mapping[str, int], ...] = field(default=(), hash=False)
     head: Mapping[str, int] = field(default_factory=dict, hash=False)
+    lacks_mtp: bool = False  # its config declares an MTP head, whose weights were left out
 
 
 @dataclass(frozen=True)

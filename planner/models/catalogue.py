@@ -26,6 +26,7 @@ CONFIG_KEYS = {
     "experts": "num_experts",
     "active": "num_experts_per_tok",
     "expert_width": "moe_intermediate_size",
+    "mtp": "num_nextn_predict_layers",
     "dense_layers": "first_k_dense_replace",
 }
 

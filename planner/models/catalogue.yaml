@@ -62,7 +62,7 @@
     {names: [GLM-4-32B-0414], shape: [61, 6144, 48, 2, 23040], attention_bias: false}]}
 
 - {owner: zai-org, family: glm4_moe, vocab: 151552, context: 131072, theta: 1000000, head_dim: 128,
-   attention_bias: true, use_qk_norm: true, experts: 160, active: 8, expert_width: 1536, dense_layers: 3, models: [
+   attention_bias: true, use_qk_norm: true, experts: 160, active: 8, expert_width: 1536, dense_layers: 3, mtp: 1, models: [
     {names: [GLM-4.5-Air], shape: [46, 4096, 96, 8, 10944],
      use_qk_norm: false, experts: 128, expert_width: 1408, dense_layers: 1},
     {names: [GLM-4.5], shape: [92, 5120, 96, 8, 12288], routed_scaling_factor: 2.5},
@@ -70,7 +70,7 @@
 
 - {owner: zai-org, family: glm_moe_dsa, vocab: 154880, context: 202752, theta: 1000000,
    q_lora_rank: 2048, kv_lora_rank: 512, qk_nope_head_dim: 192, qk_rope_head_dim: 64, v_head_dim: 256,
-   experts: 256, active: 8, expert_width: 2048, models: [
+   experts: 256, active: 8, expert_width: 2048, mtp: 1, models: [
     {names: [GLM-4.7-Flash], shape: [47, 2048, 20, 20, 10240],
      family: glm4_moe_lite, q_lora_rank: 768, experts: 64, active: 4, expert_width: 1536},
     {names: [GLM-5], shape: [78, 6144, 64, 64, 12288]},

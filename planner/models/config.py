@@ -49,6 +49,10 @@ class Config:
     def overridden(self, changes: Mapping[str, Any]) -> "Config":
         return Config({**self.values, **changes}, self.where)
 
+    def respelt(self, keys: Mapping[str, str]) -> "Config":
+        """Give each of these keys' values, where it has one, to the key that it maps to."""
+        return self.overridden({new: self.values[old] for old, new in keys.items() if old in self})
+
     def integer(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST
     ) -> int:
@@ -91,14 +95,18 @@ class Config:
         value = self._get(key, {}, lambda value: isinstance(value, Mapping), "an object")
         return Config(value, f"{self.where}: {key}")
 
-    def layer_kind(self, key: str, index: int, kinds: Sequence[str]) -> str:
+    def layer_kind(self, key: str, index: int, kinds: Sequence[T]) -> T:
         """One layer's entry in a list such as `layer_types`."""
-        listed, layers = self.items(key, str), self.integer("num_hidden_layers")
+        listed, layers = self.items(key, type(kinds[0])), self.integer("num_hidden_layers")
         if len(listed) < layers:
             self.fail(f"'{key}' lists {len(listed)} layers, but the model has {layers}.")
         if listed[index] not in kinds:
             self.fail(f"'{key}' has '{listed[index]}', which this family has no layer for.")
         return listed[index]
+
+    def layer_flag(self, key: str, index: int) -> bool:
+        """One layer's entry in a list of zeros and ones."""
+        return self.layer_kind(key, index, (0, 1)) == 1
 
     def _get(self, key: str, default: Any, is_valid: Callable[[Any], bool], expected: str) -> Any:
         value = self.values[key] if key in self else default

@@ -11,7 +11,7 @@ import huggingface_hub  # loads its parts on first use
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models.architecture import Architecture, Stored, TensorSpec
-from mixfleet.planner.models.blocks import module_name
+from mixfleet.planner.models.blocks.tensors import module_name
 from mixfleet.planner.models.config import Config, read_json
 
 if TYPE_CHECKING:
@@ -20,13 +20,18 @@ if TYPE_CHECKING:
 Headers = Mapping[str, "TensorInfo"]
 
 FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
-OTHER_TOWERS = re.compile(r"vision|visual|mtp")
-IN_LAYER = re.compile(r"\blayers\.(\d+)\.(.+)")
+OTHER_TOWERS = re.compile(r"vision|visual|audio")
+IN_LAYER = re.compile(r"\b(?P<part>mtp\.layers|mtp|layers)\.(?P<index>\d+)\.(?P<name>.+)")
 # A projection's module, then its weights or else what it takes to dequantize them.
 PROJECTION = re.compile(
     r"(?P<module>.+?)(?:(?P<weight>|\.weight|\.qweight|\.weight_packed|_blocks)"
-    r"|\.weight_\w+|\.input_scale|\.scales|\.qzeros|\.g_idx|_scales)"
+    r"|\.weight[_.][\w.]+|\.input_\w*scale|\.scales?|\.qzeros|\.g_idx|\.SCB|_scales|_scale_inv)"
 )
+# Some checkpoints stack a layer's experts, with their gate and up matrices as one.
+STACKED = {
+    "experts.gate_up_proj": ("experts.*.gate_proj", "experts.*.up_proj"),
+    "experts.down_proj": ("experts.*.down_proj",),
+}
 
 
 @dataclass
@@ -55,39 +60,66 @@ def read_local_headers(folder: Path) -> Headers | None:
 
 def read_stored(headers: Headers, architecture: Architecture, where: str) -> Stored | None:
     """Find the dtype and each projection's bytes. Refuse a checkpoint that belies its config."""
+    by_layer, floats = _modules_by_layer(headers, len(architecture.layers))
+    if not floats:
+        return None
+    dtype = floats.most_common(1)[0][0]
+    lacks_mtp = bool(architecture.mtp_layers) and len(architecture.layers) not in by_layer
+    layers = tuple(
+        _projection_bytes(layer.tensors, by_layer[index], f"{where}: layer {index}")
+        for index, layer in enumerate(architecture.layers + architecture.mtp_layers)
+    )
+    head = _projection_bytes(architecture.head, by_layer[None], where)
+    if architecture.quantization:
+        return Stored(dtype, layers, head, lacks_mtp)
+    if any(any(sizes.values()) for sizes in layers):
+        raise InputError(f"{where}: the weights are quantized, but the config does not say how.")
+    return Stored(dtype, lacks_mtp=lacks_mtp)
+
+
+def _modules_by_layer(
+    headers: Headers, layers: int
+) -> tuple[dict[int | None, dict[str, _Module]], Counter[str]]:
+    """Add up each module's tensors, and count the weights in each float format.
+
+    The layers of an MTP head are numbered after the model's, and None is outside all layers.
+    """
     floats: Counter[str] = Counter()
     by_layer: dict[int | None, dict[str, _Module]] = defaultdict(lambda: defaultdict(_Module))
     for name, info in sorted(headers.items()):
         if OTHER_TOWERS.search(name):
             continue
-        in_layer = IN_LAYER.search(name)
-        index, name = (int(in_layer[1]), in_layer[2]) if in_layer else (None, name)
+        index, name = None, name.removeprefix("language_model.")
+        if found := IN_LAYER.search(name):
+            first = 0 if found["part"] == "layers" else layers
+            index, name = first + int(found["index"]), found["name"]
         if parts := PROJECTION.fullmatch(re.sub(r"\.\d+\.", ".*.", name)):
             module = by_layer[index][parts["module"]]
             module.bytes += info.data_offsets[1] - info.data_offsets[0]
             if parts["weight"] is not None and info.dtype in FLOATS:
                 module.float_parameters += info.parameter_count
                 floats[FLOATS[info.dtype]] += info.parameter_count
-            elif parts["weight"] is not None:
-                module.quantized = True
-    if not floats:
-        return None
-    dtype = floats.most_common(1)[0][0]
-    layers = tuple(
-        _projection_bytes(layer.tensors, by_layer[index], f"{where}: layer {index}")
-        for index, layer in enumerate(architecture.layers)
-    )
-    head = _projection_bytes(architecture.head, by_layer[None], where)
-    if architecture.quantization:
-        return Stored(dtype, layers, head)
-    if any(any(sizes.values()) for sizes in layers):
-        raise InputError(f"{where}: the weights are quantized, but the config does not say how.")
-    return Stored(dtype)
+            elif parts["weight"] is not None or name.endswith(".absmax"):
+                module.quantized = True  # bitsandbytes may pack its 4 bits into floats
+    return by_layer, floats
+
+
+def _unstacked(modules: Mapping[str, _Module]) -> dict[str, _Module]:
+    """The modules, with stacked experts also under the names of their parts."""
+    found = dict(modules)
+    for name, module in modules.items():
+        for stacked, parts in STACKED.items():
+            if name.endswith(stacked):
+                size, parameters = module.bytes // len(parts), module.float_parameters // len(parts)
+                each = _Module(size, parameters, module.quantized)
+                found |= {name.removesuffix(stacked) + part: each for part in parts}
+    return found
 
 
 def _projection_bytes(
     tensors: Iterable[TensorSpec], modules: Mapping[str, _Module], where: str
 ) -> dict[str, int]:
+    modules = _unstacked(modules)
     expected: Counter[str] = Counter()
     for tensor in tensors:
         if tensor.shape and module_name(tensor) in modules:

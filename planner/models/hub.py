@@ -9,6 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.models import gguf
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.catalogue import hint
 from mixfleet.planner.models.headers import Headers
@@ -31,6 +32,7 @@ def fetch_snapshot(repo: str, optional_files: Iterable[str]) -> Snapshot:
         # One attempt, where a download would retry for half a minute and then hide the cause.
         info = hub.model_info(repo, timeout=TIMEOUT_S)
         files = {file.rfilename for file in info.siblings or []}
+        gguf.refuse_files(repo, files)
         if "config.json" not in files:
             raise InputError(f"{repo} has no config.json, so it is not a transformers checkpoint.")
         for name in files.intersection(optional_files):
@@ -42,6 +44,7 @@ def fetch_snapshot(repo: str, optional_files: Iterable[str]) -> Snapshot:
     except (OSError, HttpError) as error:
         cached = hub.try_to_load_from_cache(repo, "config.json")
         if not isinstance(cached, str):
+            gguf.refuse_by_name(repo)
             raise InputError(_explain(repo, error)) from error
         return Snapshot(repo, Path(cached).parent, online=False)
     return Snapshot(repo, folder, online=True)

@@ -6,7 +6,13 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from math import gcd
 
-from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.architecture import (
+    Architecture,
+    Attention,
+    CompressedAttention,
+    GroupedAttention,
+    LinearAttention,
+)
 from mixfleet.planner.plan.placement import Shard, Span, length
 
 # Tensor cores want matrix sides that are multiples of this.
@@ -19,12 +25,23 @@ def max_ranks(architecture: Architecture) -> int:
 
 
 def divides_evenly(architecture: Architecture, degree: int) -> bool:
-    kv_heads = architecture.kv_heads
-    return (
-        architecture.heads % degree == 0
-        and max(kv_heads, degree) % min(kv_heads, degree) == 0
-        and architecture.mlp_width % (degree * architecture.quantization_group) == 0
-    )
+    """Whether so many ranks can hold equal parts of every layer."""
+    if architecture.mlp_width % (degree * architecture.quantization_group):
+        return False
+    return all(_heads_divide(layer.attention, degree) for layer in architecture.distinct_layers)
+
+
+def _heads_divide(attention: Attention, degree: int) -> bool:
+    if attention.heads % degree:
+        return False
+    match attention:
+        case GroupedAttention(kv_heads=kv_heads):  # ranks may hold copies of one
+            return max(kv_heads, degree) % min(kv_heads, degree) == 0
+        case LinearAttention(rule="mamba2", key_heads=1):
+            return True
+        case LinearAttention(key_heads=groups) | CompressedAttention(output_groups=groups):
+            return groups % degree == 0
+    return True
 
 
 def split_stage(architecture: Architecture, weights: Sequence[float]) -> tuple[Shard, ...]:

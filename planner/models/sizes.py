@@ -9,7 +9,7 @@ KV_FORMAT = "bf16"  # caches are sized at 16 bits here
 
 def stored_tensors(architecture: Architecture) -> Iterator[TensorSpec]:
     """All of the checkpoint's tensors. A tied matrix comes once."""
-    yield from architecture.embedding
+    yield from architecture.embedding + architecture.host_tensors
     for layer in architecture.layers:
         yield from layer.tensors
     yield from (t for t in architecture.head if not (architecture.tied and t.split == "vocab"))
@@ -41,12 +41,20 @@ def weight_bytes(architecture: Architecture) -> int:
 
 
 def kv_bytes_per_token(architecture: Architecture, *, sliding: bool = False) -> int:
-    """All that a token takes, indexer keys included, in the layers that keep every token.
+    """All that a token takes for as long as its sequence lasts, indexer keys included.
 
-    With `sliding`, it counts the sliding-window layers instead.
+    With `sliding`, it counts what the token takes only while it is in a layer's window.
     """
-    caches = (layer.cache_spec() for layer in architecture.layers)
-    return sum(int(c.bytes_per_token(KV_FORMAT)) for c in caches if bool(c.window) == sliding)
+    windowed = lasting = 0.0
+    for cache in (layer.cache_spec() for layer in architecture.layers):
+        whole = kept = cache.bytes_per_token(KV_FORMAT)
+        if cache.window:
+            kept = cache.compressed_bytes_per_token(KV_FORMAT) + cache.indexer_bytes_per_token(
+                KV_FORMAT
+            )
+        lasting += kept
+        windowed += whole - kept
+    return int(windowed if sliding else lasting)
 
 
 def indexer_bytes_per_token(architecture: Architecture) -> int:

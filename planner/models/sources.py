@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from mixfleet.common.errors import InputError
-from mixfleet.planner.models import catalogue
+from mixfleet.planner.models import catalogue, gguf
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.config import Config, read_json
 from mixfleet.planner.models.headers import Headers, read_local_headers, read_stored
+from mixfleet.planner.models.quantization.methods import method_name
 from mixfleet.planner.models.reader import read_architecture
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
@@ -23,8 +24,9 @@ def load_model(source: str) -> Model:
         model_id, config = entry
         architecture = read_architecture(config, model_id)
         return Model(model_id, None, architecture, config, origin="the built-in catalogue")
-    if HUB_ID.fullmatch(source):
+    if HUB_ID.fullmatch(source) and not source.lower().endswith(".gguf"):
         return _from_hub(source)
+    gguf.refuse_by_name(source)
     raise InputError(
         f"the model '{source}' is not a file, a folder or a Hub id (OWNER/NAME)."
         + catalogue.hint(source)
@@ -49,10 +51,11 @@ def _existing_path(source: str) -> Path | None:
 
 
 def _from_path(path: Path) -> Model:
+    gguf.refuse_path(path)
     file = path / "config.json" if path.is_dir() else path
     if path.is_dir() and not file.exists():
         raise InputError(f"the folder {path} has no config.json.")
-    if file.suffix in (".safetensors", ".gguf", ".bin"):
+    if file.suffix in (".safetensors", ".bin"):
         raise InputError(f"{file} holds weights. Give a folder with a config.json, or that file.")
     headers = read_local_headers(file.parent) if file.name == "config.json" else None
     return _model(str(path), None, _read_config(file), headers, str(file), file.name)
@@ -74,12 +77,13 @@ def _from_hub(repo: str) -> Model:
 def _read_config(file: Path) -> dict[str, Any]:
     """Read a config, adding the quantization that some tools declare only in a file beside it."""
     config = read_json(file)
-    if config.get("quantization_config"):
+    stated = Config(config, str(file)).section("quantization_config")
+    if stated.values and method_name(stated) != "modelopt":
         return config
     if (beside := file.with_name(MODELOPT_FILE)).is_file():
         declared = Config(read_json(beside), str(beside)).section("quantization").values
-        config["quantization_config"] = {"quant_method": "modelopt", **declared}
-    elif (beside := file.with_name(GPTQ_FILE)).is_file():
+        config["quantization_config"] = {"quant_method": "modelopt", **declared, **stated.values}
+    elif not stated.values and (beside := file.with_name(GPTQ_FILE)).is_file():
         config["quantization_config"] = {"quant_method": "gptq", **read_json(beside)}
     return config
 

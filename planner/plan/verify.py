@@ -236,8 +236,8 @@ def _weights_bytes(
     """Count a rank's bytes of weights, less the scales of formats that are made while loading."""
     first, last = layers[0] == 0, layers[1] == len(model.layers)
     ends = [*model.head] if last else []
-    if first and not (last and model.tied):
-        ends += model.embedding
+    if first:
+        ends += model.embedding[1:] if last and model.tied else model.embedding
     total = 0.0
     for tensor in [*ends, *(t for layer in model.layers[slice(*layers)] for t in layer.tensors)]:
         if tensor.quantized:

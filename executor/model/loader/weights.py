@@ -29,7 +29,7 @@ from mixfleet.planner.models.architecture import (
     GroupedAttention,
     LatentAttention,
 )
-from mixfleet.planner.models.blocks import module_name
+from mixfleet.planner.models.blocks.tensors import module_name
 from mixfleet.planner.models.families import FAMILIES
 from mixfleet.planner.plan.placement import Formats, Shard, Span, length
 

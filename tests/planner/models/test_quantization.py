@@ -231,8 +231,12 @@ def test_quantization_declared_beside_the_config(tmp_path, name, content, expect
 @pytest.mark.parametrize(
     ("quantization", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is unknown"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'NVFP4' is unknown"),
+        ({"quant_method": "hqq"}, "'hqq' is unknown"),
+        ({"quant_method": "gguf"}, "llama.cpp's format"),
+        ({"quant_method": "bitsandbytes"}, "needs 'load_in_4bit' or"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP3"}, "'NVFP3' is unknown"),
+        ({"quant_algo": "MIXED_PRECISION"}, "needs 'quantized_layers'"),
+        ({"quant_method": "auto-round", "bits": 2}, "2-bit"),
         (GPTQ | {"bits": 3}, "3-bit"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "not a regular expression"),
         (compressed({"type": "float", "num_bits": 4}), "4-bit float"),
