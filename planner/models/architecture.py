@@ -35,6 +35,8 @@ class QuantScheme:
 
     def scales_bytes(self, outputs: int, inputs: int) -> float:
         scales = ceil(outputs / (self.rows or outputs)) * ceil(inputs / (self.group or inputs))
+        if self.encoding in ("nf4", "fp4"):  # bitsandbytes' groups run on from row to row
+            scales = ceil(outputs * inputs / (self.group or inputs))
         return scales * self.scale_bytes
 
     def stored_bytes(self, outputs: int, inputs: int) -> int:

@@ -193,13 +193,16 @@ def model_from_document(document: object) -> Model:
 
 def _stored_to_document(stored: Stored) -> dict[str, Any]:
     """Write what the headers said, listing layers of the same sizes once with their indices."""
+    found: dict[str, Any] = {"dtype": stored.dtype}
+    if stored.lacks_mtp:
+        found["lacks_mtp"] = True
     if not stored.layers:
-        return {"dtype": stored.dtype}
+        return found
     kinds: dict[tuple[tuple[str, int], ...], list[int]] = {}
     for index, sizes in enumerate(stored.layers):
         kinds.setdefault(tuple(sizes.items()), []).append(index)
     return {
-        "dtype": stored.dtype,
+        **found,
         "layers": [{"indices": indices, "bytes": dict(sizes)} for sizes, indices in kinds.items()],
         "head": dict(stored.head),
     }
@@ -219,4 +222,5 @@ def _stored_from_document(fields: Config) -> Stored:
         dtype=fields.choice("dtype", {name: name for name in DTYPES.values()}),
         layers=tuple(by_index[index] for index in sorted(by_index)),
         head=sizes(fields.section("head")),
+        lacks_mtp=fields.flag("lacks_mtp"),
     )

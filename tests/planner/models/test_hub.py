@@ -40,6 +40,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(*REFUSALS[repo])
         if listing:
             files = [] if repo == "acme/empty" else [{"rfilename": file} for file in FILES]
+            if repo == "acme/for-ollama":
+                files = [{"rfilename": "config.json"}, {"rfilename": "tiny-Q4_K_M.gguf"}]
             info = {"id": repo, "sha": COMMIT, "siblings": files}
             return self.answer(200, body=json.dumps(info).encode())
         if repo == "acme/listed-only" or (repo, name) == ("acme/no-weights", "model.safetensors"):
@@ -116,6 +118,7 @@ def test_headers_that_cannot_be_had_leave_the_configs_sizes(model):
         ("acme/listed-only", "refused access"),
         ("acme/down", "cannot reach the Hub (HTTP 503)"),
         ("acme/empty", "has no config.json"),
+        ("acme/for-ollama", "holds GGUF files"),
         ("acme/a--b", "valid Hub id"),
         ("Qwen/Qwen3-32C", "run `hf auth login`. Did you mean 'Qwen/Qwen3-32B'?"),
     ],

@@ -1,6 +1,8 @@
 """Quantized checkpoints: sizes from a config, against the bytes of real safetensors files."""
 
 import json
+import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -33,6 +35,7 @@ PROJECTIONS = {
 }
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 GPTQ = AWQ | {"quant_method": "gptq"}
+AUTO_ROUND = AWQ | {"quant_method": "auto-round"}
 F8, F16, F32, I32 = torch.float8_e4m3fn, torch.float16, torch.float32, torch.int32
 
 
@@ -71,6 +74,29 @@ def packed_int4(outputs, inputs):
         "weight_packed": zeros(I32, outputs, inputs // 8),
         "weight_scale": zeros(F16, outputs, inputs // 32),
     }
+
+
+def nvfp4(outputs, inputs):
+    return {
+        "weight": zeros(torch.uint8, outputs, inputs // 2),
+        "weight_scale": zeros(F8, outputs, inputs // 16),
+    }
+
+
+def auto_round(outputs, inputs):
+    return awq(outputs, inputs) | {"qweight": zeros(I32, inputs // 8, outputs)}
+
+
+def bnb_4bit(outputs, inputs):
+    """As with `bnb_4bit_quant_storage: float16`, where the packed weights look like floats."""
+    return {
+        "weight": zeros(F16, outputs * inputs // 4, 1),
+        "weight.absmax": zeros(F32, outputs * inputs // 64),
+    }
+
+
+def bnb_8bit(outputs, inputs):
+    return {"weight": zeros(torch.int8, outputs, inputs), "SCB": zeros(F32, outputs)}
 
 
 def compressed(weights, ignore=("lm_head",), **group):
@@ -120,6 +146,11 @@ def formats(layer):
         (compressed({"num_bits": 8}), channel_int8, "int8", 1),
         (compressed({"num_bits": 8}, input_activations={"num_bits": 8}), channel_int8, "w8a8", 1),
         (compressed({"num_bits": 4, "group_size": 32}), packed_int4, "int4", 32),
+        (compressed({"type": "float", "num_bits": 4, "group_size": 16}), nvfp4, "int4", 16),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4, "int4", 16),
+        (AUTO_ROUND, auto_round, "int4", 32),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, bnb_4bit, "int4", 64),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, bnb_8bit, "int8", 1),
     ],
 )
 def test_config_and_headers_both_give_the_files_bytes(
@@ -208,6 +239,139 @@ def test_compressed_tensors_ignores_by_name_and_pattern():
     skipped = [{n for n, kind in formats(each).items() if not kind} for each in architecture.layers]
     assert skipped == [{"self_attn.q_proj", "mlp.down_proj"}, {"mlp.down_proj"}]
     assert (architecture.head[-1].quantized, architecture.kv_format) == ("fp8", "fp8")
+
+
+def schemes(layer):
+    return {t.name.removesuffix(".weight"): t.scheme for t in layer.tensors if t.scheme}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "expected"),
+    [
+        ({"quant_method": "fp8"}, (None, None, None, "fp8")),
+        ({"quant_method": "fp8", "weight_block_size": [32, 16]}, (32, 16, None, "fp8")),
+        ({"quant_method": "fbgemm_fp8"}, (1, None, None, "fp8")),
+        ({"quant_algo": "NVFP4"}, (1, 16, "nvfp4", "fp4")),
+        ({"quant_algo": "W4A16_NVFP4"}, (1, 16, "nvfp4", None)),
+        (compressed({"type": "float", "num_bits": 8}), (1, None, None, None)),
+        (
+            compressed(
+                {"num_bits": 4, "group_size": 32},
+                input_activations={"type": "float", "num_bits": 8},
+            ),
+            (1, 32, None, "fp8"),
+        ),
+        ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, (1, 64, "nf4", None)),
+    ],
+)
+def test_a_scheme_says_what_its_kernel_depends_on(quantization, expected):
+    (scheme,) = read(quantization).schemes
+    assert (scheme.rows, scheme.group, scheme.encoding, scheme.activations) == expected
+
+
+def test_mixed_precision_gives_each_listed_module_its_own_format():
+    listed = {
+        "model.language_model.layers.0.self_attn.o_proj": {"quant_algo": "FP8"},
+        "model.language_model.layers.1.block_sparse_moe.experts": {"quant_algo": "NVFP4"},
+        "lm_head": {"quant_algo": "W4A16_NVFP4"},
+    }
+    mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    model = read(mixed, model_type="mixtral", num_local_experts=3, num_experts_per_tok=1)
+    assert {name: s.format for name, s in schemes(model.layers[0]).items()} == {
+        "self_attn.o_proj": "fp8"
+    }
+    assert set(schemes(model.layers[1])) == {f"block_sparse_moe.experts.*.w{n}" for n in "123"}
+    assert sum(t.quantized_bytes for t in model.layers[1].tensors) == 3 * 3 * 64 * 96 * 9 // 16
+    assert (model.head[-1].scheme.encoding, model.quantization) == ("nvfp4", "int4")
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes", "experts"),
+    [
+        ({}, {}, ("int4", "mxfp4")),
+        ({"expert_dtype": "fp8"}, {}, ("fp8", None)),
+        ({}, {"moe_quant_algo": "NVFP4", "ignore": ["*.attn.*", "mtp.*"]}, ("int4", "nvfp4")),
+    ],
+)
+def test_deepseek_v4_stores_its_experts_in_another_format(keys, changes, experts):
+    v4 = {
+        "model_type": "deepseek_v4",
+        "n_routed_experts": 3,
+        "num_experts_per_tok": 1,
+        "o_groups": 2,
+    }
+    v4 |= {"moe_intermediate_size": 32, "num_nextn_predict_layers": 1}
+    model = read({"quant_method": "fp8", "weight_block_size": [32, 32], **changes}, **v4, **keys)
+    found = {name: (s.format, s.encoding) for name, s in schemes(model.layers[0]).items()}
+    assert found["ffn.experts.*.w1"] == experts
+    assert found["attn.wq_b"] == found["ffn.shared_experts.w1"] == ("fp8", None)
+    assert schemes(model.mtp_layers[0])["ffn.experts.*.w1"].encoding != "nvfp4"
+
+
+def test_auto_round_covers_its_blocks_with_exceptions_by_name_and_pattern():
+    extra = {
+        "model.layers.1.mlp.up_proj": {"bits": 8},
+        ".*self_attn.*": {"bits": 16},
+        "lm_head": {},
+    }
+    model = read(AUTO_ROUND | {"block_name_to_quantize": "model.layers.1", "extra_config": extra})
+    assert not schemes(model.layers[0])
+    found = {name: scheme.format for name, scheme in schemes(model.layers[1]).items()}
+    assert found == {"mlp.gate_proj": "int4", "mlp.up_proj": "int8", "mlp.down_proj": "int4"}
+    assert (model.head[-1].quantized, read(AUTO_ROUND).head[-1].quantized) == ("int4", None)
+
+
+@pytest.mark.parametrize("prefix", ["model", "model.language_model", "language_model.model"])
+def test_a_wrapped_models_layers_are_matched_under_any_prefix(prefix):
+    quantization = compressed({"num_bits": 8}, [f"re:{prefix}.layers.1.*"])
+    config = {"model_type": "mistral3", "text_config": LLAMA, "quantization_config": quantization}
+    assert [len(schemes(layer)) for layer in read_architecture(config, "").layers] == [7, 0]
+
+
+def test_headers_show_how_an_mtp_head_is_stored_or_that_it_was_left_out(tmp_path):
+    config = LLAMA | {
+        "model_type": "qwen3_5_text",
+        "mtp_num_hidden_layers": 1,
+        "quantization_config": AWQ,
+    }
+    tensors = {"model.norm.weight": zeros(F16, 64)}
+    stripped = save(tmp_path, tensors, config)
+    assert stripped.architecture.mtp_layers == ()
+    whole = save(
+        tmp_path, tensors | {"mtp.layers.0.mlp.up_proj.weight": zeros(F16, 96, 64)}, config
+    )
+    found = formats(whole.architecture.mtp_layers[0])
+    assert (found["mlp.up_proj"], found["mlp.down_proj"]) == (None, "int4")
+    for model in stripped, whole:
+        assert model_from_document(json.loads(json.dumps(model_to_document(model)))) == model
+
+
+def test_modelopts_file_adds_the_kv_format_that_the_config_leaves_out(tmp_path):
+    stated = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": stated}))
+    beside = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    assert load_model(str(tmp_path)).architecture.kv_format == "fp8"
+
+
+def test_damage_to_a_quantization_config_is_read_or_refused_but_never_crashes():
+    rng = random.Random(0)
+    junk = [None, 0, -1, 3, 2.5, True, "", "*", "(", [], [""], ["*"], [1], {}, {"a": 1}, {"(": {}}]
+    keys = "bits group_size sym data_type extra_config block_name_to_quantize ignore dynamic "
+    keys += "quantized_layers quant_algo kv_cache_scheme config_groups load_in_4bit expert_dtype"
+    mixed = {
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"lm_head": {"quant_algo": "FP8"}},
+    }
+    methods = [AWQ, GPTQ, AUTO_ROUND, mixed, {"quant_algo": "NVFP4"}, {"load_in_4bit": True}]
+    methods += [compressed({"num_bits": 8}), {"quant_method": "fp8"}]
+    read_anyway = 0
+    for _ in range(1000):
+        damage = {key: rng.choice(junk) for key in rng.sample(keys.split(), 2)}
+        with suppress(InputError):
+            assert sizes.weight_bytes(read(rng.choice(methods) | damage)) > 0
+            read_anyway += 1
+    assert 100 < read_anyway < 900
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,33 @@ def test_an_unusable_folder(tmp_path, content, message):
         load_model(str(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("files", "source"),
+    [
+        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf"),
+        (["sha256-0a1b"], "sha256-0a1b"),
+        (["model-Q4_K_M.gguf"], "."),
+        (["config.json", "Q8_0/model-00001-of-00002.gguf"], "."),
+        ([], "elsewhere/model.gguf"),
+        ([], "acme/Model-GGUF:Q4_K_M"),
+    ],
+)
+def test_gguf_is_named_with_what_to_use_instead(tmp_path, monkeypatch, files, source):
+    for file in (tmp_path / name for name in files):
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(b"GGUF\x03\x00\x00\x00")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"GGUF is llama\.cpp's format.*safetensors.*AWQ"):
+        load_model(source)
+
+
+def test_a_gguf_file_beside_safetensors_does_no_harm(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    for name in "model.gguf", "model.safetensors":
+        (tmp_path / name).touch()
+    assert load_model(str(tmp_path)).architecture.family == "qwen3"
+
+
 @pytest.mark.parametrize("source", ["", "./gone", "a/config.json", "~nobody-here/x", "x" * 5000])
 def test_a_missing_path_is_not_sought_on_the_hub(source):
     with pytest.raises(InputError, match="not a file, a folder or a Hub id"):
