@@ -201,17 +201,22 @@ class SimulatedReplica:
         self._issue()
 
     def _verify(self, step: Step) -> list[tuple[int, ...]]:
-        """A step's outputs. Each draft token is accepted by chance, if those before it were."""
+        """A step's outputs: each request's accepted drafts, and the model's own token."""
         outputs, rejected = [], 0
-        chance, acceptance, drafts_of = self._rng.random, self._acceptance, step.drafts.get
         for request in step.sampled:
-            drafts, accepted = len(drafts_of(request, ())), 0
-            while accepted < drafts and chance() < acceptance:
-                accepted += 1
+            drafts = len(step.drafts.get(request, ()))
+            accepted = self._accepted(drafts)
             rejected += drafts - accepted
             outputs.append(self._outputs[accepted + 1])
         self.wasted.append((self._clock.now_s, *StepSize(0, 0, 0, 0, rejected, rejected)))
         return outputs
+
+    def _accepted(self, drafts: int) -> int:
+        """How many draft tokens are accepted: each by chance, if those before it were."""
+        accepted = 0
+        while accepted < drafts and self._rng.random() < self._acceptance:
+            accepted += 1
+        return accepted
 
 
 def _attention_pairs(start: int, end: int) -> float:
