@@ -1,1 +1,1 @@
-"""Launch files for other tooling."""
+"""Writes a plan as the files that run it under other tooling."""

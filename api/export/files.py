@@ -1,58 +1,38 @@
-"""What every export shares: safe names, routes.json, and writing that loses no user's file."""
+"""An export's files, and writing that loses no user's file."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from hashlib import sha256
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mixfleet.common.outputs import Inputs, OutputFile, OutputKind, writing
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.executor.engines.vllm.commands import VERSION
 
+ROUTES = "routes.json"
+FOLDER = "/etc/mixfleet"  # where units and containers find the files that they read
+WRITTEN_BY = f"# Written by mixfleet for vLLM {VERSION}."
 _MARKS = ("# Written by mixfleet for vLLM", " for mixfleet on ")  # in vLLM's files, and in Ray's
-# How each sort of file begins and ends. Its checksum, where it has one, vouches for the rest.
+# How the files of the first release begin and end. They have no checksum to vouch for them.
 _SHAPES = {
     ".sh": rf'#!/bin/sh\n(#.*\n)?.*({"|".join(_MARKS)})(?s:.*)"\$@"\n',
     ".service": r"# .*\n\[Unit]\nDescription=Ray \w+ for mixfleet on (?s:.*)=multi-user.target\n",
-    ".yaml": r"apiVersion: v1\n(.*\n){4} +app.kubernetes.io/managed-by: mixfleet\n([^#\n].*\n|\n)*",
     ".json": r'\{\n  "model": .*\n  "replicas": \[\n(?s:.*)"max_context": \d+\n    }\n  ]\n}\n',
 }
-_LONGEST_LABEL = 52  # a DNS label has 63 characters, and Kubernetes adds to ours
-ROUTES = "routes.json"
 
 
-def file_stem(host: str) -> str:
-    """A host's name for files and systemd units, unique even where file names ignore case."""
-    stem = re.sub(r"^[.-]|[^a-z0-9_.-]", "_", host.lower())[:64]
-    return stem if stem == host else f"{stem}-{sha256(host.encode()).hexdigest()[:8]}"
+@dataclass(frozen=True)
+class Export:
+    """What a target makes of a plan."""
+
+    files: Mapping[str, str]  # each one's text, by name
+    warnings: Sequence[str] = ()
+    gateway_urls: Sequence[str] = ()
 
 
-def safe_name(*parts: object) -> str:
-    """A DNS label. Different parts give different names, whatever had to be dropped from them."""
-    texts = [*map(str, parts)]
-    name = re.sub(r"[^a-z0-9]+", "-", "-".join(texts).lower()).strip("-")
-    if name.split("-") == texts and len(name) <= _LONGEST_LABEL:
-        return name
-    digest = sha256(repr(texts).encode()).hexdigest()[:8]
-    return f"{name[: _LONGEST_LABEL - len(digest) - 1]}-{digest}".lstrip("-")
-
-
-def routes_text(plan: Plan, urls: Mapping[str, str]) -> str:
-    """routes.json: what a load balancer in front of the exported servers has to know."""
-    replicas = [
-        {
-            "name": replica.name,
-            "url": urls[replica.name],
-            "role": replica.role,
-            "share": replica.share,
-            "hands_off_to": replica.hands_off_to,
-            "max_context": replica.limits.max_context,
-        }
-        for replica in plan.replicas
-    ]
-    return json.dumps({"model": plan.model.source, "replicas": replicas}, indent=2) + "\n"
+def text_of(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
 
 
 def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force: bool) -> None:
@@ -60,7 +40,7 @@ def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for name in files:
-            OutputFile(folder / name, _kind_of(name), force).check(inputs)
+            OutputFile(folder / name, _earlier_export(folder / name), force).check(inputs)
         with TemporaryDirectory(dir=folder, prefix=".mixfleet-") as drafts:
             for name, text in files.items():
                 draft = Path(drafts, name)
@@ -70,19 +50,44 @@ def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force
                 Path(drafts, name).replace(folder / name)
 
 
-def _kind_of(name: str) -> OutputKind:
-    shape = _SHAPES[Path(name).suffix]
-    return OutputKind("an earlier export", lambda text: bool(re.fullmatch(shape, text)))
+def _earlier_export(path: Path) -> OutputKind:
+    """Recognises a file by its checksum line, from which `OutputFile` tells if it was edited."""
+
+    def recognises(text: str) -> bool:
+        shape = _SHAPES.get(path.suffix)
+        return "mixfleet_checksum" in _text(path) or bool(shape and re.fullmatch(shape, text))
+
+    return OutputKind("an earlier export", recognises)
 
 
-def left_over(folder: Path, files: Mapping[str, str]) -> list[str]:
-    """Files of the same kind as these, from an earlier export. Running both would clash."""
+def left_over(folder: Path, files: Mapping[str, str], name: str | None) -> list[str]:
+    """Files that an earlier export of this name has, and this one lacks. Running both would clash.
+
+    Exports with no name, which are Ray's files and plain scripts, count as one for each target.
+    """
     marks = [mark for mark in _MARKS if any(mark in text for text in files.values())]
+    suffixes = {Path(each).suffix for each in files}
     stale = []
     for path in sorted(folder.iterdir()):
-        if path.name not in files and path.suffix in (".sh", ".service"):
-            with suppress(OSError):
-                text = path.read_text(errors="replace")
-                if any(mark in text for mark in marks):
-                    stale.append(path.name)
+        if path.name not in files and path.suffix in suffixes:
+            text = _text(path)
+            if any(mark in text for mark in marks) and _deployment_of(text) == name:
+                stale.append(path.name)
     return stale
+
+
+def header(name: str | None) -> str:
+    """The comment by which a later export knows a file, and which deployment it is part of."""
+    return f"{WRITTEN_BY} Part of the deployment {name}." if name else WRITTEN_BY
+
+
+def _deployment_of(text: str) -> str | None:
+    found = re.search(rf"^{_MARKS[0]} \S+ Part of the deployment (\S+)\.$", text, re.MULTILINE)
+    return found[1] if found else None
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        if path.is_file():
+            return path.read_text(errors="replace")
+    return ""

@@ -2,11 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Sequence
 from ipaddress import IPv4Address
 from urllib.parse import quote
 
-from mixfleet.api.export.files import file_stem
+from mixfleet.api.export.files import Export
+from mixfleet.api.export.hosts import unreachable_hosts
+from mixfleet.api.export.names import file_stem
+from mixfleet.api.export.systemd import systemd_join
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.launch.ray.matching import resource_of
 from mixfleet.hardware_profiles.fleet import Host
@@ -42,6 +44,11 @@ WantedBy=multi-user.target
 """
 
 
+def export_ray(plan: Plan) -> Export:
+    head, *others = plan.fleet.hosts
+    return Export(ray_files(plan), unreachable_hosts([head] if others else []))
+
+
 def ray_files(plan: Plan) -> dict[str, str]:
     """Each file's text, by name. The first host is the head, and idle hosts join as spares."""
     head, files = plan.fleet.hosts[0], {}
@@ -55,7 +62,7 @@ def ray_files(plan: Plan) -> dict[str, str]:
         )
         files[f"{stem}.sh"] = SCRIPT.format(title=title, then=then, command=shlex.join(command))
         files[f"{stem}.service"] = UNIT.format(
-            title=title.replace("%", "%%"), then=then, command=_systemd_join(command)
+            title=title.replace("%", "%%"), then=then, command=systemd_join(command)
         )
     return {name: with_checksum(text) for name, text in files.items()}
 
@@ -77,9 +84,3 @@ def _is_ip(address: str | None) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _systemd_join(command: Sequence[str]) -> str:
-    """Quote a command for systemd, which reads JSON's escapes and expands % and $ even in them."""
-    words = (w if w == shlex.quote(w) else json.dumps(w, ensure_ascii=False) for w in command)
-    return " ".join(words).replace("%", "%%").replace("$", "$$")

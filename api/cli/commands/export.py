@@ -1,6 +1,7 @@
 """`mixfleet export`"""
 
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,82 +13,140 @@ from mixfleet.api.cli.output import JsonFlag, note, print_json
 from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
-    from mixfleet.hardware_profiles.fleet import Host
+    from mixfleet.api.export.files import Export
     from mixfleet.planner.plan.schema import Plan
 
 
 class ExportTarget(StrEnum):
-    VLLM = "vllm"
     KUBERNETES = "kubernetes"
+    COMPOSE = "compose"
+    SYSTEMD = "systemd"
+    VLLM = "vllm"
     RAY = "ray"
+
+
+SERVICES = (ExportTarget.KUBERNETES, ExportTarget.COMPOSE, ExportTarget.SYSTEMD)
+TARGETS_OF_FLAG = {
+    "--name": (*SERVICES, ExportTarget.VLLM),
+    "--namespace": (ExportTarget.KUBERNETES,),
+    "--port": (ExportTarget.COMPOSE, ExportTarget.SYSTEMD, ExportTarget.VLLM),
+    "--image": (ExportTarget.KUBERNETES, ExportTarget.COMPOSE),
+}
 
 
 def command(
     plan_path: PlanPath,
     to: Annotated[
         ExportTarget,
-        typer.Option(help="Scripts that start vLLM, manifests that do, or a Ray cluster's files."),
+        typer.Option(
+            help="What is to run vLLM and the gateway; vllm gives plain scripts. "
+            "ray starts a cluster for serve."
+        ),
     ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FOLDER", help="Save the files, not print them."),
     ] = None,
     force: Force = False,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Begins the name of every object, unit and file. By default, it holds the "
+            "fleet's and the model's.",
+        ),
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For Kubernetes. By default, kubectl chooses."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1024,
+            max=65535,
+            help="The gateway's port, which the servers' follow. By default, the name decides.",
+        ),
+    ] = None,
     image: Annotated[
         list[str] | None,
         typer.Option(
             metavar="[DEVICE=]NAME",
-            help="For Kubernetes: the image with vLLM. One for each of cuda, rocm and cpu.",
+            help="A container image: vLLM's for each of cuda, rocm and cpu, or gateway=NAME.",
         ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the launch files that run a plan with other tooling."""
+    """Write the files that run a plan under Kubernetes, Compose, systemd or Ray."""
     from mixfleet.api.export.files import left_over, write_files
-    from mixfleet.hardware_profiles.fleet_file.hosts import is_address
+    from mixfleet.api.export.names import checked_name, checked_namespace, default_name
     from mixfleet.planner.plan.file import load_plan
 
-    if image and to != ExportTarget.KUBERNETES:
-        raise InputError("--image goes with --to kubernetes.")
+    given = {"--name": name, "--namespace": namespace, "--port": port, "--image": image or None}
+    for flag, targets in TARGETS_OF_FLAG.items():
+        if given[flag] is not None and to not in targets:
+            raise InputError(f"{flag} goes with --to {' or '.join(targets)}.")
+    if namespace is not None:
+        checked_namespace(namespace)
     plan = load_plan(plan_path)
-    files = _files(plan, to, image or [])
-    for host in _hosts_called(plan, to):
-        if not host.address and not is_address(host.name):
-            note(
-                f"warning: these files reach the host {host.name!r} by its name, which cannot "
-                "resolve. Give it an 'address' in the fleet file, and plan again."
-            )
+    if name is not None:
+        checked_name(name)
+    elif to in SERVICES or port:
+        name = default_name(plan)
+
+    export = _export(plan, to, name, namespace, port, image or [])
+    for warning in export.warnings:
+        note(f"warning: {warning}")
+    files = export.files
     if output:
         write_files(output, files, {"the plan": plan_path}, force=force)
-        note(f"Saved {len(files)} {'files' if len(files) > 1 else 'file'} in {output}")
-        if stale := left_over(output, files):
+        note(f"Saved {len(files)} files{f' of {name}' if name else ''} in {output}")
+        if stale := left_over(output, files, name):
             note(f"warning: from another plan, {output} still holds {', '.join(stale)}.")
+        for url in export.gateway_urls:
+            note(f"A gateway will serve at {url}/v1")
     if as_json:
-        print_json({"files": files})
+        print_json({"name": name, "gateways": export.gateway_urls, "files": files})
     elif not output:
-        text = "\n".join(f"# ==> {name} <==\n{text}" for name, text in files.items())
+        if to == ExportTarget.KUBERNETES:  # the manifests alone, for kubectl
+            files = {f"{name}.yaml": files[f"{name}.yaml"]}
+        text = "\n".join(f"# ==> {file} <==\n{text}" for file, text in files.items())
         sys.stdout.buffer.write(text.encode())
 
 
-def _hosts_called(plan: "Plan", to: ExportTarget) -> list["Host"]:
-    """The hosts that others must find on the network. Kubernetes has names of its own."""
-    hosts = plan.fleet.hosts
+def _export(
+    plan: "Plan",
+    to: ExportTarget,
+    name: str | None,
+    namespace: str | None,
+    port: int | None,
+    images: list[str],
+) -> "Export":
+    from mixfleet.api.export.compose import export_compose
+    from mixfleet.api.export.kubernetes.manifests import export_kubernetes
+    from mixfleet.api.export.ray import export_ray
+    from mixfleet.api.export.scripts import export_scripts
+    from mixfleet.api.export.systemd import export_systemd
+
     if to == ExportTarget.RAY:
-        return [hosts[0]] if len(hosts) > 1 else []
-    used = {rank.id.rpartition("/")[0] for replica in plan.replicas for rank in replica.ranks}
-    if to == ExportTarget.KUBERNETES or len(used) == 1:
-        return []
-    return [host for host in hosts if host.name in used]
+        return export_ray(plan)
+    _require_vllm(plan, to)
+    plan = _with_revisions(plan)
+    if to == ExportTarget.VLLM:
+        return export_scripts(plan, name, port)
+    assert name
+    if to == ExportTarget.KUBERNETES:
+        return export_kubernetes(plan, name, namespace, images)
+    if to == ExportTarget.COMPOSE:
+        return export_compose(plan, name, port, images)
+    return export_systemd(plan, name, port)
 
 
-def _files(plan: "Plan", to: ExportTarget, images: list[str]) -> dict[str, str]:
-    from mixfleet.api.export.kubernetes import kubernetes_files
-    from mixfleet.api.export.ray import ray_files
-    from mixfleet.api.export.scripts import vllm_scripts
+def _require_vllm(plan: "Plan", to: ExportTarget) -> None:
     from mixfleet.planner.engines.registry import capabilities_of
 
-    if to == ExportTarget.RAY:
-        return ray_files(plan)
     if plan.engine.server != ExportTarget.VLLM.value:
         raise InputError(
             f"--to {to} starts vLLM, and this plan is for {plan.engine.name}, whose 'server' is "
@@ -96,5 +155,19 @@ def _files(plan: "Plan", to: ExportTarget, images: list[str]) -> dict[str, str]:
     if reason := capabilities_of(plan.engine).plan_refusal(plan):
         raise InputError(f"This plan cannot be exported: {reason}.")
     if any(replica.role != "both" for replica in plan.replicas):
-        note("warning: this plan splits prefill from decode, which needs NIXL and a proxy.")
-    return vllm_scripts(plan) if to == ExportTarget.VLLM else kubernetes_files(plan, images)
+        note("warning: this plan splits prefill from decode, so vLLM needs NIXL on every host.")
+
+
+def _with_revisions(plan: "Plan") -> "Plan":
+    """Fix the plan's Hub models to a commit, so that every server loads the same, now and later."""
+    from mixfleet.planner.models.hub import with_revision
+
+    draft = with_revision(plan.draft_model) if plan.draft_model else None
+    plan = replace(plan, model=with_revision(plan.model), draft_model=draft)
+    for model in (plan.model, plan.draft_model):
+        if model and not model.revision and not Path(model.source).is_absolute():
+            note(
+                f"warning: the Hub did not say which commit of {model.source} is the newest, so "
+                "each server takes the newest when it starts. To fix one, export again online."
+            )
+    return plan

@@ -210,7 +210,7 @@ def test_python_keeps_the_same_rule(run):
     assert "replicas" in json.loads(Path("fleet.yaml").read_text())
 
 
-@pytest.mark.parametrize("to", ["vllm", "kubernetes", "ray"])
+@pytest.mark.parametrize("to", ["vllm", "kubernetes", "compose", "systemd", "ray"])
 def test_an_export_replaces_an_earlier_one_unless_it_was_edited(run, refused, tmp_path, to):
     model = write_model(tmp_path / "model")
     for number in (1, 2):
@@ -227,7 +227,8 @@ def test_an_export_replaces_an_earlier_one_unless_it_was_edited(run, refused, tm
         for edited in (re.sub(r"\d", "7", text, count=40), f"{released}# mine\n"):
             path.write_text(edited)
             assert re.search(f"{path.name}.*--force", refused(second))
-        path.write_text(released)  # as the last release wrote it
+        in_first_release = re.fullmatch(r"mixfleet-ray-.*|routes.json|[ab]\.r0-.\.sh", path.name)
+        path.write_text(released if in_first_release else text)  # which wrote no checksums
     assert run(second)[0] == 0
     assert any(path.read_text() != text for path, text in files.items())
     assert run(first)[0] == 0

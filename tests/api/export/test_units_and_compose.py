@@ -1,0 +1,104 @@
+"""`export --to systemd` and `--to compose`: their tools read them, and we run what they read."""
+
+import re
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import fake_vllm
+import pytest
+from exports import (
+    HOST,
+    KEYS,
+    PROCESSES,
+    UUID,
+    compose_config,
+    compose_services,
+    install_vllm,
+    systemd_dump,
+    wide_plan,
+)
+from serving import wait_for
+from vllm_plans import pin, vllm_plan
+
+
+@pytest.mark.parametrize("to", PROCESSES)
+def test_each_node_starts_with_its_cards_and_names_stay_text(export, model, tmp_path, to):
+    export(wide_plan(model, big=HOST), "--to", to, "-o", out := tmp_path / "out")
+    environment = install_vllm(tmp_path) | KEYS | {"MIXFLEET_VLLM_FLAGS": "--trust-remote-code"}
+    with ExitStack() as running:
+        for name, process in PROCESSES[to](out).items():
+            if not name.endswith("gateway"):
+                started = running.enter_context(process.start(environment, cwd=tmp_path))
+                running.callback(started.send_signal, signal.SIGTERM)
+        wait_for(lambda: len(fake_vllm.records(environment)) == 4)
+    runs = sorted(
+        fake_vllm.records(environment), key=lambda r: (r["node_rank"], r["host"], r["port"])
+    )
+    head, first, second, tail = runs
+    assert all(run["model"] == model and run["trust_remote_code"] for run in runs)
+    for node, own, interface in [(head, "127.0.0.2", "eth1"), (tail, "127.0.0.1", "lo")]:
+        assert (node["master_addr"], node["master_port"]) == ("127.0.0.2", head["port"] + 1)
+        assert node["environment"]["VLLM_HOST_IP"] == own
+        assert node["environment"]["GLOO_SOCKET_IFNAME"] == interface
+    assert [run["environment"]["CUDA_VISIBLE_DEVICES"] for run in (first, second)] == ["0", UUID]
+    assert not (tmp_path / "pwned").exists()
+
+
+@pytest.mark.parametrize("to", PROCESSES)
+def test_no_server_starts_without_a_key(export, model, tmp_path, to):
+    export(vllm_plan(model, {"a": "L4"}, pin(("a/0", 6))), "--to", to, "-o", tmp_path)
+    process, environment = PROCESSES[to](tmp_path)["a.r0"], install_vllm(tmp_path)
+    process.environment["VLLM_API_KEY"] = " "
+    started = process.start(environment, stderr=subprocess.PIPE, text=True)
+    assert "VLLM_API_KEY is not set" in started.communicate()[1]
+    assert started.returncode and fake_vllm.records(environment) == []
+
+
+def test_a_target_starts_and_stops_its_hosts_units(export, model, tmp_path):
+    export(wide_plan(model, big=HOST), "--to", "systemd", "--name", "x", "-o", tmp_path)
+    dumps = systemd_dump(*tmp_path.glob("*.service"), *tmp_path.glob("*.target"))
+
+    def related(unit, how):
+        return set(re.findall(rf"^\t\t{how}: (x\.\S+)", dumps[unit], re.MULTILINE))
+
+    assert related("x.mixed.target", "Wants") == {"x.mixed.r1.service", "x.mixed.r2.service"}
+    assert related("x.1e3.target", "Wants") == {"x.1e3.r0-1.service", "x.gateway.service"}
+    assert len(related("x.gateway.service", "PartOf")) == 2
+    for unit, dump in dumps.items():
+        if unit.endswith(".service"):
+            assert all(unit in related(target, "Wants") for target in related(unit, "PartOf"))
+            assert "Restart: always" in dump
+            assert "EnvironmentFile: /etc/mixfleet/mixfleet.env" in dump
+
+
+def test_compose_wants_both_keys_and_takes_them_from_a_file(export, fleet_wide, tmp_path):
+    export(fleet_wide, "--to", "compose", "--name", "x", "-o", tmp_path)
+    path = tmp_path / "x.big.compose.yaml"
+    for name in KEYS:
+        refused = compose_config(path, KEYS | {name: ""})
+        assert refused.returncode and name in refused.stderr
+    (tmp_path / ".env").write_text("VLLM_API_KEY=one\nMIXFLEET_API_KEY=two\nHF_TOKEN=three\n")
+    assert '"HF_TOKEN": "three"' in compose_config(path, {}).stdout
+
+
+def test_a_container_gets_only_its_cards_in_the_planned_order(export, model, tmp_path):
+    pins = pin(("a/3", 3), ("a/1", 3)), pin(("b/1", 6))
+    plan = vllm_plan(model, {"a": "4x L4", "b": "2x MI300X"}, *pins)
+    export(plan, "--to", "compose", "--image", "rocm=red", "-o", tmp_path)
+    services = compose_services(tmp_path)
+    (request,) = services["a.r0"]["deploy"]["resources"]["reservations"]["devices"]
+    assert request["device_ids"] == ["3", "1"]
+    assert services["a.r0"]["environment"]["CUDA_VISIBLE_DEVICES"] == "1,0"
+    assert services["b.r1"]["environment"]["HIP_VISIBLE_DEVICES"] == "1"  # it sees both
+    assert "/dev/kfd" in str(services["b.r1"]["devices"])
+    assert services["a.gateway"]["build"]["context"] == str(tmp_path)
+
+
+def test_a_server_reached_by_name_listens_wherever_that_name_leads(export, model, tmp_path):
+    hosts = {"gpu01": "L4", "gpu02": {"cards": "L4", "address": "192.0.2.2"}}
+    plan = vllm_plan(model, hosts, pin(("gpu01/0", 6)), pin(("gpu02/0", 6)))
+    export(plan, "--to", "systemd", "--port", 9000, "-o", tmp_path)
+    lines = {name: " ".join(each.words) for name, each in PROCESSES["systemd"](tmp_path).items()}
+    assert re.search("--probe=127.0.0.1:9001 .* --host 0.0.0.0 ", lines["gpu01.r0"], re.DOTALL)
+    assert re.search("--probe=192.0.2.2:9001 .* --host 192.0.2.2 ", lines["gpu02.r1"], re.DOTALL)
