@@ -1,30 +1,30 @@
 """Predicted against measured: the speed and memory of real GPUs.
 
     python benchmarks/accuracy.py DATA_FOLDER [--plot docs/accuracy.png]
+    python benchmarks/accuracy.py DATA_FOLDER --write-profiles
 
-DATA_FOLDER holds measured/speed.csv, measured/memory.csv, measured/kernels/ and models/.
-Every prediction comes from `estimate`. It takes about two minutes, most of it refitting.
+DATA_FOLDER holds models/, and in measured/ speed.csv, speed_small_cards.csv and memory.csv.
+Every prediction comes from `estimate`. It takes about four minutes, most of it refitting.
 """
 
 import argparse
 import csv
 from collections import defaultdict
+from dataclasses import replace
+from itertools import combinations, cycle
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 from mixfleet.api.reports.calibration import format_error
-from mixfleet.hardware_profiles.cards import card_type
-from mixfleet.hardware_profiles.engines import load_engine
-from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
-from mixfleet.planner.calibration.calibrate import compare, read_study, score, scores_by
-from mixfleet.planner.cost.stage import StageCost
-from mixfleet.planner.cost.work import StepSize
+from mixfleet.hardware_profiles.engines import engine_file, engine_to_yaml, load_engine
+from mixfleet.planner.calibration.calibrate import calibrate, compare, read_study, score, scores_by
+from mixfleet.planner.calibration.fit import FitSample
 from mixfleet.planner.estimate.estimate import estimate
-from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.plan.placement import Formats
 
+LARGE_CARDS, SMALL_CARDS = "speed.csv", "speed_small_cards.csv"
+DISTINCT_RATIO = 1.15  # of two layouts' figures, from which their order counts
 GIB = 2**30
 LARGE_POOL_GIB = 5
 LOGGED_CARDS = {"H100 80GB": "H100-SXM"}
@@ -56,37 +56,126 @@ def compared(samples, engines):
     return comparisons
 
 
-def speed(data):
-    study = read_study(data / "measured/speed.csv", fresh=True)
-    shipped = {name: load_engine(name) for name in study.starts}
-    refitted = study.fitted(study.samples)
-    same = all(refitted[name].gpu == shipped[name].gpu for name in shipped)
-    print(f"{len(study.samples):,} rows. A fresh fit gives the shipped constants: {same}.")
+def table_of(each):
+    return Path(each.measurement.origin.rpartition(":")[0]).name
 
-    def left_out(key):
-        return [each for fold in study.folds(key) for each in compared(*fold)]
 
-    ways = {
-        "priors alone": compared(study.samples, study.starts),
-        "in sample": compared(study.samples, shipped),
-        "card left out": left_out(lambda sample: sample.measurement.card),
-        "model left out": left_out(lambda sample: sample.measurement.options.model.source),
-    }
+def as_noted(options, dataset):
+    """The options with what a small rig's `note` says and no column does."""
+    if dataset == "rig4x3090":
+        return replace(options, p2p=True, card=replace(options.card, power_limit_w=220))
+    if dataset == "sglang2x3090":
+        return replace(options, card=replace(options.card, power_limit_w=260))
+    if dataset == "a100pcie":
+        return replace(options, link="nvlink-pairs")
+    if dataset == "pro6000":  # its cards are on different sockets
+        return replace(options, p2p=False)
+    return options
 
-    def line(label, errors, values=""):
+
+def read_studies(data):
+    """All the runs with their rigs' notes applied, and as their columns alone describe them."""
+    bare = read_study([data / "measured" / name for name in (LARGE_CARDS, SMALL_CARDS)], fresh=True)
+    samples = []
+    for sample in bare.samples:
+        measurement = sample.measurement
+        noted = replace(measurement, options=as_noted(measurement.options, measurement.dataset))
+        samples.append(FitSample.of(noted, bare.starts[sample.engine]))
+    return replace(bare, samples=samples), bare
+
+
+def write_profiles(study):
+    for name, profile in calibrate(study, "published benchmarks").profiles.items():
+        engine_file(name).write_text(engine_to_yaml(profile), encoding="utf-8")
+        print(f"Wrote {name}.")
+
+
+def print_errors(title, ways, keys):
+    """Print a column for each way of predicting, and rows by figure and by each of `keys`."""
+
+    def line(label, errors, values):
         print(f"{label:32}{values:>7}" + "".join(f"{text:>17}" for text in errors))
 
-    line("\nMedian / p90 absolute error", ways, " values")
+    print(f"\n{title}")
+    line("Median / p90 absolute error", ways, "values")
     for label, kept in {"All but TTFT under load": lambda c: not is_queued(c), **PANELS}.items():
         scores = [score(filter(kept, way)) for way in ways.values()]
         errors = [format_error(each.speed or each.ttft_under_load) for each in scores]
         line(label, errors, scores[0].values)
-    for key in (lambda each: each.measurement.card, lambda each: each.measurement.engine):
+    for key in keys:
         groups = [scores_by(key, [c for c in way if not is_queued(c)]) for way in ways.values()]
         print()
         for name, first in groups[0].items():
             line(name, [format_error(group[name].speed) for group in groups], first.values)
-    return ways["card left out"]
+
+
+def distinct_pairs(comparisons):
+    """Yield the pairs of layouts that ran one load on one rig, and gave clearly unlike figures."""
+    loads = defaultdict(list)
+    for each in comparisons:
+        run, options = each.measurement, each.measurement.options
+        rig = (run.dataset, run.engine, run.card, options.model.source, options.weights)
+        load = (options.mode, options.concurrency, options.input_tokens, options.output_tokens)
+        loads[rig, load, each.figure].append(each)
+    for runs in loads.values():
+        for low, high in combinations(sorted(runs, key=lambda each: each.measured), 2):
+            layouts = {(c.measurement.options.tp, c.measurement.options.pp) for c in (low, high)}
+            if len(layouts) == 2 and high.measured >= DISTINCT_RATIO * low.measured:
+                yield low, high
+
+
+def print_ranking(ways):
+    print(f"\nPairs of layouts that differ by {DISTINCT_RATIO - 1:.0%} or more, ranked rightly")
+    for label, comparisons in ways.items():
+        right = [low.predicted < high.predicted for low, high in distinct_pairs(comparisons)]
+        print(f"{label:32}{sum(right):>7,} of {len(right):,} ({sum(right) / len(right):.1%})")
+
+
+def speed(study, bare):
+    shipped = {name: load_engine(name) for name in study.starts}
+    refitted = study.fitted(study.samples)
+    same = all(refitted[name].gpu == shipped[name].gpu for name in shipped)
+    print(f"{len(study.samples):,} rows. A fresh fit gives the shipped constants: {same}.")
+    large, small = (
+        [sample for sample in study.samples if table_of(sample) == name]
+        for name in (LARGE_CARDS, SMALL_CARDS)
+    )
+
+    def card(each):
+        return each.measurement.card
+
+    def source(each):
+        return each.measurement.dataset
+
+    def model(each):
+        return each.measurement.options.model.source
+
+    def left_out(study, samples, key):
+        """Predict each group of `samples` by a fit to every other row of the study."""
+        comparisons = []
+        for group in dict.fromkeys(map(key, samples)):
+            engines = study.fitted([sample for sample in study.samples if key(sample) != group])
+            comparisons += compared([s for s in samples if key(s) == group], engines)
+        return comparisons
+
+    large_ways = {
+        "priors alone": compared(large, study.starts),
+        "in sample": compared(large, shipped),
+        "card left out": left_out(study, large, card),
+        "model left out": left_out(study, large, model),
+    }
+    print_errors(LARGE_CARDS, large_ways, [card, lambda each: each.measurement.engine])
+    print_ranking(large_ways)
+    bare_small = [sample for sample in bare.samples if table_of(sample) == SMALL_CARDS]
+    small_ways = {
+        "in sample": compared(small, shipped),
+        "source left out": left_out(study, small, source),
+        "all left out": left_out(study, small, table_of),
+        "source, no notes": left_out(bare, bare_small, source),
+    }
+    print_errors(SMALL_CARDS, small_ways, [source])
+    print_ranking(small_ways)
+    return large_ways["card left out"] + small_ways["source left out"]
 
 
 def memory(data):
@@ -129,28 +218,6 @@ def memory(data):
     )
 
 
-def gaming_card(data):
-    """No end-to-end row is of a 24 GB card, but one layer's kernels were timed on an RTX 4090."""
-    times = {"layernorm": 2, "qkv_proj": 1, "rotary_emb": 1, "o_proj": 1}
-    times |= {"gate_up_proj": 1, "act_fn": 1, "down_proj": 1}
-    measured_us = defaultdict(float)
-    for row in rows_of(data / "measured/kernels/ops_rtx4090.csv"):
-        measured_us[int(row["tokens"])] += (
-            1e3 * float(row["latency_ms"]) * times.get(row["layer"], 0)
-        )
-    model = load_model(str(data / "models/meta-llama--Meta-Llama-3.1-8B")).architecture
-    formats = Formats(dtype="bf16", weights="bf16", kv="bf16")
-    cards, shards = [card_type("RTX-4090")], split_stage(model, [1])
-    cost = StageCost(model, load_engine("vllm"), cards, shards, formats, DEFAULT_NETWORK)
-    print("\nOne layer of Llama-3.1-8B on an RTX 4090, without attention")
-    for tokens in (1, 16, 64, 256, 2048):
-        predicted_us = 1e6 * cost.layer_s(0, StepSize(tokens, 0, 0, 0, tokens))
-        print(
-            f"{tokens:5} tokens: predicted {predicted_us:,.0f} us, measured "
-            f"{measured_us[tokens]:,.0f} us ({predicted_us / measured_us[tokens] - 1:+.0%})"
-        )
-
-
 def second_opinion(data):
     model = load_model(str(data / "models/Qwen--Qwen3-32B"))
     setup = {"card": "L40S", "tp": 2, "engine": "vllm", "input_tokens": 1105, "output_tokens": 265}
@@ -176,7 +243,7 @@ def plot(comparisons, path):
         band = ([end * factor for end in ends] for factor in (0.75, 1.25))
         axis.fill_between(ends, *band, color="0.9", label="within 25%")
         axis.plot(ends, ends, color="0.4", linewidth=0.7)
-        for card, marker in zip(cards, "osD^vP", strict=True):
+        for card, marker in zip(cards, cycle("osD^vP<>X*")):
             own = [each for each in points if each.measurement.card == card]
             measured, predicted = [c.measured for c in own], [c.predicted for c in own]
             axis.scatter(measured, predicted, 9, marker=marker, alpha=0.6, lw=0, label=card)
@@ -186,7 +253,7 @@ def plot(comparisons, path):
         axis.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
         axis.set(xlabel="measured", ylabel="predicted")
     axes[0, 0].legend(frameon=False, markerscale=2, fontsize=9)
-    figure.suptitle("Each card predicted by a fit that left it out")
+    figure.suptitle("Each run predicted by a fit that left out its card, or its rig")
     figure.savefig(path, dpi=100)
 
 
@@ -196,10 +263,16 @@ def main():
     parser.add_argument(
         "--plot", type=Path, default=Path(__file__).parents[1] / "docs/accuracy.png"
     )
+    parser.add_argument(
+        "--write-profiles", action="store_true", help="refit the built-in engine profiles"
+    )
     arguments = parser.parse_args()
-    plot(speed(arguments.data), arguments.plot)
+    study, bare = read_studies(arguments.data)
+    if arguments.write_profiles:
+        write_profiles(study)
+        return
+    plot(speed(study, bare), arguments.plot)
     memory(arguments.data)
-    gaming_card(arguments.data)
     second_opinion(arguments.data)
 
 

@@ -56,7 +56,8 @@ class SpeedConstants(Section):
     matmul_efficiency: Positive  # of the activations' own format
     matmul_8bit_efficiency: Positive
     attention_efficiency: Positive
-    # Added for each 10^15 FLOP, since the fastest cards meet their power limit before their peak.
+    # Added for each 10^15 FLOP on a Hopper card of 700 W, since cards meet their power limit
+    # before their peak. It is more with less power, or with an older chip.
     power_limit_s: NotNegative = 0.0
     # 1 adds reading and arithmetic; higher overlaps them more.
     roofline_sharpness: Annotated[float, number(16)]
@@ -75,8 +76,18 @@ class SpeedConstants(Section):
     all_reduce_efficiency: Positive
     all_reduce_overhead_s: NotNegative = 0.0
     pcie_contention: NotNegative  # what each doubling beyond two cards adds to the time for a byte
-    # Of overheads and launches, on all but NVIDIA's cards from Hopper on, with their newer hosts.
+    # Of overheads, launches and the energy of a FLOP, for each generation before NVIDIA's Hopper.
     older_card_slowdown: Positive = 1.0
+    # These have no effect on a CPU. A slowdown multiplies the time of a kernel's arithmetic.
+    host_copy_s: NotNegative = 0.125  # for 10^9 bytes of an all-reduce with no peer-to-peer access
+    # Tokens favour the same experts, so n of them touch as many as n to this power would at random.
+    routing_exponent: Positive = 0.95
+    expert_slowdown: Positive = 1.35  # of a grouped matmul, against a dense one
+    unpacking_slowdown: Positive = 1.1  # of a matmul that widens its weights as it goes
+    block_fp8_slowdown: Positive = 1.4  # against scales by channel; its root on Hopper and B200
+    fallback_attention_slowdown: Positive = 25.0  # on Turing, which has no FlashAttention
+    latent_decode_slowdown: Positive = 4.5  # on cards that have no FlashMLA
+    linear_attention_passes: NotNegative = 40.0  # times that a prompt's values cross memory
     # A CPU's, with quantized weights and fp32 activations: of bandwidth, reading the stored bytes,
     # and of the fp32 rate. A format that lacks either is taken to be as slow as unquantized.
     fp8_weight_efficiency: NotNegative = 0.0

@@ -61,6 +61,9 @@ class Link:
     bandwidth_bytes_s: float  # each way
     latency_s: float  # one way
     p2p: bool | None = None  # whether its cards reach each other's memory; None if nobody said
+    # Where NVLink joins some of its cards, as in bridged pairs: how many sets are left for it to
+    # join. `Host.link_among` works this out, and no file gives it.
+    nvlink_islands: int | None = None
 
     def among(self, card_types: Iterable[CardType]) -> "Link":
         """Return the link as these cards have it: with no `p2p` if they rule it out.
@@ -131,10 +134,22 @@ class Host:
         wanted = set(indices)
         links = [group.link for group in self.topology if wanted.issubset(group.cards)]
         types = [self.cards[index].type for index in wanted]
-        return max(
+        fastest = max(
             (link.among(types) for link in [*links, self.link]),
             key=lambda link: (link.bandwidth_bytes_s, bool(link.p2p), -link.latency_s),
         )
+        if fastest.kind != "nvlink" and 1 < (islands := self._islands(wanted)) < len(wanted):
+            return replace(fastest, nvlink_islands=islands)
+        return fastest
+
+    def _islands(self, indices: set[int]) -> int:
+        """Count the sets that NVLink joins these cards into. A card without it is a set."""
+        islands, left = 0, set(indices)
+        for group in self.topology:
+            if group.link.kind == "nvlink" and left.intersection(group.cards):
+                islands += 1
+                left.difference_update(group.cards)
+        return islands + len(left)
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ def _nvlink_bandwidth(cards: Sequence[CardType]) -> float:
             raise InputError(
                 f"NVLink joins {card.name} cards only in bridged pairs, not {len(cards)} together. "
                 f"Use {default_link_name(cards)}, and in a fleet file name each pair: "
-                "'topology: [{cards: [0, 1], link: nvlink}]'."
+                "'topology: [{cards: [0, 1], link: nvlink}]'. `estimate` takes nvlink-pairs."
             )
         rates.append(card.nvlink_bytes_s)
     return min(rates)

@@ -25,44 +25,77 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.84
-  kv_efficiency: 0.851
-  matmul_efficiency: 0.77
-  matmul_8bit_efficiency: 0.782
-  attention_efficiency: 0.538
-  power_limit_s: 0.147
-  roofline_sharpness: 2.79
-  tile_tokens: 86.7
-  query_tile_heads: 104.0
-  activation_passes: 2.1
-  layer_overhead_s: 2.7e-05
-  launch_s: 4.04e-05
+  weight_efficiency: 0.859
+  kv_efficiency: 0.825
+  matmul_efficiency: 0.894
+  matmul_8bit_efficiency: 0.89
+  attention_efficiency: 0.589
+  power_limit_s: 0.317
+  roofline_sharpness: 2.81
+  tile_tokens: 74.3
+  query_tile_heads: 103.0
+  activation_passes: 2.02
+  layer_overhead_s: 2.45e-05
+  launch_s: 2.18e-05
   prefill_launch_s: 0.000328
-  step_overhead_s: 0.000471
-  sequence_overhead_s: 2.35e-05
-  queue_steps: 1.16
+  step_overhead_s: 0.000422
+  sequence_overhead_s: 2.47e-05
+  queue_steps: 1.23
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.632
-  all_reduce_overhead_s: 4.82e-06
-  pcie_contention: 2.5
-  older_card_slowdown: 1.5
+  all_reduce_efficiency: 0.666
+  all_reduce_overhead_s: 4.21e-06
+  pcie_contention: 2.41
+  older_card_slowdown: 1.51
+  host_copy_s: 0.119
+  routing_exponent: 0.95
+  expert_slowdown: 1.32
+  unpacking_slowdown: 1.12
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 29.9
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 44.4
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 gpu_evidence:
-  provenance: GPU speeds are fitted to 130 measurements of sglang and 2,018 of other engines, from
+  provenance: GPU speeds are fitted to 142 measurements of sglang and 2,073 of other engines, from
     published benchmarks.
   cards:
   - H100-SXM
   - H200
+  - RTX-3090
   related_cards:
+  - A100-PCIe-80GB
   - A100-SXM-40GB
   - A100-SXM-80GB
   - L40S
   - MI300X
+  - RTX-PRO-6000-Server
+  - T4
+  features:
+  - PP across hosts
+  - PP inside a host
+  - TP over NVLink
+  - TP over PCIe
+  - TP over PCIe without p2p
+  - a power limit
+  - experts
+  - fp8 weights
+  - int4 weights
+  - linear attention
+  - w8a8 weights
+  borrowed: false
   in_sample:
-    median: 0.064
-    p90: 0.24
+    median: 0.06
+    p90: 0.239
   held_out:
-    median: 0.092
-    p90: 0.319
+    median: 0.097
+    p90: 0.327
   held_out_by: card
 cpu:
   weight_efficiency: 0.95
@@ -86,8 +119,27 @@ cpu:
   all_reduce_overhead_s: 0.0
   pcie_contention: 0.0
   older_card_slowdown: 1.0
+  host_copy_s: 0.125
+  routing_exponent: 0.95
+  expert_slowdown: 1.35
+  unpacking_slowdown: 1.1
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 25.0
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 40.0
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 cpu_evidence:
   provenance: CPU speeds are rough, and fitted to no measurement of this engine.
   cards: []
   related_cards: []
+  features: []
+  borrowed: false
   held_out_by: row
+corrections: {}

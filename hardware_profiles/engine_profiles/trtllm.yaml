@@ -25,29 +25,45 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.825
-  kv_efficiency: 0.84
-  matmul_efficiency: 0.767
-  matmul_8bit_efficiency: 0.787
-  attention_efficiency: 0.563
-  power_limit_s: 0.144
-  roofline_sharpness: 2.77
-  tile_tokens: 89.1
-  query_tile_heads: 46.6
-  activation_passes: 2.47
-  layer_overhead_s: 3.73e-05
-  launch_s: 3.35e-05
-  prefill_launch_s: 0.000382
-  step_overhead_s: 0.000551
-  sequence_overhead_s: 6.15e-06
-  queue_steps: 3.1
+  weight_efficiency: 0.823
+  kv_efficiency: 0.826
+  matmul_efficiency: 0.895
+  matmul_8bit_efficiency: 0.897
+  attention_efficiency: 0.614
+  power_limit_s: 0.295
+  roofline_sharpness: 2.8
+  tile_tokens: 75.8
+  query_tile_heads: 46.1
+  activation_passes: 2.37
+  layer_overhead_s: 3.92e-05
+  launch_s: 3.14e-05
+  prefill_launch_s: 0.000395
+  step_overhead_s: 0.000453
+  sequence_overhead_s: 5.76e-06
+  queue_steps: 3.23
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.637
-  all_reduce_overhead_s: 8.46e-06
-  pcie_contention: 0.306
+  all_reduce_efficiency: 0.699
+  all_reduce_overhead_s: 9.39e-06
+  pcie_contention: 0.345
   older_card_slowdown: 1.51
+  host_copy_s: 0.0279
+  routing_exponent: 0.949
+  expert_slowdown: 1.21
+  unpacking_slowdown: 1.12
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 2.39
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 44.4
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 gpu_evidence:
-  provenance: GPU speeds are fitted to 1,205 measurements of trtllm and 943 of other engines, from
+  provenance: GPU speeds are fitted to 1,205 measurements of trtllm and 1,010 of other engines, from
     published benchmarks.
   cards:
   - A100-SXM-40GB
@@ -56,13 +72,30 @@ gpu_evidence:
   - H200
   - L40S
   related_cards:
+  - A100-PCIe-80GB
   - MI300X
+  - RTX-3090
+  - RTX-PRO-6000-Server
+  - T4
+  features:
+  - PP across hosts
+  - PP inside a host
+  - TP over NVLink
+  - TP over PCIe
+  - TP over PCIe without p2p
+  - a power limit
+  - experts
+  - fp8 weights
+  - int4 weights
+  - linear attention
+  - w8a8 weights
+  borrowed: false
   in_sample:
-    median: 0.064
-    p90: 0.24
+    median: 0.06
+    p90: 0.239
   held_out:
-    median: 0.092
-    p90: 0.319
+    median: 0.097
+    p90: 0.327
   held_out_by: card
 cpu:
   weight_efficiency: 0.95
@@ -86,8 +119,27 @@ cpu:
   all_reduce_overhead_s: 0.0
   pcie_contention: 0.0
   older_card_slowdown: 1.0
+  host_copy_s: 0.125
+  routing_exponent: 0.95
+  expert_slowdown: 1.35
+  unpacking_slowdown: 1.1
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 25.0
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 40.0
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 cpu_evidence:
   provenance: CPU speeds are rough, and fitted to no measurement of this engine.
   cards: []
   related_cards: []
+  features: []
+  borrowed: false
   held_out_by: row
+corrections: {}

@@ -25,44 +25,77 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.824
-  kv_efficiency: 0.828
-  matmul_efficiency: 0.739
-  matmul_8bit_efficiency: 0.789
-  attention_efficiency: 0.549
-  power_limit_s: 0.169
-  roofline_sharpness: 2.78
-  tile_tokens: 87.9
-  query_tile_heads: 63.0
-  activation_passes: 2.65
-  layer_overhead_s: 3.86e-05
-  launch_s: 0.000368
-  prefill_launch_s: 0.000285
-  step_overhead_s: 0.00061
-  sequence_overhead_s: 0.000198
-  queue_steps: 1.16
+  weight_efficiency: 0.826
+  kv_efficiency: 0.816
+  matmul_efficiency: 0.877
+  matmul_8bit_efficiency: 0.896
+  attention_efficiency: 0.601
+  power_limit_s: 0.402
+  roofline_sharpness: 2.81
+  tile_tokens: 74.5
+  query_tile_heads: 61.7
+  activation_passes: 5.56
+  layer_overhead_s: 5.44e-05
+  launch_s: 0.000261
+  prefill_launch_s: 0.000203
+  step_overhead_s: 0.000588
+  sequence_overhead_s: 0.000148
+  queue_steps: 1.51
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.598
-  all_reduce_overhead_s: 7.47e-06
-  pcie_contention: 2.1
-  older_card_slowdown: 1.5
+  all_reduce_efficiency: 0.564
+  all_reduce_overhead_s: 7.45e-06
+  pcie_contention: 1.91
+  older_card_slowdown: 1.51
+  host_copy_s: 0.0603
+  routing_exponent: 0.95
+  expert_slowdown: 1.32
+  unpacking_slowdown: 1.12
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 30.0
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 44.4
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 gpu_evidence:
-  provenance: GPU speeds are fitted to 141 measurements of vllm-eager and 2,007 of other engines,
+  provenance: GPU speeds are fitted to 151 measurements of vllm-eager and 2,064 of other engines,
     from published benchmarks.
   cards:
   - A100-SXM-80GB
   - H100-SXM
   - L40S
+  - T4
   related_cards:
+  - A100-PCIe-80GB
   - A100-SXM-40GB
   - H200
   - MI300X
+  - RTX-3090
+  - RTX-PRO-6000-Server
+  features:
+  - PP across hosts
+  - PP inside a host
+  - TP over NVLink
+  - TP over PCIe
+  - TP over PCIe without p2p
+  - a power limit
+  - experts
+  - fp8 weights
+  - int4 weights
+  - linear attention
+  - w8a8 weights
+  borrowed: false
   in_sample:
-    median: 0.064
-    p90: 0.24
+    median: 0.06
+    p90: 0.239
   held_out:
-    median: 0.092
-    p90: 0.319
+    median: 0.097
+    p90: 0.327
   held_out_by: card
 cpu:
   weight_efficiency: 0.95
@@ -86,8 +119,27 @@ cpu:
   all_reduce_overhead_s: 0.0
   pcie_contention: 0.0
   older_card_slowdown: 1.0
+  host_copy_s: 0.125
+  routing_exponent: 0.95
+  expert_slowdown: 1.35
+  unpacking_slowdown: 1.1
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 25.0
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 40.0
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 cpu_evidence:
   provenance: CPU speeds are rough, and fitted to no measurement of this engine.
   cards: []
   related_cards: []
+  features: []
+  borrowed: false
   held_out_by: row
+corrections: {}

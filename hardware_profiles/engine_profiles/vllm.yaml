@@ -26,43 +26,76 @@ fused_weights:
   w8a8: 7.5
 gpu:
   weight_efficiency: 0.832
-  kv_efficiency: 0.826
-  matmul_efficiency: 0.757
-  matmul_8bit_efficiency: 0.839
-  attention_efficiency: 0.556
-  power_limit_s: 0.138
-  roofline_sharpness: 2.78
-  tile_tokens: 86.8
-  query_tile_heads: 62.6
-  activation_passes: 2.12
-  layer_overhead_s: 3.17e-05
-  launch_s: 3.43e-05
-  prefill_launch_s: 0.00028
-  step_overhead_s: 0.000484
-  sequence_overhead_s: 2.49e-05
-  queue_steps: 0.785
+  kv_efficiency: 0.8
+  matmul_efficiency: 0.882
+  matmul_8bit_efficiency: 0.949
+  attention_efficiency: 0.607
+  power_limit_s: 0.298
+  roofline_sharpness: 2.81
+  tile_tokens: 74.4
+  query_tile_heads: 61.4
+  activation_passes: 1.97
+  layer_overhead_s: 3.54e-05
+  launch_s: 2.85e-05
+  prefill_launch_s: 0.000368
+  step_overhead_s: 0.000385
+  sequence_overhead_s: 2.33e-05
+  queue_steps: 0.893
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.633
-  all_reduce_overhead_s: 5.58e-06
-  pcie_contention: 2.5
-  older_card_slowdown: 1.5
+  all_reduce_efficiency: 0.661
+  all_reduce_overhead_s: 4.54e-06
+  pcie_contention: 3.54
+  older_card_slowdown: 1.51
+  host_copy_s: 0.102
+  routing_exponent: 0.95
+  expert_slowdown: 1.32
+  unpacking_slowdown: 1.13
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 29.9
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 44.6
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 gpu_evidence:
-  provenance: GPU speeds are fitted to 249 measurements of vllm and 1,899 of other engines, from published
+  provenance: GPU speeds are fitted to 294 measurements of vllm and 1,921 of other engines, from published
     benchmarks.
   cards:
+  - A100-PCIe-80GB
   - H100-SXM
   - H200
   - L40S
   - MI300X
+  - RTX-3090
+  - RTX-PRO-6000-Server
   related_cards:
   - A100-SXM-40GB
   - A100-SXM-80GB
+  - T4
+  features:
+  - PP across hosts
+  - PP inside a host
+  - TP over NVLink
+  - TP over PCIe
+  - TP over PCIe without p2p
+  - a power limit
+  - experts
+  - fp8 weights
+  - int4 weights
+  - linear attention
+  - w8a8 weights
+  borrowed: false
   in_sample:
-    median: 0.064
-    p90: 0.24
+    median: 0.06
+    p90: 0.239
   held_out:
-    median: 0.092
-    p90: 0.319
+    median: 0.097
+    p90: 0.327
   held_out_by: card
 cpu:
   weight_efficiency: 0.95
@@ -86,8 +119,27 @@ cpu:
   all_reduce_overhead_s: 0.0
   pcie_contention: 0.0
   older_card_slowdown: 1.0
+  host_copy_s: 0.125
+  routing_exponent: 0.95
+  expert_slowdown: 1.35
+  unpacking_slowdown: 1.1
+  block_fp8_slowdown: 1.4
+  fallback_attention_slowdown: 25.0
+  latent_decode_slowdown: 4.5
+  linear_attention_passes: 40.0
+  fp8_weight_efficiency: 0.0
+  fp8_matmul_efficiency: 0.0
+  int8_weight_efficiency: 0.0
+  int8_matmul_efficiency: 0.0
+  int4_weight_efficiency: 0.0
+  int4_matmul_efficiency: 0.0
+  w8a8_weight_efficiency: 0.0
+  w8a8_matmul_efficiency: 0.0
 cpu_evidence:
   provenance: CPU speeds are rough, and fitted to no measurement of this engine.
   cards: []
   related_cards: []
+  features: []
+  borrowed: false
   held_out_by: row
+corrections: {}

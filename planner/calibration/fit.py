@@ -28,10 +28,10 @@ from mixfleet.planner.estimate.replica import UniformReplica
 _KERNELS = SpeedConstants(
     weight_efficiency=0.85,
     kv_efficiency=0.82,
-    matmul_efficiency=0.85,
-    matmul_8bit_efficiency=0.75,
-    attention_efficiency=0.55,
-    power_limit_s=0.15,
+    matmul_efficiency=0.9,
+    matmul_8bit_efficiency=0.85,
+    attention_efficiency=0.6,
+    power_limit_s=0.35,
     roofline_sharpness=3,
     tile_tokens=64,
     query_tile_heads=56,
@@ -49,12 +49,15 @@ _KERNELS = SpeedConstants(
     pcie_contention=2.5,  # from none to 6, by machine
 )
 # Without CUDA graphs, the host issues every kernel of every step.
-_BY_ENGINE = {"vllm-eager": replace(_KERNELS, launch_s=350e-6, prefill_launch_s=100e-6)}
+_EAGER = replace(_KERNELS, launch_s=350e-6, prefill_launch_s=100e-6)
+# These two have attention kernels that use Turing's tensor cores. The slowdown is assumed.
+_OWN_ATTENTION = replace(_KERNELS, fallback_attention_slowdown=2)
+_BY_ENGINE = {"vllm-eager": _EAGER, "vllm-2024": _OWN_ATTENTION, "trtllm": _OWN_ATTENTION}
 
 # How far each constant may stray, as standard deviations of its logarithm: in all engines
 # together, and in each by itself.
 LEEWAY = {
-    "weight_efficiency": (0.03, 0.02),
+    "weight_efficiency": (0.03, 0.04),
     "kv_efficiency": (0.07, 0.07),
     "matmul_efficiency": (0.07, 0.03),
     "matmul_8bit_efficiency": (0.07, 0.07),
@@ -63,17 +66,26 @@ LEEWAY = {
     "roofline_sharpness": (0.1, 0.03),
     "tile_tokens": (0.3, 0.1),
     "query_tile_heads": (0.2, 0.3),
-    "activation_passes": (0.2, 0.2),
-    "layer_overhead_s": (0.3, 0.2),
+    "activation_passes": (0.3, 0.4),
+    "layer_overhead_s": (0.3, 0.4),
     "launch_s": (0.1, 1.0),
     "prefill_launch_s": (0.2, 0.7),
     "older_card_slowdown": (0.15, 0.03),
-    "step_overhead_s": (0.3, 0.4),
+    "step_overhead_s": (0.3, 0.7),
     "sequence_overhead_s": (0.2, 1.0),
     "queue_steps": (0.2, 0.4),
-    "all_reduce_efficiency": (0.07, 0.07),
-    "all_reduce_overhead_s": (0.3, 0.4),
-    "pcie_contention": (0.01, 0.7),  # set by the machine that each engine was measured on
+    "all_reduce_efficiency": (0.1, 0.15),
+    "all_reduce_overhead_s": (0.3, 0.7),
+    # These two are set by the machines that each engine was measured on.
+    "pcie_contention": (0.1, 0.7),
+    "host_copy_s": (0.1, 0.7),
+    "routing_exponent": (0.02, 0.03),
+    "expert_slowdown": (0.05, 0.1),
+    "unpacking_slowdown": (0.03, 0.03),
+    "block_fp8_slowdown": (0.05, 0.1),
+    "fallback_attention_slowdown": (0.5, 0.05),
+    "latent_decode_slowdown": (0.1, 0.2),
+    "linear_attention_passes": (0.5, 0.1),
 }
 # Tuning a profile to one site's machines is meant to move it, so it gets more leeway, and the
 # freedom to make everything faster or slower at once.
@@ -94,7 +106,7 @@ def pace_exponent(constant: str) -> int:
     """The power of k by which a constant changes when everything takes k times as long."""
     if constant.endswith("_efficiency"):
         return -1
-    return 1 if constant.endswith("_s") or constant == "activation_passes" else 0
+    return 1 if constant.endswith("_s") or constant.endswith("_passes") else 0
 
 
 @dataclass(frozen=True)

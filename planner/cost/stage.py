@@ -7,124 +7,53 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import inf, log2
+from math import log2
 
-from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants, quantized_constants
+from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants
 from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
+from mixfleet.planner.cost.kernels import (
+    AttentionCost,
+    MatmulCost,
+    capped_clock,
+    generation_slowdown,
+    is_geforce,
+)
 from mixfleet.planner.cost.memory import ModelShard
-from mixfleet.planner.cost.work import Matmuls, StepSize, layer_kinds, layer_work, matmuls
+from mixfleet.planner.cost.work import StepSize, layer_kinds, layer_work, matmuls
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, Layer
-from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS
+from mixfleet.planner.models.formats import BYTES_PER_VALUE
 from mixfleet.planner.plan.placement import Formats, Replica, Shard, Span
 
 _GRAPH_TOKENS = 512  # the largest step that engines capture in a CUDA graph
-_UNPACKING_SLOWDOWN = 1.1  # assumed, where a kernel widens its weights as it multiplies them
-_HOPPER = 9.0  # a compute capability
-_8BIT_ARITHMETIC = {"fp8": "fp8", "w8a8": "int8"}
-_INSTANT_S = 1e-30  # keeps an empty step from dividing by zero
 _HOST_OVERLAP = 4  # the sharpness with which the host's launches hide behind the card's work
-
-# Seconds to read all of it, for one token's arithmetic and for its tiles' padding, and the chance
-# that a token passes a matrix by.
-_Roofline = tuple[Amount, Amount, Amount, float]
-
-
-class _Matmuls:
-    """The time of some matmuls on one card."""
-
-    def __init__(
-        self, groups: Sequence[Matmuls], engine: EngineProfile, card: CardType, dtype: str
-    ) -> None:
-        self._sharpness = engine.speed(card).roofline_sharpness
-        self._rooflines = [_roofline(group, engine, card, dtype) for group in groups]
-
-    def seconds(self, tokens: Amount) -> Amount:
-        sharpness, total_s = self._sharpness, 0.0
-        for reading_s, token_s, padding_s, missed in self._rooflines:
-            touched = 1 - missed**tokens
-            useful_s, tile_s = token_s * tokens, padding_s * touched
-            # Kernels choose smaller tiles for fewer rows, so padding never exceeds the rows.
-            arithmetic_s = useful_s + useful_s * tile_s / (useful_s + tile_s + _INSTANT_S)
-            overlapped = (reading_s * touched) ** sharpness + arithmetic_s**sharpness
-            total_s = total_s + overlapped ** (1 / sharpness)
-        return total_s
-
-    def reading_s(self, tokens: float) -> Amount:
-        return sum(whole_s * (1 - missed**tokens) for whole_s, _, _, missed in self._rooflines)
-
-    def arithmetic_s(self, tokens: float) -> Amount:
-        return sum(token_s * tokens for _, token_s, _, _ in self._rooflines)
-
-
-def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str) -> _Roofline:
-    speed, read_bytes = engine.speed(card), group.stored_bytes
-    flop_s = _flop_s(speed, card, dtype, speed.matmul_efficiency)
-    efficiency = speed.weight_efficiency
-    if group.format not in FLOAT_FORMATS:
-        reading, multiplying = (getattr(speed, n, 0) for n in quantized_constants(group.format))
-        if reading and multiplying and dtype == "fp32":
-            efficiency, flop_s = reading, _flop_s(speed, card, dtype, multiplying)
-        elif not capabilities_of(engine).has_fused_kernel(card, group.format):
-            read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
-        elif (narrow := _8BIT_ARITHMETIC.get(group.format)) and card.flops(narrow):
-            flop_s = _flop_s(speed, card, narrow, speed.matmul_8bit_efficiency)
-        else:
-            flop_s, read_bytes = flop_s * _UNPACKING_SLOWDOWN, read_bytes * _UNPACKING_SLOWDOWN
-    reading_s = read_bytes / (card.bandwidth_bytes_s * efficiency)
-    tile_s = 2 * group.parameters * speed.tile_tokens * flop_s
-    return reading_s, group.flops(1) * flop_s, tile_s, 1 - group.routed_share
-
-
-def _flop_s(speed: SpeedConstants, card: CardType, number_format: str, efficiency: float) -> Amount:
-    peak_flops = card.flops(number_format) or 0.0
-    halved = number_format not in ("fp32", "int8") and _has_halved_tensor_cores(card)
-    chip_flops = 2 * peak_flops if halved else peak_flops
-    flop_s = 1 / (chip_flops * efficiency) + speed.power_limit_s * 1e-15
-    return maximum(flop_s, 1 / peak_flops) if halved else flop_s
-
-
-def _has_halved_tensor_cores(card: CardType) -> bool:
-    """Whether, as on GeForce, the chip could feed twice its rate, so kernels reach its peak."""
-    # Integers are not halved, so they run at four times the 16-bit rate and not the usual two.
-    return card.device == "cuda" and (card.int8_flops or 0) > 3 * (card.fp16_flops or inf)
-
-
-def _slowdown(speed: SpeedConstants, card: CardType) -> Amount:
-    older = card.device != "cpu" and (card.compute_capability or 0) < _HOPPER
-    return speed.older_card_slowdown if older else 1.0
+_ALL_REDUCE_LAUNCHES = 0.2  # the host's time to issue one, over that for a plain layer
+_LEAST_ROOT_BYTES_S = 15.75e9  # narrow slots leave a CPU's own lanes as wide as they were
+_UNKNOWN_P2P_COPIES = 0.75  # of hosts' costs without peer-to-peer access, where nobody has said
 
 
 class _LayerCost:
     """The time of one rank's part of one kind of layer."""
 
     def __init__(
-        self, engine: EngineProfile, card: CardType, part: ModelShard, layer: Layer
+        self, engine: EngineProfile, card: CardType, part: ModelShard, layer: Layer, ranks: int
     ) -> None:
         speed, dtype, work = engine.speed(card), part.formats.dtype, layer_work(part, layer)
-        self.projections = _Matmuls(work.projections, engine, card, dtype)
-        self.mlp = _Matmuls(work.mlp, engine, card, dtype)
-        kernels = work.kernel_ratio * _slowdown(speed, card)
-        self.overhead_s = speed.layer_overhead_s * kernels
-        self.launch_s = speed.launch_s * kernels
-        self.prefill_launch_s = speed.prefill_launch_s * kernels
+        self.projections = MatmulCost(work.projections, engine, card, dtype)
+        self.attention = AttentionCost(work.attention, speed, card, dtype)
+        self.mlp = MatmulCost(work.mlp, engine, card, dtype)
+        slowdown = generation_slowdown(speed, card)
+        # A GeForce card's clock is as high as the newest cards', so its kernels start as quickly.
+        pace = 1 / capped_clock(card) if is_geforce(card) else slowdown
+        self.overhead_s = speed.layer_overhead_s * work.kernel_ratio * pace
+        launches = work.kernel_ratio
+        if ranks > 1 and card.device != "cpu":
+            launches += layer.blocks * _ALL_REDUCE_LAUNCHES
+        self.launch_s = speed.launch_s * launches * slowdown
+        self.prefill_launch_s = speed.prefill_launch_s * work.prefill_kernel_ratio * slowdown
         moved_bytes = part.activation_bytes_per_token(layer) * speed.activation_passes
         self.activations_token_s = moved_bytes / card.bandwidth_bytes_s
-        self._attention = attention = work.attention
-        self._sharpness = speed.roofline_sharpness
-        self._flop_s = _flop_s(speed, card, dtype, speed.attention_efficiency)
-        self._byte_s = 1 / (card.bandwidth_bytes_s * speed.kv_efficiency)
-        idle_share = speed.query_tile_heads / attention.queries_per_key
-        self._padding_key_s = attention.decode_flops_per_pair * idle_share * self._flop_s
-
-    def attention_s(self, batch: StepSize) -> Amount:
-        work, sharpness = self._attention, self._sharpness
-        reading_s = work.decode_bytes(batch) * self._byte_s
-        padding_s = work.keys_read(batch) * self._padding_key_s
-        arithmetic_s = work.decode_flops(batch) * self._flop_s + padding_s
-        decode_s = (reading_s**sharpness + arithmetic_s**sharpness) ** (1 / sharpness)
-        return decode_s + work.prefill_flops(batch) * self._flop_s
 
 
 class StageCost:
@@ -145,6 +74,7 @@ class StageCost:
         self.architecture = architecture
         self.kinds, self._kind_of = layer_kinds(architecture)
         self._speed = engine.speed(cards[0])
+        self._hop_tensors = capabilities_of(engine).hop_tensors
         self._value_bytes = BYTES_PER_VALUE[formats.dtype]
         parts = [ModelShard(architecture, shard, formats) for shard in shards]
         distinct = {
@@ -152,17 +82,18 @@ class StageCost:
             for card, part in zip(cards, parts, strict=True)
         }.values()
         self._layers = [
-            [_LayerCost(engine, card, part, kind) for card, part in distinct] for kind in self.kinds
+            [_LayerCost(engine, card, part, kind, len(cards)) for card, part in distinct]
+            for kind in self.kinds
         ]
         self._launch_s = [reduce(maximum, [r.launch_s for r in ranks]) for ranks in self._layers]
         self._prefill_launch_s = [
             reduce(maximum, [r.prefill_launch_s for r in ranks]) for ranks in self._layers
         ]
         self._heads = [
-            _Matmuls(matmuls(part, architecture.head), engine, card, formats.dtype)
+            MatmulCost(matmuls(part, architecture.head), engine, card, formats.dtype)
             for card, part in distinct
         ]
-        self._reduce_s, byte_s = _all_reduce(self._speed, link, len(cards))
+        self._reduce_s, byte_s = all_reduce_s(self._speed, link, cards)
         self._reduce_token_s = architecture.hidden * self._value_bytes * byte_s
         self._gather_token_s = architecture.vocab / len(cards) * self._value_bytes * byte_s
 
@@ -175,7 +106,7 @@ class StageCost:
         tokens = batch.tokens
         attention_s = mlp_s = None
         for rank in self._layers[kind]:
-            first_s = rank.projections.seconds(tokens) + rank.attention_s(batch)
+            first_s = rank.projections.seconds(tokens) + rank.attention.seconds(batch)
             second_s = (
                 rank.mlp.seconds(tokens) + rank.activations_token_s * tokens + rank.overhead_s
             )
@@ -203,7 +134,7 @@ class StageCost:
         seconds = {
             "reading weights": rank.projections.reading_s(tokens) + rank.mlp.reading_s(tokens),
             "arithmetic": rank.projections.arithmetic_s(tokens) + rank.mlp.arithmetic_s(tokens),
-            "attention": rank.attention_s(batch),
+            "attention": rank.attention.seconds(batch),
             "all-reduce": self.kinds[kind].blocks
             * (self._reduce_s + self._reduce_token_s * tokens),
         }
@@ -212,19 +143,43 @@ class StageCost:
     def output_bytes(self, tokens: Amount) -> Amount:
         """The bytes of activations that go to the next stage."""
         model = self.architecture
-        return tokens * model.hidden * model.residual_streams * self._value_bytes
+        tensors = max(model.residual_streams, self._hop_tensors)
+        return tokens * model.hidden * tensors * self._value_bytes
 
 
-def _all_reduce(speed: SpeedConstants, link: Link, cards: int) -> tuple[Amount, Amount]:
+def all_reduce_s(
+    speed: SpeedConstants, link: Link, cards: Sequence[CardType]
+) -> tuple[Amount, Amount]:
     """Seconds for any message, and for each of its bytes, of which a card sends 2 (n - 1) / n."""
-    if cards == 1:
+    ranks = len(cards)
+    if ranks == 1:
         return 0.0, 0.0
-    byte_s = 2 * (cards - 1) / cards / (link.bandwidth_bytes_s * speed.all_reduce_efficiency)
-    if link.kind == "pcie":  # more cards share the bridges and the sockets' link
-        byte_s = byte_s * (1 + speed.pcie_contention * log2(cards / 2))
+    wire_byte_s = 1 / (link.bandwidth_bytes_s * speed.all_reduce_efficiency)
     # Over NVLink every card writes to all the others at once. Elsewhere they form a ring.
-    turns = log2(cards) if link.kind == "nvlink" else cards
-    return speed.all_reduce_overhead_s + turns * link.latency_s, byte_s
+    turns = log2(ranks) if link.kind == "nvlink" else ranks
+    crowding_s = 0.0
+    if link.kind == "pcie":  # more senders share the bridges and the sockets' link
+        root_bytes_s = max(link.bandwidth_bytes_s, _LEAST_ROOT_BYTES_S)
+        doublings = log2((link.nvlink_islands or ranks) / 2)
+        crowding_s = speed.pcie_contention * doublings / root_bytes_s / speed.all_reduce_efficiency
+    copies = 0.0 if cards[0].device == "cpu" else _host_copies(link, ranks)
+    copying_s = copies * speed.host_copy_s * 1e-9
+    # Both are waits for the host, so they partly overlap.
+    sent_byte_s = wire_byte_s + (crowding_s**2 + copying_s**2) ** 0.5
+    turns += 2 * copies  # into the host's memory, and out again
+    message_s = speed.all_reduce_overhead_s + turns * link.latency_s
+    return message_s, 2 * (ranks - 1) / ranks * sent_byte_s
+
+
+def _host_copies(link: Link, ranks: int) -> float:
+    """How much of the cost of a copy through host memory falls on each byte, from 0 to 1."""
+    if link.p2p or link.kind in ("nvlink", "network"):
+        return 0.0
+    if link.p2p is False:  # the cards of an island share the copying
+        return (link.nvlink_islands or ranks) / ranks
+    if link.kind == "pcie" and not link.nvlink_islands:
+        return _UNKNOWN_P2P_COPIES
+    return 0.0
 
 
 @dataclass(frozen=True)

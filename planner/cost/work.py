@@ -38,6 +38,8 @@ class StepSize(NamedTuple):
 # Two norms, four matmuls, rotation, the cache write, attention and the activation.
 _PLAIN_LAYER_KERNELS = 10
 _PLAIN_MLP_KERNELS = 4  # of those: a norm, two matmuls and the activation
+_CHUNKED_SCAN_KERNELS = 20  # that linear attention launches for a prompt, outside any CUDA graph
+_ARITHMETIC = {"fp8": "fp8", "w8a8": "int8"}  # of formats whose inputs are narrowed too
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,9 @@ class Matmuls:
     parameters: float
     stored_bytes: float
     routed_share: float = 1.0  # of them, that one token multiplies
+    arithmetic: str | None = None  # the narrow format that they multiply in, on a card that can
+    block_scaled: bool = False  # FP8 whose scales change along a row
+    fusable: bool = True  # or else every engine dequantizes them in memory first
 
     def flops(self, tokens: Amount) -> Amount:
         return 2 * self.parameters * self.routed_share * tokens
@@ -70,8 +75,10 @@ class AttentionWork:
     queries_per_key: float = 1.0  # the heads that share a KV head
     index_bytes_per_key: float = 0.0  # an indexer scans the whole context
     index_flops_per_pair: float = 0.0
-    state_bytes: float = 0.0  # read and written by each decode
+    state_bytes: float = 0.0  # read and written by each decode, and written for each draft
     flops_per_token: float = 0.0
+    scanned_values: float = 0.0  # of each prompt token, in linear attention's chunked scan
+    latent: bool = False  # decodes need a kernel for a latent cache
 
     def keys_read(self, batch: StepSize) -> Amount:
         return self._reached(batch.decode_context, batch.decodes)
@@ -90,7 +97,7 @@ class AttentionWork:
         return (
             self.keys_read(batch) * self.bytes_per_key
             + batch.decode_context * self.index_bytes_per_key
-            + batch.decodes * 2 * self.state_bytes
+            + (2 * batch.decodes + batch.drafts) * self.state_bytes
         )
 
     def decode_flops(self, batch: StepSize) -> Amount:
@@ -114,6 +121,7 @@ class LayerWork:
     attention: AttentionWork
     mlp: tuple[Matmuls, ...]
     kernel_ratio: float  # its kernels, over those of a plain layer
+    prefill_kernel_ratio: float  # likewise, in a step that has a prompt
 
 
 def layer_kinds(architecture: Architecture) -> tuple[list[Layer], list[int]]:
@@ -135,7 +143,10 @@ def layer_work(part: ModelShard, layer: Layer) -> LayerWork:
         mlp += matmuls(part, block("experts"), layer.mlp.active / layer.mlp.count)
     projections = matmuls(part, block("attention"))
     kernel_ratio = 1 + _extra_kernels(part, layer) / _PLAIN_LAYER_KERNELS
-    return LayerWork(projections, _attention_work(part, layer), mlp, kernel_ratio)
+    prefill_ratio = kernel_ratio
+    if isinstance(layer.attention, LinearAttention):
+        prefill_ratio += _CHUNKED_SCAN_KERNELS / _PLAIN_LAYER_KERNELS
+    return LayerWork(projections, _attention_work(part, layer), mlp, kernel_ratio, prefill_ratio)
 
 
 def _extra_kernels(part: ModelShard, layer: Layer) -> int:
@@ -154,28 +165,42 @@ def _extra_kernels(part: ModelShard, layer: Layer) -> int:
         extra += 7 if layer.mlp.shared_width else 4
     elif not layer.mlp.width:
         extra -= _PLAIN_MLP_KERNELS
-    if part.formats.weights in ("fp8", "w8a8"):  # scaling the inputs that no norm's kernel does
+    if part.formats.weights == "fp8":  # scaling the inputs that no norm's kernel does
         extra += layer.blocks
+    elif part.formats.weights == "w8a8":  # no norm's kernel scales to integers
+        extra += 2 * layer.blocks
     return extra + 2 if part.architecture.sandwich_norms else extra
 
 
 def matmuls(
     part: ModelShard, tensors: Sequence[TensorSpec], routed_share: float = 1
 ) -> tuple[Matmuls, ...]:
-    """Group the rank's share of these matrices by format."""
-    by_format: dict[str, list[TensorSpec]] = {}
+    """Group the rank's share of these matrices by the kernel that multiplies them."""
+    by_kernel: dict[tuple[str, str | None, bool], list[TensorSpec]] = {}
     for tensor in tensors:
         if tensor.matrix:
-            by_format.setdefault(part.format_of(tensor), []).append(tensor)
+            by_kernel.setdefault(_kernel_needs(part, tensor), []).append(tensor)
     return tuple(
         Matmuls(
             held_as,
             sum(tensor.parameters * part.shares[tensor.split] for tensor in alike),
             part.weights_bytes(alike),
             routed_share,
+            arithmetic,
+            block_scaled,
+            fusable=part.architecture.packing != "bitsandbytes" or held_as != alike[0].quantized,
         )
-        for held_as, alike in by_format.items()
+        for (held_as, arithmetic, block_scaled), alike in by_kernel.items()
     )
+
+
+def _kernel_needs(part: ModelShard, tensor: TensorSpec) -> tuple[str, str | None, bool]:
+    """A matrix's format, the narrow arithmetic that it can use, and whether it is block FP8."""
+    held_as, scheme = part.format_of(tensor), tensor.scheme
+    if not scheme or scheme.format != held_as:  # it is quantized on loading, if at all
+        return held_as, _ARITHMETIC.get(held_as), False
+    arithmetic = "fp4" if scheme.activations == "fp4" else _ARITHMETIC.get(held_as)
+    return held_as, arithmetic, held_as == "fp8" and scheme.group is not None
 
 
 def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
@@ -218,6 +243,7 @@ def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
                 decode_flops_per_pair=2 * heads * (cache.width + attention.kv_rank),
                 prefill_flops_per_pair=2 * heads * expanded,
                 queries_per_key=heads,
+                latent=True,
                 index_bytes_per_key=part.kv_bytes_per_token(layer) - latent_bytes,
                 index_flops_per_pair=2 * indexer.heads * cache.indexer_values if indexer else 0.0,
             )
@@ -226,4 +252,5 @@ def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
                 state_bytes=part.state_bytes_per_sequence(layer),
                 # Three passes over the state: predict, update and read out.
                 flops_per_token=6 * heads * attention.key_dim * attention.value_dim,
+                scanned_values=heads * attention.value_dim,
             )

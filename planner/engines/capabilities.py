@@ -51,6 +51,7 @@ class EngineCapabilities:
     # fitted constants already include the gain, and this stays False.
     runs_ahead: ClassVar[bool] = False
     batching_rule: ClassVar[BatchingRule] = NATIVE_BATCHING  # `batching_rule_of` adds the details
+    hop_tensors: ClassVar[int] = 1  # of the hidden size, that a stage sends on for each token
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it
     # Why the solver may not split prefill from decode unless it is told to.

@@ -26,6 +26,7 @@ class VllmCapabilities(EngineCapabilities):
     title = "vLLM"
     # The solver does not know which pairs of replicas NIXL accepts.
     automatic_split_refusal = "vLLM needs NIXL for them, and like cards at both ends"
+    hop_tensors = 2  # a layer's output, and the residual that the next layer adds it to
     max_temperature = 2
     max_logprobs = 20
     batching_rule = BatchingRule(

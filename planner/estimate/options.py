@@ -1,6 +1,7 @@
 """From the flags of `estimate`, or a row of measurements, to a replica and its load."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from numbers import Integral
 
 from mixfleet.common.errors import InputError, suggestion
@@ -141,6 +142,11 @@ def _link(name: str | None, card: CardType, cards: int) -> Link:
     """The named link; by default NVLink on a board that always has it, or else its PCIe."""
     if name is None:
         name = "nvlink" if card.nvlink_bytes_s and not card.nvlink_pairs_only else "pcie"
+    if name.strip().casefold() == "nvlink-pairs":
+        bridge = link_profile("nvlink", [card] * min(cards, 2))
+        if cards <= 2:
+            return bridge
+        return replace(_link("pcie", card, cards), nvlink_islands=ceil(cards / 2))
     if name.strip().casefold() == "pcie":
         name = default_link_name([card])
     return link_profile(name, [card] * cards)

@@ -64,7 +64,9 @@ class HostClass:
         return tuple(map(len, self.cards[0]))
 
     def link_among(self, slots: Iterable[int]) -> Link:
-        return self.hosts[0].link_among(self.cards[0][slot][0].index for slot in slots)
+        """The link among one card for each time that a slot is named."""
+        taken = (self.cards[0][slot][:count] for slot, count in Counter(slots).items())
+        return self.hosts[0].link_among(card.index for cards in taken for card in cards)
 
 
 SlotKey = tuple[HostClass, int]

@@ -29,7 +29,7 @@ def command(
         typer.Option(
             "--link",
             metavar="LINK",
-            help="Inside a host: nvlink, pcie3, pcie4, pcie5 or a bandwidth. "
+            help="Inside a host: nvlink, nvlink-pairs, pcie3, pcie4, pcie5 or a bandwidth. "
             "By default NVLink on SXM boards, and else the card's PCIe.",
         ),
     ] = None,
