@@ -106,7 +106,7 @@ def pace_exponent(constant: str) -> int:
     """The power of k by which a constant changes when everything takes k times as long."""
     if constant.endswith("_efficiency"):
         return -1
-    return 1 if constant.endswith("_s") or constant.endswith("_passes") else 0
+    return 1 if constant.endswith(("_s", "_passes")) else 0
 
 
 @dataclass(frozen=True)
