@@ -113,7 +113,7 @@ class _Run:
         round_s = np.where(load.running > 1, round_s, alone_s + gaps * gap_s)
 
         # By Little's law a request stays for one round: before its first token, or after.
-        queued_s = queue_steps * mixed_s + (gap_s if ahead else 0)
+        queued_s = queue_steps * mixed.through_s + (gap_s if ahead else 0)
         waited_s = own_steps * mixed.through_s + (1 - 1 / load.running) * queued_s
         waited_s = np.maximum(waited_s, round_s - gaps * mixed_s)
         _, opening_s = self._prefill(load.running)  # all clients' first requests come together
