@@ -44,7 +44,8 @@ class DraftCost:
     def weights_bytes(self, rank: int, *, first: bool) -> float:
         """What one rank of the last stage holds. `first` says that this is the first stage too.
 
-        The MTP head shares the model's output head, and its embedding if that is on this stage.
+        An MTP head shares the model's embedding, if that is on this stage. A lone module shares
+        the output head too, where several each have their own.
         """
         if rank >= len(self.parts):
             return 0.0
@@ -52,7 +53,9 @@ class DraftCost:
         layers = sum(part.weights_bytes(layer.tensors) for layer in part.architecture.layers)
         if self._own_model:
             return part.ends_bytes(first=True, last=True) + layers
-        return layers if first else layers + part.ends_bytes(first=True, last=False)
+        embedding = 0.0 if first else part.ends_bytes(first=True, last=False)
+        heads = self._modules if self._modules > 1 else 0
+        return layers + embedding + heads * part.ends_bytes(first=False, last=True)
 
     def kv_bytes_per_token(self, rank: int) -> float:
         if rank >= len(self.parts):
