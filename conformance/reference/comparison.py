@@ -16,7 +16,8 @@ from reference.scheduling import VllmCluster
 
 # A run starts idle, and a deep pipeline takes several lifetimes of a request to show a queue.
 LIFETIMES = 8
-FEWEST_REQUESTS = 1500
+FEWEST_REQUESTS = 1000
+OVERLOAD = 1.5  # times a plan's rate: enough to show the most that its replicas serve
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def _run(plan: Plan, rate: float, fewest: int, make: Callable[..., SimulatedClus
     planned = Poisson(workload, plan.predicted.requests_per_s)
     replicas, running = sample_for(sample, planned), running_under(sample, planned)
     cluster = make(sample, replicas, workload.prefix_hit_rate, rng)
-    count = max(fewest, LIFETIMES * sum(running[replica.name] for replica in replicas))
+    lifetimes = LIFETIMES if rate <= planned.rate else LIFETIMES / 2  # a queue comes at once
+    count = max(fewest, lifetimes * sum(running[replica.name] for replica in replicas))
     count = round(count / min(cluster.kept.values()))
     times_s = poisson_times(count, rate * sample.share_of(replicas), rng)
     cluster.run(arriving_at(draw_requests(workload, count, rng), times_s), drain=False)
