@@ -208,15 +208,15 @@ class VllmReplica(SimulatedReplica):
             self._tracked[new.req_id].prefill_tokens = len(new.prefill_token_ids)
         decodes = context = prefill_tokens = pairs = sampled = all_drafts = 0
         tokens, samples = [], False
-        for id, start in starts.items():
+        for id, first in starts.items():
             tracked = self._tracked[id]
             drafts = len(scheduled.scheduled_spec_decode_tokens.get(id, ()))
-            end = start + scheduled.num_scheduled_tokens[id] - drafts
-            if start >= tracked.prefill_tokens or (tracked.pulled and end == start + 1):
+            end = first + scheduled.num_scheduled_tokens[id] - drafts
+            if first >= tracked.prefill_tokens or (tracked.pulled and end == first + 1):
                 decodes, context = decodes + 1, context + end
             else:
-                prefill_tokens += end - start
-                pairs += (end - start) * (start + end + 1) / 2
+                prefill_tokens += end - first
+                pairs += (end - first) * (first + end + 1) / 2
                 record = tracked.request.record
                 record.prefilled = max(record.prefilled, min(end, record.input_tokens))
             if end < tracked.prefill_tokens:

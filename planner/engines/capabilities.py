@@ -16,7 +16,7 @@ from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks
-from mixfleet.planner.plan.placement import Formats, Replica, Speculation
+from mixfleet.planner.plan.placement import MTP, Formats, Replica, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
@@ -53,6 +53,7 @@ class EngineCapabilities:
     batching_rule: ClassVar[BatchingRule] = NATIVE_BATCHING  # `batching_rule_of` adds the details
     hop_tensors: ClassVar[int] = 1  # of the hidden size, that a stage sends on for each token
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
+    runs_mtp_head: ClassVar[bool] = False
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it
     # Why the solver may not split prefill from decode unless it is told to.
     automatic_split_refusal: ClassVar[str | None] = None
@@ -175,6 +176,12 @@ class EngineCapabilities:
         """Why these cards, each of which runs these formats, cannot share a replica."""
         return None
 
+    def speculation_refusal(self, model: Architecture, draft: str) -> str | None:
+        """Why it cannot speculate for this model with this draft: ngram, mtp or a model's name."""
+        if draft == MTP and not self.runs_mtp_head:
+            return f"the {self.title} engine cannot draft with a model's MTP head"
+        return None
+
     def draft_refusal(self, draft: Model, tp: int) -> str | None:
         return None
 
@@ -219,5 +226,7 @@ class EngineCapabilities:
             yield self.pipeline_refusal(model)
         types = dict.fromkeys(cards[rank.id].type for rank in replica.ranks)
         yield self.mixing_refusal(model, replica.stages[0], types)
+        if replica.speculation:
+            yield self.speculation_refusal(model, replica.speculation.draft)
         if plan.draft_model and replica.uses_draft_model:
             yield self.draft_refusal(plan.draft_model, len(replica.stages[0].cards))

@@ -16,7 +16,7 @@ from mixfleet.planner.models.architecture import (
 )
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.sharding import divides_evenly
-from mixfleet.planner.plan.placement import Formats, Replica, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Replica, Speculation
 from mixfleet.planner.plan.schema import Plan
 
 _LEAST_CAPABILITY = 7.5
@@ -27,6 +27,7 @@ class VllmCapabilities(EngineCapabilities):
     # The solver does not know which pairs of replicas NIXL accepts.
     automatic_split_refusal = "vLLM needs NIXL for them, and like cards at both ends"
     hop_tensors = 2  # a layer's output, and the residual that the next layer adds it to
+    runs_mtp_head = True
     max_temperature = 2
     max_logprobs = 20
     batching_rule = BatchingRule(
@@ -35,6 +36,7 @@ class VllmCapabilities(EngineCapabilities):
         async_scheduling=True,
         keeps_spare_pages=False,
         adapts_drafts=False,
+        pulls_kv=True,
     )
 
     def batching_rule_of(self, replica: Replica, fleet: Fleet, model: Architecture) -> BatchingRule:
@@ -101,6 +103,11 @@ class VllmCapabilities(EngineCapabilities):
         if kv != "fp8" and model.has(LatentAttention):
             return f"vLLM cannot hold a latent cache in {kv}"
         return None
+
+    def speculation_refusal(self, model: Architecture, draft: str) -> str | None:
+        if model.family.startswith("qwen4_exp") and draft not in (NGRAM, MTP):
+            return f"vLLM drafts for the {model.family} family only with ngram or mtp"
+        return super().speculation_refusal(model, draft)
 
     def draft_refusal(self, draft: Model, tp: int) -> str | None:
         if divides_evenly(draft.architecture, tp):
