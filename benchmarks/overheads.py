@@ -18,7 +18,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Event
-from unittest.mock import patch
 
 import psutil
 from null_worker import WORDS, NullLauncher
@@ -85,12 +84,16 @@ async def steps(plan: mixfleet.Plan, rounds: int) -> None:
 
 
 def serve(plan: mixfleet.Plan, claimed: socket.socket, ready: Event) -> None:
-    unset = dict.fromkeys(("ray", "max_queue", "recorder", "corpus"))
+    backend = Deployment(plan, NullLauncher())
     options = server.ServerOptions(
-        name=SMOLLM, api_keys=(), drain_s=0, read_plan=one_replica, **unset
+        name=SMOLLM,
+        api_keys=(),
+        max_queue=None,
+        drain_s=0,
+        recorder=None,
+        reload=lambda: backend.move_to(plan),
     )
-    with patch.object(server, "launcher_for", lambda _: NullLauncher()):
-        asyncio.run(server.serve(plan, claimed, options, ready.set))
+    asyncio.run(server.serve(backend, claimed, options, ready.set))
 
 
 class Client(asyncio.Protocol):

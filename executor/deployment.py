@@ -1,41 +1,33 @@
-"""A plan, running: its replicas behind one router. This module does not import torch."""
+"""A plan whose replicas we start and keep running. This module does not import torch."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from mixfleet.common.errors import InputError, MixfleetError
-from mixfleet.executor.control.dispatcher import Dispatcher
-from mixfleet.executor.control.replica_set import HostLiveness, ReplicaSet, context_of
+from mixfleet.common.errors import MixfleetError
+from mixfleet.executor.control.replica_set import HostLiveness, context_of
+from mixfleet.executor.control.running_plan import TICK_S, RunningPlan
 from mixfleet.executor.control.stragglers import StragglerDetector
 from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
-from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.registry import engine_for
-from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.process import in_process
-from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
-from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.replanning import replan
 
 log = logging.getLogger(__name__)
 
-TICK_S = 2.0
 
-
-class Deployment:
+class Deployment(RunningPlan):
     """Runs a plan, as the `Backend` of a server. Use it with `async with`.
 
     Entering checks the plan and the cards, fetches the weights, and returns when every replica is
@@ -44,8 +36,6 @@ class Deployment:
     `corpus` is token sequences that replicas with n-gram speculation also draft from.
     """
 
-    checkpoint: Path
-
     def __init__(
         self,
         plan: Plan,
@@ -53,20 +43,12 @@ class Deployment:
         *,
         corpus: Iterable[Sequence[int]] | None = None,
     ) -> None:
-        self.plan = plan  # in force, which is not the one wanted while a host is gone
-        self.max_context = context_of(plan)
-        self._wanted = plan
+        self._wanted = plan  # which is not the one in force while a host is gone
         self._missing: frozenset[str] = frozenset()  # the hosts that `plan` does without
         self._launcher = launcher or LocalLauncher()
         drafts = None if corpus is None else Corpus(corpus, plan.model.architecture.vocab)
-        self._engine = engine_for(plan, self._launcher, drafts)
-        self._dispatcher = Dispatcher()
-        self._replicas = ReplicaSet(self._engine, self._dispatcher)
+        super().__init__(plan, engine_for(plan, self._launcher, drafts))
         self._changing = asyncio.Lock()
-        self._rolling = False  # between two plans by choice, so that requests may wait for it
-        self._stragglers = StragglerDetector()
-        self._speeds: dict[str, float] = {}
-        self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         plan = self.plan
@@ -83,42 +65,17 @@ class Deployment:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._dispatcher.close()
-        for task in self._tasks:
-            task.cancel()
         try:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            await self._replicas.stop()
+            await super().__aexit__()
         finally:
             await self._launcher.close()
-
-    def status(self) -> Sequence[ReplicaStatus]:
-        return [
-            replace(each.status(), speed=self._speeds.get(each.replica.name, 1.0))
-            for each in self._replicas.supervisors
-        ]
-
-    def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
-        vocab = self.plan.model.architecture.vocab
-        capabilities, logits_options = (
-            capabilities_of(self.plan.engine),
-            generation.sampling.logits_options,
-        )
-        require_valid(generation, capabilities, vocab, self.max_context)
-        resumable = capabilities.resumes_grammars or not (logits_options and logits_options.grammar)
-        request = InflightRequest(
-            generation, vocab, self.plan.workload.output_tokens, resumable=resumable
-        )
-        if not (self._rolling or self._dispatcher.can_take(request.least_context)):
-            raise UnavailableError("No replica that could take this request is up.")
-        return request.stream(self._dispatcher.place)
 
     async def move_to(self, plan: Plan) -> None:
         """Replace the replicas that differ, in turn, and drop no request.
 
         If one of the new replicas cannot start, this goes back to the old plan and raises.
         """
-        _require_same_model(self.plan, plan)
+        self._require_same_model(plan)
         self._engine.require_runnable(plan)
         async with self._changing:
             missing = self._missing & plan.fleet.hosts_by_name.keys()
@@ -138,14 +95,6 @@ class Deployment:
         finally:
             self._rolling = False
         self.plan, self.max_context, self._stragglers = plan, context_of(plan), StragglerDetector()
-
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self._dispatcher.give_up_on_the_stranded()
-            self._dispatcher.keep_shares_fair()
-            self._speeds = {} if self._rolling else self._stragglers.speeds(self.status(), TICK_S)
-            self._dispatcher.set_speeds(self._speeds)
 
     async def _follow_hosts(self) -> None:
         liveness = HostLiveness()
@@ -179,17 +128,6 @@ class Deployment:
 async def _without(plan: Plan, hosts: frozenset[str]) -> Plan:
     in_use = {plan.fleet.cards[r.id].host for replica in plan.replicas for r in replica.ranks}
     return await in_process(partial(replan, plan, hosts)) if hosts & in_use else plan
-
-
-def _require_same_model(old: Plan, new: Plan) -> None:
-    """Refuse another model or engine: open requests go on from one plan to the next."""
-    for what, was, now in (
-        ("model", old.model.source, new.model.source),
-        ("revision", old.model.revision, new.model.revision),
-        ("engine", old.engine.name, new.engine.name),
-    ):
-        if was != now:
-            raise InputError(f"The new plan's {what} is {now}, not {was}. That takes a restart.")
 
 
 @contextmanager

@@ -111,6 +111,10 @@ class ReplicaStatus:
     error: str | None = None  # its last failure, until it is ready again
     kv_tokens: int = 0  # that its pages hold in all
     speed: float = 1.0  # what the router multiplies its share by; less if it has slowed down
+    # Requests that its server has from others, such as another gateway:
+    others_running: int = 0
+    others_waiting: int = 0
+    hand_off_error: str | None = None  # why its last KV transfer failed, until one succeeds
     # Totals since the start:
     restarts: int = 0
     drafted_tokens: int = 0  # that the model checked

@@ -5,8 +5,8 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["serve"]:
-        # The imports take long enough for a SIGHUP to come. It waits until `serve` has a handler.
+    if sys.argv[1:2] in (["serve"], ["gateway"]):
+        # The imports take long enough for a SIGHUP to come. It waits until there is a handler.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     elif sys.argv[1:2] == ["tune-draft"]:  # so that it removes its unfinished checkpoint
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -17,6 +17,7 @@ _COMMANDS = (
     "doctor",
     "plan",
     "serve",
+    "gateway",
     "fetch",
     "simulate",
     "bench",

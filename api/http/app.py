@@ -115,6 +115,11 @@ def create_app(
             raise UnavailableError("No replica is ready. /status has the cause.")
         return JSONResponse({"status": "ok"})
 
+    @app.api_route("/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        """For a liveness probe. Restarting this process would not bring a replica back sooner."""
+        return JSONResponse({"status": "ok"})
+
     @app.get("/plan")
     async def show_plan() -> Response:
         return JSONResponse(plan_to_document(backend.plan))

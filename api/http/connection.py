@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mixfleet.api.http.errors import RequestError, error_response
 from mixfleet.executor.types import UnavailableError
 
-OPEN_PATHS = ("/", "/health")
+OPEN_PATHS = ("/", "/health", "/live")
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # in all the bodies that are arriving, or waiting to be tokenized
 ALWAYS_HELD_BYTES = 2**20  # a body up to this size is taken even then
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class RequireKey:
     """Middleware that checks a request's API key, and notes its tenant for `tenant_of`.
 
-    Load balancers call /health without a key, and the page at / asks for one.
+    Probes call /health and /live without a key, and the page at / asks for one.
     """
 
     def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:

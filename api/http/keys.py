@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
+from mixfleet.executor.engines.vllm.client import KEY_VARIABLE as VLLM_KEY_VARIABLE
 
 KEY_VARIABLE = "MIXFLEET_API_KEY"
 # A table's row or heading, or NAME=KEY. Base64 has "=" only at its end.
@@ -22,6 +23,23 @@ def read_keys(given: Sequence[str], file: Path | None) -> list[str]:
     if not keys and KEY_VARIABLE in os.environ:
         keys.append(_checked(os.environ[KEY_VARIABLE], KEY_VARIABLE))
     return keys
+
+
+def read_vllm_key(file: Path | None) -> str | None:
+    """The key to send to vLLM: that of `--vllm-api-key-file`, or of the environment, or none."""
+    if file is not None:
+        key, *others = keys_in(file)
+        if others:
+            raise InputError(f"{file} holds {1 + len(others)} keys. All the servers share one.")
+    elif text := os.environ.get(VLLM_KEY_VARIABLE):  # to vLLM too, an empty one is none
+        key = _checked(text, VLLM_KEY_VARIABLE)
+    else:
+        return None
+    if not key.isascii():
+        raise InputError(
+            f"vLLM accepts only ASCII keys, unlike that in {file or VLLM_KEY_VARIABLE}."
+        )
+    return key
 
 
 def require_protection(address: str, keys: Sequence[str], *, no_auth: bool) -> None:

@@ -153,7 +153,7 @@ class Metrics(Collector):
         self, pieces: ChoiceDeltas, prompt_tokens: int, arrived_s: float
     ) -> ChoiceDeltas:
         """Pass on one choice's pieces. `arrived_s` is on the clock of `perf_counter`."""
-        tokens, first_s, last_s, outcome = 0, 0.0, 0.0, "abort"
+        tokens, cached_tokens, first_s, last_s, outcome = 0, 0, 0.0, 0.0, "abort"
         try:
             async with aclosing(pieces):
                 async for piece in pieces:
@@ -164,7 +164,9 @@ class Metrics(Collector):
                         first_s = now_s
                         self._ttft.observe(now_s - arrived_s)
                         self._prompt_tokens += prompt_tokens
-                        self._cached_tokens += piece.cached_tokens
+                    if piece.cached_tokens and not cached_tokens:  # vLLM tells only at the end
+                        cached_tokens = piece.cached_tokens
+                        self._cached_tokens += cached_tokens
                     for _ in piece.token_ids[1:]:  # accepted drafts come together
                         self._itl.observe(0.0)
                     tokens, last_s = tokens + len(piece.token_ids), now_s

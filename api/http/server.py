@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,26 +23,24 @@ from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.common.threads import collect_seldom, unblocked
 from mixfleet.executor.checkpoints import fetch_tokenizer
-from mixfleet.executor.deployment import Deployment
-from mixfleet.executor.launch.process import in_process
-from mixfleet.executor.launch.ray import launcher_for
+from mixfleet.executor.control.running_plan import RunningPlan
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import Prompt, transcript_ids
 
 log = logging.getLogger(__name__)
 
+MOST_OPEN_FILES = 2**16
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     name: str
     api_keys: Sequence[str]
-    ray: str | None
     max_queue: int | None
     drain_s: float
     recorder: TraceRecorder | None
-    corpus: Sequence[Sequence[int]] | None
-    read_plan: Callable[[], Plan]  # at SIGHUP, in a process of its own
+    reload: Callable[[], Awaitable[None]]  # moves to a new plan, at SIGHUP
     hung_up_early: Callable[[], bool] = lambda: False  # whether one came before `serve` was called
 
 
@@ -51,16 +50,16 @@ def corpus_of(transcripts: Sequence[Prompt], plan: Plan) -> list[list[int]]:
 
 
 async def serve(
-    plan: Plan, claimed: socket.socket, options: ServerOptions, ready: Callable[[], None]
+    backend: RunningPlan, claimed: socket.socket, options: ServerOptions, ready: Callable[[], None]
 ) -> None:
     """Serve the plan until SIGINT or SIGTERM has come and every worker is gone."""
-    queue = AdmissionQueue(options.max_queue or default_limit(plan))
+    _allow_many_connections()
+    queue = AdmissionQueue(options.max_queue or default_limit(backend.plan))
     listens, hung_up, terminated = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run() -> None:
-        deployment = Deployment(plan, launcher_for(options.ray), corpus=options.corpus)
         # The workers end before the HTTP server does, which can then tell its clients why.
-        async with AsyncExitStack() as http, deployment as backend:
+        async with AsyncExitStack() as http, backend:
             model, preprocessor = await _load_model(options.name, backend, http)
             metrics, keys = Metrics(backend, queue, options.name), options.api_keys
             app = create_app(backend, model, preprocessor, metrics, queue, keys, options.recorder)
@@ -69,7 +68,7 @@ async def serve(
             listens.set()
             ready()
             async with asyncio.TaskGroup() as group:
-                chores = (metrics.keep_sampling(), _follow(backend, options.read_plan, hung_up))
+                chores = (metrics.keep_sampling(), _follow(options.reload, hung_up))
                 tasks = [group.create_task(chore) for chore in chores]
                 await terminated.wait()
                 await _drain(queue, options.drain_s)
@@ -98,8 +97,15 @@ async def serve(
         await running
 
 
+def _allow_many_connections() -> None:
+    """Raise the limit on open files. It is often 1,024, and a request through vLLM takes two."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS allows fewer than its hard limit says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_OPEN_FILES)), hard))
+
+
 async def _load_model(
-    name: str, backend: Deployment, until: AsyncExitStack
+    name: str, backend: RunningPlan, until: AsyncExitStack
 ) -> tuple[ServedModel, Preprocessor]:
     """Load the tokenizer here, for replies, and in the sandbox, for requests."""
     plan, checkpoint = backend.plan, backend.checkpoint
@@ -128,15 +134,13 @@ async def _drain(queue: AdmissionQueue, within_s: float) -> None:
             await queue.drain()
 
 
-async def _follow(
-    backend: Deployment, read_plan: Callable[[], Plan], hung_up: asyncio.Event
-) -> None:
+async def _follow(reload: Callable[[], Awaitable[None]], hung_up: asyncio.Event) -> None:
     """Move to a new plan at each SIGHUP. One that comes during a move is obeyed after it."""
     while await hung_up.wait():
         hung_up.clear()
         log.warning("Reading the plan again.")
         try:
-            await backend.move_to(await in_process(read_plan))
+            await reload()
         except MixfleetError as error:
             log.error("The old plan stays in force: %s", error)
         else:

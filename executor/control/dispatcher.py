@@ -16,6 +16,7 @@ from mixfleet.executor.control.fair_share import FairShare
 from mixfleet.executor.control.supervisor import Supervisor
 from mixfleet.executor.engines.base import ReplicaHandle
 from mixfleet.executor.engines.request import InflightRequest
+from mixfleet.executor.types import ReplicaStatus
 from mixfleet.planner.scheduling.router import Route, Router
 
 # How long a request waits with no replica to take it: while one is on its way, and otherwise.
@@ -59,6 +60,11 @@ class Dispatcher:
         for name, speed in speeds.items():
             self._planned.set_speed(name, speed)
             self._fallback.set_speed(name, speed)
+
+    def observe_others(self, statuses: Sequence[ReplicaStatus]) -> None:
+        requests = {each.name: (each.others_running, each.others_waiting) for each in statuses}
+        self._planned.observe_others(requests)
+        self._fallback.observe_others(requests)
 
     def can_take(self, tokens: int) -> bool:
         return self._fallback.can_take(tokens)

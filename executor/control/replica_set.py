@@ -50,7 +50,7 @@ class ReplicaSet:
             turn = [replica for replica in arriving if not serving_cards(replica)]
             turn = turn or [min(arriving, key=serving_cards)]
             blocking = {each for replica in turn for each in in_the_way(replica)}
-            await self._retire(blocking, plan)
+            await self.retire(blocking, plan)
             leaving = [each for each in leaving if each not in blocking]
             arriving = [replica for replica in arriving if replica not in turn]
             starting = [self._add(plan, replica, None, on_trial=not insist) for replica in turn]
@@ -59,20 +59,51 @@ class ReplicaSet:
                 await asyncio.wait([each.started for each in starting])
             else:
                 await _until_ready(starting)
-        await self._retire(leaving, plan)
-        order = {replica.name: index for index, replica in enumerate(plan.replicas)}
-        self.supervisors.sort(key=lambda each: order[each.replica.name])
-        self._dispatcher.arrange(self.supervisors, as_planned=True)
+        await self.retire(leaving, plan)
+        self._route_as_planned(plan, self.supervisors)
+
+    def switch_to(self, plan: Plan, renewed: Set[Replica] = frozenset()) -> list[Supervisor]:
+        """Route by this plan at once, though its replicas may not be up. Returns those to `retire`.
+
+        `renewed` is the `workers_of` replicas that must not be kept, though both plans have them.
+        """
+        arriving, leaving = self._adopt(plan, renewed)
+        for replica in arriving:
+            self._add(plan, replica, None, on_trial=False)
+        self._route_as_planned(plan, [each for each in self.supervisors if each not in leaving])
+        self.supervisors += leaving
+        return leaving
+
+    async def retire(self, leaving: Iterable[Supervisor], plan: Plan) -> None:
+        """Drain and stop these replicas, which `plan` does without."""
+
+        async def retire(each: Supervisor) -> None:
+            log.warning("Replica %s is being drained and stopped.", each.replica.name)
+            # A request that the new plan could not hold has to finish where it is.
+            movable = longest_request(each.replica.limits) <= context_of(plan)
+            await each.drain(DRAIN_S if movable else LONGEST_WAIT_S)
+            await each.stop()
+            self.supervisors.remove(each)
+
+        await asyncio.gather(*map(retire, leaving))
 
     async def stop(self) -> None:
         await asyncio.gather(*(each.stop() for each in self.supervisors))
 
-    def _adopt(self, plan: Plan) -> tuple[list[Replica], list[Supervisor]]:
+    def _route_as_planned(self, plan: Plan, supervisors: Iterable[Supervisor]) -> None:
+        order = {replica.name: index for index, replica in enumerate(plan.replicas)}
+        self.supervisors = sorted(supervisors, key=lambda each: order[each.replica.name])
+        self._dispatcher.arrange(self.supervisors, as_planned=True)
+
+    def _adopt(
+        self, plan: Plan, renewed: Set[Replica] = frozenset()
+    ) -> tuple[list[Replica], list[Supervisor]]:
         """Give the plan's names and shares to those that stay. Returns who comes, and who goes."""
         arriving = {workers_of(replica): replica for replica in plan.replicas}
         names, leaving = {replica.name for replica in plan.replicas}, []
         for each in self.supervisors:
-            if same := arriving.pop(workers_of(each.replica), None):
+            workers = workers_of(each.replica)
+            if workers not in renewed and (same := arriving.pop(workers, None)):
                 each.plan, each.replica = plan, same
                 continue
             while each.replica.name in names:
@@ -90,17 +121,6 @@ class ReplicaSet:
         )
         self.supervisors.append(added)
         return added
-
-    async def _retire(self, leaving: Iterable[Supervisor], plan: Plan) -> None:
-        async def retire(each: Supervisor) -> None:
-            log.warning("Replica %s is being drained and stopped.", each.replica.name)
-            # A request that the new plan could not hold has to finish where it is.
-            movable = longest_request(each.replica.limits) <= context_of(plan)
-            await each.drain(DRAIN_S if movable else LONGEST_WAIT_S)
-            await each.stop()
-            self.supervisors.remove(each)
-
-        await asyncio.gather(*map(retire, leaving))
 
 
 def context_of(plan: Plan) -> int:

@@ -20,6 +20,7 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0  # it doubles with each failure in a 
 STEADY_S = 30.0  # a replica that has served this long has put its failures behind it
 REAP_S = 30.0  # a process on a host that is gone may never be seen to end
 DRAIN_POLL_S = 0.05
+_LOAD = ("running", "waiting", "others_running", "others_waiting", "kv_tokens_in_use")
 
 
 class Supervisor:
@@ -65,7 +66,8 @@ class Supervisor:
             now = self.instance.status()
             totals: Any = {name: getattr(past, name) + getattr(now, name) for name in STATUS_TOTALS}
             busy_s = {card: s + past.busy_s.get(card, 0.0) for card, s in now.busy_s.items()}
-            status = replace(now, busy_s=busy_s, error=past.error, restarts=past.restarts, **totals)
+            error = now.error if now.error and self.loading else past.error
+            status = replace(now, busy_s=busy_s, error=error, restarts=past.restarts, **totals)
         state = "failed" if self._state == "ready" and not self.up else self._state
         name, kv_tokens = self.replica.name, self.replica.limits.kv_tokens
         return replace(status, name=name, state=state, kv_tokens=kv_tokens)
@@ -97,7 +99,7 @@ class Supervisor:
             if not self.started.done():
                 self.started.set_result(failure)
             if not on_trial or self._ready_s is not None:
-                log.error("%s It will start again in %g s.", failure, pause_s)
+                log.error("%s It will be tried again in %g s.", failure, pause_s)
             await self._reap()
             await asyncio.sleep(pause_s)
             pause_s, on_loaded, on_trial = min(2 * pause_s, LONGEST_PAUSE_S), None, False
@@ -142,9 +144,8 @@ class Supervisor:
             with suppress(TimeoutError):
                 async with asyncio.timeout(REAP_S):
                     await self.instance.reap()
-            self._past = replace(
-                self.status(), running=0, waiting=0, kv_tokens_in_use=0, workers=()
-            )
+            idle: Any = dict.fromkeys(_LOAD, 0)
+            self._past = replace(self.status(), workers=(), **idle)
             self.instance = None
 
     def _enter(self, state: State) -> None:

@@ -8,7 +8,7 @@ router.release(route)                       # when it ends, for any reason
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -21,6 +21,9 @@ QUEUED_LOAD = 16
 # How much costlier than the best a replica may be, and still get a prompt that it holds whole.
 AFFINITY_SLACK = 0.25
 REMEMBERED_PREFIXES = 200_000
+# The weight of the latest news of other routers' load. It is stale, and if each router believed it
+# fully, they would all rush to the same replica.
+OTHERS_SMOOTHING, NEGLIGIBLE_LOAD = 0.15, 0.01
 
 
 @dataclass(eq=False)
@@ -48,10 +51,16 @@ class _ReplicaLoad:
     speed: float = 1.0
     decoders: list["_ReplicaLoad"] = field(default_factory=list)  # that it hands off to
     load: int = 0
+    other_load: float = 0.0  # that did not come through this router
     stamp: int = 0  # of its one current heap entry
 
     def cost(self, added_load: float = 1 + QUEUED_LOAD) -> float:
-        return (self.load + added_load) / (self.share * self.speed)
+        return (self.load + self.other_load + added_load) / (self.share * self.speed)
+
+    def observe_others(self, load: float) -> None:
+        self.other_load += OTHERS_SMOOTHING * (load - self.other_load)
+        if self.other_load < NEGLIGIBLE_LOAD:  # or it would break ties for ever
+            self.other_load = 0.0
 
     @property
     def usable(self) -> bool:
@@ -107,6 +116,23 @@ class Router:
             self._update_heap(target)
         elif decoder := self._decoders.get(replica):
             decoder.speed = speed
+
+    def observe_others(self, requests: Mapping[str, tuple[int, int]]) -> None:
+        """Count the running and waiting requests that other routers have put on each replica.
+
+        Call it about twice a second.
+        """
+        for name, decoder in self._decoders.items():
+            decoder.observe_others(sum(requests.get(name, (0, 0))))
+        for name, target in self._targets.items():
+            running, waiting = requests.get(name, (0, 0))
+            load = float(running + waiting * (1 + QUEUED_LOAD))
+            for decoder in target.decoders:  # as with a `Route`, its decodes still count here
+                sources_share = sum(source.share for source in self._sources[decoder.name])
+                load += sum(requests.get(decoder.name, (0, 0))) * target.share / sources_share
+            if load or target.other_load:
+                target.observe_others(load)
+                self._update_heap(target)
 
     def can_take(self, tokens: int) -> bool:
         """Whether a replica that is up holds a request of this many prompt and output tokens."""

@@ -4,19 +4,27 @@ Its "model" is a hash of the tokens so far, so a token that is lost or repeated 
 follow. A grammar or a presence penalty makes it mind where the prompt ends. Like vLLM it has a
 child process, and its nodes must meet before it answers. Each start leaves its arguments and
 environment in the folder $FAKE_VLLM_RECORDS, and the last request's body goes there too.
+
+WEDGE stops its engine, or starts that again, while its HTTP side goes on answering. SIGTERM aborts
+its requests before it exits. $FAKE_VLLM_LACKS may name "nixl", so that no KV cache arrives, or
+"health_generate", the route.
 """
 
 import argparse
 import json
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import zlib
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs
 
 VOCAB = 200
 POISON = [13, 13, 13]  # a prompt that ends the server
@@ -24,6 +32,12 @@ UNSTEADY = [14, 14, 14]  # one that each server answers differently, as unlike c
 STEERED = [-1]  # in the hash, after the prompt
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 TOKEN_S = 0.005
+WEDGE = signal.SIGUSR1
+BODY_DEFAULTS = {
+    **dict.fromkeys(("model", "stream", "logprobs", "kv_transfer_params", "presence_penalty")),
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), 1),
+    "stop_token_ids": [],
+}
 
 
 def continuation(prompt, count):
@@ -69,6 +83,7 @@ def parse(words, environment):
         add(f"--{flag}", action="store_true")
     for flag in ("enable-prompt-tokens-details", "disable-uvicorn-access-log"):
         add(f"--{flag}", action="store_true")
+    add("--max-num-queued-reqs", type=int)
     add("--node-rank", type=int, default=0)
     for flag in ("kv-cache-memory-bytes", "max-num-scheduled-tokens", "pp-microbatch-min-tokens"):
         add(f"--{flag}", type=int)
@@ -95,46 +110,148 @@ def parse(words, environment):
     return flags
 
 
+class Engine:
+    """Runs `max_num_seqs` requests at a time, and makes the others wait."""
+
+    def __init__(self, flags, peers):
+        self.steps, self.running, self.waiting = 0, set(), set()
+        self.wedged = self.stopping = False
+        self._slots, self._peers = threading.Semaphore(flags.max_num_seqs), peers
+
+    @property
+    def lost_a_node(self):
+        return bool(select.select(self._peers, [], [], 0)[0])
+
+    @contextmanager
+    def slot(self, request):
+        self.waiting.add(request)
+        with self._slots:
+            self.waiting.remove(request)
+            self.running.add(request)
+            try:
+                yield
+            finally:
+                self.running.remove(request)
+
+    def step(self, within_s=float("inf")):
+        """False if no step ended in that time."""
+        deadline_s = time.monotonic() + within_s
+        time.sleep(TOKEN_S)
+        while self.wedged and time.monotonic() < deadline_s:
+            time.sleep(0.02)
+        return not self.wedged
+
+
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        self.engine, self.flags = self.server.engine, self.server.flags
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
-        labels = '{engine="0",model_name="a} b"}'
-        counts = {"iteration_tokens_total_count": self.server.steps, "num_preemptions_total": 3}
+        path, _, query = self.path.partition("?")
+        if path == "/health":
+            self.begin(200)
+        elif path == "/health_generate" and not lacks("health_generate"):
+            self.probe(float(parse_qs(query).get("timeout_s", [20])[0]))
+        elif path == "/metrics":
+            self.metrics()
+        elif path != "/v1/models":
+            self.reply(404, {"detail": "Not Found"})
+        elif self.authorized():
+            flags = self.flags
+            card = {"id": flags.served_model_name, "root": flags.model}
+            self.reply(200, {"data": [card | {"max_model_len": flags.max_model_len}]})
+
+    def probe(self, timeout_s):
+        if self.engine.stopping or self.engine.lost_a_node:
+            self.reply(503, {"status": "not_ready", "reason": "probe_failed"})
+        elif not self.engine.step(timeout_s):
+            self.reply(503, {"status": "not_ready", "reason": "probe_timeout"})
+        else:
+            self.begin(200)
+
+    def metrics(self):
+        labels, engine = '{engine="0",model_name="a} b"}', self.engine
+        counts = {
+            "iteration_tokens_total_count": engine.steps,
+            "num_preemptions_total": 3 * bool(engine.steps),
+            "num_requests_running": len(engine.running),
+            "num_requests_waiting": len(engine.waiting),
+        }
         self.begin(200)
-        if self.path == "/metrics":
-            self.send("".join(f"vllm:{name}{labels} {n:.1f}\n" for name, n in counts.items()))
+        self.send("".join(f"vllm:{name}{labels} {n:.1f}\n" for name, n in counts.items()))
+
+    def authorized(self):
+        key = os.environ.get("VLLM_API_KEY")
+        if refused := key and self.headers["Authorization"] != f"Bearer {key}":
+            self.reply(401, {"error": "Unauthorized"})
+        return not refused
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        Path(os.environ["FAKE_VLLM_RECORDS"], "body").write_text(json.dumps(body))
-        transfer, role = body.get("kv_transfer_params") or {}, self.server.role
-        if self.headers["Authorization"] != f"Bearer {os.environ['VLLM_API_KEY']}":
-            self.reply(401, {"error": "Unauthorized"})
+        given = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self.authorized():
+            return
+        draft = Path(os.environ["FAKE_VLLM_RECORDS"], f"body-{threading.get_native_id()}")
+        draft.write_text(json.dumps(given))
+        draft.rename(draft.with_name("body"))
+        body, flags = BODY_DEFAULTS | given, self.flags
+        transfer, connector = body["kv_transfer_params"] or {}, flags.kv_transfer_config or {}
+        queued = len(self.engine.running) + len(self.engine.waiting)
+        if body["model"] not in (None, flags.served_model_name):
+            self.refuse(404, f"The model `{body['model']}` does not exist.")
         elif not 0 <= body["temperature"] <= 2 or not 0 < body["top_p"] <= 1:
-            self.reply(400, {"error": {"message": "temperature must be in [0, 2]", "code": 400}})
+            self.refuse(400, "temperature must be in [0, 2]")
         elif body["repetition_penalty"] <= 0:
-            self.reply(400, {"error": {"message": "repetition_penalty must be greater than zero"}})
+            self.refuse(400, "repetition_penalty must be greater than zero")
+        elif len(body["prompt"]) + body["max_tokens"] > flags.max_model_len:
+            self.refuse(400, f"This model's maximum context length is {flags.max_model_len}")
+        elif flags.max_num_queued_reqs and queued >= flags.max_num_queued_reqs:
+            self.refuse(503, "The engine is currently busy and cannot accept new requests")
         elif body["prompt"] == POISON:
             print(OUT_OF_MEMORY, flush=True)
             os._exit(1)
-        elif transfer.get("do_remote_decode") and role == "kv_producer":
-            choice = {"token_ids": continuation(body["prompt"], 1), "finish_reason": "length"}
-            held = {"do_remote_prefill": True, "remote_block_ids": body["prompt"]}
-            self.reply(200, {"choices": [choice], "kv_transfer_params": held})
-        elif transfer and (role, transfer["remote_block_ids"]) != ("kv_consumer", body["prompt"]):
-            self.reply(400, {"error": {"message": "that KV is not for this request"}})
+        elif not body["stream"]:
+            self.complete(body, keep=transfer.get("do_remote_decode") and connector)
+        elif transfer and connector and (lacks("nixl") or transfer["prompt"] != body["prompt"]):
+            self.lose_kv(body, connector.get("kv_load_failure_policy", "fail"))
         else:
-            with suppress(ConnectionError):
-                self.stream(body)
+            self.stream(body)
+
+    def complete(self, body, keep):
+        with self.engine.slot(self):
+            self.engine.step()
+        choice = {"token_ids": continuation(body["prompt"], 1), "finish_reason": "length"}
+        kept = {"prompt": body["prompt"], "remote_prefill_cached_tokens": cached_tokens(body)}
+        self.reply(200, {"choices": [choice], "kv_transfer_params": kept if keep else None})
+
+    def lose_kv(self, body, policy):
+        if policy == "recompute":
+            self.stream(body)
+        else:
+            self.begin(200)
+            self.event({"error": {"message": "Internal server error", "code": 500}})
+            self.send("data: [DONE]\n\n")
 
     def stream(self, body):
         self.begin(200)
+        with self.engine.slot(self):
+            self.generate(body)
+        details = {"cached_tokens": cached_tokens(body)}
+        self.event({"choices": [], "usage": {"prompt_tokens_details": details}})
+        self.send("data: [DONE]\n\n")
+
+    def generate(self, body):
         tokens = body["prompt"] + [os.getpid()] * (body["prompt"] == UNSTEADY)
         if body["presence_penalty"] or "structured_outputs" in body:
             tokens += STEERED
         for left in reversed(range(body["max_tokens"])):
-            time.sleep(TOKEN_S)
+            self.engine.step()
+            if self.engine.stopping:
+                self.event({"choices": [{"token_ids": [], "finish_reason": "abort"}]})
+                break
             tokens += (new := continuation(tokens, 1))
-            self.server.steps += 1
+            self.engine.steps += 1
             reason = "stop" if new[0] in body["stop_token_ids"] else None if left else "length"
             choice = {"text": "\u2028", "finish_reason": reason, "token_ids": new}
             if (count := body["logprobs"]) is not None:
@@ -144,12 +261,12 @@ class Handler(BaseHTTPRequestHandler):
             self.event({"choices": [choice]})
             if reason:
                 break
-        details = {"cached_tokens": len(body["prompt"]) // 16 * 16}
-        self.event({"choices": [], "usage": {"prompt_tokens_details": details}})
-        self.send("data: [DONE]\n\n")
 
     def event(self, document):
         self.send(f"data: {json.dumps(document, ensure_ascii=False)}\n\n")
+
+    def refuse(self, status, message):
+        self.reply(status, {"error": {"message": message, "code": status}})
 
     def reply(self, status, document):
         self.begin(status)
@@ -167,14 +284,22 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size, steps = 256, 0
+    request_queue_size = 256
+
+
+def lacks(feature):
+    return feature in os.environ.get("FAKE_VLLM_LACKS", "").split()
+
+
+def cached_tokens(body):
+    return len(body["prompt"]) // 16 * 16
 
 
 def meet(flags):
     place = (flags.master_addr, flags.master_port)
     if flags.node_rank == 0:
         with socket.create_server(place) as listener:
-            return [listener.accept() for _ in range(flags.nnodes - 1)]
+            return [listener.accept()[0] for _ in range(flags.nnodes - 1)]
     while True:
         with suppress(ConnectionRefusedError):
             return socket.create_connection(place)
@@ -192,11 +317,19 @@ def main():
         time.sleep(0.5 * (action == "fail"))
         sys.exit({"exit": 0, "fail": f"{OUT_OF_MEMORY}\nRuntimeError: Engine core failed"}[action])
     worker = subprocess.Popen(["sleep", "600"])
-    _peers = flags.nnodes > 1 and meet(flags)
+    peers = meet(flags) if flags.nnodes > 1 else []
     if flags.headless:
         sys.exit(worker.wait())
     server = Server((flags.host, flags.port), Handler)
-    server.role = (flags.kv_transfer_config or {}).get("kv_role")
+    server.flags, server.engine = flags, (engine := Engine(flags, peers))
+
+    def shut_down(*_):
+        engine.stopping = True
+        worker.kill()
+        threading.Timer(0.3, os._exit, [0]).start()
+
+    signal.signal(signal.SIGTERM, shut_down)
+    signal.signal(WEDGE, lambda *_: setattr(engine, "wedged", not engine.wedged))
     server.serve_forever()
 
 

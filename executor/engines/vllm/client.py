@@ -1,9 +1,10 @@
 """One vLLM server, over HTTP: token ids in, token ids out."""
 
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from typing import Any, Literal
 
 import httpx2
@@ -16,8 +17,10 @@ FLAGS = (
     *("--structured-outputs-config", '{"backend": "guidance"}'),  # whose dialect our grammars are
     *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
 )
+KEY_VARIABLE = "VLLM_API_KEY"
 _SAMPLE = re.compile(r"^vllm:(\w+)(?:\{.*\})? (\S+)$", re.MULTILINE)
 _METRICS = {
+    "num_requests_running": "running",
     "num_requests_waiting": "waiting",
     "kv_cache_usage_perc": "kv_share",
     "iteration_tokens_total_count": "steps",
@@ -34,8 +37,20 @@ class RefusedError(Exception):
     """The server is well, and has turned this request down."""
 
 
+class RequestFailedError(RefusedError):
+    """The server is well, and failed inside this request, as when its KV did not arrive."""
+
+
+class OverloadedError(Exception):
+    """The server is well, and its queue is full."""
+
+
 class BrokenError(Exception):
     """The server is not to be trusted with any request."""
+
+
+class UnreachableError(BrokenError):
+    """No connection to the server could be made, or it broke."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class VllmOutput:
 class Gauges:
     """What vLLM's /metrics says of one server."""
 
+    running: float = 0
     waiting: float = 0
     kv_share: float = 0
     steps: float = 0
@@ -79,6 +95,7 @@ class _Usage(msgspec.Struct):
 
 class _Problem(msgspec.Struct):
     message: str
+    code: int | None = None  # the HTTP status, which a stream cannot give in any other way
 
 
 class _Reply(msgspec.Struct):
@@ -88,16 +105,32 @@ class _Reply(msgspec.Struct):
     kv_transfer_params: dict[str, Any] | None = None
 
 
+class ModelCard(msgspec.Struct):
+    """An entry of vLLM's /v1/models."""
+
+    id: str
+    root: str | None = None  # the Hub id or folder that it was loaded from
+    max_model_len: int | None = None
+
+
+class _ModelList(msgspec.Struct):
+    data: list[ModelCard]
+
+
 _REPLIES = msgspec.json.Decoder(_Reply)
 
 
 class VllmClient:
-    """Sends requests to one server's /v1/completions, and polls its health."""
+    """Sends requests to one server's /v1/completions, and asks after its health.
 
-    def __init__(self, url: str, key: str) -> None:
+    Every method raises BrokenError if the server is at fault.
+    """
+
+    def __init__(self, url: str, key: str | None) -> None:
+        self.model: str | None = None  # if set, a server with any other refuses each request
         self._http = httpx2.AsyncClient(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}"},
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=None,
             trust_env=False,  # a proxy for the outside world cannot reach it
             # A connection that the server closes for idleness, just as it is used, looks broken.
@@ -107,25 +140,46 @@ class VllmClient:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def healthy(self) -> bool:
+    async def models(self) -> list[ModelCard]:
+        """List what it serves. Unlike the routes for health and metrics, this checks the key."""
+        response = await self._get("/v1/models")
+        self._require_key_accepted(response.status_code)
         try:
-            return (await self._http.get("/health")).is_success
-        except httpx2.HTTPError:
-            return False
+            return msgspec.json.decode(response.content, type=_ModelList).data
+        except msgspec.DecodeError:
+            raise BrokenError(
+                f"/v1/models answered {response.status_code}, with no list of models"
+            ) from None
 
-    async def gauges(self) -> Gauges | None:
-        """Read the server's metrics. None if it does not answer."""
-        try:
-            text = (await self._http.get("/metrics")).text
-        except httpx2.HTTPError:
-            return None
+    async def check_health(self) -> None:
+        """Check that its engine has not died. A wedged one passes, as this only reads a flag."""
+        if not (response := await self._get("/health")).is_success:
+            raise BrokenError(f"vLLM is not healthy: /health answered {response.status_code}")
+
+    async def check_step(self, within_s: float) -> None:
+        """Wait until its engine ends a step, whoever that is for. An idle one runs an empty one."""
+        response = await self._get(f"/health_generate?timeout_s={within_s}")
+        if response.status_code == HTTPStatus.NOT_FOUND:  # an earlier vLLM, or a proxy, lacks it
+            try:
+                await self._complete({"prompt": [0], "max_tokens": 1}, lambda: None)
+            except OverloadedError:
+                pass
+            except RefusedError as error:
+                raise BrokenError(str(error)) from error
+        elif not response.is_success:
+            raise BrokenError(f"vLLM cannot run a step: {response.text[:200]!r}")
+
+    async def gauges(self) -> Gauges:
+        text = (await self._get("/metrics")).text
         return Gauges(**{_METRICS[n]: float(v) for n, v in _SAMPLE.findall(text) if n in _METRICS})
 
-    async def generate(self, body: Body, alternatives: int) -> AsyncGenerator[VllmOutput, None]:
+    async def generate(
+        self, body: Body, alternatives: int, on_sent: Callable[[], None]
+    ) -> AsyncGenerator[VllmOutput, None]:
         """Stream one request, with that many `alternatives` in any logprobs. Closing aborts it."""
         options = {"stream": True, "stream_options": {"include_usage": True}}
         last = None
-        async with aclosing(self._replies({**body, **options})) as replies:
+        async with aclosing(self._replies({**body, **options}, on_sent)) as replies:
             async for reply in replies:
                 if last and reply.usage:
                     details = reply.usage.prompt_tokens_details
@@ -142,15 +196,37 @@ class VllmClient:
                             raise await self._blame(f"it ended the request with '{reason}'")
         raise BrokenError("vLLM ended a stream before its last token")
 
-    async def prefill(self, body: Body) -> KvTransferParams | None:
-        """Compute its prompt, and hold the KV for whoever is given the result."""
-        body = {**body, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        return [reply.kv_transfer_params async for reply in self._replies(body)][-1]
+    async def prefill(self, body: Body, on_sent: Callable[[], None]) -> KvTransferParams | None:
+        """Compute its prompt, and hold the KV for whoever is given the result.
 
-    async def _replies(self, body: Body) -> AsyncGenerator[_Reply, None]:
+        None if the server holds nothing, as when it has no KV connector.
+        """
+        body = {**body, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        return (await self._complete(body, on_sent)).kv_transfer_params
+
+    async def _get(self, path: str) -> httpx2.Response:
         try:
-            async with self._http.stream("POST", "/v1/completions", json=body) as response:
-                if response.is_error or not body.get("stream"):
+            return await self._http.get(path)
+        except httpx2.HTTPError as error:
+            raise _unreachable(error) from error
+
+    async def _complete(self, body: Body, on_sent: Callable[[], None]) -> _Reply:
+        body = {**body, "return_token_ids": True}
+        return [reply async for reply in self._replies(body, on_sent)][-1]
+
+    async def _replies(
+        self, body: Body, on_sent: Callable[[], None]
+    ) -> AsyncGenerator[_Reply, None]:
+        async def trace(event: str, _: object) -> None:
+            if event.endswith("send_request_body.complete"):
+                on_sent()
+
+        body = {**body, "model": self.model}
+        try:
+            async with self._http.stream(
+                "POST", "/v1/completions", json=body, extensions={"trace": trace}
+            ) as response:
+                if not response.is_success or not body.get("stream"):
                     yield await self._read(await response.aread(), response.status_code)
                     return
                 # `aiter_lines` would also break at the Unicode separators in generated text.
@@ -159,23 +235,50 @@ class VllmClient:
                     *lines, rest = (rest + received).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            yield await self._read(line.removeprefix(b"data: "), 200)
+                            yield await self._read(line.removeprefix(b"data: "), HTTPStatus.OK)
         except httpx2.HTTPError as error:
-            raise BrokenError(f"a connection to vLLM broke: {error!r}") from error
+            raise _unreachable(error) from error
 
     async def _read(self, text: bytes, status: int) -> _Reply:
+        self._require_key_accepted(status)
         try:
             reply = _REPLIES.decode(text)
         except msgspec.DecodeError as error:
-            raise await self._blame(f"it answered {status} with {text[:200]!r}") from error
-        if reply.error or status >= 400:
-            raise await self._blame(reply.error.message if reply.error else f"it answered {status}")
+            raise await self._blame(f"it answered {status} with {text[:200]!r}", status) from error
+        if reply.error:
+            raise await self._blame(reply.error.message, reply.error.code or status)
+        if status != HTTPStatus.OK:
+            raise await self._blame(f"it answered {status}", status)
+        # At SIGTERM its engine aborts every request, while /health still passes.
+        if any(choice.finish_reason == "abort" for choice in reply.choices):
+            raise BrokenError("vLLM aborted a request, as it does when it shuts down")
         return reply
 
-    async def _blame(self, problem: str) -> Exception:
-        if await self.healthy():
-            return RefusedError(f"vLLM failed this request: {problem}")
-        return BrokenError(f"vLLM failed: {problem}")
+    def _require_key_accepted(self, status: int) -> None:
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            sent = "Authorization" in self._http.headers
+            problem = "rejects our API key" if sent else "wants an API key, and we have none"
+            raise BrokenError(f"vLLM {problem}. Give both the same {KEY_VARIABLE}")
+
+    async def _blame(self, problem: str, status: int | None = None) -> Exception:
+        """Decide whether a request's failure is its own, or the server's."""
+        if status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT):
+            return BrokenError(f"vLLM failed: {problem}")  # it has another model, or has gone
+        try:
+            await self.check_health()
+        except BrokenError:
+            return BrokenError(f"vLLM failed: {problem}")
+        if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+            return OverloadedError(problem)
+        kind = RequestFailedError if status == HTTPStatus.INTERNAL_SERVER_ERROR else RefusedError
+        return kind(f"vLLM failed this request: {problem}")
+
+
+def _unreachable(error: httpx2.HTTPError) -> UnreachableError:
+    what = "no connection to vLLM can be made"
+    if not isinstance(error, httpx2.ConnectError):
+        what = "a connection to vLLM broke"
+    return UnreachableError(f"{what} ({str(error).rstrip('.') or type(error).__name__})")
 
 
 def _logprobs(choice: _Choice, alternatives: int) -> list[Logprobs]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from mixfleet.common.threads import unblocked
 from mixfleet.executor.checkpoints import Checkpoints, fetch_tokenizer
 from mixfleet.executor.engines.preflight import require_runnable
-from mixfleet.executor.engines.vllm.replica import VllmProcesses, VllmReplica, users_flags
+from mixfleet.executor.engines.vllm.processes import VllmProcesses, users_flags
+from mixfleet.executor.engines.vllm.replica import VllmReplica
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan

@@ -167,7 +167,7 @@ def test_a_replica_that_cannot_come_back(tiny, monkeypatch, caplog):
 
     with caplog.at_level(logging.ERROR):
         serving(plan_for(tiny()[0], ONE_CARD), session, hosts)
-    pauses = re.findall(r"start again in ([\d.]+) s", caplog.text)
+    pauses = re.findall(r"tried again in ([\d.]+) s", caplog.text)
     assert pauses[:5] == ["0.01", "0.02", "0.04", "0.08", "0.08"]
 
 

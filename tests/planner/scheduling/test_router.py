@@ -129,3 +129,43 @@ def test_a_prompt_is_drawn_only_to_the_prefixes_of_its_own_salt():
         return router.route(prompt, 10, cache_salt=salt).replica == first.replica
 
     assert [*map(goes_where_the_first_went, ("alice", "bob", ""))] == [True, False, False]
+
+
+def shares_under(copies, *, informed, rate=20, seconds=150):
+    """Each request goes to a random router. Those that are `informed` hear of the rest at 2 Hz."""
+    shares, generator = {"big": 0.6, "medium": 0.3, "small": 0.1}, random.Random(0)
+    routers = [Router(replica(*each) for each in shares.items()) for _ in range(copies)]
+    open_routes, counts, now_s, told_s = [], Counter(), 0.0, 0.0
+    while (now_s := now_s + generator.expovariate(rate)) < seconds:
+        for router, route, first_s, last_s in open_routes:
+            if now_s > first_s:
+                router.first_token(route)
+            if now_s > last_s:
+                router.release(route)
+        open_routes = [each for each in open_routes if each[1].load]
+        if informed and now_s > told_s + 0.5:
+            told_s = now_s
+            for router in routers:
+                others = Counter(
+                    (r.replica, r.load > 1) for by, r, *_ in open_routes if by != router
+                )
+                router.observe_others({n: (others[n, False], others[n, True]) for n in shares})
+        route = (router := generator.choice(routers)).route([0] * 100, 10, unique=True)
+        counts[route.replica] += 1
+        open_routes.append((router, route, now_s + 0.5, now_s + generator.uniform(5, 15)))
+    return {name: counts[name] / counts.total() for name in shares}
+
+
+def test_routers_that_know_each_others_load_give_the_shares_that_one_would():
+    alone = shares_under(1, informed=False)
+    assert shares_under(4, informed=True) == pytest.approx(alone, abs=0.02)
+    assert shares_under(4, informed=False)["small"] < alone["small"] / 2
+
+
+def test_decodes_from_another_router_count_on_their_prefill_replica():
+    router = split_fleet()
+    router.observe_others({"big": (100, 0)})
+    assert router.route([1] * 100, 10).replica == "both"
+    router.observe_others({"both": (0, 10)})
+    route = router.route([2] * 100, 10)
+    assert (route.replica, router.choose_decoder(route)) == ("prefill", "small")

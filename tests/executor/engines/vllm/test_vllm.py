@@ -161,9 +161,9 @@ def test_settings_stop_tokens_refusals_and_aborts(vllm, model):
             await asyncio.sleep(0.6)
             steps.append(sum(status.steps for status in backend.status()))
         assert 0 < steps[-1] < 1000
-        assert [(s.state, s.restarts, s.preemptions) for s in backend.status()] == [
-            ("ready", 0, 3)
-        ] * 2
+        for status in backend.status():
+            assert (status.state, status.restarts) == ("ready", 0)
+            assert status.preemptions == (3 if status.steps else 0)
 
     serving(two_replicas(model), session, LocalLauncher())
 

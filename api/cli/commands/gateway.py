@@ -1,0 +1,105 @@
+"""`mixfleet gateway`"""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mixfleet.api.cli import http
+from mixfleet.api.cli.extras import require_gateway_extra
+from mixfleet.api.cli.options import PlanPath
+from mixfleet.common.errors import InputError
+
+if TYPE_CHECKING:
+    from mixfleet.planner.plan.schema import Plan
+
+
+def command(
+    plan_path: PlanPath,
+    routes: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The servers' URLs. By default, those of `export --to vllm`."
+        ),
+    ] = None,
+    vllm_api_key_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The servers' key. By default, $VLLM_API_KEY."),
+    ] = None,
+    tokenizer: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The model's tokenizer and configs, if kept apart."),
+    ] = None,
+    host: http.Host = http.DEFAULT_HOST,
+    port: http.Port = http.DEFAULT_PORT,
+    api_key: http.ApiKeys = None,
+    api_key_file: http.ApiKeyFile = None,
+    no_auth: http.NoAuth = False,
+    served_model_name: http.ServedModelName = None,
+    record_trace: http.RecordTrace = None,
+    max_queue: http.MaxQueue = None,
+    drain_timeout: http.DrainTimeout = http.DEFAULT_DRAIN_S,
+) -> None:
+    """Serve a plan's endpoint and router, in front of vLLM servers that something else runs.
+
+    SIGHUP reads the plan and the routes again. SIGTERM lets open requests finish.
+    """
+    hung_up_early = http.prepare_process()
+    require_gateway_extra()
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that there is no torch
+
+    from mixfleet.api.http.keys import read_keys, read_vllm_key, require_protection
+    from mixfleet.api.http.port import claim
+    from mixfleet.api.http.recording import TraceRecorder
+    from mixfleet.common.threads import unblocked
+    from mixfleet.executor.gateway import Gateway
+
+    keys, vllm_key = read_keys(api_key or [], api_key_file), read_vllm_key(vllm_api_key_file)
+    with claim(host, port) as claimed:
+        require_protection(claimed.getsockname()[0], keys, no_auth=no_auth)
+        read = partial(_plan_and_urls, plan_path, routes)
+        plan, urls = read()
+        gateway = Gateway(plan, urls, vllm_key, _tokenizer_folder(plan, tokenizer))
+        from mixfleet.api.http.server import ServerOptions
+
+        async def reload() -> None:
+            await gateway.move_to(*await unblocked(read))
+
+        options = ServerOptions(
+            name=served_model_name or plan.model.source,
+            api_keys=keys,
+            max_queue=max_queue,
+            drain_s=drain_timeout,
+            recorder=TraceRecorder(record_trace) if record_trace else None,
+            reload=reload,
+            hung_up_early=hung_up_early,
+        )
+        http.run(gateway, claimed, options)
+
+
+def _plan_and_urls(plan_path: Path, routes: Path | None) -> tuple["Plan", dict[str, str]]:
+    from mixfleet.api.export.routes import read_routes
+    from mixfleet.api.export.scripts import server_urls
+    from mixfleet.executor.engines.vllm.remote import require_vllm
+    from mixfleet.planner.plan.file import load_plan
+
+    require_vllm(plan := load_plan(plan_path))
+    return plan, read_routes(routes, plan) if routes else server_urls(plan)
+
+
+def _tokenizer_folder(plan: "Plan", given: Path | None) -> Path:
+    from mixfleet.executor.checkpoints import fetch_tokenizer
+
+    if given:
+        if not given.is_dir():
+            raise InputError(f"--tokenizer takes a folder, and {given} is not one.")
+        return given
+    try:
+        return fetch_tokenizer(plan.model)
+    except InputError as error:
+        raise InputError(
+            f"{str(error).rstrip('.')}. The gateway needs only the model's tokenizer and configs: "
+            "name a folder that has them with --tokenizer."
+        ) from error

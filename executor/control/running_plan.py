@@ -1,0 +1,90 @@
+"""A plan's replicas behind one router, whoever starts them."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from mixfleet.common.errors import InputError
+from mixfleet.executor.control.dispatcher import Dispatcher
+from mixfleet.executor.control.replica_set import ReplicaSet, context_of
+from mixfleet.executor.control.stragglers import StragglerDetector
+from mixfleet.executor.engines.base import Engine
+from mixfleet.executor.engines.preflight import require_valid
+from mixfleet.executor.engines.request import InflightRequest
+from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
+from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.plan.schema import Plan
+
+TICK_S = 2.0
+
+
+class RunningPlan(ABC):
+    """The `Backend` of a server. Use it with `async with`, from one event loop."""
+
+    checkpoint: Path
+
+    def __init__(self, plan: Plan, engine: Engine) -> None:
+        self.plan = plan  # in force
+        self.max_context = context_of(plan)
+        self._engine = engine
+        self._dispatcher = Dispatcher()
+        self._replicas = ReplicaSet(engine, self._dispatcher)
+        self._rolling = False  # between two plans by choice, so that requests may wait for it
+        self._stragglers = StragglerDetector()
+        self._speeds: dict[str, float] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @abstractmethod
+    async def __aenter__(self) -> Self:
+        """Find the `checkpoint`, start the replicas, and put `_tick` among the tasks."""
+
+    async def __aexit__(self, *_: object) -> None:
+        self._dispatcher.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._replicas.stop()
+
+    def status(self) -> Sequence[ReplicaStatus]:
+        return [
+            replace(each.status(), speed=self._speeds.get(each.replica.name, 1.0))
+            for each in self._replicas.supervisors
+        ]
+
+    def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
+        vocab = self.plan.model.architecture.vocab
+        capabilities, logits_options = (
+            capabilities_of(self.plan.engine),
+            generation.sampling.logits_options,
+        )
+        require_valid(generation, capabilities, vocab, self.max_context)
+        resumable = capabilities.resumes_grammars or not (logits_options and logits_options.grammar)
+        request = InflightRequest(
+            generation, vocab, self.plan.workload.output_tokens, resumable=resumable
+        )
+        if not (self._rolling or self._dispatcher.can_take(request.least_context)):
+            raise UnavailableError("No replica that could take this request is up.")
+        return request.stream(self._dispatcher.place)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._dispatcher.give_up_on_the_stranded()
+            self._dispatcher.keep_shares_fair()
+            self._speeds = {} if self._rolling else self._stragglers.speeds(self.status(), TICK_S)
+            self._dispatcher.set_speeds(self._speeds)
+
+    def _require_same_model(self, new: Plan) -> None:
+        """Refuse another model or engine: open requests go on from one plan to the next."""
+        for what, was, now in (
+            ("model", self.plan.model.source, new.model.source),
+            ("revision", self.plan.model.revision, new.model.revision),
+            ("engine", self.plan.engine.name, new.engine.name),
+        ):
+            if was != now:
+                raise InputError(
+                    f"The new plan's {what} is {now}, not {was}. That takes a restart."
+                )

@@ -1,0 +1,61 @@
+"""A plan whose vLLM servers something else runs, such as systemd, Compose or Kubernetes."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from mixfleet.executor.control.replica_set import context_of
+from mixfleet.executor.control.running_plan import RunningPlan
+from mixfleet.executor.engines.vllm.remote import RemoteEngine
+from mixfleet.executor.engines.vllm.replica import POLL_S
+from mixfleet.planner.plan.schema import Plan
+
+FIRST_CONTACT_S = 2.0  # for servers that are up to be found so, before requests are refused
+
+
+class Gateway(RunningPlan):
+    """Routes requests among the servers at `urls`, which are by replica.
+
+    Entering does not need any of them to be up, and leaving stops none. `key` is the servers' API
+    key, and `tokenizer` a folder with the model's tokenizer and configs.
+    """
+
+    def __init__(
+        self, plan: Plan, urls: Mapping[str, str], key: str | None, tokenizer: Path
+    ) -> None:
+        self._remote = RemoteEngine(key, tokenizer)
+        super().__init__(plan, self._remote)
+        self.checkpoint, self._first_urls = tokenizer, urls
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.move_to(self.plan, self._first_urls)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._tasks = [asyncio.create_task(each()) for each in (self._tick, self._share_load)]
+        return self
+
+    async def move_to(self, plan: Plan, urls: Mapping[str, str]) -> None:
+        """Route by a new plan, or to new URLs. Servers that it lacks finish their requests."""
+        self._remote.require_runnable(plan)
+        self._require_same_model(plan)
+        leaving = self._replicas.switch_to(plan, renewed=self._remote.locate(plan, urls))
+        self.plan, self.max_context = plan, context_of(plan)
+        self._rolling = True
+        try:
+            contacts = [each.started for each in self._replicas.supervisors]
+            await asyncio.wait(contacts, timeout=FIRST_CONTACT_S)
+        finally:
+            self._rolling = False
+        await self._replicas.retire(leaving, plan)
+
+    async def _share_load(self) -> None:
+        """Keep telling the router what other gateways have put on each server.
+
+        A router that saw only its own part of the load would send too much to the largest replica.
+        """
+        while True:
+            await asyncio.sleep(POLL_S)
+            self._dispatcher.observe_others(self.status())
