@@ -164,8 +164,8 @@ def test_routers_that_know_each_others_load_give_the_shares_that_one_would():
 
 def test_decodes_from_another_router_count_on_their_prefill_replica():
     router = split_fleet()
-    router.observe_others({"big": (100, 0)})
+    router.observe_others({"big": (1000, 0)})
     assert router.route([1] * 100, 10).replica == "both"
-    router.observe_others({"both": (0, 10)})
+    router.observe_others({"both": (0, 100)})
     route = router.route([2] * 100, 10)
     assert (route.replica, router.choose_decoder(route)) == ("prefill", "small")
