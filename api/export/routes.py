@@ -6,18 +6,13 @@ import httpx2
 
 from mixfleet.common.errors import suggestion
 from mixfleet.common.files import read_text
-from mixfleet.common.yaml import YamlNode, parse_yaml
+from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
 from mixfleet.planner.plan.schema import Plan
-
-# Exports write these for other load balancers. The gateway takes them from the plan.
-_UNREAD = ("role", "share", "hands_off_to", "max_context")
 
 
 def read_routes(path: Path, plan: Plan) -> dict[str, str]:
     """The URL of each of the plan's replicas, by name. Raises InputError for another plan's."""
-    document = parse_yaml(read_text(path), str(path)).fields(
-        "a routes file", ["replicas"], ["model", "mixfleet_checksum"]
-    )
+    document = _fields(parse_yaml(read_text(path), str(path)), "a routes file", "replicas")
     if (model := document.get("model")) and model.text() != plan.model.source:
         raise model.error(
             f"these routes are for {model.text()}, and the plan is for {plan.model.source}. "
@@ -25,7 +20,7 @@ def read_routes(path: Path, plan: Plan) -> dict[str, str]:
         )
     names, urls = [replica.name for replica in plan.replicas], dict[str, str]()
     for item in document["replicas"].items():
-        entry = item.fields("a replica", ["name", "url"], _UNREAD)
+        entry = _fields(item, "a replica", "name", "url")
         name, url = entry["name"].text(), _url(entry["url"])
         if name not in names:
             raise entry["name"].error(
@@ -41,6 +36,11 @@ def read_routes(path: Path, plan: Plan) -> dict[str, str]:
             f"there is no URL for the plan's replica {', '.join(missing)}. Export the plan again."
         )
     return urls
+
+
+def _fields(node: YamlNode, what: str, *required: str) -> dict[str, YamlNode]:
+    """Other keys are let be. Exports write shares and roles for other load balancers' sake."""
+    return node.fields(what, required, optional=[*map(fold_key, node.entries())])
 
 
 def _url(node: YamlNode) -> str:

@@ -122,7 +122,9 @@ def test_a_server_that_is_not_as_planned_is_refused(cluster_of, flags, key, mess
 
     async def session(gateway):
         await until(lambda: first(gateway).restarts > 1)
-        assert message in first(gateway).error and cluster.servers.urls["r0"] in first(gateway).error
+        assert (
+            message in first(gateway).error and cluster.servers.urls["r0"] in first(gateway).error
+        )
         with pytest.raises(UnavailableError):
             await complete(gateway, PROMPTS, 5)
 
@@ -228,6 +230,7 @@ def test_a_full_queue_in_vllm_is_waited_out(cluster_of):
 
 
 def test_a_request_is_not_blamed_for_servers_that_it_never_reached(cluster_of, monkeypatch):
+    monkeypatch.setattr(replica, "POLL_S", 3)  # so that the request is the first to find them dead
     cluster = cluster_of(*[{}] * 4)
     *large, small = cluster.plan.replicas
     replicas = (*large, replace(small, share=0.001))
@@ -235,7 +238,6 @@ def test_a_request_is_not_blamed_for_servers_that_it_never_reached(cluster_of, m
     cluster.servers.start_all()
 
     async def session(gateway):
-        monkeypatch.setattr(replica, "POLL_S", 60)  # so that only the request finds them dead
         await asyncio.sleep(0.5)
         for each in large:
             cluster.servers.kill(each.name)

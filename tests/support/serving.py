@@ -213,10 +213,10 @@ def write_fleet(folder, fleet):
 class ServeProcess:
     """`mixfleet serve` in a process group of its own, as a shell would start it."""
 
-    def __init__(self, folder, *arguments, env=None):
+    def __init__(self, folder, *arguments, env=None, program=(MIXFLEET, "serve")):
         self._log_path = folder / "serve.log"
         self._seen = set()
-        command = [MIXFLEET, "serve", "--port", "0", *arguments]
+        command = [*program, "--port", "0", *arguments]
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0
