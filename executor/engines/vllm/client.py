@@ -12,11 +12,6 @@ import msgspec
 
 from mixfleet.executor.types import Logprobs
 
-FLAGS = (
-    *("--generation-config", "vllm"),  # or the checkpoint's own sampling defaults would apply
-    *("--structured-outputs-config", '{"backend": "guidance"}'),  # whose dialect our grammars are
-    *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
-)
 KEY_VARIABLE = "VLLM_API_KEY"
 _SAMPLE = re.compile(r"^vllm:(\w+)(?:\{.*\})? (\S+)$", re.MULTILINE)
 _METRICS = {

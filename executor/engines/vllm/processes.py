@@ -11,7 +11,7 @@ from typing import Never
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.checkpoints import Checkpoints
-from mixfleet.executor.engines.vllm.client import FLAGS, KEY_VARIABLE, BrokenError, VllmClient
+from mixfleet.executor.engines.vllm.client import KEY_VARIABLE, BrokenError, VllmClient
 from mixfleet.executor.engines.vllm.commands import (
     PROGRAM_VARIABLE,
     Ports,
@@ -137,7 +137,7 @@ class VllmProcesses:
         own = dict.fromkeys(command.own_address, self._launcher.address(host))
         environment = {**command.environment, **own, KEY_VARIABLE: key}
         program = os.environ.get(PROGRAM_VARIABLE) or "vllm"
-        words = [program, *command.words, *FLAGS, *users_flags()]
+        words = [program, *command.words, *users_flags()]
         try:
             return await self._launcher.run(host, f"vllm-{node.cards[0].id}", words, environment)
         except MixfleetError as error:

@@ -31,6 +31,7 @@ from mixfleet.api.http.keys import read_vllm_key
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.planner.plan.file import plan_to_json
+from mixfleet.planner.workload.workload import Workload
 
 PROMPTS = [[index + 1] * (3 + 10 * index) for index in range(6)]
 TOKENS = 600
@@ -46,6 +47,7 @@ def exported(tmp_path):
     for path in smollm_tokenizer_folder().glob("tokenizer*.json"):
         shutil.copy(path, model)
     plan = vllm_plan(model, {"a": [CPU, CPU]}, pin(("a/0", 6)), pin(("a/1", 6)))
+    plan = replace(plan, workload=Workload(32, 8))
     (path := tmp_path / "plan.json").write_text(plan_to_json(plan))
     done = mixfleet("export", path, "--to", "vllm", "-o", folder := tmp_path / "scripts")
     assert done.returncode == 0, done.stderr

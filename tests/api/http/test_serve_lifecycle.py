@@ -27,7 +27,7 @@ from serving import (
     wait_for,
 )
 
-from mixfleet.api.cli.extras import SERVE_EXTRA
+from mixfleet.api.cli.extras import GATEWAY_EXTRA, SERVE_EXTRA
 from mixfleet.planner.workload.traces import read_trace
 
 pytestmark = [pytest.mark.slow, text_completions]
@@ -109,11 +109,17 @@ def test_without_the_serve_extra(plan):
     assert re.fullmatch(r'error: .*torch.*pip install "\.\[serve\]"\n', run.stderr)
 
 
-def test_the_whole_serve_extra_is_checked_for():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    names = {re.match(r"[\w-]+", line)[0] for line in project["optional-dependencies"]["serve"]}
-    modules = {name.replace("-", "_") for name in names - {"nvidia-ml-py"}}  # only GPUs need that
-    assert modules == set(SERVE_EXTRA)
+def test_the_whole_of_each_extra_is_checked_for():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+
+    def modules(extra):
+        return {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in extras[extra]}
+
+    assert modules("gateway") == set(GATEWAY_EXTRA)
+    unchecked = {"mixfleet", "nvidia_ml_py"}  # only GPUs need the latter
+    assert (modules("serve") | modules("gateway")) - unchecked == set(SERVE_EXTRA)
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill])
