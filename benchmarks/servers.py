@@ -115,10 +115,10 @@ def served(fleets: Mapping[str, object]) -> Iterator[dict[str, Server]]:
                 process = stack.enter_context(subprocess.Popen(command, stderr=stderr))
             stack.callback(process.terminate)
             started[name] = (process, log)
-        yield {name: _when_ready(*each) for name, each in started.items()}
+        yield {name: when_ready(*each) for name, each in started.items()}
 
 
-def _when_ready(process: subprocess.Popen[bytes], log: Path) -> Server:
+def when_ready(process: subprocess.Popen[bytes], log: Path) -> Server:
     while not (ready := re.search(r"Serving (.*) at (\S+) ", log.read_text())):
         if process.poll() is not None:
             sys.exit(log.read_text())

@@ -119,17 +119,22 @@ def checks(server: Server) -> Iterator[Check]:
     yield from sampling_checks(server, Reference())
 
 
+def report(findings: Iterator[Check]) -> None:
+    """Print each as it comes, and exit."""
+    failed = False
+    for finding, passed in findings:
+        print(f"{'ok' if passed else 'FAILED':8}{finding}", flush=True)
+        failed |= not passed
+    sys.exit(failed)
+
+
 def main() -> None:
     cards = [{"memory": "2 GiB", "cores": [core]} for core in keep_to_cores(len(LAYERS))]
     stages = [{"cards": [f"local/{n}"], "layers": layers} for n, layers in enumerate(LAYERS)]
     workload = {"input_tokens": 32, "output_tokens": OUTPUT_TOKENS, "max_context": 512}
     fleet = cpu_fleet(cards, [{"limits": LIMITS, "stages": stages}], engine="vllm", **workload)
-    failed = False
     with served({"vllm": fleet}) as servers:
-        for finding, passed in checks(servers["vllm"]):
-            print(f"{'ok' if passed else 'FAILED':8}{finding}", flush=True)
-            failed |= not passed
-    sys.exit(failed)
+        report(checks(servers["vllm"]))
 
 
 if __name__ == "__main__":
