@@ -1,0 +1,195 @@
+"""How a rank's KV cache is laid out in blocks, and how many of them requests take.
+
+A replica has one pool of blocks. Its layers form groups, each with a block table of its own, and
+any block can serve any group. So a block is as large as the group that is fullest on that rank.
+
+`KvLayout` is the native engine's: one group, in which every layer keeps every token.
+`HybridKvLayout` is that of vLLM's hybrid KV cache manager, which `vllm_kv_groups.py` builds.
+Counts of tokens and blocks may be numbers or arrays.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Span
+
+# What a group keeps of a request: every token, a sliding window, the current chunk, recurrent
+# state, or a ring of one block.
+Kind = Literal["full", "window", "chunk", "state", "ring"]
+
+
+class PoolLimits(NamedTuple):
+    """The limits of a replica that decide what its longest request takes."""
+
+    max_context: int
+    step_tokens: Any  # that one step may hold: vLLM's --max-num-batched-tokens
+    stages: Any
+
+
+class Running(NamedTuple):
+    """The requests that hold KV at once, in steady state."""
+
+    sequences: Any
+    tokens: Any  # of them all, with a shared prefix once
+    context: float  # of each, on average
+    generated: float  # of that context
+
+
+@dataclass(frozen=True)
+class KvGroup:
+    """Layers that share a block table."""
+
+    kind: Kind
+    block_tokens: int
+    # Each layer's index, and its bytes in a block. A draft's layers have the index after the last.
+    pages: tuple[tuple[int, float], ...]
+    window: int = 0
+    draft_tokens: int = 0  # each needs a state of its own, until it is accepted
+
+    def blocks_held(self, tokens: int, prompt_tokens: int) -> int:
+        """The blocks of a request that has so many tokens, between two steps."""
+        blocks = -(-tokens // self.block_tokens)
+        if self.kind == "state":
+            # The state at the last block boundary that its answer crossed is kept for reuse.
+            crossed = blocks > -(-prompt_tokens // self.block_tokens)
+            return self.draft_tokens + (2 if crossed else 1)
+        if self.kind == "ring":
+            return 1
+        return blocks if self.kind == "full" else min(blocks, self._window_blocks)
+
+    def mean_blocks(self, running: Running) -> Any:
+        """The blocks of all the running requests, whose lengths fall anywhere in a block."""
+        if self.kind == "state":
+            crossed = min(running.generated / self.block_tokens, 1)
+            return running.sequences * (1 + self.draft_tokens + crossed)
+        if self.kind == "ring":
+            return running.sequences
+        every_token = running.tokens / self.block_tokens + running.sequences / 2
+        if self.kind == "full":
+            return every_token
+        return np.minimum(every_token, running.sequences * self._window_blocks)
+
+    @cached_property
+    def _window_blocks(self) -> int:
+        if self.kind == "chunk":
+            return ceil(self.window / self.block_tokens)
+        return ceil((self.window - 1) / self.block_tokens) + 1  # it may start inside a block
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvLayout:
+    """The pages of one rank, were it to hold every layer. A stage holds a range of them."""
+
+    groups: tuple[KvGroup, ...]
+    layers: int
+    block_tokens: int = PAGE_TOKENS
+    state_bytes: tuple[float, ...] = ()  # of each layer, kept beside the pool for each sequence
+
+    @cached_property
+    def _bytes_before(self) -> NDArray[np.float64]:
+        """[group, layer]: the bytes of a group's pages before a layer. A draft's come last."""
+        before = np.zeros((len(self.groups), self.layers + 2))
+        for row, group in zip(before, self.groups, strict=True):
+            for layer, page_bytes in group.pages:
+                row[layer + 1] += page_bytes
+        return before.cumsum(axis=1)
+
+    def block_bytes(self, first: Any, end: Any) -> Any:
+        """A block's bytes on a stage with these layers. The last stage holds the draft too."""
+        before = self._bytes_before
+        return (before[:, end + (end == self.layers)] - before[:, first]).max(axis=0)
+
+    @cached_property
+    def layer_block_bytes(self) -> NDArray[np.float64]:
+        """[layer]: each layer's part of a block that holds them all, in proportion to its pages.
+
+        With several groups, `block_bytes` of a range may be up to a few pages more than its sum.
+        """
+        pages = np.diff(self._bytes_before)[:, : self.layers]
+        return np.asarray(pages.sum(axis=0) * (pages.sum(axis=1).max() / (pages.sum() or 1)))
+
+    def pool_bytes(self, layers: Span, blocks: int, max_sequences: int) -> float:
+        """All the cache of a stage with these layers."""
+        state_bytes = sum(self.state_bytes[slice(*layers)])
+        return float(blocks * self.block_bytes(*layers) + max_sequences * state_bytes)
+
+    def transfer_bytes(self, layers: Span, prompt_tokens: int) -> tuple[float, float]:
+        """What a KV transfer of these layers sends for each token, and once for the request."""
+        token_bytes, once_bytes = 0.0, float(sum(self.state_bytes[slice(*layers)]))
+        for group, before in zip(self.groups, self._bytes_before, strict=True):
+            page_bytes = float(before[layers[1]] - before[layers[0]])
+            if group.kind in ("state", "ring"):
+                once_bytes += page_bytes
+            elif group.kind == "full" or prompt_tokens <= group.window:
+                token_bytes += page_bytes / group.block_tokens
+            else:
+                once_bytes += page_bytes * group.blocks_held(prompt_tokens, prompt_tokens)
+        return token_bytes, once_bytes
+
+    def kv_tokens(self, blocks: Any, limits: PoolLimits) -> Any:
+        """The size in tokens of a pool of so many blocks."""
+        return blocks * self.block_tokens
+
+    def blocks_for(self, kv_tokens: Any, limits: PoolLimits) -> Any:
+        """The fewest blocks that make a pool of this size, and that the engine will start with."""
+        return np.ceil(np.maximum(kv_tokens, limits.max_context) / self.block_tokens)
+
+    def blocks_to_run(self, running: Running, limits: PoolLimits) -> Any:
+        """The pool that these requests need."""
+        return running.tokens / self.block_tokens
+
+    def sequences_in(self, blocks: int, context: float, generated: float, limits: PoolLimits) -> int:
+        """How many requests of this mean context a pool holds at once."""
+        counts = np.arange(1.0, min(blocks, 2**16) + 1)
+        needed = self.blocks_to_run(Running(counts, counts * context, context, generated), limits)
+        return int(np.searchsorted(needed, blocks, side="right"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HybridKvLayout(KvLayout):
+    """vLLM's pool, which frees what has left a window, and holds recurrent state in blocks.
+
+    A token then has no one size. As in vLLM's log, the pool's `kv_tokens` is `max_context` times
+    the number of requests of that length that it has blocks for.
+    """
+
+    on_cpu: bool = False  # it then schedules no step ahead, and takes no state in mid-step
+
+    def longest_request_blocks(self, limits: PoolLimits) -> Any:
+        """The most blocks that one request holds, at the peak of its prefill."""
+        return sum(self._peak_blocks(group, limits) for group in self.groups)
+
+    def reserved_blocks(self, limits: PoolLimits) -> Any:
+        """The null block, which no request gets, and those that only steps in flight hold."""
+        settled = sum(group.blocks_held(limits.max_context, 0) for group in self.groups)
+        return 1 + self.longest_request_blocks(limits) - settled
+
+    def _peak_blocks(self, group: KvGroup, limits: PoolLimits) -> Any:
+        if group.kind == "ring":
+            return 1
+        if group.kind == "state":  # the step's, the one before, and a checkpoint of the prompt
+            return group.draft_tokens + (2 if self.on_cpu else 3)
+        if group.kind == "full":
+            return ceil(limits.max_context / group.block_tokens)
+        # Blocks leave a window only when the steps that are in flight have finished.
+        steps = limits.stages if self.on_cpu else limits.stages + 1
+        tokens = group.window + steps * limits.step_tokens
+        if group.kind == "chunk":
+            return np.ceil(np.minimum(tokens, limits.max_context) / group.block_tokens)
+        return np.ceil(np.minimum(tokens - 1, limits.max_context) / group.block_tokens) + 1
+
+    def kv_tokens(self, blocks: Any, limits: PoolLimits) -> Any:
+        return blocks * limits.max_context // self.longest_request_blocks(limits)
+
+    def blocks_for(self, kv_tokens: Any, limits: PoolLimits) -> Any:
+        longest = self.longest_request_blocks(limits)
+        return np.maximum(np.ceil(kv_tokens * longest / limits.max_context), longest + 1)
+
+    def blocks_to_run(self, running: Running, limits: PoolLimits) -> Any:
+        held = sum(group.mean_blocks(running) for group in self.groups)
+        return held + self.reserved_blocks(limits)
