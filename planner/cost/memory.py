@@ -81,7 +81,7 @@ class ModelShard:
         return self.weights_bytes(self.architecture.end_tensors(first=first, last=last))
 
     def kv_bytes_per_token(self, layer: Layer) -> float:
-        """A token's bytes in a layer, even past a window: a page holds tokens for all layers."""
+        """A token's bytes in a layer that keeps it. `kv_pool.py` has what an engine allocates."""
         cache = layer.cache_spec()
         return cache.bytes_per_token(self.formats.kv, self.kv_share(cache.kv_heads))
 
@@ -121,13 +121,6 @@ class RankMemory:
         return int(self.free_bytes * self.engine.memory.utilization)
 
     @property
-    def vision_bytes(self) -> float:
-        """The bytes of a vision tower that the engine loads and never runs, as workspace."""
-        part = self.slice
-        held = part.architecture.vision_parameters if self.engine.memory.loads_vision else 0
-        return held * part.shares["heads"] * BYTES_PER_VALUE[part.formats.dtype]
-
-    @property
     def _runtime_bytes(self) -> int:
         card, rules = self.card, self.engine.memory
         if card.device == "cpu":
@@ -139,30 +132,35 @@ class RankMemory:
         multicast = switched and (card.compute_capability or 0) >= _MULTICAST_CAPABILITY
         return held_bytes + rules.multicast_bytes if multicast else held_bytes
 
+    @property
+    def _checkpoint_bytes(self) -> float:
+        """A sequence's room for one layer's recurrent state, on its way to vLLM's prefix cache."""
+        if not self.engine.memory.pads_layer_groups or self.card.device == "cpu":
+            return 0.0
+        kinds = {id(layer): layer for layer in self.slice.architecture.layers}.values()
+        return max(map(self.slice.state_bytes_per_sequence, kinds))
+
     def workspace_bytes(
         self, batch_tokens: Amount, sequences: Amount, max_context: int, *, last: bool
     ) -> Amount:
         """The memory beside weights and KV, at the peak of the largest step the limits allow."""
         model, rules = self.slice.architecture, self.engine.memory
         kinds = {id(layer): layer for layer in model.layers}.values()
-        fixed = self._runtime_bytes + self.vision_bytes
+        fixed = self._runtime_bytes + sequences * self._checkpoint_bytes
         if rules.gathers_context:
             gathered = max_context * max(map(self.slice.kv_bytes_per_token, kinds))
-            fixed += ATTENTION_WORKSPACE_BYTES + gathered
+            fixed = fixed + ATTENTION_WORKSPACE_BYTES + gathered
         activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, kinds))
         logits = minimum(sequences, batch_tokens) * model.vocab * 4 * rules.logit_copies
         return fixed + activations + logits if last else fixed + activations
 
-    def account(self, layers: Span, limits: Limits) -> Memory:
-        """The rank's memory for these layers and limits, as the plan records it."""
+    def account(self, layers: Span, limits: Limits, kv_bytes: float) -> Memory:
+        """The rank's memory for these layers, limits and cache, as the plan records it."""
         model = self.slice.architecture
-        held = model.layers[slice(*layers)]
         last = layers[1] == len(model.layers)
-        weights = sum(self.slice.weights_bytes(layer.tensors) for layer in held)
+        weights = sum(self.slice.weights_bytes(each.tensors) for each in model.layers[slice(*layers)])
         weights += self.slice.ends_bytes(first=layers[0] == 0, last=last)
-        kv = limits.kv_tokens * sum(map(self.slice.kv_bytes_per_token, held))
-        kv += limits.max_sequences * sum(map(self.slice.state_bytes_per_sequence, held))
         workspace = self.workspace_bytes(
             limits.max_batch_tokens, limits.max_sequences, limits.max_context, last=last
         )
-        return Memory(self.usable_bytes, round(weights), round(kv), ceil(workspace))
+        return Memory(self.usable_bytes, round(weights), round(kv_bytes), ceil(workspace))

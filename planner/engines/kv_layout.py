@@ -36,8 +36,7 @@ class Running(NamedTuple):
 
     sequences: Any
     tokens: Any  # of them all, with a shared prefix once
-    context: float  # of each, on average
-    generated: float  # of that context
+    generated: float  # of each one's tokens, on average
 
 
 @dataclass(frozen=True)
@@ -142,12 +141,6 @@ class KvLayout:
     def blocks_to_run(self, running: Running, limits: PoolLimits) -> Any:
         """The pool that these requests need."""
         return running.tokens / self.block_tokens
-
-    def sequences_in(self, blocks: int, context: float, generated: float, limits: PoolLimits) -> int:
-        """How many requests of this mean context a pool holds at once."""
-        counts = np.arange(1.0, min(blocks, 2**16) + 1)
-        needed = self.blocks_to_run(Running(counts, counts * context, context, generated), limits)
-        return int(np.searchsorted(needed, blocks, side="right"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,12 +48,13 @@ class _Rank:
 
     tp: int
     kv: str
+    sparse: bool  # the model has an indexer
     on_cpu: bool
     draft_tokens: int
 
     def token_bytes(self, cache: CacheSpec) -> int:
         """One token's keys and values, or its latent."""
-        if self.kv == "fp8" and cache.vectors == 1 and cache.sparse:
+        if self.kv == "fp8" and cache.vectors == 1 and self.sparse:
             return _SPARSE_FP8_LATENT_BYTES.get(cache.width, cache.width)
         if self.kv in ("int8", "int4"):
             head_bytes = cache.head_width // (1 if self.kv == "int8" else 2) + 2 * _SCALE_BYTES
@@ -77,7 +78,8 @@ def hybrid_layout(
     """The KV cache of a rank of vLLM. The layers of a `drafter` share the model's pool."""
     caches = tuple(layer.cache_spec() for layer in model.layers)
     drafts = tuple(layer.cache_spec() for layer in drafter.layers) if drafter else ()
-    return _layout(caches, drafts, _Rank(tp, formats.kv, on_cpu, draft_tokens))
+    sparse = any(cache.indexer_values for cache in caches)
+    return _layout(caches, drafts, _Rank(tp, formats.kv, sparse, on_cpu, draft_tokens))
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +131,7 @@ def _kernel_block_tokens(caches: Sequence[CacheSpec], rank: _Rank) -> int:
     if rank.on_cpu:
         return 16 if any(cache.vectors == 1 for cache in caches) else 128
     # MiniMax-M3's indexer picks whole blocks of 128 tokens.
-    return 128 if any(cache.vectors == 2 and cache.sparse for cache in caches) else 64
+    return 128 if rank.sparse and any(cache.vectors == 2 for cache in caches) else 64
 
 
 def _fit_state(

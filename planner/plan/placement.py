@@ -125,6 +125,9 @@ class Replica:
     kv: str
     speculation: Speculation | None = None
     limits: Limits
+    # The blocks of its pool, where windows and recurrent state are kept as vLLM keeps them. None
+    # where every layer is charged for each of `kv_tokens`.
+    kv_blocks: int | None = None
     stages: tuple[Stage, ...]
 
     @property

@@ -5,17 +5,19 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from mixfleet.hardware_profiles.fleet import Card, CardType
+from mixfleet.planner.engines.kv_layout import PoolLimits
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Stage
 from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.master import Packing
 from mixfleet.planner.solver.pricing.partition import LayerPartition
 from mixfleet.planner.solver.problem import Counts, HostClass, Piece, Segment, stages_of
-from mixfleet.planner.solver.stage_tables import LAST, positions
+from mixfleet.planner.solver.stage_tables import positions
+
+_MOST_BLOCKS = 2**32  # where no layer caches tokens, nothing else limits a pool
 
 
 class WantedPiece(NamedTuple):
@@ -146,6 +148,7 @@ def replica_of(placed: Placed, name: str) -> Replica:
         kv=_common({stage.kv for stage in stages}, own),
         speculation=config.speculation,
         limits=_limits(partition),
+        kv_blocks=_kv_blocks(partition) if table.stages[groups[0]].kv[0].is_hybrid else None,
         stages=tuple(stages),
     )
 
@@ -159,21 +162,14 @@ def _limits(partition: LayerPartition) -> Limits:
     """A replica's limits. The cache gets what its tightest rank has left, if it can use it."""
     table, point = partition.table, partition.table.points[partition.point]
     groups = stages_of(partition.template)
-    spare_tokens = np.inf
-    held = table.layers.held(partition.cuts)
-    for group, position, kinds in zip(groups, positions(len(groups)), held, strict=True):
-        stage, at = table.stages[group], partition.point
-        spare_bytes = stage.room_bytes[:, position, at] - stage.layer_bytes[:, :, at] @ kinds
-        for row, rank in enumerate(stage.ranks):
-            token_bytes = kinds @ [rank.slice.kv_bytes_per_token(k) for k in table.layers.kinds]
-            if stage.draft and position & LAST:
-                token_bytes += stage.draft.kv_bytes_per_token(row)
-            if token_bytes:
-                spare_tokens = min(spare_tokens, spare_bytes[row] / token_bytes)
     kv_tokens = point.kv_tokens
     if "kv_tokens" not in table.config.limits:
+        kv = table.stages[groups[0]].kv[0]
+        needed, limits = kv.blocks(len(groups))[partition.point], _pool_limits(partition)
+        least = kv.layout.kv_tokens(needed, limits)
+        most = kv.layout.kv_tokens(needed + _spare_blocks(partition), limits)
         usable = (point.max_sequences + 1) * (table.config.max_context + PAGE_TOKENS)
-        kv_tokens = max(kv_tokens, min(kv_tokens + spare_tokens, usable))
+        kv_tokens = max(least, min(most, usable))
     return Limits(
         max_sequences=int(point.max_sequences),
         max_batch_tokens=int(point.max_batch_tokens),
@@ -181,6 +177,30 @@ def _limits(partition: LayerPartition) -> Limits:
         kv_tokens=int(kv_tokens) // PAGE_TOKENS * PAGE_TOKENS,
         microbatches=table.config.batching_rule.microbatches(int(point.microbatches), len(groups)),
     )
+
+
+def _spare_blocks(partition: LayerPartition) -> int:
+    """The blocks that the tightest rank has room for, beyond those that its load needs."""
+    table, groups = partition.table, stages_of(partition.template)
+    held, spare = table.layers.held(partition.cuts), [_MOST_BLOCKS]
+    placed = zip(groups, positions(len(groups)), held, pairwise(partition.cuts), strict=True)
+    for group, position, kinds, layers in placed:
+        stage = table.stages[group]
+        spare_bytes = stage.spare_bytes(kinds, layers, position, len(groups))[:, partition.point]
+        for kv, rank_bytes in zip(stage.kv, spare_bytes, strict=False):
+            if block_bytes := kv.layout.block_bytes(*layers):
+                spare.append(int(rank_bytes // block_bytes))
+    return min(spare)
+
+
+def _pool_limits(partition: LayerPartition) -> PoolLimits:
+    groups = stages_of(partition.template)
+    return partition.table.stages[groups[0]].kv[0].limits(partition.point, len(groups))
+
+
+def _kv_blocks(partition: LayerPartition) -> int:
+    layout = partition.table.stages[stages_of(partition.template)[0]].kv[0].layout
+    return int(layout.blocks_for(_limits(partition).kv_tokens, _pool_limits(partition)))
 
 
 @lru_cache(maxsize=4096)
@@ -192,10 +212,11 @@ def _memory(
     start, end = partition.cuts[index : index + 2]
     last = end == table.layers.count
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
-    memory = on_card.account((start, end), limits)
+    layout = stage.kv[rank].layout
+    kv_bytes = layout.pool_bytes((start, end), _kv_blocks(partition), limits.max_sequences)
+    memory = on_card.account((start, end), limits, kv_bytes)
     workspace = table.workspace_bytes(on_card, table.points[[partition.point]], last)[0]
-    weights_bytes, kv_bytes = memory.weights_bytes, memory.kv_bytes
+    weights_bytes = memory.weights_bytes
     if stage.draft and last:
         weights_bytes += round(stage.draft.weights_bytes(rank, first=start == 0))
-        kv_bytes += round(stage.draft.kv_bytes_per_token(rank) * limits.kv_tokens)
-    return Memory(memory.usable_bytes, weights_bytes, kv_bytes, round(workspace))
+    return Memory(memory.usable_bytes, weights_bytes, memory.kv_bytes, round(workspace))

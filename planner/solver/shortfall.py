@@ -1,6 +1,7 @@
 """By how much a model does not fit."""
 
 from itertools import accumulate
+from math import isinf
 
 from mixfleet.common.units import format_bytes
 from mixfleet.hardware_profiles.fleet import Pin
@@ -38,7 +39,7 @@ def fleet_shortfall(table: StageCostTable) -> str:
     left = "under --max-weight-share" if row else "after their workspace"
     sizes = f"it needs {format_bytes(needed)} for {what}, "
     sizes += f"and the cards have {format_bytes(have)} {left}"
-    if any(layer.attention.window for layer in table.layers.kinds):
+    if not biggest.kv[0].is_hybrid and any(layer.attention.window for layer in table.layers.kinds):
         sizes += " (sliding-window layers are charged for the whole context)"
     if short > 0:
         return f"{sizes}: {format_bytes(short)} short"
@@ -63,10 +64,17 @@ def pin_shortfall(table: StageCostTable, template: PipelineTemplate, pin: Pin) -
         memory = [table.inventory.groups[stages[index]].free_bytes for index in free]
         shares = iter(apportion(table.layers.count - sum(counts), memory))
         counts = [count or next(shares) for count in counts]
-    overs, held = [], table.layers.held([0, *accumulate(counts)])
+    cuts = [0, *accumulate(counts)]
+    overs, held = [], table.layers.held(cuts)
     for index, position in enumerate(positions(len(stages))):
         stage, cards = table.stages[stages[index]], pin.stages[index].cards
-        over = stage.layer_bytes[:, :, 0] @ held[index] - stage.room_bytes[:, position, 0]
+        span = cuts[index], cuts[index + 1]
+        over = -stage.spare_bytes(held[index], span, position, len(stages))[:, 0]
+        if isinf(over.max()):
+            return (
+                f"{table.problem.engine.name} cannot start a stage in which no layer has a cache, "
+                f"as that of {cards[0]} would be. Give it more layers."
+            )
         overs.append((over.max(), cards[over.argmax() % len(cards)], counts[index]))
     over_bytes, card, layers = max(overs)
     remedy = "Move layers to another stage, add" if len(stages) > 1 else "Add"

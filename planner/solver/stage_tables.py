@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.draft import DraftCost
+from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.queueing import Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
@@ -16,7 +19,8 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import stage_formats
 from mixfleet.planner.models.sharding import divides_evenly
-from mixfleet.planner.plan.placement import Formats
+from mixfleet.planner.plan.placement import Formats, Span
+from mixfleet.planner.solver.kv_table import KvTable
 from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
 
 MIDDLE, FIRST, LAST = range(3)  # a stage's position, of four: an only stage is FIRST | LAST
@@ -50,6 +54,7 @@ class Layers:
         self.alike = len(self.kinds) == 1
         sequence = np.array([self.kinds.index(layer) for layer in architecture.layers])
         self.count = len(sequence)
+        self.examples = np.unique(sequence, return_index=True)[1].tolist()  # a layer of each kind
         # before[i, k] is how many of the first i layers are of kind k.
         self.before = np.zeros((self.count + 1, len(self.kinds)))
         self.before[1:] = np.cumsum(sequence[:, None] == np.arange(len(self.kinds)), axis=0)
@@ -87,6 +92,7 @@ class StageTable:
     formats: Formats
     cost: StageCost
     ranks: tuple[RankMemory, ...]
+    kv: tuple[KvTable, ...]  # for each rank
     draft: DraftCost | None  # charged if this is the last stage
     layer_s: FloatArray  # [kind, point]
     fixed_s: FloatArray  # [position, point]
@@ -94,6 +100,19 @@ class StageTable:
     room_bytes: FloatArray  # [row, position, point], for layers
     wire_bytes_per_token: float
     kv_transfer_bytes: FloatArray  # [kind], on the wire for one request
+
+    def kv_excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
+        """[..., row]: what these layers take beyond `layer_bytes`. See `KvTable.excess_bytes`."""
+        is_rank = np.arange(len(self.layer_bytes)) < len(self.ranks)
+        excess = self.kv[0].excess_bytes(first, end, stages, point)  # vLLM's ranks are all alike
+        return np.where(is_rank, np.expand_dims(excess, -1), 0.0)
+
+    def spare_bytes(
+        self, kinds: FloatArray, layers: Span, position: int, stages: int
+    ) -> FloatArray:
+        """[row, point]: the memory that a stage has left with these layers, of these kinds."""
+        excess = np.atleast_2d(self.kv_excess_bytes(*layers, stages, slice(None))).T
+        return np.asarray(self.room_bytes[:, position] - kinds @ self.layer_bytes - excess)
 
 
 class StageCostTable:
@@ -155,28 +174,35 @@ class StageCostTable:
             last_s = last_s + draft.step_s(batch, speculation.tokens)
         earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
         efficiency = engine.speed(types[0]).link_efficiency
-        kv_transfer_bytes = [
-            sum(
-                rank.slice.kv_bytes_per_token(kind) * config.workload.input_tokens
-                + rank.slice.state_bytes_per_sequence(kind)
-                for rank in ranks
+        drafts = chain(draft.parts if draft else (), repeat(None))
+        step_tokens = self._step_tokens(points)
+        kv = tuple(
+            KvTable(
+                kv_layout(engine, rank.card, rank.slice, speculation, part),
+                config,
+                points,
+                step_tokens,
             )
-            for kind in self.layers.kinds
+            for rank, part in zip(ranks, drafts, strict=False)
+        )
+        kv_transfer_bytes = [
+            sum(each.transfer_bytes(layer) for each in kv) for layer in self.layers.examples
         ]
         return StageTable(
             formats,
             cost,
             ranks,
+            kv,
             draft,
             _portable([cost.layer_s(kind, batch) for kind in range(len(cost.kinds))]),
             _portable([earlier_s, earlier_s, last_s, last_s]),
-            *self._memory_rows(ranks, draft),
+            *self._memory_rows(ranks, kv, draft),
             wire_bytes_per_token=cost.output_bytes(1) / efficiency,
             kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
         )
 
     def _memory_rows(
-        self, ranks: tuple[RankMemory, ...], draft: DraftCost | None
+        self, ranks: tuple[RankMemory, ...], kv: tuple[KvTable, ...], draft: DraftCost | None
     ) -> tuple[FloatArray, FloatArray]:
         points, share = self.points, self.problem.max_weight_share
         ones = np.ones(len(points))
@@ -184,11 +210,7 @@ class StageCostTable:
         for index, rank in enumerate(ranks):
             part = rank.slice
             weights = np.outer([part.weights_bytes(k.tensors) for k in self.layers.kinds], ones)
-            cache = [
-                part.kv_bytes_per_token(kind) * points.kv_tokens
-                + part.state_bytes_per_sequence(kind) * points.max_sequences
-                for kind in self.layers.kinds
-            ]
+            cache = [kv[index].layer_bytes(layer) for layer in self.layers.examples]
             ends = [part.ends_bytes(first=bool(p & FIRST), last=bool(p & LAST)) for p in range(4)]
             end_weights = np.outer(ends, ones)
             other = np.repeat(
@@ -197,7 +219,7 @@ class StageCostTable:
             if draft:
                 end_weights[LAST] += draft.weights_bytes(index, first=False)
                 end_weights[FIRST | LAST] += draft.weights_bytes(index, first=True)
-                other[LAST:] += draft.kv_bytes_per_token(index) * points.kv_tokens
+                other[LAST:] += kv[index].draft_bytes
             # A plan's figures are whole bytes, so leave room for rounding them.
             totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
             weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
@@ -206,8 +228,13 @@ class StageCostTable:
 
     def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> FloatArray:
         sampled = points.max_sequences * (1 + self.config.draft_tokens)
-        tokens, context = points.max_batch_tokens, self.config.max_context
+        tokens, context = self._step_tokens(points), self.config.max_context
         return np.asarray(rank.workspace_bytes(tokens, sampled, context, last=last))
+
+    def _step_tokens(self, points: OperatingPoints) -> FloatArray:
+        """The tokens that the engine sizes a step's buffers for."""
+        limits = points.max_batch_tokens, points.max_sequences, self.config.speculation
+        return np.asarray(capabilities_of(self.problem.engine).input_slots(*limits))
 
     def _stacked(self, arrays: dict[int, FloatArray], missing: float) -> FloatArray:
         shape = next(iter(arrays.values())).shape

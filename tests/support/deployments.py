@@ -18,9 +18,10 @@ from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
+from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import (
+from mixfleet.planner.plan.placement import PAGE_TOKENS, (
     NGRAM,
     Formats,
     Limits,
@@ -58,7 +59,10 @@ def plan_for(model, *layouts, card=CPU, **limits):
         )
         for shard in split_stage(model.architecture, weights):
             held, part = next(cards), ModelShard(model.architecture, shard, formats)
-            memory = RankMemory(part, engine, held.type, held.free_bytes).account(span, bounds)
+            pages = bounds.kv_tokens // PAGE_TOKENS
+            kv_bytes = paged_layout(part).pool_bytes(span, pages, bounds.max_sequences)
+            rank = RankMemory(part, engine, held.type, held.free_bytes)
+            memory = rank.account(span, bounds, kv_bytes)
             ranks.append(Rank(**asdict(shard), id=held.id, type=held.type.name, memory=memory))
         return Stage(**asdict(formats), layers=span, cards=tuple(ranks))
 

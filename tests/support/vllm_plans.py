@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
+from mixfleet.planner.cost.kv_pool import kv_layout, pool_limits
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import split_stage
@@ -33,24 +34,30 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
     architecture = model.architecture
     decoders = tuple(f"r{n}" for n, each in enumerate(pins) if each.get("role") == "decode")
 
-    def stage(ids, span, choice, limits):
+    def stage(ids, span, choice, limits, stages, speculation):
         cards, ranks = [fleet.cards[id] for id in ids], []
         formats = stage_formats(choice, architecture.dtype, [card.type for card in cards])
         for card, shard in zip(cards, split_stage(architecture, [1] * len(ids)), strict=True):
-            held = RankMemory(
-                ModelShard(architecture, shard, formats), profile, card.type, card.free_bytes
-            )
-            memory = held.account(span, limits)
+            part = ModelShard(architecture, shard, formats)
+            layout = kv_layout(profile, card.type, part, speculation)
+            pool = pool_limits(profile, limits, stages, speculation)
+            blocks = int(layout.blocks_for(limits.kv_tokens, pool))
+            kv_bytes = layout.pool_bytes(span, blocks, limits.max_sequences)
+            held = RankMemory(part, profile, card.type, card.free_bytes)
+            memory = held.account(span, limits, kv_bytes)
             ranks.append(Rank(**asdict(shard), id=card.id, type=card.type.name, memory=memory))
-        return Stage(**asdict(formats), layers=span, cards=tuple(ranks))
+        return Stage(**asdict(formats), layers=span, cards=tuple(ranks)), blocks
 
     def replica(name, stages, role="both", weights=None, kv=None, limits=None, speculation=None):
         bounds = Limits(**LIMITS | (limits or {}), microbatches=len(stages))
         spans = pairwise([0, *accumulate(layers for _, layers in stages)])
-        made = [
-            stage(ids, span, FormatChoice(weights, kv), bounds)
-            for (ids, _), span in zip(stages, spans, strict=True)
-        ]
+        made, blocks = zip(
+            *(
+                stage(ids, span, FormatChoice(weights, kv), bounds, len(stages), speculation)
+                for (ids, _), span in zip(stages, spans, strict=True)
+            ),
+            strict=True,
+        )
         return Replica(
             name=name,
             role=role,
@@ -60,7 +67,8 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
             kv=made[0].kv,
             speculation=speculation,
             limits=bounds,
-            stages=tuple(made),
+            kv_blocks=blocks[0] if profile.memory.pads_layer_groups else None,
+            stages=made,
         )
 
     return Plan(

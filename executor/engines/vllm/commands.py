@@ -21,7 +21,7 @@ PROGRAM_VARIABLE = "MIXFLEET_VLLM"
 FLOAT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 KV_NAMES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-# vLLM rounds down to whole blocks, of up to 128 tokens, and never hands out the first.
+# For a pool that was not planned in vLLM's blocks: it rounds down, and never hands out the first.
 SPARE_KV_TOKENS = 256
 LOADING_THREADS = 4  # of a GPU worker. Once it serves, it has one
 
@@ -182,9 +182,10 @@ def _limits(plan: Plan, node: VllmNode) -> Options:
     if len(node.replica.stages) > 1:
         yield "--pp-microbatch-min-tokens", 0  # or it would cut long steps by a rule of its own
     # Every worker is cut down to the smallest block count, which is that of the largest cache.
-    largest_bytes = max(rank.memory.kv_bytes for rank in ranks)
-    spare_bytes = largest_bytes * SPARE_KV_TOKENS // limits.kv_tokens
-    yield "--kv-cache-memory-bytes", largest_bytes + spare_bytes
+    kv_bytes = max(rank.memory.kv_bytes for rank in ranks)
+    if not node.replica.kv_blocks:
+        kv_bytes += kv_bytes * SPARE_KV_TOKENS // limits.kv_tokens
+    yield "--kv-cache-memory-bytes", kv_bytes
     # With the cache's size given, this is only the share of each card that must be free at start.
     percent = min(100 * r.memory.used_bytes // fleet.cards[r.id].type.memory_bytes for r in ranks)
     yield "--gpu-memory-utilization", 0.01 if node.on_cpu else max(percent, 1) / 100

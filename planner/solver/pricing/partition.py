@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -58,9 +58,10 @@ def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts)
     stages = stages_of(template)
     held = table.layers.held(cuts)
     times = []
-    for group, position, kinds in zip(stages, positions(len(stages)), held, strict=True):
+    placed = zip(stages, positions(len(stages)), held, pairwise(cuts), strict=True)
+    for group, position, kinds, layers in placed:
         stage = table.stages[group]
-        fits = (kinds @ stage.layer_bytes <= stage.room_bytes[:, position]).all(axis=0)
+        fits = (stage.spare_bytes(kinds, layers, position, len(stages)) >= 0).all(axis=0)
         times.append(np.where(fits, stage.fixed_s[position] + kinds @ stage.layer_s, np.inf))
     return np.array(times)
 
@@ -111,11 +112,13 @@ def _range_costs_s(
     before, stages = table.layers.before, stages_of(template)
     held = before[None, :] - before[:, None]  # [first, end, kind]
     size = held.sum(axis=2)
+    first, end = np.indices(size.shape, sparse=True)
     costs = []
     for group, position, count in zip(stages, positions(len(stages)), counts, strict=True):
         stage = table.stages[group]
         allowed = size == count if count else size >= 1
         needed = held @ stage.layer_bytes[:, :, point].T
+        needed += stage.kv_excess_bytes(first, end, len(stages), point)
         allowed &= (needed <= stage.room_bytes[:, position, point]).all(axis=2)
         seconds = stage.fixed_s[position, point] + held @ stage.layer_s[:, point]
         costs.append(np.where(allowed, seconds, np.inf))

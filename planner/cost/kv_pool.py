@@ -1,0 +1,91 @@
+"""The KV pool of a rank or of a replica, under the engine that will run it."""
+
+from dataclasses import dataclass
+
+from mixfleet.hardware_profiles.engines import EngineProfile
+from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.planner.cost.amounts import Amount
+from mixfleet.planner.cost.memory import ModelShard
+from mixfleet.planner.engines.kv_layout import HybridKvLayout, KvGroup, KvLayout, PoolLimits
+from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica, Speculation
+
+
+def kv_layout(
+    engine: EngineProfile,
+    card: CardType,
+    part: ModelShard,
+    speculation: Speculation | None = None,
+    draft: ModelShard | None = None,
+) -> KvLayout:
+    """The layout on a rank that holds `part`, and `draft` too if its stage is the last."""
+    if not engine.memory.pads_layer_groups:
+        return paged_layout(part, draft)
+    return hybrid_layout(
+        part.architecture,
+        part.formats,
+        tp=round(1 / part.shares["heads"]),
+        on_cpu=card.device == "cpu",
+        drafter=draft.architecture if draft else None,
+        draft_tokens=speculation.tokens if speculation else 0,
+    )
+
+
+def paged_layout(part: ModelShard, draft: ModelShard | None = None) -> KvLayout:
+    """The layout in which a page holds its tokens for every layer, even past a window."""
+    layers = part.architecture.layers
+    kinds = {id(layer): layer for layer in layers}
+    token_bytes = {key: part.kv_bytes_per_token(layer) for key, layer in kinds.items()}
+    state_bytes = {key: part.state_bytes_per_sequence(layer) for key, layer in kinds.items()}
+    pages = [(index, PAGE_TOKENS * token_bytes[id(layer)]) for index, layer in enumerate(layers)]
+    if draft:
+        draft_bytes = sum(map(draft.kv_bytes_per_token, draft.architecture.layers))
+        pages.append((len(layers), PAGE_TOKENS * draft_bytes))
+    return KvLayout(
+        groups=(KvGroup("full", PAGE_TOKENS, tuple(pages)),),
+        layers=len(layers),
+        state_bytes=tuple(state_bytes[id(layer)] for layer in layers),
+    )
+
+
+def pool_limits(
+    engine: EngineProfile, limits: Limits, stages: int, speculation: Speculation | None = None
+) -> PoolLimits:
+    step_tokens: Amount = capabilities_of(engine).input_slots(
+        limits.max_batch_tokens, limits.max_sequences, speculation
+    )
+    return PoolLimits(limits.max_context, int(step_tokens), stages)
+
+
+@dataclass(frozen=True)
+class HybridPool:
+    """A planned replica's pool under vLLM's hybrid KV cache manager."""
+
+    layout: HybridKvLayout
+    limits: PoolLimits
+    blocks: int
+
+
+def hybrid_pool(
+    fleet: Fleet,
+    model: Architecture,
+    engine: EngineProfile,
+    replica: Replica,
+    draft: Architecture | None = None,
+) -> HybridPool | None:
+    """The replica's pool, or None if it was planned in pages that hold every layer's tokens."""
+    if not replica.kv_blocks:
+        return None
+    stage, speculation = replica.stages[0], replica.speculation
+    layout = hybrid_layout(
+        model,
+        stage,
+        tp=len(stage.cards),
+        on_cpu=fleet.cards[stage.cards[0].id].type.device == "cpu",
+        drafter=speculation.drafter(model, draft) if speculation else None,
+        draft_tokens=speculation.tokens if speculation else 0,
+    )
+    limits = pool_limits(engine, replica.limits, len(replica.stages), speculation)
+    return HybridPool(layout, limits, replica.kv_blocks)

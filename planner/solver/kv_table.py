@@ -1,0 +1,88 @@
+"""The KV cache that one rank needs at each operating point, in the solver's terms."""
+
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from mixfleet.planner.cost.amounts import FloatArray
+from mixfleet.planner.cost.queueing import OperatingPoints, ServingConfig
+from mixfleet.planner.engines.kv_layout import HybridKvLayout, KvLayout, PoolLimits, Running
+from mixfleet.planner.plan.placement import PAGE_TOKENS
+
+
+class KvTable:
+    """A rank's cache as a sum over its layers, which the solver's quick estimates need.
+
+    That sum is exact for the native engine, and for a model on one stage. In vLLM a stage of a
+    pipeline may need more, which `excess_bytes` gives once the stage's layers are known.
+    """
+
+    def __init__(
+        self,
+        layout: KvLayout,
+        config: ServingConfig,
+        points: OperatingPoints,
+        step_tokens: FloatArray,
+    ) -> None:
+        self.layout, self._config, self._points = layout, config, points
+        self._step_tokens = step_tokens
+        self.is_hybrid = isinstance(layout, HybridKvLayout)
+        self._before = np.append(0, layout.layer_block_bytes.cumsum())
+        self._draft_block_bytes = layout.block_bytes(0, layout.layers) - self._before[-1]
+        self._blocks_by_stages: dict[int, FloatArray] = {}
+
+    def limits(self, point: int, stages: int) -> PoolLimits:
+        return PoolLimits(self._config.max_context, self._step_tokens[point], stages)
+
+    def blocks(self, stages: int) -> FloatArray:
+        """[point]: the blocks that a replica of so many stages needs."""
+        if stages not in self._blocks_by_stages:
+            self._blocks_by_stages[stages] = self._blocks(stages)
+        return self._blocks_by_stages[stages]
+
+    @cached_property
+    def _least_blocks(self) -> FloatArray:
+        """[point]: the blocks of the shallowest pipeline that can have that many steps in flight."""
+        per_stage = self._config.batching_rule.microbatch_per_stage
+        return self._blocks(self._points.microbatches if per_stage else 1)
+
+    def _blocks(self, stages: int | FloatArray) -> FloatArray:
+        config, points, layout = self._config, self._points, self.layout
+        limits = PoolLimits(config.max_context, self._step_tokens, stages)
+        if "kv_tokens" in config.limits:
+            return np.asarray(layout.blocks_for(points.kv_tokens, limits))
+        context = config.workload.context_in_flight
+        generated = max(context - config.workload.input_tokens, 0)
+        running = Running(points.held_sequences, points.held_tokens, generated)
+        longest = ceil(config.max_context / PAGE_TOKENS) * PAGE_TOKENS
+        needed = np.ceil(layout.blocks_to_run(running, limits))
+        return np.asarray(np.maximum(needed, layout.blocks_for(longest, limits)))
+
+    def layer_bytes(self, layer: int) -> FloatArray:
+        """[point]"""
+        pool_bytes = self.layout.layer_block_bytes[layer] * self._least_blocks
+        state_bytes = self.layout.state_bytes[layer] if self.layout.state_bytes else 0
+        return np.asarray(pool_bytes + state_bytes * self._points.max_sequences)
+
+    @property
+    def draft_bytes(self) -> FloatArray:
+        """[point]: what the last stage holds for a draft's layers."""
+        return np.asarray(self._draft_block_bytes * self._least_blocks)
+
+    def transfer_bytes(self, layer: int) -> float:
+        """What a KV transfer sends of one layer, for a mean request."""
+        prompt = self._config.workload.input_tokens
+        token_bytes, once_bytes = self.layout.transfer_bytes((layer, layer + 1), ceil(prompt))
+        return token_bytes * prompt + once_bytes
+
+    def excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
+        """What a stage with these layers needs beyond the sum. Either they or `point` are arrays."""
+        if not self.is_hybrid:
+            return 0.0
+        summed = self._before[end] - self._before[first]
+        summed = summed + np.where(end == self.layout.layers, self._draft_block_bytes, 0)
+        exact = self.layout.block_bytes(first, end)
+        excess = exact * self.blocks(stages)[point] - summed * self._least_blocks[point]
+        return np.where(exact > 0, excess, np.inf)  # vLLM starts no stage that caches nothing
