@@ -1,12 +1,9 @@
 """The KV pool of a rank or of a replica, under the engine that will run it."""
 
-from dataclasses import dataclass
-
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import CardType, Fleet
-from mixfleet.planner.cost.amounts import Amount
 from mixfleet.planner.cost.memory import ModelShard
-from mixfleet.planner.engines.kv_layout import HybridKvLayout, KvGroup, KvLayout, PoolLimits
+from mixfleet.planner.engines.kv_layout import HybridPool, KvGroup, KvLayout, PoolLimits
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
 from mixfleet.planner.models.architecture import Architecture
@@ -53,19 +50,10 @@ def paged_layout(part: ModelShard, draft: ModelShard | None = None) -> KvLayout:
 def pool_limits(
     engine: EngineProfile, limits: Limits, stages: int, speculation: Speculation | None = None
 ) -> PoolLimits:
-    step_tokens: Amount = capabilities_of(engine).input_slots(
+    step_tokens = capabilities_of(engine).input_slots(
         limits.max_batch_tokens, limits.max_sequences, speculation
     )
     return PoolLimits(limits.max_context, int(step_tokens), stages)
-
-
-@dataclass(frozen=True)
-class HybridPool:
-    """A planned replica's pool under vLLM's hybrid KV cache manager."""
-
-    layout: HybridKvLayout
-    limits: PoolLimits
-    blocks: int
 
 
 def hybrid_pool(

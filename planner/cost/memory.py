@@ -120,6 +120,10 @@ class RankMemory:
     def usable_bytes(self) -> int:
         return int(self.free_bytes * self.engine.memory.utilization)
 
+    @cached_property
+    def _kinds(self) -> tuple[Layer, ...]:
+        return tuple({id(layer): layer for layer in self.slice.architecture.layers}.values())
+
     @property
     def _runtime_bytes(self) -> int:
         card, rules = self.card, self.engine.memory
@@ -137,28 +141,33 @@ class RankMemory:
         """A sequence's room for one layer's recurrent state, on its way to vLLM's prefix cache."""
         if not self.engine.memory.pads_layer_groups or self.card.device == "cpu":
             return 0.0
-        kinds = {id(layer): layer for layer in self.slice.architecture.layers}.values()
-        return max(map(self.slice.state_bytes_per_sequence, kinds))
+        return max(map(self.slice.state_bytes_per_sequence, self._kinds))
+
+    def standing_bytes(self, sequences: Amount, max_context: int) -> Amount:
+        """The part of its workspace that it holds between steps too."""
+        held_bytes = self._runtime_bytes + sequences * self._checkpoint_bytes
+        if not self.engine.memory.gathers_context:
+            return held_bytes
+        gathered = max_context * max(map(self.slice.kv_bytes_per_token, self._kinds))
+        return held_bytes + ATTENTION_WORKSPACE_BYTES + gathered
 
     def workspace_bytes(
         self, batch_tokens: Amount, sequences: Amount, max_context: int, *, last: bool
     ) -> Amount:
         """The memory beside weights and KV, at the peak of the largest step the limits allow."""
-        model, rules = self.slice.architecture, self.engine.memory
-        kinds = {id(layer): layer for layer in model.layers}.values()
-        fixed = self._runtime_bytes + sequences * self._checkpoint_bytes
-        if rules.gathers_context:
-            gathered = max_context * max(map(self.slice.kv_bytes_per_token, kinds))
-            fixed = fixed + ATTENTION_WORKSPACE_BYTES + gathered
-        activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, kinds))
-        logits = minimum(sequences, batch_tokens) * model.vocab * 4 * rules.logit_copies
+        fixed = self.standing_bytes(sequences, max_context)
+        activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, self._kinds))
+        row_bytes = self.slice.architecture.vocab * 4 * self.engine.memory.logit_copies
+        logits = minimum(sequences, batch_tokens) * row_bytes
         return fixed + activations + logits if last else fixed + activations
 
     def account(self, layers: Span, limits: Limits, kv_bytes: float) -> Memory:
         """The rank's memory for these layers, limits and cache, as the plan records it."""
         model = self.slice.architecture
         last = layers[1] == len(model.layers)
-        weights = sum(self.slice.weights_bytes(each.tensors) for each in model.layers[slice(*layers)])
+        weights = sum(
+            self.slice.weights_bytes(each.tensors) for each in model.layers[slice(*layers)]
+        )
         weights += self.slice.ends_bytes(first=layers[0] == 0, last=last)
         workspace = self.workspace_bytes(
             limits.max_batch_tokens, limits.max_sequences, limits.max_context, last=last

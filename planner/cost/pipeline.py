@@ -15,7 +15,7 @@ from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize, layer_work, matmuls
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import Replica, Span, Stage
+from mixfleet.planner.plan.placement import Replica, Stage
 from mixfleet.planner.topology import NetworkPath, Topology, inside
 
 
@@ -41,8 +41,6 @@ class PlacedStage:
         link = fleet.host_of(cards[0].id).link_among(card.index for card in cards)
         types = [card.type for card in cards]
         self.link = link
-        self._parts = [ModelShard(architecture, rank, stage) for rank in stage.cards]
-        self._layers = architecture.layers
         shards = [(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]
         # Stages that are equal in this take the same time for a layer.
         formats = (stage.dtype, stage.weights, stage.kv)
@@ -59,14 +57,6 @@ class PlacedStage:
     def step_s(self, batch: StepSize) -> Amount:
         layers_s = sum(count * self.cost.layer_s(kind, batch) for kind, count in self.counts)
         return layers_s + self.cost.fixed_s(batch, last=self._last)
-
-    def cache_bytes(self, layers: Span) -> tuple[float, float]:
-        """What its ranks hold of these layers for each token, and for each sequence."""
-        held = [(part, layer) for part in self._parts for layer in self._layers[slice(*layers)]]
-        return (
-            sum(part.kv_bytes_per_token(layer) for part, layer in held),
-            sum(part.state_bytes_per_sequence(layer) for part, layer in held),
-        )
 
     def flops(self, batch: StepSize) -> Amount:
         """The model's own arithmetic, without what ranks repeat."""

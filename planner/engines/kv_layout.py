@@ -8,6 +8,7 @@ any block can serve any group. So a block is as large as the group that is fulle
 Counts of tokens and blocks may be numbers or arrays.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -112,10 +113,10 @@ class KvLayout:
         pages = np.diff(self._bytes_before)[:, : self.layers]
         return np.asarray(pages.sum(axis=0) * (pages.sum(axis=1).max() / (pages.sum() or 1)))
 
-    def pool_bytes(self, layers: Span, blocks: int, max_sequences: int) -> float:
+    def pool_bytes(self, layers: Span, blocks: Any, max_sequences: Any) -> Any:
         """All the cache of a stage with these layers."""
         state_bytes = sum(self.state_bytes[slice(*layers)])
-        return float(blocks * self.block_bytes(*layers) + max_sequences * state_bytes)
+        return blocks * self.block_bytes(*layers) + max_sequences * state_bytes
 
     def transfer_bytes(self, layers: Span, prompt_tokens: int) -> tuple[float, float]:
         """What a KV transfer of these layers sends for each token, and once for the request."""
@@ -186,3 +187,44 @@ class HybridKvLayout(KvLayout):
     def blocks_to_run(self, running: Running, limits: PoolLimits) -> Any:
         held = sum(group.mean_blocks(running) for group in self.groups)
         return held + self.reserved_blocks(limits)
+
+
+@dataclass(frozen=True)
+class HybridPool:
+    """A planned replica's pool under vLLM, counted in the pages that our scheduler hands out.
+
+    A page stands for the blocks that its tokens take in the layers that keep them longest. So
+    prefixes are shared and evicted page by page, and the rest of a request is a surcharge.
+    """
+
+    layout: HybridKvLayout
+    limits: PoolLimits
+    blocks: int
+
+    @cached_property
+    def _pages_per_block(self) -> float:
+        groups = self.layout.groups
+        lasting = [group for group in groups if group.kind == "full"] or groups
+        return 1 / sum(PAGE_TOKENS / group.block_tokens for group in lasting)
+
+    @cached_property
+    def pages(self) -> int:
+        """The pages that running requests can take."""
+        return int((self.blocks - self.layout.reserved_blocks(self.limits)) * self._pages_per_block)
+
+    def surcharge(self, pages: int, prompt_tokens: int) -> int:
+        """The further pages that a request takes. It is negative where all layers have windows."""
+        if not pages:
+            return 0
+        tokens = min(pages * PAGE_TOKENS, self.limits.max_context)
+        blocks = sum(group.blocks_held(tokens, prompt_tokens) for group in self.layout.groups)
+        return int(blocks * self._pages_per_block) - pages
+
+    def most_sequences(self, context: float, shared: float, generated: float) -> int:
+        """How many requests of this mean context fit at once, if `shared` tokens are common."""
+
+        def blocks_needed(count: int) -> float:
+            running = Running(count, shared + count * (context - shared), generated)
+            return float(self.layout.blocks_to_run(running, self.limits))
+
+        return bisect_right(range(1, self.blocks + 1), self.blocks, key=blocks_needed)

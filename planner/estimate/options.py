@@ -14,9 +14,11 @@ from mixfleet.hardware_profiles.links import (
     link_profile,
     parse_network,
 )
+from mixfleet.planner.engines.kv_layout import Running
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.estimate.closed_form import ROUNDS, Mode, UniformLoad
 from mixfleet.planner.estimate.replica import KvCapacity, UniformReplica, kv_capacity
+from mixfleet.planner.estimate.vision import VisionMemory, vision_memory
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import max_ranks
@@ -82,13 +84,17 @@ def resolve(options: EstimateOptions, engine: EngineProfile) -> ResolvedEstimate
     batch_tokens = options.max_batch_tokens or batching.max_batch_tokens * factor
     sequences = min(batching.max_sequences * factor, batch_tokens)
     max_context = options.max_context or prompt + answer
-    held = kv_capacity(replica, engine, Limits(sequences, batch_tokens, max_context, 0, options.pp))
-    if held.kv_tokens < max(max_context, prompt + answer) + held.state_tokens:
+    limits = Limits(sequences, batch_tokens, max(max_context, prompt + answer), 0, options.pp)
+    generated = answer * (1 if batching.reserves_output else _OUTPUT_HELD)
+    vision = VisionMemory()
+    if engine.memory.loads_vision:
+        vision = vision_memory(options.model, options.tp, batch_tokens)
+    held = kv_capacity(replica, engine, limits, Running(1, prompt + generated, generated), vision)
+    if not held.sequences:
         return ResolvedEstimate(replica, held, max_context, None, kv_limited=True)
 
-    each = prompt + answer * (1 if batching.reserves_output else _OUTPUT_HELD) + held.state_tokens
     offered = min(options.concurrency or sequences, sequences)
-    running = min(offered, int(held.kv_tokens / each))
+    running = min(offered, held.sequences)
     requests = options.concurrency or ROUNDS * running
     load = UniformLoad(requests, running, prompt, answer, batch_tokens)
     return ResolvedEstimate(replica, held, max_context, load, kv_limited=running < offered)

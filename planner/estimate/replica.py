@@ -1,22 +1,27 @@
 """What a uniform replica holds, and how long one step takes to pass through it."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
-from math import ceil, inf
 from typing import NamedTuple
+
+import numpy as np
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import CardType, Link
 from mixfleet.planner.cost.amounts import Amount, maximum
+from mixfleet.planner.cost.kv_pool import kv_layout, pool_limits
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.kv_layout import Running
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.estimate.vision import VisionMemory
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats, Limits, Shard, Span
+from mixfleet.planner.plan.placement import Formats, Limits, Shard, Span
+
+_MOST_TOKENS = 2**40  # where no layer caches tokens
 
 
 @dataclass(frozen=True)
@@ -59,39 +64,50 @@ class UniformReplica:
 class KvCapacity(NamedTuple):
     weights_bytes: tuple[int, ...]  # on each stage's fullest rank
     kv_tokens: int  # that the tightest rank has room for
-    state_tokens: float  # of those, that one sequence's recurrent state displaces
+    sequences: int  # of the usual length that it holds; none if the longest request does not fit
 
 
-def kv_capacity(replica: UniformReplica, engine: EngineProfile, limits: Limits) -> KvCapacity:
-    """The KV cache that weights and workspace leave room for. `limits.kv_tokens` is not read."""
+def kv_capacity(
+    replica: UniformReplica,
+    engine: EngineProfile,
+    limits: Limits,
+    usual: Running,
+    vision: VisionMemory,
+) -> KvCapacity:
+    """The KV cache that weights and workspace leave room for. `limits.kv_tokens` is not read.
+
+    `usual` is one running request.
+    """
     model, card = replica.architecture, replica.card
     parts = [ModelShard(model, shard, replica.formats) for shard in replica.shards]
     distinct = {tuple(part.shares.values()): part for part in parts}.values()
-    ranks = [RankMemory(part, engine, card, card.memory_bytes) for part in distinct]
-    weights, pools = [], []
-    for span in replica.layers(engine):
-        accounts = [(rank, rank.account(span, limits)) for rank in ranks]
-        weights.append(max(round(held.weights_bytes + r.vision_bytes) for r, held in accounts))
-        for rank, held in accounts:
-            free_bytes = held.usable_bytes - held.weights_bytes - held.workspace_bytes
-            layers = model.layers[slice(*span)]
-            token_bytes = sum(map(rank.slice.kv_bytes_per_token, layers))
-            if engine.memory.pads_layer_groups:
-                token_bytes *= _group_padding(model)
-            state_bytes = sum(map(rank.slice.state_bytes_per_sequence, layers))
-            if token_bytes:
-                pools.append((free_bytes / token_bytes, state_bytes / token_bytes))
-            else:  # a stage of linear attention alone limits no tokens, so long as it fits
-                pools.append((inf if free_bytes > state_bytes else 0.0, 0.0))
-    tokens, state_tokens = min(pools)
-    pages = int(min(max(tokens, 0), 2**40) // PAGE_TOKENS)
-    return KvCapacity(tuple(weights), pages * PAGE_TOKENS, state_tokens)
-
-
-def _group_padding(model: Architecture) -> float:
-    counts = Counter(layer.attention.window for layer in model.layers).values()
-    size = min(counts)
-    return sum(ceil(count / size) * size for count in counts) / len(model.layers)
+    pool, spans = pool_limits(engine, limits, replica.pp), replica.layers(engine)
+    counts = np.arange(1.0, limits.max_sequences + 1)
+    running = Running(counts, counts * usual.tokens, usual.generated)
+    weights, kv_tokens, sequences = [0] * len(spans), _MOST_TOKENS, limits.max_sequences
+    for part in distinct:
+        rank, layout = (
+            RankMemory(part, engine, card, card.memory_bytes),
+            kv_layout(engine, card, part),
+        )
+        encoding_bytes = vision.peak_bytes + rank.standing_bytes(
+            limits.max_sequences, pool.max_context
+        )
+        needed = layout.blocks_to_run(running, pool)
+        for stage, span in enumerate(spans):
+            held = rank.account(span, limits, kv_bytes=0)
+            weights_bytes = round(held.weights_bytes + vision.weights_bytes)
+            weights[stage] = max(weights[stage], weights_bytes)
+            workspace_bytes = max(held.workspace_bytes, encoding_bytes) + vision.cache_bytes
+            free_bytes = held.usable_bytes - weights_bytes - workspace_bytes
+            if block_bytes := layout.block_bytes(*span):  # or else the stage limits no tokens
+                blocks = max(free_bytes // block_bytes, 0)
+                kv_tokens = min(kv_tokens, int(layout.kv_tokens(blocks, pool)))
+            if layout.pool_bytes(span, layout.blocks_for(pool.max_context, pool), 1) > free_bytes:
+                sequences = 0
+            fitting = np.count_nonzero(layout.pool_bytes(span, needed, counts) <= free_bytes)
+            sequences = min(sequences, max(int(fitting), 1))
+    return KvCapacity(tuple(weights), kv_tokens, sequences)
 
 
 class StepTime(NamedTuple):

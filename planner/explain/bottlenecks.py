@@ -57,7 +57,9 @@ def _bottleneck(column: Column, replica: Replica) -> str:
     if partition.round_trip_s > 0.9 * config.longest_round_trip_s:
         return f"{speed}; the TPOT target caps the batch"
     kv, stages = table.stages[stages_of(partition.template)[0]].kv[0], len(replica.stages)
-    needed = kv.layout.kv_tokens(kv.blocks(stages)[partition.point], kv.limits(partition.point, stages))
+    needed = kv.layout.kv_tokens(
+        kv.blocks(stages)[partition.point], kv.limits(partition.point, stages)
+    )
     if replica.limits.kv_tokens < 1.2 * needed:
         return f"{speed}; KV memory caps the batch"
     return speed

@@ -12,17 +12,22 @@ from math import isclose
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
+    Attention,
     CompressedAttention,
     Experts,
     GroupedAttention,
     LatentAttention,
     LinearAttention,
+    NoAttention,
 )
 from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Rank, Replica, Span, Stage
 from mixfleet.planner.plan.schema import Plan
 
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
 _FLOATS = ("fp32", "bf16", "fp16")
+_COMPRESSED_VECTOR_BYTES = 584  # in vLLM, whatever the KV format
+
+_TokenCache = GroupedAttention | LatentAttention | CompressedAttention
 
 
 def faults(plan: Plan) -> list[str]:
@@ -51,7 +56,8 @@ def _likeness(plan: Plan, replica: Replica) -> object:
         return id(card.type), card.reserved_bytes, rank.type, spans, rank.memory
 
     stages = ((s.layers, s.dtype, s.weights, s.kv, *map(rank_key, s.cards)) for s in replica.stages)
-    return replica.limits, replica.speculation, replica.weights, replica.kv, *stages
+    limits = replica.limits, replica.kv_blocks
+    return *limits, replica.speculation, replica.weights, replica.kv, *stages
 
 
 def _fleet_faults(plan: Plan) -> Iterator[str]:
@@ -109,6 +115,11 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
         yield f"its limits must be positive, and kv_tokens a multiple of {PAGE_TOKENS}"
     if limits.max_context > min(limits.kv_tokens, model.max_context):
         yield f"max_context is more than kv_tokens, or than the model's {model.max_context:,}"
+    if (blocks := replica.kv_blocks) is not None:
+        if not plan.engine.memory.pads_layer_groups:
+            yield f"it has kv_blocks, and the {plan.engine.name} engine keeps no such blocks"
+        elif blocks < 2 or any(rank.memory.kv_bytes % blocks for rank in replica.ranks):
+            yield f"its cards do not each hold {blocks:,} whole KV blocks, or that is fewer than two"
     if limits.microbatches > MAX_MICROBATCHES:
         yield f"it has {limits.microbatches:,} microbatches, and the limit is {MAX_MICROBATCHES:,}"
     if speculation := replica.speculation:
@@ -177,7 +188,8 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     shares |= {"heads": _size(rank.heads) / model.heads, "mlp": _size(rank.mlp) / model.mlp_width}
     shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads}
     weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
-    cache = _cache_bytes(model, stage.layers, stage.kv, shares, replica)
+    on_cpu = card.type.device == "cpu"
+    cache = _cache_bytes(model, stage.layers, stage.kv, shares["heads"], replica, on_cpu)
     last = stage.layers[1] == len(model.layers)
     if last and replica.speculation:
         draft_weights, draft_cache = _draft_bytes(plan, replica, rank, shares)
@@ -187,7 +199,7 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     width = max(mlp.width * (mlp.active if isinstance(mlp, Experts) else 1) for mlp in mlps)
     values = 4 * model.hidden + 3 * width * shares["mlp"]
     workspace = limits.max_batch_tokens * values * _BITS[stage.dtype] / 8
-    if card.type.device != "cpu":
+    if not on_cpu:
         workspace += plan.engine.memory.runtime_bytes
     if last:
         workspace += min(limits.max_sequences, limits.max_batch_tokens) * model.vocab * 4
@@ -223,7 +235,8 @@ def _draft_bytes(
         return 0.0, 0.0
     span = (0, len(draft.layers))
     weights = _weights_bytes(draft, span, held_as, stage.dtype, shares)
-    return weights, _cache_bytes(draft, span, stage.kv, shares, replica)
+    on_cpu = plan.fleet.cards[rank.id].type.device == "cpu"
+    return weights, _cache_bytes(draft, span, stage.kv, shares["heads"], replica, on_cpu)
 
 
 def _size(span: Span) -> int:
@@ -251,19 +264,69 @@ def _weights_bytes(
 
 
 def _cache_bytes(
-    model: Architecture, layers: Span, kv: str, shares: dict[str, float], replica: Replica
+    model: Architecture, layers: Span, kv: str, heads_share: float, replica: Replica, on_cpu: bool
 ) -> float:
-    values = state_bytes = 0.0
-    for layer in model.layers[slice(*layers)]:
-        match layer.attention:
-            case GroupedAttention() as grouped:
-                width = grouped.head_dim + (grouped.value_dim or grouped.head_dim)
-                values += 0 if grouped.shares_kv else grouped.kv_heads * width * shares["kv_heads"]
-            case CompressedAttention() as compressed if compressed.ratio:
-                values += compressed.head_dim / compressed.ratio
-            case LatentAttention() as latent:
-                values += latent.kv_rank + latent.rope_dim
-            case LinearAttention() as linear:
-                state_bytes += linear.state_bytes * shares["heads"]
+    """Count a rank's bytes of cache for these layers."""
+    limits, attentions = replica.limits, [each.attention for each in model.layers[slice(*layers)]]
+    if replica.kv_blocks:
+        longest = sum(_vllm_request_bytes(a, kv, heads_share, replica, on_cpu) for a in attentions)
+        return longest * limits.kv_tokens / limits.max_context
+    total = 0.0
+    for attention in attentions:
+        if isinstance(attention, LinearAttention):
+            total += attention.state_bytes * heads_share * limits.max_sequences
+        elif not isinstance(attention, NoAttention):
+            vectors, values = _vectors_per_token(attention, heads_share)
+            values += _indexer_keys_per_token(attention) * _indexer_width(attention)
+            scales_bytes = 2 * vectors if _BITS[kv] == 8 else 0
+            total += (values * _BITS[kv] / 8 + scales_bytes) * limits.kv_tokens
+    return total
+
+
+def _vllm_request_bytes(
+    attention: Attention, kv: str, heads_share: float, replica: Replica, on_cpu: bool
+) -> float:
+    """Count what one layer holds of a request of `max_context` in vLLM, before any padding."""
     limits = replica.limits
-    return values * _BITS[kv] / 8 * limits.kv_tokens + state_bytes * limits.max_sequences
+    if isinstance(attention, NoAttention):
+        return 0.0
+    if isinstance(attention, LinearAttention):
+        drafts = replica.speculation.tokens if replica.speculation else 0
+        return attention.state_bytes * heads_share * (drafts + (2 if on_cpu else 3))
+    kept = limits.max_context
+    if attention.window:
+        steps_in_flight = len(replica.stages) + (0 if on_cpu else 1)
+        kept = min(kept, attention.window + steps_in_flight * limits.max_batch_tokens)
+    keys = _indexer_keys_per_token(attention) * limits.max_context
+    vectors, values = _vectors_per_token(attention, heads_share)
+    if isinstance(attention, GroupedAttention):
+        scales_bytes = 4 * vectors if kv in ("int8", "int4") else 0
+        return kept * (values * _BITS[kv] / 8 + scales_bytes) + keys * 2 * _indexer_width(attention)
+    keys_bytes = keys * (_indexer_width(attention) + 4)  # in fp8, with a scale
+    if isinstance(attention, CompressedAttention):
+        summaries = limits.max_context / attention.ratio if attention.ratio else 0
+        return (kept + summaries) * _COMPRESSED_VECTOR_BYTES + keys_bytes
+    if attention.indexer and kv == "fp8":  # a scale for each 128 values, and RoPE in 16 bits
+        return kept * (attention.kv_rank * 132 / 128 + 2 * attention.rope_dim) + keys_bytes
+    return kept * values * _BITS[kv] / 8 + keys_bytes
+
+
+def _vectors_per_token(attention: _TokenCache, heads_share: float) -> tuple[float, float]:
+    """Count the keys, values or latents that a rank keeps for a token, and the numbers in them."""
+    if isinstance(attention, LatentAttention):
+        return 1, attention.kv_rank + attention.rope_dim
+    if isinstance(attention, CompressedAttention):
+        vectors = 1 + (1 / attention.ratio if attention.ratio else 0)
+        return vectors, vectors * attention.head_dim
+    kv_heads = 0 if attention.shares_kv else max(attention.kv_heads * heads_share, 1)
+    width = attention.head_dim + (attention.value_dim or attention.head_dim)
+    return 2 * kv_heads, kv_heads * width
+
+
+def _indexer_keys_per_token(attention: _TokenCache) -> float:
+    indexer = attention.indexer
+    return 1 / indexer.pool if indexer and not indexer.shared else 0.0
+
+
+def _indexer_width(attention: _TokenCache) -> int:
+    return attention.indexer.head_dim if attention.indexer else 0

@@ -35,6 +35,7 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self.size = pages
+        self._withheld = 0
         # These two grow as pages are first used: a simulation may hold thousands of large pools.
         self._ref_counts: list[int] = []
         self._hash_of: list[bytes | None] = []
@@ -45,7 +46,17 @@ class PagePool:
     @property
     def available(self) -> int:
         """Pages that are free, or that only the prefix cache holds."""
-        return self.size - len(self._ref_counts) + len(self._free) + len(self._evictable)
+        never_used = self.size - self._withheld - len(self._ref_counts)
+        return never_used + len(self._free) + len(self._evictable)
+
+    def withhold(self, pages: int) -> None:
+        """Set room aside that no page stands for. A negative count gives room back, or lends it."""
+        self._withheld += pages
+        self._shrink_prefix_cache()
+
+    def _shrink_prefix_cache(self) -> None:
+        while self._evictable and len(self._evictable) > self.available:
+            self._free.append(self._evict())
 
     def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages for these hashes, up to the first that is missing."""
@@ -72,17 +83,23 @@ class PagePool:
         pages = self._free[first_taken:]
         del self._free[first_taken:]
         for _ in range(count - len(pages)):
-            if (page := len(self._ref_counts)) < self.size:
+            if (page := len(self._ref_counts)) < self.size - self._withheld:
                 self._ref_counts.append(0)
                 self._hash_of.append(None)
             else:
-                page, page_hash = self._evictable.popitem(last=False)
-                del self._page_by_hash[page_hash]
-                self._hash_of[page] = None
+                page = self._evict()
             pages.append(page)
         for page in pages:
             self._ref_counts[page] = 1
+        if self._withheld:
+            self._shrink_prefix_cache()  # free pages may stand for room that is withheld
         return pages
+
+    def _evict(self) -> int:
+        page, page_hash = self._evictable.popitem(last=False)
+        del self._page_by_hash[page_hash]
+        self._hash_of[page] = None
+        return page
 
     def cache(self, pages: Iterable[int], hashes: Iterable[bytes]) -> None:
         """Put full pages in the prefix cache. Of two with one hash, the first is kept."""

@@ -38,6 +38,7 @@ class Request:
     num_computed_tokens: int = 0
     # Its page table, vLLM's block table: room for every known token while it runs, else empty.
     pages: list[int] = field(default_factory=list)
+    surcharge: int = 0  # more of the pool that it takes, where vLLM's blocks are simulated
     pages_sent: int = 0  # how many of them the workers have been told of
     pages_cached: int = 0  # how many have been offered to the prefix cache
     page_hashes: list[bytes] = field(default_factory=list)

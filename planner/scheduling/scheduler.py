@@ -36,6 +36,7 @@ from math import inf
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
+from mixfleet.planner.engines.kv_layout import HybridPool
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
 from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes, pages_for
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
@@ -67,12 +68,21 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: Limits, rule: BatchingRule = NATIVE_BATCHING, *, ahead: bool = False
+        self,
+        limits: Limits,
+        rule: BatchingRule = NATIVE_BATCHING,
+        *,
+        ahead: bool = False,
+        hybrid: HybridPool | None = None,
     ) -> None:
-        """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample."""
+        """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample.
+
+        With `hybrid`, requests take as much of the pool as they would in vLLM.
+        """
         self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
-        self._pool = PagePool(limits.kv_tokens // PAGE_TOKENS)
+        self._hybrid = hybrid
+        self._pool = PagePool(hybrid.pages if hybrid else limits.kv_tokens // PAGE_TOKENS)
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._in_transfer: dict[int, Request] = {}  # leased or reserved: has pages, takes no steps
@@ -364,7 +374,9 @@ class Scheduler:
             drafts, known = self._drafts.pop(request, ()), len(request.tokens)
             count = min(len(drafts), budget, request.max_length - known - 1)
             if (missing := pages_for(known + count) - len(request.pages)) > 0:
-                self._allocate(request, min(missing, self._pool.available))
+                while missing and self._cost(request, missing) > self._pool.available:
+                    missing -= 1
+                self._allocate(request, missing)
                 count = min(count, len(request.pages) * PAGE_TOKENS - known)
                 new_pages[request] = _unsent_pages(request)
             elif request.pages_sent < len(request.pages):
@@ -460,7 +472,8 @@ class Scheduler:
         missing = pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # Without a spare page for each running request, the newcomer may soon be preempted.
         spare = self.running if self.rule.keeps_spare_pages else 0
-        if missing + self._pool.unused_among(cached) + spare > self._pool.available:
+        needed = missing + self._surcharge(request, len(cached) + missing)
+        if needed + self._pool.unused_among(cached) + spare > self._pool.available:
             return False
         self._pool.share(cached)
         request.pages_sent, request.pages_cached = 0, len(cached)
@@ -479,7 +492,20 @@ class Scheduler:
             self._admissible -= 1
         return True
 
+    def _surcharge(self, request: Request, pages: int) -> int:
+        return self._hybrid.surcharge(pages, request.prompt_tokens) if self._hybrid else 0
+
+    def _cost(self, request: Request, pages: int) -> int:
+        """How much of the pool it takes to give a running request so many more pages."""
+        return pages + self._surcharge(request, len(request.pages) + pages) - request.surcharge
+
+    def _set_surcharge(self, request: Request, pages: int) -> None:
+        self._pool.withhold(pages - request.surcharge)
+        request.surcharge = pages
+
     def _allocate(self, request: Request, pages: int) -> None:
+        if self._hybrid:
+            self._set_surcharge(request, self._surcharge(request, len(request.pages) + pages))
         request.pages += self._pool.allocate(pages)
         if request.hand_off != "out":
             request.fast_path_length = min(len(request.pages) * PAGE_TOKENS, request.max_length - 1)
@@ -500,7 +526,7 @@ class Scheduler:
         The oldest always gets its pages, or else waits for a KV transfer to end.
         """
         missing = pages_for(len(request.tokens)) - len(request.pages)
-        while request.pages and missing > self._pool.available:
+        while request.pages and self._cost(request, missing) > self._pool.available:
             self._preempt(next(r for r in reversed(self._running.values()) if not r.hand_off))
         if request.pages:
             self._allocate(request, missing)
@@ -534,6 +560,7 @@ class Scheduler:
             (self._prefilling if request in self._prefilling else self._decoding).remove(request)
         self._drafts.pop(request, None)
         self._pool.release(request.pages)
+        self._set_surcharge(request, 0)
         request.pages = []
         request.fast_path_length = 0
         if request.pages_sent:

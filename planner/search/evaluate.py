@@ -125,7 +125,7 @@ def _saturated_rate(layout: FleetSample, kind: ReplicaClass, whole: Workload, rn
     replica = kind.replicas[0]
     if not (workload := servable(whole, replica)):
         return 0.0
-    running = most_running(workload, replica)
+    running = most_running(workload, kind)
     clients = min(replica.limits.max_sequences, 2 * running)
     clients += 2 * _prefilling(workload, replica.limits) + 4
     load = ClosedLoop(workload, clients, _requests(workload, running))

@@ -26,22 +26,26 @@ def decode_steps(workload: Workload, replica: Replica) -> float:
     return workload.output_tokens / gain
 
 
-def most_running(workload: Workload, replica: Replica) -> int:
+def most_running(workload: Workload, kind: ReplicaClass) -> int:
     """The most requests that can run: the least that sequences, pages and step tokens allow."""
+    replica, context = kind.replicas[0], workload.context_in_flight
     limits, steps = replica.limits, decode_steps(workload, replica)
     shared = workload.input_tokens - workload.prefill_tokens
-    held = workload.context_in_flight - shared + 1.5 * PAGE_TOKENS  # rounding, and the spare page
+    held = context - shared + 1.5 * PAGE_TOKENS  # rounding, and the spare page
+    fitting = (limits.kv_tokens - shared) / held
+    if kind.pool:
+        fitting = kind.pool.most_sequences(context, shared, workload.generated_in_flight)
     prefill = 0 if replica.role == "decode" else workload.prefill_tokens
     tokens = steps * (1 + _drafts(replica)) + prefill
     fed = limits.microbatches * limits.max_batch_tokens * steps / tokens
-    return max(1, int(min(limits.max_sequences, (limits.kv_tokens - shared) / held, fed)))
+    return max(1, int(min(limits.max_sequences, fitting, fed)))
 
 
 def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     """The requests that run at this rate, if each step carries a whole prefill chunk or none."""
     replica = kind.replicas[0]
     limits, steps, depth = replica.limits, decode_steps(workload, replica), _drafts(replica)
-    running = np.arange(1.0, most_running(workload, replica) + 1)
+    running = np.arange(1.0, most_running(workload, kind) + 1)
     in_flight = np.minimum(running, limits.microbatches)
     decodes = running / in_flight
     context, tokens = decodes * workload.context_in_flight, decodes * (1 + depth)

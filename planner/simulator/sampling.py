@@ -10,9 +10,12 @@ from typing import Self
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, Fleet
+from mixfleet.planner.cost.kv_pool import hybrid_pool, paged_layout
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.batching import BatchingRule
+from mixfleet.planner.engines.kv_layout import HybridPool
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import Replica, Stage, length
@@ -32,6 +35,7 @@ class ReplicaClass:
 
     cost: ReplicaCost
     replicas: list[Replica]
+    pool: HybridPool | None = None  # where they keep their KV as vLLM does
     _lines: dict[tuple[int, ...], list[tuple[float, float]]] = field(default_factory=dict)
 
     def stages_s(self, size: StepSize, depth: int) -> list[float]:
@@ -84,7 +88,8 @@ class FleetSample:
         for replica in self.replicas:
             if (key := self._class_key(replica)) not in classes:
                 cost = ReplicaCost(fleet, architecture, engine, replica, draft)
-                classes[key] = ReplicaClass(cost, [])
+                pool = hybrid_pool(fleet, architecture, engine, replica, draft)
+                classes[key] = ReplicaClass(cost, [], pool)
             self.class_of[replica.name] = classes[key]
             classes[key].replicas.append(replica)
         self.classes = list(classes.values())
@@ -159,19 +164,23 @@ class FleetSample:
         return {channel: self._traffic[channel] / share for channel, share in traffic.items()}
 
     def kv_paths(
-        self, source: Replica, target: Replica, *, apart: bool
+        self, source: Replica, target: Replica, prompt_tokens: int, *, apart: bool
     ) -> Iterator[tuple[NetworkPath, float, float]]:
         """For each two stages with layers in common: the route, and bytes a token and a sequence.
 
         A sample is kept `apart`, since few of the replicas that it stands for share a host.
         """
+        pool = self.class_of[target.name].pool
         targets = zip(target.stages, self.class_of[target.name].cost.stages, strict=True)
         for ours, (theirs, priced) in product(source.stages, targets):
             common = max(ours.layers[0], theirs.layers[0]), min(ours.layers[1], theirs.layers[1])
             if length(common) > 0:
                 ends = self._leader(ours), self._leader(theirs)
                 route = self._route(*ends, apart=apart and len(self.fleet.hosts) > 1)
-                token_bytes, sequence_bytes = priced.cache_bytes(common)
+                parts = (ModelShard(self.architecture, rank, theirs) for rank in theirs.cards)
+                layouts = (pool.layout if pool else paged_layout(part) for part in parts)
+                sent = (layout.transfer_bytes(common, prompt_tokens) for layout in layouts)
+                token_bytes, sequence_bytes = map(sum, zip(*sent, strict=True))
                 efficiency = priced.link_efficiency
                 yield route, token_bytes / efficiency, sequence_bytes / efficiency
 

@@ -213,7 +213,7 @@ def running_under(sample: FleetSample, load: Poisson | ClosedLoop) -> dict[str, 
         elif isinstance(load, Poisson):
             each = running_at(load.rate * share, replica_class, workload)
         else:
-            each = min(load.clients * share, most_running(workload, first))
+            each = min(load.clients * share, most_running(workload, replica_class))
         running |= {replica.name: each for replica in replica_class.replicas}
     return running
 

@@ -53,8 +53,7 @@ class KvTable:
         limits = PoolLimits(config.max_context, self._step_tokens, stages)
         if "kv_tokens" in config.limits:
             return np.asarray(layout.blocks_for(points.kv_tokens, limits))
-        context = config.workload.context_in_flight
-        generated = max(context - config.workload.input_tokens, 0)
+        generated = config.workload.generated_in_flight
         running = Running(points.held_sequences, points.held_tokens, generated)
         longest = ceil(config.max_context / PAGE_TOKENS) * PAGE_TOKENS
         needed = np.ceil(layout.blocks_to_run(running, limits))

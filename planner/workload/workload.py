@@ -61,6 +61,12 @@ class Workload:
         held = fmean(output * (prompt + output / 2) for prompt, output in self.requests)
         return held / fmean(output for _, output in self.requests)
 
+    @cached_property
+    def generated_in_flight(self) -> float:
+        """The part of `context_in_flight` that a request has generated."""
+        outputs = [output for _, output in self.requests]
+        return fmean(output**2 / 2 for output in outputs) / fmean(outputs)
+
     @property
     def prefill_tokens(self) -> float:
         """The mean prompt tokens that must be computed."""
