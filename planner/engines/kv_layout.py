@@ -9,6 +9,7 @@ Counts of tokens and blocks may be numbers or arrays.
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -38,6 +39,30 @@ class Running(NamedTuple):
     sequences: Any
     tokens: Any  # of them all, with a shared prefix once
     generated: float  # of each one's tokens, on average
+
+
+class TransferSize(NamedTuple):
+    """The bytes of a KV transfer."""
+
+    token_bytes: float  # for each token of the prompt
+    state_bytes: float
+    windows: tuple[tuple[int, float], ...]  # the tokens in each, and the bytes of one of them
+
+    def final_bytes(self, prompt_tokens: float) -> float:
+        """What can be sent only when the prompt has ended: its last windows, and its state."""
+        return self.state_bytes + sum(min(prompt_tokens, n) * each for n, each in self.windows)
+
+    def total_bytes(self, prompt_tokens: float) -> float:
+        return prompt_tokens * self.token_bytes + self.final_bytes(prompt_tokens)
+
+    @classmethod
+    def on_wire(cls, ranks: Sequence["TransferSize"], link_efficiency: float) -> "TransferSize":
+        """The sum over some ranks, grossed up for protocol overhead."""
+        return cls(
+            sum(rank.token_bytes for rank in ranks) / link_efficiency,
+            sum(rank.state_bytes for rank in ranks) / link_efficiency,
+            tuple((n, each / link_efficiency) for rank in ranks for n, each in rank.windows),
+        )
 
 
 @dataclass(frozen=True)
@@ -118,18 +143,18 @@ class KvLayout:
         state_bytes = sum(self.state_bytes[slice(*layers)])
         return blocks * self.block_bytes(*layers) + max_sequences * state_bytes
 
-    def transfer_bytes(self, layers: Span, prompt_tokens: int) -> tuple[float, float]:
-        """What a KV transfer of these layers sends for each token, and once for the request."""
-        token_bytes, once_bytes = 0.0, float(sum(self.state_bytes[slice(*layers)]))
+    def transfer_size(self, layers: Span) -> TransferSize:
+        """What a KV transfer sends of these layers."""
+        token_bytes, state_bytes, windows = 0.0, float(sum(self.state_bytes[slice(*layers)])), []
         for group, before in zip(self.groups, self._bytes_before, strict=True):
             page_bytes = float(before[layers[1]] - before[layers[0]])
-            if group.kind in ("state", "ring"):
-                once_bytes += page_bytes
-            elif group.kind == "full" or prompt_tokens <= group.window:
+            if group.kind == "full":
                 token_bytes += page_bytes / group.block_tokens
+            elif group.window:
+                windows.append((group.window, page_bytes / group.block_tokens))
             else:
-                once_bytes += page_bytes * group.blocks_held(prompt_tokens, prompt_tokens)
-        return token_bytes, once_bytes
+                state_bytes += page_bytes
+        return TransferSize(token_bytes, state_bytes, tuple(windows))
 
     def kv_tokens(self, blocks: Any, limits: PoolLimits) -> Any:
         """The size in tokens of a pool of so many blocks."""

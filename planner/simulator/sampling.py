@@ -15,7 +15,7 @@ from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.batching import BatchingRule
-from mixfleet.planner.engines.kv_layout import HybridPool
+from mixfleet.planner.engines.kv_layout import HybridPool, TransferSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import Replica, Stage, length
@@ -164,9 +164,9 @@ class FleetSample:
         return {channel: self._traffic[channel] / share for channel, share in traffic.items()}
 
     def kv_paths(
-        self, source: Replica, target: Replica, prompt_tokens: int, *, apart: bool
-    ) -> Iterator[tuple[NetworkPath, float, float]]:
-        """For each two stages with layers in common: the route, and bytes a token and a sequence.
+        self, source: Replica, target: Replica, *, apart: bool
+    ) -> Iterator[tuple[NetworkPath, TransferSize]]:
+        """For each two stages with layers in common: the route, and what crosses it.
 
         A sample is kept `apart`, since few of the replicas that it stands for share a host.
         """
@@ -179,10 +179,8 @@ class FleetSample:
                 route = self._route(*ends, apart=apart and len(self.fleet.hosts) > 1)
                 parts = (ModelShard(self.architecture, rank, theirs) for rank in theirs.cards)
                 layouts = (pool.layout if pool else paged_layout(part) for part in parts)
-                sent = (layout.transfer_bytes(common, prompt_tokens) for layout in layouts)
-                token_bytes, sequence_bytes = map(sum, zip(*sent, strict=True))
-                efficiency = priced.link_efficiency
-                yield route, token_bytes / efficiency, sequence_bytes / efficiency
+                sent = [layout.transfer_size(common) for layout in layouts]
+                yield route, TransferSize.on_wire(sent, priced.link_efficiency)
 
     def _significant_classes(self) -> list[ReplicaClass]:
         """The classes, without those of leftover cards that serve too few to move a percentile."""

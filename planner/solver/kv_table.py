@@ -72,9 +72,8 @@ class KvTable:
 
     def transfer_bytes(self, layer: int) -> float:
         """What a KV transfer sends of one layer, for a mean request."""
-        prompt = self._config.workload.input_tokens
-        token_bytes, once_bytes = self.layout.transfer_bytes((layer, layer + 1), ceil(prompt))
-        return token_bytes * prompt + once_bytes
+        size = self.layout.transfer_size((layer, layer + 1))
+        return size.total_bytes(self._config.workload.input_tokens)
 
     def excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
         """What a stage with these layers needs beyond the sum. Either they or `point` are arrays."""
