@@ -252,4 +252,4 @@ class HybridPool:
             running = Running(count, shared + count * (context - shared), generated)
             return float(self.layout.blocks_to_run(running, self.limits))
 
-        return bisect_right(range(1, self.blocks + 1), self.blocks, key=blocks_needed)
+        return bisect_right(range(1, self.blocks + 1), float(self.blocks), key=blocks_needed)

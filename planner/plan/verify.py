@@ -119,7 +119,7 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
         if not plan.engine.memory.pads_layer_groups:
             yield f"it has kv_blocks, and the {plan.engine.name} engine keeps no such blocks"
         elif blocks < 2 or any(rank.memory.kv_bytes % blocks for rank in replica.ranks):
-            yield f"its cards do not each hold {blocks:,} whole KV blocks, or that is fewer than two"
+            yield f"kv_blocks is {blocks:,}, but must be 2 or more, and divide each card's kv_bytes"
     if limits.microbatches > MAX_MICROBATCHES:
         yield f"it has {limits.microbatches:,} microbatches, and the limit is {MAX_MICROBATCHES:,}"
     if speculation := replica.speculation:

@@ -7,6 +7,7 @@ from random import Random
 from typing import NamedTuple, Protocol
 
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.kv_layout import TransferSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
@@ -62,7 +63,9 @@ class SimulatedReplica:
         engine = capabilities_of(sample.engine)
         ahead = engine.runs_ahead and runs_ahead(replica, sample.fleet)
         rule = engine.batching_rule_of(replica, sample.fleet, sample.architecture)
-        self.scheduler = Scheduler(replica.limits, rule, ahead=ahead)
+        self.scheduler = Scheduler(
+            replica.limits, rule, ahead=ahead, hybrid=self.replica_class.pool
+        )
         self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
         self._clock, self._listener, self._rng = clock, listener, rng
@@ -228,8 +231,7 @@ class _Leg(NamedTuple):
 
     wires: list[Wire]
     latency_s: float
-    token_bytes: float
-    sequence_bytes: float
+    size: TransferSize
 
 
 @dataclass(slots=True, eq=False)
@@ -292,7 +294,9 @@ class SimulatedKvTransfers:
         transfer.next_token = transfer.ready_tokens
         last = transfer.ready_tokens == transfer.sent.prompt_tokens
         for leg in self._legs_of(transfer):
-            wire_bytes = tokens * leg.token_bytes + (leg.sequence_bytes if last else 0)
+            wire_bytes = tokens * leg.size.token_bytes
+            if last:
+                wire_bytes += leg.size.final_bytes(transfer.sent.prompt_tokens)
             sent_s = max(wire.send_kv(now_s, wire_bytes) for wire in leg.wires)
             transfer.arrival_s = max(transfer.arrival_s, sent_s + leg.latency_s)
         if last:
@@ -317,9 +321,9 @@ class SimulatedKvTransfers:
                     [self._wires[channel] for channel in route.channels[: None if stays else -1]]
                     or [Wire(route.bandwidth_bytes_s)],
                     route.latency_s,
-                    *wire_bytes,
+                    size,
                 )
-                for route, *wire_bytes in self._sample.kv_paths(
+                for route, size in self._sample.kv_paths(
                     source.replica, target.replica, apart=self._sampled
                 )
             ]

@@ -44,7 +44,7 @@ class KvTable:
 
     @cached_property
     def _least_blocks(self) -> FloatArray:
-        """[point]: the blocks of the shallowest pipeline that can have that many steps in flight."""
+        """[point]: the blocks of the shallowest pipeline that has so many steps in flight."""
         per_stage = self._config.batching_rule.microbatch_per_stage
         return self._blocks(self._points.microbatches if per_stage else 1)
 
@@ -76,7 +76,7 @@ class KvTable:
         return size.total_bytes(self._config.workload.input_tokens)
 
     def excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
-        """What a stage with these layers needs beyond the sum. Either they or `point` are arrays."""
+        """What these layers need beyond the sum. Either their ends or `point` may be arrays."""
         if not self.is_hybrid:
             return 0.0
         summed = self._before[end] - self._before[first]

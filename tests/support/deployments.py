@@ -21,8 +21,9 @@ from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import PAGE_TOKENS, (
+from mixfleet.planner.plan.placement import (
     NGRAM,
+    PAGE_TOKENS,
     Formats,
     Limits,
     Rank,
