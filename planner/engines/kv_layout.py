@@ -24,6 +24,9 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS, Span
 # state, or a ring of one block.
 Kind = Literal["full", "window", "chunk", "state", "ring"]
 
+# A pool has this much beyond its `kv_tokens`, for the null block of any attention back end.
+_LARGEST_KERNEL_BLOCK_TOKENS = 128
+
 
 class PoolLimits(NamedTuple):
     """The limits of a replica that decide what its longest request takes."""
@@ -203,11 +206,17 @@ class HybridKvLayout(KvLayout):
         return np.ceil(np.minimum(tokens - 1, limits.max_context) / group.block_tokens) + 1
 
     def kv_tokens(self, blocks: Any, limits: PoolLimits) -> Any:
-        return blocks * limits.max_context // self.longest_request_blocks(limits)
+        counted = np.maximum(blocks - self._spare_blocks, 0)
+        return counted * limits.max_context // self.longest_request_blocks(limits)
 
     def blocks_for(self, kv_tokens: Any, limits: PoolLimits) -> Any:
         longest = self.longest_request_blocks(limits)
-        return np.maximum(np.ceil(kv_tokens * longest / limits.max_context), longest + 1)
+        counted = np.ceil(kv_tokens * longest / limits.max_context)
+        return np.maximum(counted + self._spare_blocks, longest + max(self._spare_blocks, 1))
+
+    @property
+    def _spare_blocks(self) -> int:
+        return _LARGEST_KERNEL_BLOCK_TOKENS // self.block_tokens
 
     def blocks_to_run(self, running: Running, limits: PoolLimits) -> Any:
         held = sum(group.mean_blocks(running) for group in self.groups)
