@@ -130,8 +130,9 @@ def _layout(
 def _kernel_block_tokens(caches: Sequence[CacheSpec], rank: _Rank) -> int:
     if rank.on_cpu:
         return 16 if any(cache.vectors == 1 for cache in caches) else 128
-    # MiniMax-M3's indexer picks whole blocks of 128 tokens.
-    return 128 if rank.sparse and any(cache.vectors == 2 for cache in caches) else 64
+    # MiniMax-M3's indexer, which alone has a key for each token of GQA, picks whole blocks.
+    unpooled = (cache for cache in caches if cache.indexer_values and cache.indexer_pool == 1)
+    return 128 if any(cache.vectors == 2 for cache in unpooled) else 64
 
 
 def _fit_state(

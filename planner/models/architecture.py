@@ -120,6 +120,7 @@ class GroupedAttention:
             window=self.window,
             chunked=self.chunked,
             indexer_values=_indexer_values(self.indexer),
+            indexer_pool=self.indexer.pool if self.indexer else 1,
         )
 
 
