@@ -11,7 +11,7 @@ from mixfleet.common.errors import InputError
 from mixfleet.executor.control.dispatcher import Dispatcher
 from mixfleet.executor.control.replica_set import ReplicaSet, context_of
 from mixfleet.executor.control.stragglers import StragglerDetector
-from mixfleet.executor.engines.base import Engine
+from mixfleet.executor.engines.base import Engine, ReplicaHandle
 from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
@@ -53,6 +53,11 @@ class RunningPlan(ABC):
             replace(each.status(), speed=self._speeds.get(each.replica.name, 1.0))
             for each in self._replicas.supervisors
         ]
+
+    def handle_of(self, name: str) -> ReplicaHandle | None:
+        """The replica of that name, if it is up."""
+        supervisors = self._replicas.supervisors
+        return next((s.instance for s in supervisors if s.replica.name == name and s.up), None)
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         vocab = self.plan.model.architecture.vocab

@@ -1,12 +1,12 @@
 """What an engine provides. Routing, replay, restarts and changes of plan are built on it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 from mixfleet.executor.engines.request import InflightRequest
-from mixfleet.executor.types import ReplicaStatus
+from mixfleet.executor.types import Logprobs, ReplicaStatus
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 
@@ -50,6 +50,14 @@ class ReplicaHandle(Protocol):
 
     def status(self) -> ReplicaStatus:
         """Report its state, with totals that leave out earlier starts of the replica."""
+
+
+@runtime_checkable
+class ScoresTexts(Protocol):
+    """A replica that can also say how likely it finds a given text."""
+
+    async def score(self, tokens: Sequence[int], alternatives: int) -> Sequence[Logprobs]:
+        """The logprobs of each token but the first. Raises MixfleetError if the replica fails."""
 
 
 class Engine(Protocol):

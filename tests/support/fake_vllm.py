@@ -47,6 +47,11 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
+def prompt_logprobs(prompt, count):
+    """A hash has no probabilities. `transformers_vllm.py` puts a real model in its place."""
+    return []
+
+
 def install(folder):
     """Gives the environment in which mixfleet and its scripts take this file for vLLM."""
     program, records = folder / "fake vllm", folder / "records"
@@ -222,6 +227,8 @@ class Handler(BaseHTTPRequestHandler):
         with self.engine.slot(self):
             self.engine.step()
         choice = {"token_ids": continuation(body["prompt"], 1), "finish_reason": "length"}
+        if count := body.get("prompt_logprobs"):
+            choice["prompt_logprobs"] = [None, *prompt_logprobs(body["prompt"], count)]
         kept = {"prompt": body["prompt"], "remote_prefill_cached_tokens": cached_tokens(body)}
         self.reply(200, {"choices": [choice], "kv_transfer_params": kept if keep else None})
 

@@ -74,10 +74,16 @@ class _Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float]]  # by "token_id:N", and with the chosen token among them
 
 
+class _PromptLogprob(msgspec.Struct):
+    logprob: float
+
+
 class _Choice(msgspec.Struct):
     token_ids: list[int]
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
+    # For each token of the prompt but the first: that token, and the likeliest in its place.
+    prompt_logprobs: list[dict[int, _PromptLogprob] | None] | None = None
 
 
 class _Details(msgspec.Struct):
@@ -198,6 +204,19 @@ class VllmClient:
         """
         body = {**body, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         return (await self._complete(body, on_sent)).kv_transfer_params
+
+    async def score(self, tokens: Sequence[int], alternatives: int) -> list[Logprobs]:
+        """The logprobs of each token but the first, with that many of the likeliest."""
+        body = {"prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": alternatives}
+        reply = await self._complete(body, lambda: None)
+        rows = [row for choice in reply.choices for row in choice.prompt_logprobs or () if row]
+        if len(rows) != len(tokens) - 1:
+            raise RefusedError(f"vLLM scored {len(rows):,} tokens of {len(tokens) - 1:,}")
+        scores = []
+        for token, row in zip(tokens[1:], rows, strict=True):
+            ranked = sorted(((id, each.logprob) for id, each in row.items()), key=lambda p: -p[1])
+            scores.append(Logprobs(row[token].logprob, tuple(ranked[:alternatives])))
+        return scores
 
     async def _get(self, path: str) -> httpx2.Response:
         try:

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Never, Protocol, Self
 
+from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.engines.base import OnLoaded
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.engines.vllm.client import (
@@ -22,7 +23,7 @@ from mixfleet.executor.engines.vllm.client import (
 )
 from mixfleet.executor.engines.vllm.requests import body_of, starts_over
 from mixfleet.executor.engines.watchdog import SILENCE_S, step_deadline_s
-from mixfleet.executor.types import ReplicaStatus, WorkerStatus
+from mixfleet.executor.types import Logprobs, ReplicaStatus, WorkerStatus
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.plan.placement import Replica
 
@@ -113,6 +114,14 @@ class VllmReplica:
 
     def hand_off(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
         self._take(request, self._prefill(request, choose))
+
+    async def score(self, tokens: Sequence[int], alternatives: int) -> Sequence[Logprobs]:
+        try:
+            return await self._client.score(tokens, alternatives)
+        except (RefusedError, OverloadedError, BrokenError) as error:
+            raise MixfleetError(
+                f"Replica {self._replica.name} could not score a text: {error}."
+            ) from error
 
     def status(self) -> ReplicaStatus:
         """Its state now. vLLM's gauges are up to a poll old, so our own count bounds them."""

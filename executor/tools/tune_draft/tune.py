@@ -27,6 +27,7 @@ from mixfleet.executor.model.devices import DTYPES, claim, free_bytes
 from mixfleet.executor.tools.tune_draft.folder import DraftFolder
 from mixfleet.executor.tools.validate.metrics import Acceptance, model_acceptance
 from mixfleet.executor.tools.validate.sample import Example, SampleRun, require_companion, tracked
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.workload.prompts import Prompt
@@ -142,6 +143,8 @@ def tune_draft(
     output = DraftFolder(folder, force)
     output.check(held_out=held_out_file)
     require_companion(run.plan, draft, "draft model")
+    if reason := native_refusal(draft.architecture):
+        raise InputError(f"The draft model {draft.source} cannot be tuned: {reason}.")
     if draft.architecture.quantization:
         raise InputError(f"{draft.source} is quantized, so cannot be tuned. Give its original.")
     device, source = _training_device(run, draft), run.fetch(draft)

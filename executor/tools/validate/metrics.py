@@ -1,7 +1,7 @@
 """What `validate` measures: a replica's quality against the reference, and draft acceptance."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.engines.native.speculation.ngrams import NgramLookup
-from mixfleet.executor.tools.validate.replay import LayerLayout, LayerwiseReplay
-from mixfleet.executor.tools.validate.sample import Example, SampleRun
+from mixfleet.executor.tools.validate.reference import TransformersReplay
+from mixfleet.executor.tools.validate.replay import LayerLayout, LayerwiseReplay, Replay
+from mixfleet.executor.tools.validate.sample import Example, SampleRun, TopLogprobs
 from mixfleet.planner.cost.speculation import best_speedup
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import NGRAM, Formats, Speculation
@@ -23,6 +25,7 @@ from mixfleet.planner.workload.prompts import ChatTokenizer
 WORST_EXAMPLES = 3
 CONTEXT_TOKENS, CHOICES = 24, 3  # shown of each
 LARGEST_LOSS = 700.0  # whose exponential is still a float
+SMALLEST_TAIL = 1e-7  # of probability, below which float32 sums tell nothing
 USUAL_DEPTH = 4  # draft tokens a step, for a plan that does not speculate
 
 Drafter = Callable[[Sequence[int], int], Sequence[int]]  # from a text and a depth, to its drafts
@@ -86,11 +89,10 @@ class Quality:
     worst: tuple[Divergence, ...]
 
 
-def compare(example: Example, reference: Iterable[Tensor], planned: Iterable[Tensor]) -> Compared:
-    """Compare the two models' logits for one example, given in matching chunks."""
+def compare(example: Example, logprobs: Iterable[tuple[Tensor, Tensor]]) -> Compared:
+    """Compare the reference's logprobs for one example with the planned model's, chunk by chunk."""
     ours, theirs, kl, done = [], [], [], 1
-    for chunks in zip(reference, planned, strict=True):
-        expected, found = (logits.log_softmax(1) for logits in chunks)
+    for expected, found in logprobs:
         for name, logs in {"the reference": expected, "the planned model": found}.items():
             if not logs.isfinite().all():
                 raise MixfleetError(f"{example.prompt.where}: {name} gives NaN or infinite logits.")
@@ -100,6 +102,37 @@ def compare(example: Example, reference: Iterable[Tensor], planned: Iterable[Ten
         kl.append((expected - found).mul_(expected.exp()).sum(1).clamp_(min=0))
         done += len(found)
     return Compared(example, _joined(theirs), _joined(ours), torch.cat(kl).numpy())
+
+
+def replayed_logprobs(
+    reference: Iterable[Tensor], planned: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Both models' logprobs, from their logits in matching chunks."""
+    for expected, found in zip(reference, planned, strict=True):
+        yield expected.log_softmax(1), found.log_softmax(1)
+
+
+def served_logprobs(
+    example: Example, reference: Iterable[Tensor], served: TopLogprobs
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The reference's logprobs, and a server's, filled out from the few that it reports.
+
+    The probability that it leaves over goes to the other tokens in the reference's proportions,
+    though none gets more than the least of its likeliest. So differences within that tail are
+    missed, and the KL divergence is a little below the true one.
+    """
+    following, done = torch.tensor(example.tokens[1:]), 0
+    for logits in reference:
+        expected, rows = logits.log_softmax(1), slice(done, done + len(logits))
+        best = torch.from_numpy(served.logprobs[rows])
+        found = torch.full_like(expected, -math.inf)
+        found.scatter_(1, torch.from_numpy(served.ids[rows]), best)
+        found.scatter_(1, following[rows, None], torch.from_numpy(served.actual[rows, None]))
+        known = found != -math.inf
+        left_over = (1 - found.exp().sum(1, keepdim=True)).clamp(min=SMALLEST_TAIL).log()
+        tail = expected.masked_fill(known, -math.inf).log_softmax(1) + left_over
+        yield expected, torch.where(known, found, tail.minimum(best[:, -1:]))
+        done += len(logits)
 
 
 def summarize(compared: Sequence[Compared], tokenizer: ChatTokenizer) -> Quality:
@@ -185,14 +218,20 @@ def ngram_acceptance(plan: Plan, examples: Sequence[Example]) -> Acceptance:
     return _priced(measured, plan, None)
 
 
-def model_acceptance(run: SampleRun, examples: Sequence[Example], draft: Model) -> Acceptance:
-    """Measure a draft model as it would be served: on the card that samples, in its formats."""
-    decoding = [replica for replica in run.plan.replicas if replica.role != "prefill"]
-    stage, shape = decoding[0].stages[-1], draft.architecture
-    formats = Formats(dtype=stage.dtype, weights=shape.quantization or stage.dtype, kv=stage.kv)
+def _replay_draft(run: SampleRun, examples: Sequence[Example], draft: Model) -> Replay:
+    """Run a draft model as it would be served: on the card that samples, in its formats."""
+    if native_refusal(shape := draft.architecture):
+        return TransformersReplay(draft, run.fetch(draft), examples)
+    stage = next(replica for replica in run.plan.replicas if replica.role != "prefill").stages[-1]
+    kv = stage.dtype if run.served_scores else stage.kv  # another engine has other KV formats
+    formats = Formats(dtype=stage.dtype, weights=shape.quantization or stage.dtype, kv=kv)
     layout = LayerLayout(formats, ((split_stage(shape, [1])[0], run.devices[stage.cards[0].id]),))
     layouts = [layout] * len(shape.layers)
-    replay = LayerwiseReplay(shape, run.fetch(draft), layouts, examples, "Running the draft")
+    return LayerwiseReplay(shape, run.fetch(draft), layouts, examples, "Running the draft")
+
+
+def model_acceptance(run: SampleRun, examples: Sequence[Example], draft: Model) -> Acceptance:
+    replay, shape = _replay_draft(run, examples, draft), draft.architecture
 
     def drafter(index: int) -> Drafter:
         asked = len(examples[index].asked)

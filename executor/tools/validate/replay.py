@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Barrier, BrokenBarrierError
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -45,6 +46,12 @@ def layouts_of(replica: Replica, devices: Mapping[str, str]) -> list[LayerLayout
         for stage in replica.stages
         for _ in range(*stage.layers)
     ]
+
+
+class Replay(Protocol):
+    """A model's logits for some examples."""
+
+    def logits(self, example: int, first_row: int = 0) -> Iterator[Tensor]: ...
 
 
 class LayerwiseReplay:

@@ -11,11 +11,15 @@ from mixfleet.executor.tools.validate.metrics import (
     compare,
     model_acceptance,
     ngram_acceptance,
+    replayed_logprobs,
     served_agreement,
+    served_logprobs,
     summarize,
 )
-from mixfleet.executor.tools.validate.replay import LayerLayout, LayerwiseReplay, layouts_of
+from mixfleet.executor.tools.validate.reference import TransformersReplay, transformers_class
+from mixfleet.executor.tools.validate.replay import LayerLayout, LayerwiseReplay, Replay, layouts_of
 from mixfleet.executor.tools.validate.sample import Example, SampleRun, require_companion, tracked
+from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.models.sharding import max_ranks, split_stage
 from mixfleet.planner.plan.placement import Formats, Replica
@@ -77,16 +81,24 @@ def validate(
     for purpose, model in {"reference": reference, "draft model": draft}.items():
         if model:
             require_companion(plan, model, purpose)
+            if native_refusal(model.architecture):
+                transformers_class(model, purpose)
             run.fetch(model)  # so that missing weights are refused before the long part
     examples, notes = run.encode(prompts)
     if published := reference.architecture.quantization:
         notes.append(f"The reference is itself in {published}, and that loss is not measured.")
 
-    examples = run.answer(examples, answer_tokens)
+    groups = _group(plan.replicas)
+    tested = [max(alike, key=lambda replica: replica.limits.max_context) for alike in groups]
+    examples = run.answer(examples, answer_tokens, tested if run.served_scores else ())
+    notes += _method_notes(run, reference)
     expected = _replay_reference(run, reference, examples)
-    kinds = []
-    for alike in _group(plan.replicas):
-        compared = _compare(run, alike[0], examples, expected)
+    kinds, fullest = [], list[Compared]()
+    for alike, replica in zip(groups, tested, strict=True):
+        if not (compared := _compare(run, replica, examples, expected)):
+            notes.append(f"No text fits the context of {replica.name}, which is not measured.")
+            continue
+        fullest = max(fullest, compared, key=len)
         kinds.append(
             ReplicaCheck(
                 tuple(replica.name for replica in alike),
@@ -95,7 +107,7 @@ def validate(
                 summarize(compared, run.tokenizer),
             )
         )
-    served = served_agreement(compared)
+    served = served_agreement(fullest)
     drafts = [ngram_acceptance(plan, examples)]
     if draft:
         drafts.append(model_acceptance(run, examples, draft))
@@ -113,11 +125,20 @@ def validate(
     )
 
 
-def _replay_reference(
-    run: SampleRun, reference: Model, examples: Sequence[Example]
-) -> LayerwiseReplay:
+def _method_notes(run: SampleRun, reference: Model) -> Iterator[str]:
+    if run.served_scores:
+        yield (
+            f"The replicas' figures come from {run.plan.engine.name}'s own servers. They report "
+            "only the likeliest tokens, so the KL divergence leaves out differences among the rest."
+        )
+    if native_refusal(reference.architecture):
+        yield f"The reference ran in transformers, in {reference.architecture.dtype}."
+
+
+def _replay_reference(run: SampleRun, reference: Model, examples: Sequence[Example]) -> Replay:
     """Run the reference on the roomiest stage's cards: weights as published, sums in float32."""
-    model = reference.architecture
+    if native_refusal(model := reference.architecture):
+        return TransformersReplay(reference, run.fetch(reference), examples)
     stages = (stage for replica in run.plan.replicas for stage in replica.stages)
     stage = max(stages, key=lambda each: sum(rank.memory.usable_bytes for rank in each.cards))
     cards = stage.cards[: max_ranks(model)]
@@ -140,15 +161,21 @@ def _group(replicas: Sequence[Replica]) -> list[list[Replica]]:
 
 
 def _compare(
-    run: SampleRun, replica: Replica, examples: Sequence[Example], expected: LayerwiseReplay
+    run: SampleRun, replica: Replica, examples: Sequence[Example], expected: Replay
 ) -> list[Compared]:
+    if run.served_scores:
+        return [
+            compare(example, served_logprobs(example, expected.logits(index), scores))
+            for index, example in tracked(list(enumerate(examples)), "Comparing")
+            if (scores := example.scores.get(replica.name))
+        ]
     model, layouts = run.plan.model, layouts_of(replica, run.devices)
     found = LayerwiseReplay(
         model.architecture, run.fetch(model), layouts, examples, f"Running {replica.name}"
     )
     return [
-        compare(examples[index], expected.logits(index), found.logits(index))
-        for index in tracked(range(len(examples)), "Comparing")
+        compare(example, replayed_logprobs(expected.logits(index), found.logits(index)))
+        for index, example in tracked(list(enumerate(examples)), "Comparing")
     ]
 
 
