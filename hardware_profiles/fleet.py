@@ -35,6 +35,7 @@ class CardType:
     fp4_flops: float | None = None
     rated_power_w: float | None = None  # the board's rated power
     power_limit_w: float | None = None  # a limit that its owner set
+    pcie_lanes: int = 16
     pcie_p2p: bool = True  # whether its maker's driver allows peer-to-peer access over PCIe
 
     @property

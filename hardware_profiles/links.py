@@ -131,13 +131,13 @@ def link_profile(typed: str, card_types: Iterable[CardType]) -> Link:
 
 
 def default_link_name(card_types: Iterable[CardType]) -> str:
-    """Choose PCIe of the oldest accelerator's generation, or loopback among CPUs alone."""
-    generations = [
-        card.pcie_generation or _UNKNOWN_PCIE_GENERATION
-        for card in card_types
-        if card.device != "cpu"
-    ]
-    return f"pcie{min(max(min(generations), 3), 5)}" if generations else "loopback"
+    """Choose PCIe of the oldest generation and the fewest lanes, or loopback among CPUs alone."""
+    cards = [card for card in card_types if card.device != "cpu"]
+    if not cards:
+        return "loopback"
+    generation = min(card.pcie_generation or _UNKNOWN_PCIE_GENERATION for card in cards)
+    lanes = max(width for width in (1, 2, 4, 8, 16) if all(width <= c.pcie_lanes for c in cards))
+    return f"pcie{min(max(generation, 3), 5)}" + (f" x{lanes}" if lanes < 16 else "")
 
 
 def parse_network(text: str) -> Link:

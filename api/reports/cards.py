@@ -8,14 +8,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mixfleet.common.units import format_bandwidth, format_duration
-from mixfleet.hardware_profiles.cards import CardProfile
+from mixfleet.hardware_profiles.catalogue import CardProfile
 from mixfleet.hardware_profiles.links import LinkProfile
 
-_NOT_OF_PROFILES = ("native_speed", "mig", "rocm")
+_NOT_OF_PROFILES = ("native_speed", "mig", "rocm", "power_limit_w")
 _SHOWN_FORMATS = ("fp32", "fp16", "bf16", "fp8", "int8")
 _LEGEND = """\
-GiB is what torch can use. fp32 to int8 are dense datasheet peaks, in TFLOP/s.
-NVLink (or the maker's like) is GB/s each way; "pair" joins two cards only.
+GiB is what torch can use. fp32 to int8 are dense peaks, in TFLOP/s.
+NVLink (or the maker's like) is GB/s each way; * joins two cards only.
 ~ marks a derived or unverified figure. `--json` gives sources and aliases.
 cpu is one thread, measured in fp32; `threads` scales its rates."""
 
@@ -29,7 +29,12 @@ def profiles_document(
 def _card_document(card: CardProfile) -> dict[str, object]:
     figures = asdict(card.type) | {"device": card.type.platform}
     figures = {key: value for key, value in figures.items() if key not in _NOT_OF_PROFILES}
-    return {**figures, "aliases": card.aliases, "unverified": card.unverified}
+    return {
+        **figures,
+        "sizes_gb": sorted(card.boards),
+        "aliases": card.aliases,
+        "unverified": card.unverified,
+    }
 
 
 def profiles_report(cards: Sequence[CardProfile], links: Sequence[LinkProfile]) -> Group:
@@ -65,7 +70,7 @@ def _card_cells(profile: CardProfile) -> list[str]:
         if cells.get(key, "-") != "-":
             cells[key] = f"~{cells[key]}"
     if card.nvlink_pairs_only:
-        cells["nvlink"] = f"pair {cells['nvlink']}"
+        cells["nvlink"] = f"{cells['nvlink']}*"
     return list(cells.values())
 
 

@@ -58,6 +58,7 @@ def _card_type(card: CardType, key: str) -> CardTypeEntry:
         tflops=Rates(**{name: Decimal(str(rate)).scaleb(-12) for name, rate in rates.items()}),
         compute_capability=card.compute_capability,
         pcie_generation=card.pcie_generation,
+        pcie_lanes=card.pcie_lanes,
         pcie_p2p=card.pcie_p2p,
         rated_power=card.rated_power_w,
         power_limit=card.power_limit_w,

@@ -9,9 +9,11 @@ from ipaddress import ip_address
 from mixfleet.common.units import format_bytes
 from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.cards import (
+    board_with,
     card_type,
     has_smaller_boards,
     mig_slice,
+    profile_of,
     with_threads,
 )
 from mixfleet.hardware_profiles.fleet import (
@@ -37,7 +39,9 @@ _WHOLE_CARD_SHARE = 0.9  # of its memory: the next MIG slice down has half
 _TIMES = "[xX*\N{MULTIPLICATION SIGN}]"
 _COUNTED_CARDS = (
     # "2x L4", but not "4090 x2" or "7900 XT"
-    re.compile(rf"(?P<count>[0-9]{{1,18}})\s*{_TIMES}\s*(?!(?i:[0-9]{{1,2}}|tx?)$)(?P<name>\S.*)"),
+    re.compile(
+        rf"(?P<count>[0-9]{{1,18}})\s*{_TIMES}\s*(?![0-9]{{1,2}}$|(?i:tx?)\b)(?P<name>\S.*)"
+    ),
     re.compile(rf"(?P<name>.*\S)\s{_TIMES}\s*(?P<count>[0-9]{{1,18}})"),
     re.compile(r"(?P<count>[0-9]{1,2})\s+(?P<name>\S.*)"),  # "4 L40S", but not "6000 Ada"
 )
@@ -139,6 +143,9 @@ class HostReader:
         figures = entry.measured.type_fields() if entry.measured else {}
         if entry.memory:
             figures.setdefault("memory_bytes", entry.memory)
+        if "memory_bytes" in figures and not entry.mig:
+            base = board_with(base, figures["memory_bytes"])
+        reserved_bytes = self._reserved_bytes(entry, base, figures.get("memory_bytes"), host)
         if entry.power_limit:
             figures["power_limit_w"] = entry.power_limit
         if base is card_type("cpu"):
@@ -164,13 +171,25 @@ class HostReader:
         return count, Card(
             id="",
             type=self._types.setdefault(own_type, own_type),
-            reserved_bytes=entry.reserved,
+            reserved_bytes=reserved_bytes,
             price_per_hour=entry.price,
             threads=threads,
             cores=entry.cores,
             uuid=entry.uuid,
             instructions=entry.instructions,
         )
+
+    def _reserved_bytes(
+        self, entry: CardEntry, card: CardType, memory_bytes: int | None, host: str
+    ) -> int:
+        """Return the memory to leave alone: by default none, unless the host lives in it too."""
+        profile = profile_of(card)
+        if "reserved" in entry.given() or not profile or not profile.reserved_bytes:
+            return entry.reserved
+        reserved_bytes = min(profile.reserved_bytes, (memory_bytes or card.memory_bytes) // 2)
+        text = f"The {card.name} of {{}} shares its memory with the host, which is assumed to need "
+        self._assume(f"{text}{format_bytes(reserved_bytes)}. 'reserved' changes that.", host)
+        return reserved_bytes
 
     def _counted_type(self, node: YamlNode) -> tuple[int, CardType]:
         """Read a type of card with an optional count, such as "4x L40S"."""
