@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,7 +43,7 @@ def command(
     ] = None,
     card: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="Of the cards that saved output leaves unnamed."),
+        typer.Option(metavar="TYPE", help="Of the cards that saved output does not name in full."),
     ] = None,
     cpu: Annotated[
         list[str] | None,
@@ -108,16 +108,11 @@ def command(
 
 def _saved(files: Sequence[Path], name: str | None, card: str | None) -> "HostFindings":
     """Read one host from saved nvidia-smi output."""
+    from mixfleet.executor.tools.probe.names import with_whole_names
     from mixfleet.executor.tools.probe.nvidia_smi import read_files
 
     host = read_files(files, name or files[0].stem.replace(",", "-").strip() or "host")
-    if not card and not all(each.name for each in host.cards):
-        count = len(host.cards)
-        raise InputError(
-            f"{files[0]} shows {count} {'GPUs' if count > 1 else 'GPU'}, but no type of card. "
-            "Also give the output of `nvidia-smi -L`, or name the type with --card."
-        )
-    return replace(host, cards=tuple(replace(each, name=each.name or card) for each in host.cards))
+    return with_whole_names(host, card, str(files[0]))
 
 
 def _live(
@@ -172,6 +167,7 @@ def _host_document(host: "HostFindings") -> dict[str, object]:
         "name": host.name,
         "cards": [asdict(each) | {"times": times.get(i)} for i, each in enumerate(host.cards)],
         "paths": host.paths,
+        "p2p": [{"cards": pair, "p2p": works} for pair, works in host.p2p.items()],
         "links": [{"cards": pair, **asdict(each)} for pair, each in host.link_times.items()],
         "nic": host.nic_times and asdict(host.nic_times),
     }

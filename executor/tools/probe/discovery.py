@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -39,24 +40,25 @@ _UNANSWERABLE = (
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,  # in an older driver
 )
 _SWITCH = "switch"
+_P2P_READ = 0  # NVML_P2P_CAPS_INDEX_READ, which some releases of pynvml define as a tuple
 CPU_MEMORY_SHARE = 0.75  # of what is available; the rest is for the front and for torch itself
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def find_gpus() -> tuple[tuple[Found, ...], Paths | None]:
-    """Ask NVIDIA's driver, if there is one, for the cards and any paths between them."""
+def find_gpus() -> tuple[tuple[Found, ...], Paths | None, dict[tuple[int, int], bool]]:
+    """Ask NVIDIA's driver, if there is one, for the cards, their paths and their p2p."""
     try:
         pynvml.nvmlInit()
         try:
             handles = list(
                 map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
             )
-            return tuple(map(_card, handles)), _paths(handles)
+            return tuple(map(_card, handles)), _paths(handles), _p2p(handles)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
-            return (), None
+            return (), None, {}
         raise MixfleetError(
             f"NVIDIA's driver cannot list the cards: {error}. See what `nvidia-smi` says, "
             "or probe the processor alone with --cpu."
@@ -80,6 +82,7 @@ def _card(handle: object) -> Found:
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     modes = _ask(pynvml.nvmlDeviceGetMigMode, handle)
     mig = bool(modes) and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    limit_mw = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
     return Found(
         name=pynvml.nvmlDeviceGetName(handle),
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -89,6 +92,7 @@ def _card(handle: object) -> Found:
         compute_capability=float("{}.{}".format(*capability)) if capability else None,
         pcie_generation=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
         pcie_lanes=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        power_limit_w=round(limit_mw / 1000) if limit_mw else None,
         mig=mig,
         mig_slices_bytes=_slices_bytes(handle) if mig else None,
     )
@@ -118,6 +122,18 @@ def _paths(handles: list[object]) -> Paths | None:
     return paths if all(len(row) == len(handles) for row in paths) else None
 
 
+def _p2p(handles: list[object]) -> dict[tuple[int, int], bool]:
+    statuses = {
+        (one, other): _ask(pynvml.nvmlDeviceGetP2PStatus, handles[one], handles[other], _P2P_READ)
+        for one, other in combinations(range(len(handles)), 2)
+    }
+    return {
+        pair: status == pynvml.NVML_P2P_STATUS_OK
+        for pair, status in statuses.items()
+        if status not in (None, pynvml.NVML_P2P_STATUS_UNKNOWN)
+    }
+
+
 def _nvlink_ends(handle: object) -> Counter[object]:
     """Count a card's active NVLinks to each other card's bus, and to NVSwitches."""
     ends: Counter[object] = Counter()
@@ -142,7 +158,7 @@ def discover(name: str, cpus: Sequence[Found]) -> tuple[HostFindings, list[str]]
     """Find the cards, and their torch devices if torch can use them. Any `cpus` replace them."""
     if cpus:
         return _processor(name, cpus, "Its cores were divided as asked.")
-    gpus, paths = find_gpus()
+    gpus, paths, p2p = find_gpus()
     if devices := asyncio.run(list_devices()):
         # torch decides the cards and their order, since CUDA_VISIBLE_DEVICES may hide some.
         places = {bare_uuid(gpu.uuid or ""): place for place, gpu in enumerate(gpus)}
@@ -152,12 +168,18 @@ def discover(name: str, cpus: Sequence[Found]) -> tuple[HostFindings, list[str]]
             paths = tuple(tuple(paths[one][other] for other in known) for one in known)
         else:
             paths = None
+        index_of = {place: index for index, place in enumerate(found)}
+        shown = {
+            (min(index_of[one], index_of[other]), max(index_of[one], index_of[other])): works
+            for (one, other), works in p2p.items()
+            if one in index_of and other in index_of
+        }
         cards = tuple(
             _with_device(Found() if place is None else gpus[place], device)
             for place, device in zip(found, devices, strict=True)
         )
         source = f"Found by {'NVML' if known else 'torch'}."
-        host = HostFindings(name=name, source=source, cards=cards, paths=paths)
+        host = HostFindings(name=name, source=source, cards=cards, paths=paths, p2p=shown)
         return host, [device.torch_name for device in devices]
     if not gpus:
         whole = Found(name="cpu", device="cpu", threads=physical_cores())
@@ -166,8 +188,8 @@ def discover(name: str, cpus: Sequence[Found]) -> tuple[HostFindings, list[str]]
         "torch cannot use these cards, so they were not measured. "
         "Serving needs a CUDA build of torch, and CUDA_VISIBLE_DEVICES must not hide them."
     )
-    source = "Found by NVML."
-    return HostFindings(name=name, source=source, cards=gpus, paths=paths, warnings=(warning,)), []
+    host = HostFindings(name=name, source="Found by NVML.", cards=gpus, paths=paths, p2p=p2p)
+    return replace(host, warnings=(warning,)), []
 
 
 def _with_device(gpu: Found, device: Device) -> Found:

@@ -12,6 +12,7 @@ PCIE_PATHS = {
     "SYS": "the link between sockets",
 }
 SELF = "X"
+CUT = "..."  # ends a name that was too long for its column
 
 Paths = tuple[tuple[str, ...], ...]  # between every two cards: SELF, one of PCIE_PATHS, or NV#
 
@@ -32,6 +33,8 @@ class Found:
     pcie_lanes: int | None = None  # likewise
     mig: bool | None = None
     mig_slices_bytes: tuple[int, ...] | None = None
+    power_limit_w: float | None = None
+    has_fan: bool | None = None
     numa_node: str | None = None
     # A CPU card's:
     threads: int | None = None
@@ -46,6 +49,7 @@ class LinkTimes:
     bandwidth_bytes_s: float
     latency_s: float  # one way
     all_reduce_s: float = 0.0  # of a few bytes, if its ends are ranks
+    p2p: bool | None = None  # whether a tensor crossed intact by peer-to-peer access, between GPUs
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,18 @@ class HostFindings:
     source: str  # where it all came from, in a sentence
     cards: tuple[Found, ...]
     paths: Paths | None = None
+    # What the driver says of peer-to-peer access. A pair has its lower index first.
+    p2p: Mapping[tuple[int, int], bool] = field(default_factory=dict)
     address: str | None = None
     card_times: Mapping[int, CardTimes] = field(default_factory=dict)  # by index
     link_times: Mapping[tuple[int, int], LinkTimes] = field(default_factory=dict)
     nic_times: LinkTimes | None = None
     warnings: tuple[str, ...] = ()
+
+    def has_p2p(self, pair: tuple[int, int]) -> bool | None:
+        """Whether two cards reach each other's memory: as measured, or else as the driver says."""
+        times = self.link_times.get(pair)
+        return self.p2p.get(pair) if times is None or times.p2p is None else times.p2p
 
 
 def nvlinks(path: str) -> int:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations, takewhile
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
 from mixfleet.common.units import parse_bytes
-from mixfleet.executor.tools.probe.findings import PCIE_PATHS, SELF, Found, HostFindings, Paths
+from mixfleet.executor.tools.probe.findings import CUT, PCIE_PATHS, SELF, Found, HostFindings, Paths
+from mixfleet.hardware_profiles.cards import SLICE_SHARE
 from mixfleet.hardware_profiles.fleet_file.hosts import MAX_CARDS_PER_HOST
 
 _UNSAID = re.compile(r"(?i)|\[.*\]|n/a|not supported|unknown error")
@@ -23,6 +24,7 @@ class SmiReading:
 
     cards: Mapping[int, Found]  # by the index that nvidia-smi gives each
     paths: Paths | None = None
+    p2p: Mapping[tuple[int, int], bool] = field(default_factory=dict)
 
 
 def indexed(cards: list[tuple[int, Found]], where: str) -> SmiReading:
@@ -65,13 +67,20 @@ def whole(text: str | None) -> int | None:
     return int(match[1])
 
 
+def watts(text: str | None) -> float | None:
+    if not (text := said(text)):
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,4})(?:[.,][0-9]{1,2})? ?W?", text)):
+        raise InputError(f"'{text}' is not a power in watts.")
+    return float(match[1]) or None
+
+
 def enabled(text: str | None) -> bool | None:
     return text.casefold() == "enabled" if (text := said(text)) else None
 
 
 _CARD = re.compile(r"GPU\s+([0-9]{1,4}):\s+(\S.*?)(?:\s+\(UUID:\s*(\S+)\s*\).*)?")
 _SLICE = re.compile(r"MIG\s+\S*?\.([0-9]{1,4})gb\S*\s+Device\s.*")
-_SLICE_SHARE = 0.94  # of the GiB in a slice's name, that it reports at the least
 
 
 def read_listing(text: str, where: str) -> SmiReading | None:
@@ -82,8 +91,48 @@ def read_listing(text: str, where: str) -> SmiReading | None:
             cards.append((int(match[1]), Found(name=" ".join(match[2].split()), uuid=match[3])))
         elif cards and (match := _SLICE.fullmatch(line)):
             index, card = cards[-1]
-            slices = (*(card.mig_slices_bytes or ()), int(int(match[1]) * 2**30 * _SLICE_SHARE))
+            slices = (*(card.mig_slices_bytes or ()), int(int(match[1]) * 2**30 * SLICE_SHARE))
             cards[-1] = index, replace(card, mig=True, mig_slices_bytes=slices)
+    return indexed(cards, where) if cards else None
+
+
+# The table is matched with its white space folded, since pasting changes its columns and lines.
+_TABLE_CARD = re.compile(
+    r"\| ?([0-9]{1,4}) ([^|]{1,80}?) ?(?:On|Off|TCC|WDDM|MCDM|N/A) ?\| ?"
+    r"(?:[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-9]|N/A)"
+)
+_TABLE_STATE = re.compile(
+    r"\| ?(?P<fan>[^| ]{1,8}) [^|]{0,40}/ ?(?:(?P<cap>[0-9]{1,4}) ?W|N/A|ERR!) ?\| ?"
+    r"(?:(?P<used>[0-9]{1,9} ?MiB) ?/ ?(?P<total>[0-9]{1,9} ?MiB)|[^|0-9]{1,40}) ?\|"
+)
+_TABLE_SLICE = re.compile(
+    r"\| ?([0-9]{1,4})(?: [0-9]{1,4}){3} ?\| ?[0-9]{1,9}MiB ?/ ?([0-9]{1,9}MiB)"
+)
+
+
+def read_table(text: str, where: str) -> SmiReading | None:
+    """Read the table that plain `nvidia-smi` prints, in the layout of any driver."""
+    text = " ".join(text.replace("\N{HORIZONTAL ELLIPSIS}", CUT).split())
+    _, *parts = _TABLE_CARD.split(text)
+    slices = _TABLE_SLICE.findall(text)
+    cards = []
+    for index, name, rest in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        own = rest.partition("+-")[0]
+        if not (state := _TABLE_STATE.search(own)):
+            raise InputError(
+                f"{where}: the table lacks the row with GPU {index}'s memory. Give all of it."
+            )
+        sizes = tuple(size(total) or 0 for gpu, total in slices if gpu == index)
+        found = Found(
+            name=name.strip(),
+            total_bytes=size(state["total"]),
+            used_bytes=size(state["used"]),
+            power_limit_w=watts(state["cap"]),
+            has_fan=state["fan"] != "N/A",
+            mig=True if "Enabled" in own else None,
+            mig_slices_bytes=sizes or None,
+        )
+        cards.append((int(index), found))
     return indexed(cards, where) if cards else None
 
 
@@ -140,7 +189,37 @@ def _numa_node(row: str, header: str) -> str | None:
     return affinities[-1] if known else None
 
 
-_SYNONYMS = {"gpu_name": "name", "gpu_uuid": "uuid"}
+_P2P_CELLS = {SELF, "OK", "CNS", "GNS", "TNS", "NS", "DR", "U"}
+_P2P_COMMAND = re.compile(r"topo\s+-p2p\s+([a-z]+)")
+
+
+def take_p2p(text: str, where: str) -> tuple[list[SmiReading], str]:
+    """Read each matrix of `nvidia-smi topo -p2p r`. Also return the text without them."""
+    lines, readings, asked = text.splitlines(), [], "r"
+    for start, line in enumerate(lines):
+        if command := _P2P_COMMAND.search(line):
+            asked = command[1]
+        names = line.split()
+        if not names or not all(map(_GPU.fullmatch, names)):
+            continue
+        rows = [row.split() for row in lines[start + 1 : start + 1 + len(names)]]
+        if not (rows and len(rows[0]) > 1 and _P2P_CELLS.issuperset(rows[0][1:])):
+            continue
+        if [(row[:1], len(row) - 1) for row in rows] != [([name], len(names)) for name in names]:
+            raise InputError(f"{where}:{start + 1}: this p2p matrix is cut short. Give all of it.")
+        lines[start : start + 1 + len(names)] = [""] * (1 + len(names))
+        cells = {
+            (one, other): {rows[one][1 + other], rows[other][1 + one]}
+            for one, other in combinations(range(len(names)), 2)
+        }
+        p2p = {pair: both == {"OK"} for pair, both in cells.items() if "U" not in both}
+        cards = {int(name.removeprefix("GPU")): Found() for name in names}
+        # Cards may have no atomics (a) or NVLink (n), and yet read and write each other's memory.
+        readings.append(SmiReading(cards, p2p=p2p if set(asked) & set("rwp") else {}))
+    return readings, "\n".join(lines)
+
+
+_SYNONYMS = {"gpu_name": "name", "gpu_uuid": "uuid", "enforced.power.limit": "power.limit"}
 _NAME = r"(NVIDIA|Tesla|Quadro|GeForce|GRID|TITAN) [^:|]+|(A100|V100)-\S+"
 # Without a header, only what gives itself away is taken. Three fields look like a PCIe generation.
 _LOOKS = {"name": _NAME, "uuid": r"GPU-[0-9a-f-]+", "compute_cap": r"[0-9]{1,2}\.[0-9]"}
@@ -196,8 +275,8 @@ def _field(heading: str) -> str:
 
 def _recognized(cells: Sequence[str]) -> dict[str, str]:
     row = {
-        field: cell
-        for field, look in _LOOKS.items()
+        key: cell
+        for key, look in _LOOKS.items()
         for cell in reversed(cells)
         if re.fullmatch(look, cell)
     }
@@ -222,12 +301,14 @@ def _card(row: Mapping[str, str]) -> Found:
         # The current generation drops to 1 while a card is idle.
         pcie_generation=whole(row.get("pcie.link.gen.max")),
         pcie_lanes=whole(row.get("pcie.link.width.max")),
+        power_limit_w=watts(row.get("power.limit")),
         mig=enabled(row.get("mig.mode.current")),
     )
 
 
 _ROOT = "nvidia_smi_log"
 _LINK = "pci/pci_gpu_link_info"
+_POWER_LIMITS = ("gpu_power_readings/current_power_limit", "power_readings/power_limit")
 
 
 def read_report(text: str, where: str) -> SmiReading | None:
@@ -251,6 +332,7 @@ def read_report(text: str, where: str) -> SmiReading | None:
 
 def _card_in_report(gpu: ElementTree.Element) -> Found:
     slices = (size(each.text) for each in gpu.findall("mig_devices/*/fb_memory_usage/total"))
+    limits = (said(gpu.findtext(path)) for path in _POWER_LIMITS)
     return Found(
         name=said(gpu.findtext("product_name")),
         uuid=said(gpu.findtext("uuid")),
@@ -259,6 +341,7 @@ def _card_in_report(gpu: ElementTree.Element) -> Found:
         used_bytes=size(gpu.findtext("fb_memory_usage/used")),
         pcie_generation=whole(gpu.findtext(f"{_LINK}/pcie_gen/max_link_gen")),
         pcie_lanes=whole(gpu.findtext(f"{_LINK}/link_widths/max_link_width")),
+        power_limit_w=watts(next(filter(None, limits), None)),
         mig=enabled(gpu.findtext("mig_mode/current_mig")),
         mig_slices_bytes=tuple(filter(None, slices)) or None,
     )
@@ -267,8 +350,8 @@ def _card_in_report(gpu: ElementTree.Element) -> Found:
 MAX_FILE_BYTES = 16 * 2**20
 
 _COMMANDS = (
-    "`nvidia-smi -q -x`, `nvidia-smi --query-gpu=index,name,uuid,memory.total --format=csv`, "
-    "`nvidia-smi -L` or `nvidia-smi topo -m`"
+    "`nvidia-smi`, `nvidia-smi -q -x`, `nvidia-smi -L`, `nvidia-smi topo -m` or "
+    "`nvidia-smi --query-gpu=index,name,uuid,memory.total --format=csv`"
 )
 _STYLE = re.compile(r"\x1b?\[[0-9;]{1,8}m")  # a paste often loses the escape, and keeps the rest
 _FAILURE = re.compile(
@@ -292,18 +375,23 @@ def read_files(paths: Sequence[Path], name: str) -> HostFindings:
     matrices = {reading.paths for _, reading in readings if reading.paths}
     if len(matrices) > 1:
         raise InputError("Two topologies disagree. Give one host's output at a time.")
+    p2p: dict[tuple[int, int], bool] = {}
+    for _, reading in readings:
+        p2p |= {pair: works and p2p.get(pair, True) for pair, works in reading.p2p.items()}
     return HostFindings(
         name=name,
         source=f"Read from {', '.join(path.name for path in paths)}. Nothing was measured.",
         cards=tuple(cards[index] for index in sorted(cards)),
         paths=next(iter(matrices), None),
+        p2p=p2p,
     )
 
 
 def _read_file(path: Path) -> list[SmiReading]:
     text = _STYLE.sub("", read_text(path, MAX_FILE_BYTES)).replace("\N{NO-BREAK SPACE}", " ")
-    found = (read(text, str(path)) for read in (read_report, read_query, read_listing, read_matrix))
-    readings = [reading for reading in found if reading]
+    p2p, text = take_p2p(text, str(path))
+    readers = (read_report, read_query, read_listing, read_table, read_matrix)
+    readings = [reading for read in readers if (reading := read(text, str(path)))] + p2p
     if readings:
         return readings
     if failure := _FAILURE.search(text):
@@ -315,6 +403,10 @@ def _read_file(path: Path) -> list[SmiReading]:
 
 
 def _merged(known: Found, more: Found, where: str) -> Found:
+    if _is_cut_from(known.name, more.name):
+        known = replace(known, name=more.name)
+    elif _is_cut_from(more.name, known.name):
+        more = replace(more, name=known.name)
     for key in ("name", "uuid"):
         before, now = getattr(known, key), getattr(more, key)
         if before and now and before != now:
@@ -322,6 +414,12 @@ def _merged(known: Found, more: Found, where: str) -> Found:
                 f"{where} is {now}, but was {before} before. Give one host's output at a time."
             )
     return replace(more, **{k: v for k, v in asdict(known).items() if v is not None})
+
+
+def _is_cut_from(short: str | None, whole: str | None) -> bool:
+    return bool(
+        short and whole and short.endswith(CUT) and whole.startswith(short.removesuffix(CUT))
+    )
 
 
 def _listed(reading: SmiReading) -> str:

@@ -1,6 +1,6 @@
 """Works out a host's `link` and `topology` from the paths between its cards and their speeds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from math import inf
@@ -27,7 +27,7 @@ Cards = tuple[int, ...]
 # Assumed, until it is measured: what each step further out leaves of PCIe's bandwidth.
 _FARTHER_SHARE, _ACROSS_SOCKETS_SHARE = 0.9, 0.7
 _LANE_BYTES_S = {1: 0.25e9, 2: 0.5e9, 3: 15.75e9 / 16, 4: 31.5e9 / 16, 5: 63e9 / 16, 6: 121e9 / 16}
-_USUAL_GENERATION, _ALL_LANES = 4, 16
+_USUAL_GENERATION = 4
 _NVLINK_BYTES_S, _BLACKWELL_NVLINK_BYTES_S = 25e9, 50e9  # of one link, each way
 _BLACKWELL = 10.0
 _MOST_GROUPS = 64
@@ -66,7 +66,20 @@ def _unmapped(host: HostFindings) -> dict[str, Any]:
     if not (pairs := host.link_times.values()):
         return {}
     slowest = LinkTimes(min(p.bandwidth_bytes_s for p in pairs), max(p.latency_s for p in pairs))
-    return {"link": Commented(measured_link(slowest), ["Measured between its slowest pair."])}
+    link = measured_link(slowest) | _p2p_key(_all_of(map(host.has_p2p, host.link_times)))
+    return {"link": Commented(link, ["Measured between its slowest pair."])}
+
+
+def _all_of(pairs: Iterable[bool | None]) -> bool | None:
+    """Whether every pair has p2p. None if that depends on a pair of which nothing is known."""
+    known = set(pairs)
+    if False in known:
+        return False
+    return None if None in known else True
+
+
+def _p2p_key(p2p: bool | None) -> dict[str, Any]:
+    return {} if p2p is None else {"p2p": p2p}
 
 
 class _Topology:
@@ -88,8 +101,12 @@ class _Topology:
                 if cards not in seen:
                     seen.add(cards)
                     yield cards, f"Joined by {PCIE_PATHS.get(level, 'NVLink')}.{self._note(cards)}"
+        peers = nx.Graph(pair for pair in pairs if self._p2p(pair))
+        for cards in sorted(tuple(sorted(clique)) for clique in nx.find_cliques(peers)):
+            if cards not in seen:
+                yield cards, f"These reach each other's memory.{self._note(cards)}"
 
-    def written(self, cards: Cards) -> str | dict[str, str]:
+    def written(self, cards: Cards) -> str | dict[str, Any]:
         """Write the link among these cards, by its profile's name where that says the same."""
         link = self._link(cards)
         for name in ("nvlink", "pcie3", "pcie4", "pcie5"):
@@ -102,7 +119,7 @@ class _Topology:
             format_bandwidth(link.bandwidth_bytes_s),
             format_duration(link.latency_s),
         )
-        return {"kind": link.kind, "bandwidth": bandwidth, "latency": latency}
+        return {"kind": link.kind, "bandwidth": bandwidth, "latency": latency} | _p2p_key(link.p2p)
 
     def _link(self, cards: Cards) -> Link:
         """Return the rated link, scaled down if a pair measured less than engines get of it."""
@@ -129,7 +146,14 @@ class _Topology:
         if farthest and self._levels[farthest] == "SYS":
             share *= _ACROSS_SOCKETS_SHARE / _FARTHER_SHARE
         slot = min(_slot_bytes_s(self._host.cards[card], self._types[card]) for card in cards)
-        return Link("pcie", slot * share, _profile_latency_s("pcie4"))
+        p2p = _all_of(
+            self._p2p(pair) for pair in combinations(cards, 2) if not nvlinks(self._path(*pair))
+        )
+        return Link("pcie", slot * share, _profile_latency_s("pcie4"), p2p)
+
+    def _p2p(self, pair: tuple[int, int]) -> bool | None:
+        """Whether collectives go from card to card. Across sockets NCCL uses host memory."""
+        return False if self._path(*pair) == "SYS" else self._host.has_p2p(pair)
 
     def _nvlink_bytes_s(self, card: int, cards: Cards) -> float:
         """Add up a card's NVLinks, up to its own rate: through a switch, each peer shows all."""
@@ -154,7 +178,9 @@ class _Topology:
 
 def _slot_bytes_s(found: Found, card: CardType) -> float:
     generation = found.pcie_generation or card.pcie_generation or _USUAL_GENERATION
-    return _LANE_BYTES_S[min(generation, max(_LANE_BYTES_S))] * (found.pcie_lanes or _ALL_LANES)
+    return _LANE_BYTES_S[min(generation, max(_LANE_BYTES_S))] * (
+        found.pcie_lanes or card.pcie_lanes
+    )
 
 
 def _profile_latency_s(name: str) -> float:

@@ -20,16 +20,19 @@ from mixfleet.executor.tools.probe.wiring import measured_link, wiring
 from mixfleet.hardware_profiles.cards import (
     RATE_FORMATS,
     CardTypeEntry,
+    board_with,
     fold_name,
+    is_geforce,
     reported_card,
     with_threads,
 )
+from mixfleet.hardware_profiles.catalogue import usable_gib
 from mixfleet.hardware_profiles.fleet import CardType, torch_device
 from mixfleet.hardware_profiles.fleet_file.edit import Commented, FleetText
 from mixfleet.hardware_profiles.fleet_file.load import MAX_FILE_BYTES
 
-_MIB = 2**20
-_DRIVER_SHARE = 0.03  # of the memory, assumed where the driver's reserve is not given
+_MIB, _GIB = 2**20, 2**30
+_FULL_POWER = 0.95  # of the rated power: a limit above this is not written
 _PROFILE_SHORTFALL = 0.05  # a profile within this of the driver's total is of this very card
 _NOTABLE_BYTES = 2**30
 _POOR_FIT = 0.15
@@ -57,7 +60,11 @@ def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> P
     """Describe a card that was found. `own` is its type in the fleet file, if it has one there."""
     assert found.name
     profile = own or reported_card(found.name)
+    if profile and (size_bytes := found.total_bytes or found.usable_bytes) and not found.mig:
+        profile = board_with(profile, size_bytes)
     memory_bytes = _memory_bytes(found, profile)
+    if profile and not own and profile is not reported_card(profile.name):
+        memory_bytes = memory_bytes or profile.memory_bytes  # which tells its board from the usual
     card = profile or CardType(
         name=found.name,
         device=torch_device(found.device),
@@ -66,10 +73,13 @@ def card_entry(found: Found, own: CardType | None, times: CardTimes | None) -> P
         bandwidth_bytes_s=0,
         compute_capability=found.compute_capability,
         pcie_generation=found.pcie_generation,
+        pcie_p2p=not is_geforce(found.name),
     )
     keys = {
         "type": card.name,
         "memory": _size(memory_bytes) if memory_bytes else None,
+        # Measured rates already show what a limit costs.
+        "power_limit": None if times else _lowered_power(found, card),
         "threads": found.threads,
         "cores": list(found.cores) if found.cores else None,
         "instructions": found.instructions,
@@ -101,7 +111,15 @@ def type_keys(card: CardType) -> dict[str, Any]:
         "memory": _size(card.memory_bytes) if card.memory_bytes else None,
         **(_rates(card) if card.bandwidth_bytes_s else {"bandwidth": None, "tflops": None}),
         **{key: value for key, value in given.items() if value},
+        **({} if card.pcie_p2p else {"pcie_p2p": False}),
     }
+
+
+def _lowered_power(found: Found, card: CardType) -> str | None:
+    limit_w = found.power_limit_w
+    return (
+        f"{limit_w:g} W" if limit_w and limit_w < _FULL_POWER * (card.rated_power_w or 0) else None
+    )
 
 
 def _memory_bytes(found: Found, profile: CardType | None) -> int | None:
@@ -114,7 +132,7 @@ def _memory_bytes(found: Found, profile: CardType | None) -> int | None:
         return total - found.driver_bytes
     if profile and total * (1 - _PROFILE_SHORTFALL) <= profile.memory_bytes <= total:
         return None
-    return int(total * (1 - _DRIVER_SHARE))
+    return max(int(usable_gib(total / _GIB) * _GIB), total // 2)
 
 
 def _mig_warning(found: Found) -> str:

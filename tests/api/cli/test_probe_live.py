@@ -55,6 +55,8 @@ def install(monkeypatch):
             "MigMode": failing(pynvml.NVML_ERROR_NOT_SUPPORTED),
             "MaxPcieLinkGeneration": lambda card: 3,
             "MaxPcieLinkWidth": lambda card: 16,
+            "EnforcedPowerLimit": failing(pynvml.NVML_ERROR_NOT_SUPPORTED),
+            "P2PStatus": failing(pynvml.NVML_ERROR_NOT_SUPPORTED),
             "PciInfo": pci,
             "NvLinkState": state,
             "NvLinkRemoteDeviceType": lambda card, link: kind,
@@ -92,11 +94,23 @@ def test_nvml_gives_the_cards_and_their_wiring(install):
     assert host.link_among([1, 3]).bandwidth_bytes_s == 15.75e9  # the slot's, not the card's
 
 
+def test_nvml_gives_p2p_and_a_lowered_power_limit_in_torchs_order(install):
+    def status(one, other, _):
+        works = {one, other} == {0, 2}
+        return pynvml.NVML_P2P_STATUS_OK if works else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
+
+    answers = {"P2PStatus": status, "EnforcedPowerLimit": lambda card: 200_000}
+    install("NVIDIA A100-PCIE-40GB", paths(3, "PHB"), visible=[2, 0, 1], **answers)
+    _, host, _ = found("--no-measure")
+    assert [host.link_among(pair).p2p for pair in ([0, 1], [0, 2], [1, 2])] == [True, False, False]
+    assert host.cards[0].type.power_limit_w == 200
+
+
 def test_an_unknown_amd_card_is_written_as_rocm(monkeypatch):
     async def list_devices():
-        return [Device("rocm", 0, "AMD Instinct MI210", 65520 * MIB, 0, "66323463")]
+        return [Device("rocm", 0, "AMD Instinct MI100", 65520 * MIB, 0, "66323463")]
 
-    monkeypatch.setattr(discovery, "find_gpus", lambda: ((), None))
+    monkeypatch.setattr(discovery, "find_gpus", lambda: ((), None, {}))
     monkeypatch.setattr(discovery, "list_devices", list_devices)
     document = probe("--no-measure")
     assert document["hosts"][0]["cards"][0]["device"] == "rocm"

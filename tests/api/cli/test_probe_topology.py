@@ -1,9 +1,14 @@
 """From `nvidia-smi topo -m` to a host's links, and from those to the cards that share a stage."""
 
+from dataclasses import replace
+
 import pytest
 from nvidia_smi import paths, probe, saved, topology
 
 from mixfleet import plan
+from mixfleet.executor.tools.probe.findings import Found, HostFindings, LinkTimes
+from mixfleet.executor.tools.probe.wiring import wiring
+from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.solver.problem import groups_of, host_classes
@@ -55,6 +60,17 @@ def test_the_solver_considers_every_linked_group_of_a_large_host(matrix, tmp_pat
         for group in groups_of(kind, load_model("Qwen/Qwen3-32B").architecture, even=True)
     }
     assert stages >= {frozenset(group.cards) for group in fleet.hosts[0].topology}
+
+
+def test_a_measurement_of_p2p_overrules_the_driver():
+    times = LinkTimes(25e9, 5e-6, 1e-5, p2p=False)
+    cards = (Found(name="L4"),) * 2
+    host = HostFindings(name="a", source="", cards=cards, paths=paths(2, "PIX"), p2p={(0, 1): True})
+    links = [
+        wiring(each, [card_type("L4")] * 2)["link"].value
+        for each in (host, replace(host, link_times={(0, 1): times}))
+    ]
+    assert [link["p2p"] for link in links] == [True, False]
 
 
 def test_cards_with_like_peaks_are_counted_together_only_if_their_overheads_are_alike():

@@ -16,6 +16,7 @@ from mixfleet.executor.tools.probe.links import LEAST_BYTES, time_link
 from mixfleet.executor.tools.probe.timing.assignments import assignment
 
 _FOLLOWER = 1
+_P2P_VALUES = 2**20
 _RUNS, _ALL_REDUCES = 7, 10
 
 
@@ -29,12 +30,28 @@ def time_pair(
     sizes = _Sizes(link, device)
     times = None
     if link.rank == LEADER:
-        times = replace(time_link(sizes.deliver), all_reduce_s=all_reduce_s)
+        p2p = copies_directly(*map(torch.device, ends.values()))
+        times = replace(time_link(sizes.deliver), all_reduce_s=all_reduce_s, p2p=p2p)
         sizes.announce(0)
     else:
         sizes.follow()
     _all_reduce_s(link, device)  # so that neither closes the link under the other's last message
     return times
+
+
+def copies_directly(one: torch.device, other: torch.device) -> bool | None:
+    """Test peer-to-peer access between two GPUs, both ways. None for other devices.
+
+    A driver may claim it where an IOMMU or a PCIe switch loses the data, so a tensor is checked.
+    """
+    if {one.type, other.type} != {"cuda"}:
+        return None
+    pattern = torch.arange(_P2P_VALUES)
+    return all(
+        torch.cuda.can_device_access_peer(source, target)
+        and torch.equal(pattern.to(source).to(target).cpu(), pattern)
+        for source, target in ((one, other), (other, one))
+    )
 
 
 def _all_reduce_s(link: CommGroup, device: torch.device) -> float:
