@@ -92,7 +92,7 @@ def bench_warnings(run: Bench) -> Iterator[str]:
 
 def _far_from_predicted(run: Bench) -> str | None:
     """Describe a figure that shows the cards to be much slower or faster than the plan has them."""
-    if not run.predicted or run.measured.failed:
+    if not run.predicted or run.measured.failed or run.speculates:
         return None
     figures = {"output_tokens_per_s": "throughput", "tpot_ms_p50": "time per output token"}
     if run.load.clients == 1:  # else it is mostly queueing, which magnifies small errors

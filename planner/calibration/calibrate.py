@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal
 
@@ -200,13 +201,13 @@ def _read_files(
     paths: Sequence[Path], served: Served, engine: EngineProfile | None
 ) -> Iterator[Measurement | PlanRun]:
     texts = {path: read_text(path) for path in paths}
-    if served != Served() and not any(map(is_result, texts.values())):
+    if served != Served() and not any(starmap(is_result, texts.items())):
         raise InputError(
             f"{paths[0]} is a table, whose columns say what served each row. "
             "--plan, --card and the like are for the results of load tests."
         )
     for path, text in texts.items():
-        if is_result(text):
+        if is_result(path, text):
             yield from read_results(path, text, served, engine.name if engine else None)
         else:
             yield from read_measurements(path, text)

@@ -12,6 +12,7 @@ from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import LikelyRange, Plan
 
 _ASSUMED_P90 = 1.0  # the error of constants that were never tested on a measurement
+_LEAST_P90 = 0.2  # assumed of a calibrated card, since a few runs can agree by luck
 _LINK_NAMES = {"nvlink": "NVLink", "pcie": "PCIe", "network": "a network", "custom": "another link"}
 
 
@@ -87,8 +88,8 @@ def likely_factor(
         needed = {card.name, *features}
         if own := engine.corrected_on(card):
             known |= {card.name, *own.features}
-            if own.held_out:  # a few rows can agree by luck, so the general fit is a floor
-                p90 = max(own.held_out.p90, general.in_sample.p90 if general.in_sample else 0)
+            if own.held_out:
+                p90 = max(own.held_out.p90, _LEAST_P90)
         elif general.borrowed:
             needed.add(f"the {engine.name} engine")
         if card.device == "cpu" and engine.was_timed_on(card):

@@ -34,6 +34,10 @@ _MOST_FAILED = 0.05  # of a run's requests
 _NEAR = 0.1  # lengths, rates and hit rates within this of each other count as the same
 # A longer run is in steady state, and is simulated by this many requests, or rounds of its clients.
 _SIMULATED_REQUESTS, _SIMULATED_ROUNDS = 1000, 10
+_HAD_DRAFTS = (
+    "this run had speculative decoding, whose acceptance would be taken for the cards' speed. "
+    "Measure a run without it."
+)
 _NOT_A_RESULT = "not a result of `mixfleet bench --json` or of `vllm bench serve --save-result`."
 
 Amount = Annotated[float, Field(gt=0, lt=1e12)]
@@ -125,9 +129,9 @@ class _VllmResult(BaseModel):
         )
 
 
-def is_result(text: str) -> bool:
+def is_result(path: Path, text: str) -> bool:
     """Tell a result, which is JSON, from a table."""
-    return text.lstrip().startswith(("{", "["))
+    return path.suffix in (".json", ".jsonl") or text.lstrip().startswith(("{", "["))
 
 
 def read_results(
@@ -143,6 +147,8 @@ def read_results(
 
 def _documents(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """Yield each JSON value with its place. `--append-result` puts several in one file."""
+    if not text.strip():
+        raise InputError(f"{path}: it is empty. The command that wrote it may have failed.")
     decoder, start = json.JSONDecoder(), 0
     while (start := len(text) - len(text[start:].lstrip())) < len(text):
         line = text.count("\n", 0, start) + 1
@@ -181,9 +187,9 @@ def _run(
         )
     if not engine and "model_id" not in document:
         raise InputError("this result does not say which engine served it. Give --engine.")
-    if "spec_decode_acceptance_rate" in document or (result.prefix_hit_rate or 0) > _NEAR:
+    if (result.prefix_hit_rate or 0) > _NEAR:
         raise InputError(
-            "this run had drafts or cached prefixes, which only a plan can predict. Give --plan."
+            "this run had cached prefixes, which only a plan can predict. Give --plan."
         )
     row = {"engine": engine or "vllm", "model": served.model or result.model, **layout}
     return measurement_of(origin, row | _as_row(result), lambda name: find_model(name, folder))
@@ -195,6 +201,8 @@ def _result(document: Any) -> _Result:
         raise InputError("this is a plan. Give it with --plan, beside the results of its runs.")
     if "ramp_up_strategy" in keys:
         raise InputError("this run's rate was ramped up. Run it again at one rate.")
+    if "spec_decode_acceptance_rate" in keys:
+        raise InputError(_HAD_DRAFTS)
     if "model_id" in keys and "completed" in keys:
         return _read(_VllmResult, document).as_result()
     if "measured_s" in keys and document.get("figures") == "measured":
@@ -241,6 +249,8 @@ def _plan_run(origin: str, result: _Result, plan: Plan, name: str | None) -> Pla
             f"{origin}: this run asked for {result.model}, and the plan serves {plan.model.source}."
         )
     replicas = (_replica(plan, name),) if name else plan.replicas
+    if any(replica.speculation for replica in replicas):
+        raise InputError(_HAD_DRAFTS)
     workload = servable(plan.workload, *replicas) or plan.workload
     lengths = result.input_tokens_mean, result.output_tokens_mean
     planned = workload.input_tokens, workload.output_tokens

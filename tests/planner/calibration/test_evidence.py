@@ -46,7 +46,7 @@ def test_each_gap_in_the_evidence_widens_the_range(card, features, factor, unmea
     assert found == (pytest.approx(factor, abs=0.001), unmeasured)
 
 
-def test_calibrating_a_card_narrows_its_range_but_not_below_the_general_fit():
+def test_calibrating_a_card_narrows_its_range_but_not_to_nothing():
     own = Evidence(provenance="Ours.", features=("TP over PCIe",), held_out=ErrorSpread(0, 0.01))
     engine = replace(ENGINE, corrections={"L4": CardCorrection(factors={}, evidence=own)})
     assert likely_factor(engine, [card_type("L4")], {"TP over PCIe"}) == (pytest.approx(1.2), set())

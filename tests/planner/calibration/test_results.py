@@ -174,7 +174,7 @@ def test_appended_results_name_their_cards_in_metadata_and_mix_with_tables(tmp_p
         ({"total_output_tokens": None}, "'total_output_tokens' is missing"),
         ({"tp": "two"}, "'tp' is 'two'"),
         ({"ramp_up_strategy": "linear"}, "ramped up"),
-        ({"spec_decode_acceptance_rate": 60.0}, "only a plan can predict"),
+        ({"spec_decode_acceptance_rate": 60.0}, "Measure a run without it"),
     ],
 )
 def test_a_result_that_cannot_be_used_says_why(changes, message, tmp_path):
