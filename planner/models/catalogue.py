@@ -41,8 +41,17 @@ def configs_by_id() -> dict[str, dict[str, Any]]:
             owner, names = entry.pop("owner"), entry.pop("names")
             config = dict(zip(SHAPE_KEYS, entry.pop("shape"), strict=True))
             config |= {CONFIG_KEYS.get(key, key): value for key, value in entry.items()}
+            if wrapper := config.pop("wrapper", None):
+                config = _wrapped(wrapper, config)
             configs |= {f"{owner}/{name}": config for name in names}
     return configs
+
+
+def _wrapped(model_type: str, text: dict[str, Any]) -> dict[str, Any]:
+    """Nest a text model's config in a multimodal one, as its publisher does."""
+    vision = text.pop("vision_config")
+    shared = {key: text[key] for key in ("dtype", "tie_word_embeddings") if key in text}
+    return {"model_type": model_type, **shared, "text_config": text, "vision_config": vision}
 
 
 def _fold(name: str) -> str:

@@ -1,6 +1,7 @@
 # Dimensions from each publisher's config.json. A model inherits the keys of its series.
 # shape: [layers, hidden size, attention heads, KV heads, MLP width]
 # Short keys are spelt out in catalogue.py; the rest are config keys. The dtype is bfloat16 unless given.
+# `wrapper` is the type of the multimodal model that holds the text model and the `vision_config`.
 
 - {owner: Qwen, family: qwen3, vocab: 151936, context: 40960, eps: 1.0e-6, theta: 1000000, head_dim: 128, models: [
     {names: [Qwen3-0.6B], shape: [28, 1024, 16, 8, 3072], tied: true},
@@ -76,3 +77,68 @@
     {names: [GLM-5], shape: [78, 6144, 64, 64, 12288]},
     {names: [GLM-5.2], shape: [78, 6144, 64, 64, 12288],
      context: 1048576, theta: 8000000, index_topk_freq: 4, index_skip_topk_offset: 3}]}
+
+- {owner: deepseek-ai, family: deepseek_v3, vocab: 129280, context: 163840, experts: 256, active: 8, expert_width: 2048, mtp: 1,
+   kv_lora_rank: 512, qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128,
+   quantization_config: &fp8 {quant_method: fp8, activation_scheme: dynamic, weight_block_size: [128, 128]},
+   rope_scaling: &yarn {rope_type: yarn, factor: 40, original_max_position_embeddings: 4096,
+                        beta_fast: 32, beta_slow: 1, mscale: 1, mscale_all_dim: 1}, models: [
+    {names: [DeepSeek-V3], shape: [61, 7168, 128, 128, 18432]},
+    {names: [DeepSeek-V3.2], shape: [61, 7168, 128, 128, 18432], family: deepseek_v32},
+    {names: [Kimi-K2-Instruct], owner: moonshotai, shape: [61, 7168, 64, 64, 18432], vocab: 163840, context: 131072,
+     experts: 384, dense_layers: 1, mtp: 0, n_group: 1, topk_group: 1, routed_scaling_factor: 2.827,
+     theta: 50000, rope_scaling: {<<: *yarn, factor: 32, beta_fast: 1}}]}
+
+- {owner: deepseek-ai, family: deepseek_v4, vocab: 129280, experts: 256, active: 6, expert_width: 2048, mtp: 1,
+   quantization_config: *fp8, expert_dtype: fp4,
+   rope_scaling: {rope_type: yarn, factor: 16, original_max_position_embeddings: 65536, beta_fast: 32, beta_slow: 1}, models: [
+    {names: [DeepSeek-V4-Flash], shape: [43, 4096, 64, 1, 2048],
+     compress_ratios: [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+                       4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 0]}]}
+
+- {owner: MiniMaxAI, family: minimax_m2, vocab: 200064, context: 204800, theta: 5000000, head_dim: 128, rotary_dim: 64,
+   num_local_experts: 256, active: 8, quantization_config: *fp8, models: [
+    {names: [MiniMax-M2.7], shape: [62, 3072, 48, 8, 1536]}]}
+
+- {owner: openai, family: gpt_oss, vocab: 201088, active: 4,
+   quantization_config: {quant_method: mxfp4, modules_to_not_convert: [model.layers.*.self_attn, lm_head]},
+   rope_scaling: {rope_type: yarn, factor: 32, original_max_position_embeddings: 4096, beta_fast: 32, beta_slow: 1,
+                  truncate: false}, models: [
+    {names: [gpt-oss-20b], shape: [24, 2880, 64, 8, 2880], num_local_experts: 32},
+    {names: [gpt-oss-120b], shape: [36, 2880, 64, 8, 2880], num_local_experts: 128}]}
+
+- {owner: nvidia, family: nemotron_h, vocab: 131072, context: 262144, mamba_num_heads: 64,
+   n_routed_experts: 128, active: 6, expert_width: 1856, moe_shared_expert_intermediate_size: 3712, routed_scaling_factor: 2.5, models: [
+    {names: [NVIDIA-Nemotron-3-Nano-30B-A3B-BF16], shape: [52, 2688, 32, 2, 1856],
+     hybrid_override_pattern: MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME}]}
+
+- {owner: Qwen, family: qwen3_next, vocab: 151936, context: 262144, theta: 10000000,
+   experts: 512, active: 10, expert_width: 512, shared_expert_intermediate_size: 512, models: [
+    {names: [Qwen3-Next-80B-A3B-Instruct], shape: [48, 2048, 16, 2, 5120]}]}
+
+- {owner: Qwen, family: qwen3_vl_text, vocab: 151936, context: 262144, theta: 5000000, head_dim: 128, wrapper: qwen3_vl,
+   vision_config: &qwen_vision {depth: 27, hidden_size: 1152, intermediate_size: 4304, patch_size: 16,
+                                num_position_embeddings: 2304, deepstack_visual_indexes: [8, 16, 24]}, models: [
+    {names: [Qwen3-VL-2B-Instruct], shape: [28, 2048, 16, 8, 6144], tied: true,
+     vision_config: {<<: *qwen_vision, depth: 24, hidden_size: 1024, intermediate_size: 4096, deepstack_visual_indexes: [5, 11, 17]}},
+    {names: [Qwen3-VL-32B-Instruct], shape: [64, 5120, 64, 8, 25600]},
+    {names: [Qwen3-VL-30B-A3B-Instruct], shape: [48, 2048, 32, 4, 6144],
+     wrapper: qwen3_vl_moe, family: qwen3_vl_moe_text, experts: 128, active: 8, expert_width: 768, norm_topk_prob: true}]}
+
+- {owner: Qwen, family: qwen3_5_text, vocab: 248320, context: 262144, theta: 10000000, wrapper: qwen3_5,
+   mamba_ssm_dtype: float32, mtp_num_hidden_layers: 1, vision_config: {<<: *qwen_vision, deepstack_visual_indexes: []}, models: [
+    {names: [Qwen3.5-27B], shape: [64, 5120, 24, 4, 17408], linear_num_value_heads: 48}]}
+
+- {owner: google, family: gemma3_text, wrapper: gemma3, window: 1024, head_dim: 128, rope_scaling: {rope_type: linear, factor: 8},
+   vision_config: {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304, patch_size: 14, image_size: 896}, models: [
+    {names: [gemma-3-27b-it], shape: [62, 5376, 32, 16, 21504]}]}
+
+- {owner: google, family: gemma4_text, wrapper: gemma4, context: 262144, window: 1024,
+   attention_k_eq_v: true, hidden_size_per_layer_input: 0,
+   rope_parameters: {full_attention: {rope_type: proportional, rope_theta: 1000000, partial_rotary_factor: 0.25},
+                     sliding_attention: {rope_type: default, rope_theta: 10000}},
+   vision_config: {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304, patch_size: 16,
+                   num_attention_heads: 16, num_key_value_heads: 16, head_dim: 72}, models: [
+    {names: [gemma-4-31B-it], shape: [60, 5376, 32, 16, 21504], num_global_key_value_heads: 4},
+    {names: [gemma-4-26B-A4B, gemma-4-26B-A4B-it], shape: [30, 2816, 16, 8, 2112], num_global_key_value_heads: 2,
+     enable_moe_block: true, experts: 128, top_k_experts: 8, expert_width: 704}]}

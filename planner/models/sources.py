@@ -39,6 +39,17 @@ def config_file(model: Model) -> Path | None:
     return path / "config.json" if path and path.is_dir() else path
 
 
+def unnamed_quantization(model: Model) -> dict[str, Any] | None:
+    """ModelOpt's settings with their method, if the checkpoint does not name it.
+
+    An engine that is not given them takes such a checkpoint for an unquantized one.
+    """
+    settings = model.config.get("quantization_config")
+    if not isinstance(settings, dict) or "quant_algo" not in settings or "quant_method" in settings:
+        return None
+    return {"quant_method": "modelopt", **settings}
+
+
 def _existing_path(source: str) -> Path | None:
     try:
         path = Path(source).expanduser()
@@ -81,8 +92,12 @@ def _read_config(file: Path) -> dict[str, Any]:
     if stated.values and method_name(stated) != "modelopt":
         return config
     if (beside := file.with_name(MODELOPT_FILE)).is_file():
-        declared = Config(read_json(beside), str(beside)).section("quantization").values
-        config["quantization_config"] = {"quant_method": "modelopt", **declared, **stated.values}
+        declared = Config(read_json(beside), str(beside))
+        settings = {**declared.section("quantization").values, **stated.values}
+        # Without a producer the method is only implied, as `unnamed_quantization` needs to see.
+        if not stated.values and "producer" in declared:
+            settings["quant_method"] = "modelopt"
+        config["quantization_config"] = settings
     elif not stated.values and (beside := file.with_name(GPTQ_FILE)).is_file():
         config["quantization_config"] = {"quant_method": "gptq", **read_json(beside)}
     return config

@@ -33,9 +33,9 @@ def quantize(
         )
 
     layers = tuple(marked(*each) for each in enumerate(architecture.layers))
-    head = architecture.head
-    if method.quantizes_head and not architecture.tied:
-        head = _marked(head, HEAD_PREFIXES, method, stored.head if stored else {})
+    head, head_bytes = architecture.head, stored.head if stored else {}
+    if (method.quantizes_head or any(head_bytes.values())) and not architecture.tied:
+        head = _marked(head, HEAD_PREFIXES, method, head_bytes)
     formats: Counter[str] = Counter()
     groups = set()
     for tensor in (tensor for layer in layers for tensor in layer.tensors):

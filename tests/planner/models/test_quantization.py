@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models import sizes
 from mixfleet.planner.models.reader import read_architecture
-from mixfleet.planner.models.sources import load_model
+from mixfleet.planner.models.sources import load_model, unnamed_quantization
 from mixfleet.planner.plan.file import model_from_document, model_to_document
 
 LLAMA = {
@@ -175,6 +175,12 @@ def test_headers_show_what_the_config_leaves_out_and_the_plan_remembers(tmp_path
     document = json.loads(json.dumps(model_to_document(model)))
     (tmp_path / "model.safetensors").unlink()
     assert model_from_document(document) == model
+
+
+def test_headers_show_a_head_that_the_method_usually_leaves_alone(tmp_path):
+    tensors = checkpoint(nvfp4) | {f"lm_head.{part}": t for part, t in nvfp4(40, 64).items()}
+    model = save(tmp_path, tensors, LLAMA | {"quantization_config": {"quant_algo": "NVFP4"}})
+    assert sizes.weight_bytes(model.architecture) == total_bytes(tensors)
 
 
 def test_headers_of_experts_and_fused_projections_add_up(tmp_path):
@@ -440,3 +446,17 @@ def test_shards_are_read_only_when_all_are_there_and_whole(tmp_path):
     assert all(map(len, load_model(str(tmp_path)).stored.layers))
     (tmp_path / "part-1.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     assert load_model(str(tmp_path)).stored is None
+
+
+@pytest.mark.parametrize(
+    ("stated", "producer", "unnamed"),
+    [(None, True, False), (None, False, True), ({"quant_algo": "FP8"}, True, True)],
+)
+def test_a_checkpoint_that_only_implies_modelopt_is_told_apart(tmp_path, stated, producer, unnamed):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": stated}))
+    beside = {"quantization": {"quant_algo": "FP8"}, "producer": {} if producer else None}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    model = load_model(str(tmp_path))
+    named = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    assert model.architecture.packing == "modelopt"
+    assert unnamed_quantization(model) == (named if unnamed else None)
