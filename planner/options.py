@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import inf
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from mixfleet.common.errors import InputError, suggestion
 from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
-from mixfleet.hardware_profiles.fleet import Fleet, Role
+from mixfleet.hardware_profiles.fleet import CardType, Fleet, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
@@ -80,7 +81,21 @@ class PlanOptions:
     max_weight_share: float = 1.0
     latency_s: float = inf  # the most that a mean request may take, for the latency objective
     advise: bool = False
+    engine_named: bool = True  # or else it is the default, which gives way to one that can serve
+    to_serve: bool = False  # at once, by `mixfleet serve`
     notes: tuple[str, ...] = ()
+
+    @cached_property
+    def card_types(self) -> list[CardType]:
+        """The fleet's, by name."""
+        types = {card.type for card in self.fleet.cards.values()}
+        return sorted(types, key=lambda card: (card.name, repr(card)))
+
+    @property
+    def drafts(self) -> list[str]:
+        """Every draft that is asked for, by the flags or by a pin."""
+        pinned = (str(pin.speculation["draft"]) for pin in self.fleet.pins if pin.speculation)
+        return sorted(set(filter(None, [self.speculate, *pinned])))
 
     @property
     def draft_architecture(self) -> Architecture | None:
@@ -190,6 +205,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         fleet=fleet,
         model=model,
         engine=load_engine(chosen.get("engine", "native")),
+        engine_named="engine" in chosen,
         workload=workload,
         max_context=max_context,
         targets=Slo(chosen.get("ttft"), chosen.get("tpot"), chosen.get("percentile", 99.0)),
@@ -267,9 +283,7 @@ def _check_formats(options: PlanOptions) -> None:
 
 
 def _with_draft(options: PlanOptions) -> PlanOptions:
-    pinned = [str(pin.speculation["draft"]) for pin in options.fleet.pins if pin.speculation]
-    sources = set(filter(None, [options.speculate, *pinned]))
-    if not sources:
+    if not (sources := set(options.drafts)):
         return options
     architecture = options.model.architecture
     if MTP in sources and not architecture.mtp_layers:

@@ -14,6 +14,7 @@ from mixfleet.hardware_profiles.fleet_file.load import load_fleet
 from mixfleet.planner.calibration.evidence import likely_range
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
+from mixfleet.planner.explain.infeasible import CannotServeError, cannot_run, fits
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
 from mixfleet.planner.explain.what_if import advise
 from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
@@ -22,6 +23,12 @@ from mixfleet.planner.plan.verify import faults
 from mixfleet.planner.search.curve import curve
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum, optimize
+from mixfleet.planner.servable import (
+    engine_refusal,
+    on_other_engines,
+    with_own_float_kv,
+    with_servers_at_hand,
+)
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.master import Status
 from mixfleet.planner.solver.solver import SolverResult
@@ -49,8 +56,27 @@ def _rare_collections() -> Iterator[None]:
 
 @_rare_collections()
 def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
-    """Makes and verifies a plan. With `curves`, baselines are also simulated at lighter loads."""
+    """Makes and verifies a plan that its engine can serve.
+
+    If no engine was named and only another than the default can serve the model on these cards,
+    the plan is for that one. With `curves`, baselines are also simulated at lighter loads.
+    """
+    try:
+        return _plan_on_engine(with_own_float_kv(options), curves)
+    except CannotServeError as error:
+        able = () if options.engine_named else filter(fits, on_other_engines(options))
+        if not (other := next(iter(able), None)):
+            raise
+        title = capabilities_of(other.engine).title
+        note = f"This plan is for {title}, as no engine was named and {error.cause}."
+    return _plan_on_engine(replace(other, notes=(note, *other.notes)), curves)
+
+
+def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     started = time.perf_counter()
+    if reason := engine_refusal(options):
+        raise cannot_run(options, reason)
+    options = with_servers_at_hand(options)
     evaluator = Evaluator(options)
     optimum = optimize(options, evaluator)
     chosen = optimum.chosen
@@ -84,6 +110,8 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     if note := unused_speculation(made, options):
         made = replace(made, notes=(note, *made.notes))
     if reason := capabilities_of(made.engine).plan_refusal(made):
+        if made.engine.server != "none":
+            raise MixfleetError(f"The solver made a plan that cannot be served: {reason}.")
         made = replace(made, notes=(f"This plan cannot be served: {reason}.", *made.notes))
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 

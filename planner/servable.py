@@ -1,122 +1,101 @@
-"""Keeps the solver to what the executor runs, so that `serve` never plans and then refuses."""
+"""What an engine can serve of the user's request, before any placement is tried.
 
-from collections.abc import Callable, Iterable, Iterator
+The solver keeps to the engine's rules stage by stage. This module finds what would leave it no
+stage at all, and notes the choices that some cards do not get. A profile with no server is for
+predictions, and refuses nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from mixfleet.common.errors import InputError
-from mixfleet.hardware_profiles.fleet import Card, CardType, Pin
-from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.models.formats import FLOAT_FORMATS, stage_formats
+from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.planner.engines.registry import CAPABILITIES, capabilities_of
+from mixfleet.planner.models.formats import FLOAT_FORMATS, FormatChoice, stage_formats
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.plan.placement import MTP, NGRAM, Formats
-
-Choices = Iterable[str | None]
-FormatRule = Callable[[Architecture, Formats, CardType], str | None]
 
 
-def servable_options(options: PlanOptions) -> PlanOptions:
-    """Narrow the options to what the engine can run on every card.
-
-    Each choice that is left out gets a note, and the last one is refused.
-    """
-    _refuse(capabilities_of(options.engine).model_refusal(options.model, options.draft))
-    for card in _types(options.fleet.cards.values()):
-        _refuse(capabilities_of(options.engine).card_refusal(card))
-    for narrow in (_weights, _kv, _phases):
-        options = narrow(options)
-    for pin in options.fleet.pins:
-        for reason in filter(None, _pin_refusals(options, pin)):
-            _refuse(f"for the pin at {pin.origin}, {reason}")
-    return options
-
-
-def runs_formats(
-    options: PlanOptions, *, weights: str | None = None, kv: str | None = None
-) -> bool:
-    """Whether the engine runs these formats on every card of the fleet."""
-    cards = options.fleet.cards.values()
+def engine_refusal(options: PlanOptions) -> str | None:
+    """Why the engine can serve the model on none of the fleet's cards, as a clause."""
+    if options.engine.server == "none":
+        return None
     engine = capabilities_of(options.engine)
-    rule = engine.weights_refusal if weights else engine.kv_refusal
-    return not _format_refusal(rule, options, [weights], [kv], cards)
-
-
-def _weights(options: PlanOptions) -> PlanOptions:
-    cards = options.fleet.cards.values()
-    for name in options.weights:
-        if reason := _format_refusal(
-            capabilities_of(options.engine).weights_refusal, options, [name], [None], cards
-        ):
-            if not (rest := tuple(other for other in options.weights if other != name)):
-                _refuse(f"{reason}. Give other --weights")
-            options = _noted(replace(options, weights=rest), f"Weights in {name} were", reason)
-    return options
-
-
-def _kv(options: PlanOptions) -> PlanOptions:
-    """Narrow the KV formats. A float one gives way to each stage's own, which is as exact."""
-    cards = options.fleet.cards.values()
-    for name in dict.fromkeys([*options.kv, None]):
-        if name in options.kv and (
-            reason := _format_refusal(
-                capabilities_of(options.engine).kv_refusal, options, options.weights, [name], cards
-            )
-        ):
-            rest = [other for other in options.kv if other != name]
-            if name in FLOAT_FORMATS:
-                rest.append(None)
-            if not rest:
-                _refuse(f"{reason}. Give another --kv")
-            subject = f"KV in {name or options.model.architecture.kv_format} was"
-            options = _noted(replace(options, kv=tuple(dict.fromkeys(rest))), subject, reason)
-    return options
-
-
-def _phases(options: PlanOptions) -> PlanOptions:
-    """Keep prefill and decode together, where the engine can split only some pairs of replicas."""
-    asked = options.disaggregate != "auto" or any(pin.role != "both" for pin in options.fleet.pins)
-    if asked or not (reason := capabilities_of(options.engine).automatic_split_refusal):
-        return options
-    reason += ". Give --disaggregate always"
-    return _noted(replace(options, disaggregate="never"), "Split phases were", reason)
-
-
-def _pin_refusals(options: PlanOptions, pin: Pin) -> Iterator[str | None]:
-    cards = [options.fleet.cards[card] for stage in pin.stages for card in stage.cards]
-    weights, kv = (
-        [pin.weights] if pin.weights else options.weights,
-        [pin.kv] if pin.kv else options.kv,
-    )
-    for rule in (
-        capabilities_of(options.engine).weights_refusal,
-        capabilities_of(options.engine).kv_refusal,
-    ):
-        yield _format_refusal(rule, options, weights, kv, cards)
-    if options.draft and pin.speculation and pin.speculation["draft"] not in (NGRAM, MTP):
-        yield capabilities_of(options.engine).draft_refusal(options.draft, len(pin.stages[0].cards))
-
-
-def _format_refusal(
-    rule: FormatRule, options: PlanOptions, weights: Choices, kv: Choices, cards: Iterable[Card]
-) -> str | None:
-    """The first reason against any of these formats on any of these cards."""
-    model = options.model.architecture
-    for pair, card in product(product(weights, kv), _types(cards)):
-        formats = stage_formats(options.format_choice(*pair), model.dtype, [card])
-        if formats and (reason := rule(model, formats, card)):
+    if reason := engine.model_refusal(options.model, options.draft):
+        return reason
+    for draft in options.drafts:
+        if reason := engine.speculation_refusal(options.model.architecture, draft):
             return reason
-    return None
+    refusals = card_refusals(options)
+    if len(refusals) < len(options.card_types):
+        return None
+    return "; ".join(list(dict.fromkeys(refusals.values()))[:3])
 
 
-def _types(cards: Iterable[Card]) -> Iterable[CardType]:
-    return dict.fromkeys(card.type for card in cards)
+def card_refusals(options: PlanOptions) -> dict[CardType, str]:
+    """The types of card that the engine runs in none of the allowed formats, with the reason."""
+    refusals = {}
+    for card in options.card_types:
+        reasons = [formats_refusal(options, choice, card) for choice in options.formats]
+        pinned = (options.format_choice(pin.weights, pin.kv) for pin in options.fleet.pins)
+        if all(reasons) and all(formats_refusal(options, choice, card) for choice in pinned):
+            refusals[card] = str(reasons[0])
+    return refusals
 
 
-def _noted(options: PlanOptions, subject: str, reason: str) -> PlanOptions:
-    return replace(options, notes=(*options.notes, f"{subject} not considered: {reason}."))
+def formats_refusal(options: PlanOptions, choice: FormatChoice, card: CardType) -> str | None:
+    """Why this type of card cannot hold the model in these formats."""
+    model = options.model.architecture
+    if not (formats := stage_formats(choice, model.dtype, [card])):
+        return f"{card.name} lacks the formats that were asked for"
+    return capabilities_of(options.engine).formats_refusal(model, formats, card)
 
 
-def _refuse(reason: str | None) -> None:
-    if reason:
-        raise InputError(f"This cannot be served: {reason}.")
+def on_other_engines(options: PlanOptions) -> Iterator[PlanOptions]:
+    """The same request, to each other engine that has a server."""
+    for server in CAPABILITIES:
+        if server not in ("none", options.engine.server):
+            yield with_own_float_kv(replace(options, engine=load_engine(server)))
+
+
+def with_own_float_kv(options: PlanOptions) -> PlanOptions:
+    """Let a float KV format that the engine refuses give way to the stage's own, as exact."""
+    engine, model = capabilities_of(options.engine), options.model.architecture
+    floats = [name for name in options.kv if name in FLOAT_FORMATS]
+    for weights, kv, card in product(options.weights, floats, options.card_types):
+        formats = stage_formats(options.format_choice(weights, kv), model.dtype, [card])
+        if formats and engine.kv_refusal(model, formats, card):
+            return replace(options, kv=tuple(dict.fromkeys([*options.kv, None])))
+    return options
+
+
+def with_servers_at_hand(options: PlanOptions) -> PlanOptions:
+    """For `serve`: split prefill from decode unasked only if that needs no further software."""
+    needed = capabilities_of(options.engine).kv_transfer_library
+    if not (options.to_serve and needed) or options.disaggregate != "auto" or options.pins_a_phase:
+        return options
+    note = (
+        f"Split phases were not considered, as they need {needed} on every host. "
+        "Give --disaggregate always, or serve a saved plan."
+    )
+    return replace(options, disaggregate="never", notes=(*options.notes, note))
+
+
+def refused_formats(options: PlanOptions) -> Iterator[str]:
+    """A note for each format that was allowed, but that the engine refuses on cards in use."""
+    engine, model = capabilities_of(options.engine), options.model.architecture
+    idle = card_refusals(options)
+    usable = [card for card in options.card_types if card not in idle]
+    refused: dict[str, dict[str, str]] = defaultdict(dict)
+    for choice, card in product(options.formats, usable):
+        if not (formats := stage_formats(choice, model.dtype, [card])):
+            continue
+        if reason := engine.weights_refusal(model, formats, card):
+            refused[f"Weights in {formats.weights} were"].setdefault(card.name, reason)
+        elif reason := engine.kv_refusal(model, formats, card):
+            refused[f"KV in {formats.kv} was"].setdefault(card.name, reason)
+    for subject, reasons in refused.items():
+        everywhere = reasons.keys() == {card.name for card in usable}
+        where = "" if everywhere else f" on {', '.join(reasons)}"
+        yield f"{subject} not considered{where}: {next(iter(reasons.values()))}."

@@ -73,7 +73,7 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "speculate": (str, "DRAFT", _CHOICES, "Allow speculation: ngram, mtp or a draft model."),
     "acceptance": (float, "P", _CHOICES, "The chance that one more draft token is accepted."),
     "disaggregate": (str, "WHEN", _CHOICES, "Split prefill from decode: auto, never or always."),
-    "engine": (str, "NAME|FILE", _CHOICES, "Whose speed and layout rules: native or vllm."),
+    "engine": (str, "NAME|FILE", _CHOICES, "native or vllm. By default native, if it can."),
     "max_weight_share": (float, "F", _CHOICES, "The most of a card that weights may take."),
     "advise": (bool, "", _GOAL, "Also solve what-ifs: formats, speculation, network, hosts."),
 }

@@ -3,8 +3,8 @@
 An engine's profile (a YAML file) holds its numbers, and its subclass of `EngineCapabilities` holds
 its rules. A `*_refusal` method returns the reason against something as a clause, or None.
 
-Anything can be planned. The refusals decide what `serve` leaves to the solver, what advice may
-suggest, and which plans `serve` and `export` turn down.
+`plan_refusal` judges a finished plan, for `serve` and `export`. The solver asks the same rules of
+each stage and pipeline that it tries, in `StageCostTable.refusal`, so a new kind goes in both.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -55,8 +55,7 @@ class EngineCapabilities:
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
     runs_mtp_head: ClassVar[bool] = False
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it
-    # Why the solver may not split prefill from decode unless it is told to.
-    automatic_split_refusal: ClassVar[str | None] = None
+    kv_transfer_library: ClassVar[str | None] = None  # that must be installed beside it
     max_temperature: ClassVar[float] = inf
     max_logprobs: ClassVar[float] = inf
     max_grammar_items: ClassVar[int] = 2000  # at one place, in llguidance's parser: its default

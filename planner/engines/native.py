@@ -31,7 +31,7 @@ class NativeCapabilities(EngineCapabilities):
         if reason := super().model_refusal(model, draft):
             return reason
         if reason := native_refusal(model.architecture):
-            return f"{reason}. Give --engine vllm"
+            return reason
         if draft and (reason := native_refusal(draft.architecture)):
             return f"for the draft model, {reason}"
         return None

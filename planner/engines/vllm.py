@@ -24,8 +24,7 @@ _LEAST_CAPABILITY = 7.5
 
 class VllmCapabilities(EngineCapabilities):
     title = "vLLM"
-    # The solver does not know which pairs of replicas NIXL accepts.
-    automatic_split_refusal = "vLLM needs NIXL for them, and like cards at both ends"
+    kv_transfer_library = "NIXL"
     hop_tensors = 2  # a layer's output, and the residual that the next layer adds it to
     runs_mtp_head = True
     max_temperature = 2

@@ -11,6 +11,7 @@ from mixfleet.planner.cost.queueing import MAX_DECODES
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Bottleneck, IdleCard
+from mixfleet.planner.servable import formats_refusal
 from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.pricing.partition import stage_times_s
@@ -82,7 +83,7 @@ def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot:
     options, inventory = solver.options, solver.inventory
     group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
     if not (able := [table for table in solver.tables() if group in table.stages]):
-        return "it lacks the formats that were asked for"
+        return str(formats_refusal(options, options.formats[0], host.slots[slot].type))
     if all(table.memory_units[group, MIDDLE, 0] < 1 for table in able):
         stage = able[0].stages[group]
         needed = format_bytes(able[0].layers.mean(stage.layer_bytes)[0, 0])

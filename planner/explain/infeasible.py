@@ -5,16 +5,21 @@ Every remedy is solved before it is offered.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
-from mixfleet.common.errors import InfeasibleError
+from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.common.units import format_duration
-from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.explain.what_if import host_kinds, with_more_hosts, with_whole_pins
+from mixfleet.planner.explain.what_if import (
+    host_kinds,
+    with_checkpoint_in,
+    with_more_hosts,
+    with_whole_pins,
+)
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.servable import card_refusals, engine_refusal, on_other_engines
 from mixfleet.planner.solver.column_generation import INFEASIBLE, Effort
 from mixfleet.planner.solver.master import MAX_NODES, Status
 from mixfleet.planner.solver.shortfall import fleet_shortfall
@@ -24,21 +29,50 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_HOSTS = 64
 _MOST_STRETCH = 4096.0
 _MARGINS = (1.04, 1.15, 1.4, 2.0, 4.0)
-_NO_ROOM_TO_SPLIT = (
-    "Split phases need room for two replicas, one to prefill and one to decode, and this "
-    "fleet has it for one. Use --disaggregate auto, and pin no replica to a single phase."
-)
+
+
+class CannotServeError(InfeasibleError):
+    """The engine cannot serve the model on these cards, whatever the latency targets."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause  # as a clause
+
+
+def cannot_run(options: PlanOptions, reason: str) -> CannotServeError:
+    """Says that the engine refuses the model on every card, and what would serve it."""
+    lines = [f"{options.model.source} cannot be served on {options.fleet.name}: {reason}."]
+    bare = _unconstrained(options)
+    if remedies := list(dict.fromkeys([*_engine_remedies(bare), *_format_remedies(bare)])):
+        lines += ["Any one of these would serve it:", *(f"  {remedy}" for remedy in remedies)]
+        return CannotServeError("\n".join(lines), reason)
+    for other in on_other_engines(bare):
+        because = engine_refusal(other) or "the model does not fit"
+        lines.append(f"--engine {other.engine.name} is no remedy: {because}.")
+    lines.append("`mixfleet estimate`, and a profile with no server such as sglang, still predict.")
+    return CannotServeError("\n".join(lines), reason)
+
+
+def fits(options: PlanOptions) -> bool:
+    """Whether the engine can serve the model on these cards at all."""
+    return bool(_quick(_unconstrained(options)))
+
+
+def _unconstrained(options: PlanOptions) -> PlanOptions:
+    """The options without latency targets, and with both phases on every replica."""
+    fleet = with_whole_pins(options.fleet)
+    return replace(options, targets=Slo(), latency_s=inf, disaggregate="never", fleet=fleet)
 
 
 def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
     """Says why no placement holds any rate at all, after a search that ended with `status`."""
-    untimed = replace(options, targets=Slo(), latency_s=float("inf"))
-    together = replace(untimed, disaggregate="never", fleet=with_whole_pins(options.fleet))
+    untimed, together = replace(options, targets=Slo(), latency_s=inf), _unconstrained(options)
     if status is not Status.NODE_LIMIT:
         if (status := _quick(together).status) is Status.INFEASIBLE:
-            return InfeasibleError(_does_not_fit(together))
+            cause = f"the model does not fit with the {options.engine.name} engine"
+            return CannotServeError(_does_not_fit(together), cause)
         if status.found and (status := _quick(untimed).status) is Status.INFEASIBLE:
-            return InfeasibleError(_NO_ROOM_TO_SPLIT)
+            return InfeasibleError(_cannot_split(untimed))
         if status.found:
             return InfeasibleError(_targets_missed(options))
     return InfeasibleError(
@@ -59,9 +93,11 @@ def quick_rate(options: PlanOptions, **changes: Any) -> float:
 
 
 def _quick(options: PlanOptions) -> SolverResult:
+    if engine_refusal(options):
+        return SolverResult(INFEASIBLE)
     try:
         return Solver(options).solve(ROLES[options.disaggregate], Effort.QUICK)
-    except InfeasibleError:  # a pin
+    except (InfeasibleError, InputError):  # a pin
         return SolverResult(INFEASIBLE)
 
 
@@ -75,10 +111,22 @@ def least(works: Callable[[float], bool], low: float, high: float, ratio: float)
     return high
 
 
+def _cannot_split(options: PlanOptions) -> str:
+    problem = "and this fleet has it for one"
+    if reason := Solver(options).transfers.first_refusal:
+        problem = f"and this fleet has it for no pair that the engine accepts: {reason}"
+    return (
+        f"Split phases need room for two replicas, one to prefill and one to decode, {problem}. "
+        "Use --disaggregate auto, and pin no replica to a single phase."
+    )
+
+
 def _does_not_fit(options: PlanOptions) -> str:
     tables = Solver(options).tables()
     short = fleet_shortfall(min(tables, key=lambda t: (not t.stages, bool(t.config.speculation))))
     lines = [f"{options.model.source} does not fit on {options.fleet.name}: {short}."]
+    left_out = {card.name: reason for card, reason in card_refusals(options).items()}
+    lines += [f"That leaves out every {name}: {reason}." for name, reason in left_out.items()]
     if remedies := list(_memory_remedies(options)):
         lines += ["Any one of these would make it fit:", *(f"  {remedy}" for remedy in remedies)]
     return "\n".join(lines)
@@ -87,9 +135,7 @@ def _does_not_fit(options: PlanOptions) -> str:
 def _memory_remedies(options: PlanOptions) -> Iterator[str]:
     if options.max_weight_share < 1 and quick_rate(options, max_weight_share=1.0):
         yield "no --max-weight-share"
-    uniform = capabilities_of(options.engine).uniform_layout
-    if uniform and quick_rate(options, engine=load_engine("native")):
-        yield "--engine native, which allows uneven stages and shards"
+    yield from _engine_remedies(options)
 
     def fits_shortened(factor: float) -> bool:
         return quick_rate(options, max_context=ceil(options.max_context / factor)) > 0
@@ -97,13 +143,7 @@ def _memory_remedies(options: PlanOptions) -> Iterator[str]:
     most_factor = options.max_context / options.workload.longest
     if most_factor > 1 and (factor := least(fits_shortened, 1, most_factor, 1.05)):
         yield f"--max-context {ceil(options.max_context / factor)}"
-    if "fp8" not in options.kv and quick_rate(options, kv=("fp8",)):
-        yield "--kv fp8"
-    if not options.model.architecture.quantization:
-        for weights in (None, "int8", "int4"):
-            if weights not in options.weights and quick_rate(options, weights=(weights,)):
-                yield f"--weights {weights}" if weights else "no --weights"
-                break
+    yield from _format_remedies(options)
     hosts = host_kinds(options.fleet)
     label, host = max(hosts.items(), key=lambda kind: sum(c.free_bytes for c in kind[1].cards))
 
@@ -112,6 +152,39 @@ def _memory_remedies(options: PlanOptions) -> Iterator[str]:
 
     if count := least(enough, 1, _MOST_HOSTS, 1.02):
         yield f"{int(count)} more {'hosts' if count >= 2 else 'host'} with {label}"
+
+
+def _engine_remedies(options: PlanOptions) -> Iterator[str]:
+    for other in filter(quick_rate, on_other_engines(options)):
+        uniform = [capabilities_of(each.engine).uniform_layout for each in (options, other)]
+        why = ""
+        if uniform == [True, False] and not engine_refusal(options):
+            why = ", which allows uneven stages and shards"
+        yield f"--engine {other.engine.name}{why}"
+
+
+def _format_remedies(options: PlanOptions) -> Iterator[str]:
+    refused = bool(engine_refusal(options))
+    if refused and options.speculate and quick_rate(options, speculate=None, draft=None):
+        yield "no --speculate"
+    for kv in (None, "fp8") if refused else ("fp8",):
+        if kv not in options.kv and quick_rate(options, kv=(kv,)):
+            yield f"--kv {kv}" if kv else "no --kv"
+            break
+    if options.model.architecture.quantization:
+        return
+    # Some models overflow in fp16, which is all that an older card has short of fp32.
+    for weights in (None, "fp32", "int8", "fp8", "int4"):
+        if weights not in options.weights and quick_rate(options, weights=(weights,)):
+            yield f"--weights {weights}" if weights else "no --weights"
+            return
+    for weights, kinds in (("int8", "8 bits (GPTQ)"), ("int4", "4 bits (AWQ or GPTQ)")):
+        if quick_rate(with_checkpoint_in(options, weights)):
+            yield (
+                f"a checkpoint of it that is already quantized to {kinds}, as --model: "
+                f"{options.engine.name} cannot make one as it loads"
+            )
+            return
 
 
 def _targets_missed(options: PlanOptions) -> str:

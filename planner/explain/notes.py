@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from mixfleet.common.units import format_duration
 from mixfleet.hardware_profiles.engines import accuracy_notes
 from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP, best_speedup
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum
+from mixfleet.planner.servable import refused_formats
 from mixfleet.planner.solver.master import Status
 
 
 def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     options, chosen = optimum.solver.options, optimum.chosen
     yield from options.notes
+    yield from refused_formats(options)
     if options.objective == "cost" and options.fleet.hosts[0].cards[0].price_per_hour is None:
         yield "No card has a price, so the cheapest plan is the one with the fewest cards."
     if optimum.cheapest is Status.NODE_LIMIT:
@@ -31,6 +34,8 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
         yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
     yield from _changed_formats(optimum)
     yield from _phases(optimum, evaluator)
+    if chosen.is_split and (library := capabilities_of(options.engine).kv_transfer_library):
+        yield f"Its KV transfers need {library} on every host."
     yield from options.fleet.assumptions
     used = (card.type for card in options.fleet.cards.values() if card.id in chosen.cards)
     yield from accuracy_notes(options.engine, sorted(set(used), key=lambda card: card.name))

@@ -5,18 +5,35 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from mixfleet.common.errors import InfeasibleError
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
 from mixfleet.planner.models.formats import FLOAT_FORMATS
+from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import NGRAM
 from mixfleet.planner.plan.schema import Advice, WhatIf
-from mixfleet.planner.servable import runs_formats
+from mixfleet.planner.servable import engine_refusal
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 
 _NETWORK_FACTOR = 4
 _NOISE = 0.01  # gains below this are within the search's own gap
+# What the config of a quantized checkpoint usually says.
+_PUBLISHED: dict[str, dict[str, object]] = {
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
+    "int8": {"quant_method": "gptq", "bits": 8, "group_size": 128, "sym": True},
+    "w8a8": {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": {"num_bits": 8, "type": "int", "strategy": "channel"},
+                "input_activations": {"num_bits": 8, "type": "int", "strategy": "token"},
+            }
+        },
+    },
+}
 
 
 def host_kinds(fleet: Fleet) -> dict[str, Host]:
@@ -52,6 +69,15 @@ def with_faster_network(fleet: Fleet, factor: float) -> Fleet:
     )
 
 
+def with_checkpoint_in(options: PlanOptions, weights: str) -> PlanOptions:
+    """The options, for a checkpoint of the same model that is published in this format."""
+    model = options.model
+    config = {**model.config, "quantization_config": _PUBLISHED[weights]}
+    architecture = read_architecture(config, model.source)
+    published = replace(model, architecture=architecture, config=config, stored=None)
+    return replace(options, model=published, weights=(None,))
+
+
 class _Variation(NamedTuple):
     name: str
     kind: Literal["tuning", "hardware"]
@@ -62,7 +88,7 @@ class _Variation(NamedTuple):
 def advise(options: PlanOptions) -> Advice:
     """Solves each variation by itself, for its gain in the most that the whole fleet can serve."""
     present = _rate(options)
-    # Every variation only widens the choice, so the present plan is always still open.
+    # The present plan is always still open, so no gain is below zero.
     what_ifs = [
         WhatIf(name, kind, max(_rate(varied) / present - 1, 0), price_per_hour)
         for name, kind, varied, price_per_hour in _variations(options)
@@ -76,23 +102,20 @@ def advise(options: PlanOptions) -> Advice:
 
 
 def _rate(options: PlanOptions) -> float:
-    if not (placement := Solver(options).solve(ROLES[options.disaggregate], Effort.FULL)):
-        raise InfeasibleError(f"A what-if lost its placement: the solver {placement.status.value}.")
-    return placement.rate
+    return Solver(options).solve(ROLES[options.disaggregate], Effort.FULL).rate
 
 
 def _variations(options: PlanOptions) -> Iterator[_Variation]:
     model, sixteen_bit = options.model.architecture, (None, *FLOAT_FORMATS)
-    kv = [name for name in ("fp8",) if runs_formats(options, kv=name)]
-    weights = [name for name in ("fp8", "w8a8") if runs_formats(options, weights=name)]
-    if kv and all(name in sixteen_bit for name in options.kv) and not model.kv_format:
-        yield _Variation("8-bit KV", "tuning", replace(options, kv=(*options.kv, *kv)))
-    if weights and all(name in sixteen_bit for name in options.weights) and not model.quantization:
-        wider = replace(options, weights=(*options.weights, *weights))
-        yield _Variation("8-bit weights", "tuning", wider)
-    if not options.speculate:
+    wide_kv = all(name in sixteen_bit for name in options.kv) and not model.kv_format
+    if wide_kv and not engine_refusal(replace(options, kv=("fp8",))):
+        yield _Variation("8-bit KV", "tuning", replace(options, kv=(*options.kv, "fp8")))
+    if all(name in sixteen_bit for name in options.weights) and not model.quantization:
+        yield from _eight_bit_weights(options)
+    drafting = replace(options, speculate=NGRAM)
+    if not options.speculate and not engine_refusal(drafting):
         name = f"n-gram speculation at {options.acceptance_of(NGRAM):g} acceptance"
-        yield _Variation(name, "tuning", replace(options, speculate=NGRAM))
+        yield _Variation(name, "tuning", drafting)
     if options.objective != "throughput":  # such a plan may not even use the cards that there are
         return
     if len(options.fleet.hosts) > 1:
@@ -104,6 +127,18 @@ def _variations(options: PlanOptions) -> Iterator[_Variation]:
         price = None if None in prices else sum(filter(None, prices))
         larger = replace(options, fleet=with_more_hosts(options.fleet, host, 1))
         yield _Variation(f"one more host with {label}", "hardware", larger, price)
+
+
+def _eight_bit_weights(options: PlanOptions) -> Iterator[_Variation]:
+    """Those that the engine makes as it loads, and W8A8 from a checkpoint if it cannot make it."""
+    made = [w for w in ("fp8", "w8a8") if not engine_refusal(replace(options, weights=(w,)))]
+    if made:
+        wider = replace(options, weights=(*options.weights, *made))
+        yield _Variation("8-bit weights", "tuning", wider)
+    if "w8a8" not in made and not options.fleet.pins:
+        published = with_checkpoint_in(options, "w8a8")
+        if not engine_refusal(published):
+            yield _Variation("a checkpoint already quantized to W8A8", "tuning", published)
 
 
 def _verdict(what_ifs: list[WhatIf]) -> str:

@@ -14,10 +14,11 @@ from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.plan.placement import length
-from mixfleet.planner.solver.columns import Column, DemandClass, demand_classes
+from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, demand_classes
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
-from mixfleet.planner.solver.problem import Inventory, SlotKey
+from mixfleet.planner.solver.problem import SlotKey
 from mixfleet.planner.solver.stage_tables import LAST, MIDDLE, StageCostTable
+from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel
 
 _HULL_STEPS = 4
@@ -191,18 +192,18 @@ class RelaxedReplicas:
 
 
 def upper_bound(
-    inventory: Inventory, tables: Sequence[StageCostTable], demand: Demand, start: Sequence[Column]
+    pool: ColumnPool, tables: Sequence[StageCostTable], demand: Demand, start: Sequence[Column]
 ) -> tuple[float, Relaxed]:
     """The bound, and the relaxed replicas that reach it, by column generation.
 
     Prices scaled by the best return that any column makes on them are feasible duals, so every
     round gives a true bound, converged or not.
     """
-    pricers = [pricer for table in tables for pricer in _pricers(table)]
+    pricers = [pricer for table in tables for pricer in _pricers(table, pool.transfers)]
     columns, bound = list(start), np.inf
     relaxed: Relaxed = {}
     for _ in range(_MOST_ROUNDS):
-        master = MasterProblem(inventory, demand, columns, integer=False)
+        master = MasterProblem(pool.inventory, demand, columns, integer=False)
         solved = master.relax()
         assert solved  # serving nothing is always feasible
         packing, prices = solved
@@ -218,16 +219,18 @@ def upper_bound(
     return float(bound), {c: relaxed[c] for c in packing.counts if c in relaxed}
 
 
-def _pricers(table: StageCostTable) -> Iterator["_Pricer"]:
-    inventory = table.inventory
-    by_zone = defaultdict(list)
+def _pricers(table: StageCostTable, transfers: TransferPools) -> Iterator["_Pricer"]:
+    """A pricer for each set of groups that can make a replica of some demand class together."""
+    members = defaultdict(list)
     for group in table.stages:
-        by_zone[inventory.groups[group].host.zone].append(group)
-    if table.config.role == "both" and by_zone:
-        yield _Pricer(table, list(table.stages), demand_classes(table, by_zone, ()))
-        return
-    for zone, groups in by_zone.items():
-        yield _Pricer(table, groups, demand_classes(table, [zone], inventory.zones))
+        zone = None if table.config.role == "both" else table.inventory.groups[group].host.zone
+        for demand_class in demand_classes(table, [group], transfers):
+            members[zone, demand_class].append(group)
+    open_classes = defaultdict(list)
+    for (_, demand_class), groups in members.items():
+        open_classes[tuple(groups)].append(demand_class)
+    for alike, classes in open_classes.items():
+        yield _Pricer(table, list(alike), classes)
 
 
 class _Pricer:

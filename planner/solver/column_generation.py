@@ -107,7 +107,7 @@ class ColumnGeneration:
     def _bound(self, demand: Demand) -> float:
         """Bounds the rate, and offers real templates near the relaxed replicas of the bound."""
         start = list(self._relax(demand)[0].counts)
-        bound, relaxed = upper_bound(self._inventory, self._tables, demand, start)
+        bound, relaxed = upper_bound(self._pool, self._tables, demand, start)
         for column, stage_counts in relaxed.items():
             self._pool.offer(column.table, self._pool.neighbourhood.rounded(stage_counts))
         roles = {column.demand_class.role for column in [*relaxed, *demand.pinned]}

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from math import floor
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from mixfleet.planner.solver.problem import (
     stages_of,
 )
 from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology
 from mixfleet.planner.workload.workload import Workload
 
@@ -38,6 +39,7 @@ class DemandClass(NamedTuple):
     role: Role
     workload: Workload
     zone: str | None  # for split phases, where the requests decode
+    pool: int = 0  # for split phases, which of the `TransferPools`
 
     @property
     def other_side(self) -> "DemandClass":
@@ -111,14 +113,18 @@ class Column:
 
 
 def demand_classes(
-    table: StageCostTable, zones: Iterable[str], decode_zones: Sequence[str]
+    table: StageCostTable, groups: Sequence[int], pools: TransferPools
 ) -> list[DemandClass]:
-    """The classes that a replica with cards in `zones` may serve. A split one has one zone."""
-    config, (home, *others) = table.config, set(zones)
+    """The classes that a replica of these stages may serve. A split one stays in one zone."""
+    config, inventory = table.config, table.inventory
     if config.role == "both":
         return [DemandClass("both", config.workload, None)]
-    served = [] if others else decode_zones if config.role == "prefill" else [home]
-    return [DemandClass(config.role, config.workload, zone) for zone in served]
+    home, *others = {inventory.groups[group].host.zone for group in groups}
+    if others:
+        return []
+    zones = inventory.zones if config.role == "prefill" else [home]
+    places = product(zones, pools.open_to(config.role, table.transfer_end(groups)))
+    return [DemandClass(config.role, config.workload, zone, pool) for zone, pool in places]
 
 
 def column_of(
@@ -159,8 +165,8 @@ class SearchSpace:
 class ColumnPool:
     """The templates tried so far, of which the best is kept for each way of taking cards."""
 
-    def __init__(self, inventory: Inventory, space: SearchSpace) -> None:
-        self.inventory, self.space = inventory, space
+    def __init__(self, inventory: Inventory, space: SearchSpace, transfers: TransferPools) -> None:
+        self.inventory, self.space, self.transfers = inventory, space, transfers
         allowed = (i for i, group in enumerate(inventory.groups) if space.groups(group))
         self.neighbourhood = Neighbourhood(inventory, allowed)
         self._seen: set[tuple[StageCostTable, PipelineTemplate]] = set()
@@ -194,8 +200,7 @@ class ColumnPool:
     def _consider(self, table: StageCostTable, template: PipelineTemplate, rate: float) -> None:
         inventory = self.inventory
         pieces = frozenset(inventory.pieces(template).items())
-        zones = (inventory.host_of(segment).zone for segment in template)
-        for demand_class in demand_classes(table, zones, inventory.zones):
+        for demand_class in demand_classes(table, stages_of(template), self.transfers):
             held = self._best.get(key := (demand_class, pieces))
             if held is None or rate > held.rate:  # a column is slow to make, and no faster
                 self.keep(column_of(table, demand_class, template, rate))

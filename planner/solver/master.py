@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import product
 from typing import Any
 
 import networkx as nx
@@ -60,6 +61,7 @@ class Demand:
     pinned: Sequence[Column] = ()
     most_stages: int = MAX_STAGES
     nic_share: float = 1.0  # of a class's NICs, that its hosts are trusted to use together
+    transfer_pools: int = 1  # how many, in each zone
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,8 @@ class MasterProblem:
         self._unit = max((c.rate / sum(c.cards.values()) for c in usable), default=0) or 1.0
         self._value_scale = self._unit if demand.rate is None else 1.0
         pinned_zones = filter(None, (column.demand_class.zone for column in demand.pinned))
-        self._zones = list(dict.fromkeys([*inventory.zones, *pinned_zones]))
+        zones = dict.fromkeys([*inventory.zones, *pinned_zones])
+        self._pools = list(product(zones, range(demand.transfer_pools)))
         self._add_variables()
         self._set_objective()
 
@@ -135,9 +138,9 @@ class MasterProblem:
         solver, demand, infinity = self._solver, self._demand, self._solver.infinity()
         self._rate = solver.NumVar((demand.rate or 0) / self._unit, infinity, "rate")
         self._split_rate = {
-            (workload, zone): solver.NumVar(0, infinity, f"split_rate[{index},{zone}]")
+            (workload, zone, pool): solver.NumVar(0, infinity, f"split_rate[{index},{zone},{pool}]")
             for index, workload in enumerate(demand.shares)
-            for zone in self._zones
+            for zone, pool in self._pools
         }
         self._count: dict[Column, Any] = {}
         self._busy: dict[Column, Any] = {}
@@ -175,16 +178,16 @@ class MasterProblem:
         """A workload's share of the rate is served, by unsplit replicas or by split ones."""
         row = self._demand_row("demand_met", DemandClass("both", workload, None))
         row.SetCoefficient(self._rate, self._demand.shares[workload])
-        for zone in self._zones:
-            row.SetCoefficient(self._split_rate[workload, zone], -1)
+        for zone, pool in self._pools:
+            row.SetCoefficient(self._split_rate[workload, zone, pool], -1)
 
     def _both_phases_served(self, workload: Workload) -> None:
-        """The requests that are split to decode in a zone are all prefilled, and all decoded."""
-        for zone in self._zones:
-            prefill = DemandClass("prefill", workload, zone)
+        """The requests that are split in a zone's pool are all prefilled, and all decoded."""
+        for zone, pool in self._pools:
+            prefill = DemandClass("prefill", workload, zone, pool)
             for phase in (prefill, prefill.other_side):
                 row = self._demand_row("both_phases_served", phase)
-                row.SetCoefficient(self._split_rate[workload, zone], 1)
+                row.SetCoefficient(self._split_rate[workload, zone, pool], 1)
 
     def _busy_within_count(self, column: Column) -> None:
         """No more of a column's replicas are at work than are placed."""

@@ -9,7 +9,8 @@ from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.models.sharding import level_memory, max_ranks
+from mixfleet.planner.models.formats import FormatChoice
+from mixfleet.planner.models.sharding import level_memory
 from mixfleet.planner.options import PlanOptions, suits_mtp_head
 from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Speculation
 from mixfleet.planner.solver.assignment import Placed
@@ -22,15 +23,43 @@ from mixfleet.planner.solver.problem import (
     TpGroup,
     host_classes,
     shardings,
+    stages_of,
 )
 from mixfleet.planner.solver.shortfall import pin_shortfall
 from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.workload.workload import Slo
 
 _MOST_SHARDINGS = 27
 
 
-def place_pin(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
+def place_pins(options: PlanOptions, problem: Problem, transfers: TransferPools) -> list[Placed]:
+    """Tunes every pinned replica, and puts the split ones in pools that they can share."""
+    placed = [_place(options, problem, pin) for pin in options.fleet.pins]
+    split = {
+        index: (column.demand_class.role, column.table.transfer_end(stages_of(column.template)))
+        for index, column in enumerate(each.column for each in placed)
+        if column.demand_class.role != "both"
+    }
+    for index, pool in zip(split, transfers.for_pins(split.values()), strict=True):
+        column, (role, end) = placed[index].column, split[index]
+        if pool is None:
+            reason = transfers.refusal(end, replace(end, stages=1)) or transfers.first_refusal
+            origin = options.fleet.pins[index].origin
+            raise InputError(f"{origin}: this {role} replica can have no partner: {reason}.")
+        pooled = replace(column, demand_class=column.demand_class._replace(pool=pool))
+        placed[index] = replace(placed[index], column=pooled)
+    return placed
+
+
+def pin_formats(options: PlanOptions, pin: Pin) -> list[FormatChoice]:
+    """The formats that a pinned replica may choose among."""
+    pairs = product(options.weights, options.kv)
+    choices = (options.format_choice(pin.weights or weights, pin.kv or kv) for weights, kv in pairs)
+    return list(dict.fromkeys(choices))
+
+
+def _place(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
     """Tunes a pinned replica on its own cards, or raises with the reason that it cannot run."""
     _check_layers(pin, len(problem.architecture.layers))
     inventory, templates = _templates(problem, pin)
@@ -45,11 +74,8 @@ def place_pin(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
         return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
     if not runnable(tables):
-        raise InputError(
-            f"{pin.origin}: the {problem.engine.name} engine cannot run this replica: "
-            "its cards lack the formats or cannot divide the draft, a MIG slice is not alone in "
-            "it, or its stages break the engine's layout rules."
-        )
+        reason = tables[0].refusal(templates[0])
+        raise InputError(f"{pin.origin}: {problem.engine.name} cannot run this replica: {reason}.")
     if partition := best(tables):
         zone = None if pin.role == "both" else inventory.host_of(templates[0][0]).zone
         demand_class = DemandClass(pin.role, options.workload, zone)
@@ -90,14 +116,13 @@ def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemp
         host = classes[fleet.cards[stage.cards[0]].host]
         slot_of = {card.id: slot for slot, alike in enumerate(host.cards[0]) for card in alike}
         slots = tuple(slot_of[card] for card in stage.cards)
-        even = capabilities_of(problem.engine).uniform_layout
+        engine = capabilities_of(problem.engine)
+        cannot_share = f"{pin.origin}: {', '.join(stage.cards)} cannot share a stage"
+        if reason := engine.tp_refusal(problem.architecture, len(slots)):
+            raise InputError(f"{cannot_share} of this model: {reason}.")
+        even = engine.uniform_layout
         if not (cut := shardings(host, slots, problem.architecture, even=even)):
-            raise InputError(
-                f"{pin.origin}: {', '.join(stage.cards)} cannot share a stage. It takes cards of "
-                f"one device type and no MIG slice, at most "
-                f"{max_ranks(problem.architecture)} for this model"
-                + (", in a number that divides its heads." if even else ".")
-            )
+            raise InputError(f"{cannot_share}. It takes cards of one device type and no MIG slice.")
         if not even:  # the user has fixed the cards, so a tight fit is worth a slower MLP
             level = level_memory(problem.architecture, [card.free_bytes for card in cut[0].cards])
             if all(level != group.shards for group in cut):
@@ -125,11 +150,7 @@ def _configs(options: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
             f"{pin.origin}: this replica holds {max_context:,} tokens, "
             "and every request of the workload is longer."
         )
-    formats = [
-        options.format_choice(pin.weights or weights, pin.kv or kv)
-        for weights, kv in product(options.weights, options.kv)
-    ]
-    for choice, speculation in product(dict.fromkeys(formats), _speculations(options, pin)):
+    for choice, speculation in product(pin_formats(options, pin), _speculations(options, pin)):
         config = options.serving_config(pin.role, workload, max_context, choice, speculation)
         yield replace(config, limits=limits, latency_s=inf)  # the objective never rules a pin out
 

@@ -4,22 +4,31 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from math import inf
 
 import numpy as np
 
-from mixfleet.hardware_profiles.fleet import Role
-from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
+from mixfleet.hardware_profiles.fleet import CardType, Role
+from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice, stage_formats
 from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import bind
 from mixfleet.planner.solver.baselines import baseline_space
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
-from mixfleet.planner.solver.columns import Column, ColumnPool, SearchSpace
+from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, SearchSpace
 from mixfleet.planner.solver.flows import Flows
 from mixfleet.planner.solver.master import Demand, Status
-from mixfleet.planner.solver.pins import place_pin
-from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, Problem, stages_of
+from mixfleet.planner.solver.pins import pin_formats, place_pins
+from mixfleet.planner.solver.problem import (
+    MAX_STAGES,
+    MAX_TENSOR_PARALLEL,
+    Inventory,
+    Problem,
+    stages_of,
+)
 from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.workload.workload import Workload
 
 ROLES: Mapping[str, tuple[Role, ...]] = {
@@ -82,8 +91,10 @@ class Solver:
         self.problem = Problem(fleet, model, options.engine, draft, options.max_weight_share)
         pinned = {card for pin in fleet.pins for stage in pin.stages for card in stage.cards}
         self.inventory = Inventory.of(self.problem, (cards or fleet.cards.keys()) - pinned)
-        self._pinned = [place_pin(options, self.problem, pin) for pin in fleet.pins]
-        self._pool = ColumnPool(self.inventory, SearchSpace())
+        self._formats, self._split_formats = _useful_formats(options)
+        self.transfers = _transfer_pools(options, self._split_formats)
+        self._pinned = place_pins(options, self.problem, self.transfers)
+        self._pool = ColumnPool(self.inventory, SearchSpace(), self.transfers)
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
 
@@ -94,9 +105,10 @@ class Solver:
         options, workload = self.options, workload or self.options.workload
         if (role, workload) not in self._tables:
             speculations = [None] if role == "prefill" else options.speculations
+            formats = self._formats if role == "both" else self._split_formats
             configs = (
                 options.serving_config(role, workload, max_context or options.max_context, *choice)
-                for choice in product(_leanest_kv(options.formats), speculations)
+                for choice in product(formats, speculations)
             )
             tables = [StageCostTable(self.problem, self.inventory, config) for config in configs]
             self._tables[role, workload] = tables
@@ -137,14 +149,14 @@ class Solver:
         """Whether that baseline could have chosen this placement."""
         pool, workload = self._baseline_pool(name), self.options.workload
         return all(
-            column.demand_class == ("both", workload, None) and pool.admits(column)
+            column.demand_class == DemandClass("both", workload, None) and pool.admits(column)
             for column in placement.solution.packing.counts
         )
 
     def _baseline_pool(self, name: str) -> ColumnPool:
         if name not in self._baseline_pools:
             space = baseline_space(name, self.problem.architecture, self.inventory, self.tables())
-            self._baseline_pools[name] = ColumnPool(self.inventory, space)
+            self._baseline_pools[name] = ColumnPool(self.inventory, space, self.transfers)
         return self._baseline_pools[name]
 
     def _search(
@@ -155,7 +167,8 @@ class Solver:
         effort: Effort,
         starts: Iterable[SolverResult] = (),
     ) -> SolverResult:
-        demand, shares = replace(demand, pinned=[p.column for p in self._pinned]), demand.shares
+        pinned, shares = [placed.column for placed in self._pinned], demand.shares
+        demand = replace(demand, pinned=pinned, transfer_pools=len(self.transfers))
         packings = [start.solution.packing for start in starts if start]
         solution = ColumnGeneration(pool, tables, demand).solve(effort, packings)
         if solution.packing.rate <= 0:
@@ -182,7 +195,41 @@ class Solver:
         return SolverResult(solution, flows, [replica.column for replica in placed])
 
 
-def _leanest_kv(choices: Sequence[FormatChoice]) -> list[FormatChoice]:
-    """Keeps the smallest KV format, since every card can hold it and it is never slower."""
-    leanest = min((choice.kv for choice in choices), key=lambda kv: BYTES_PER_VALUE[kv or "bf16"])
-    return list(dict.fromkeys(replace(choice, kv=leanest) for choice in choices))
+def _useful_formats(options: PlanOptions) -> tuple[list[FormatChoice], list[FormatChoice]]:
+    """The formats that are worth a table: for unsplit replicas, and for split ones.
+
+    A smaller KV format is never slower, so each card needs only the smallest that it runs. Split
+    replicas also get a larger one if it puts their cards on fewer attention back ends, since KV
+    moves only between like ones.
+    """
+    engine, model = capabilities_of(options.engine), options.model.architecture
+    leanest, joining = set(), set()
+    for weights in options.weights:
+        choices = [options.format_choice(weights, kv) for kv in options.kv]
+        choices.sort(key=lambda choice: BYTES_PER_VALUE[choice.kv or "bf16"])
+        served: set[CardType] = set()
+        fewest_backends = inf
+        for choice in choices:
+            backends = {
+                card: engine.attention_backend(model, formats, card)
+                for card in options.card_types
+                if (formats := stage_formats(choice, model.dtype, [card]))
+                and not engine.formats_refusal(model, formats, card)
+            }
+            if not backends.keys() <= served:
+                leanest.add(choice)
+            if backends and len(set(backends.values())) < fewest_backends:
+                fewest_backends = len(set(backends.values()))
+                joining.add(choice)
+            served |= backends.keys()
+    every = list(dict.fromkeys(options.formats))
+    unsplit = [choice for choice in every if choice in leanest] or every[:1]
+    return unsplit, [choice for choice in every if choice in unsplit or choice in joining]
+
+
+def _transfer_pools(options: PlanOptions, formats: Sequence[FormatChoice]) -> TransferPools:
+    pinned = [choice for pin in options.fleet.pins for choice in pin_formats(options, pin)]
+    most_tp = min(max(len(host.cards) for host in options.fleet.hosts), MAX_TENSOR_PARALLEL)
+    engine, model = capabilities_of(options.engine), options.model.architecture
+    choices = dict.fromkeys([*formats, *pinned])
+    return TransferPools(engine, model, options.card_types, most_tp, choices)

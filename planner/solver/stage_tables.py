@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, repeat
 from statistics import median
 from typing import Any
@@ -15,10 +15,10 @@ from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.queueing import Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.engines.capabilities import TransferEnd
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import stage_formats
-from mixfleet.planner.models.sharding import divides_evenly
 from mixfleet.planner.plan.placement import Formats, Span
 from mixfleet.planner.solver.kv_table import KvTable
 from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
@@ -121,6 +121,10 @@ class StageCostTable:
     def __init__(self, problem: Problem, inventory: Inventory, config: ServingConfig) -> None:
         self.problem, self.inventory, self.config = problem, inventory, config
         self.layers = Layers(problem.architecture)
+        self._engine = capabilities_of(problem.engine)
+        self._refusals = [self._stage_refusal(group) for group in inventory.groups]
+        # The search asks these for every template.
+        self._joined_refusal, self._transfer_end = cache(self._cannot_join), cache(self._end_of)
         self._fill(config.points())
         if self.stages and not (useful := self._useful_points()).all():
             useful[0] = True  # the least demanding one explains why a model does not fit
@@ -129,10 +133,12 @@ class StageCostTable:
     def _fill(self, points: OperatingPoints) -> None:
         self.points = points
         self.tokens: FloatArray = self.config.batch(points).tokens
-        tables = map(self._tabulate, self.inventory.groups)
-        # Groups that lack the config's formats, or cannot divide its draft, are left out.
-        self.stages = {group: table for group, table in enumerate(tables) if table}
-        self._mig = {group for group, stage in self.stages.items() if stage.ranks[0].card.mig}
+        # Groups that the engine cannot run under this config are left out.
+        self.stages = {
+            index: self._tabulate(group)
+            for index, group in enumerate(self.inventory.groups)
+            if not self._refusals[index]
+        }
 
     def _useful_points(self) -> np.ndarray:
         """A mask that leaves out the points that no placement could reach, or hold in memory."""
@@ -150,13 +156,12 @@ class StageCostTable:
         shallow = self.points.microbatches <= per_card * sum(stock.values())
         return np.asarray((rate > 0) & fits & (shallow | self.config.pins_microbatches))
 
-    def _tabulate(self, group: TpGroup) -> StageTable | None:
+    def _tabulate(self, group: TpGroup) -> StageTable:
         problem, config, points = self.problem, self.config, self.points
         model, engine = problem.architecture, problem.engine
         types = [card.type for card in group.cards]
         formats = stage_formats(config.formats, model.dtype, types)
-        if formats is None:
-            return None
+        assert formats
         link = group.host.link_among(group.slots)
         cost = StageCost(model, engine, types, group.shards, formats, link)
         ranks = tuple(
@@ -167,9 +172,6 @@ class StageCostTable:
         last_s = cost.fixed_s(batch, last=True)
         draft, speculation = None, config.speculation
         if speculation and (drafter := speculation.drafter(model, problem.draft)):
-            sharded = capabilities_of(engine).shards_draft_model
-            if sharded and not divides_evenly(drafter, len(types)):
-                return None
             draft = DraftCost(speculation, drafter, engine, types, formats, link)
             last_s = last_s + draft.step_s(batch, speculation.tokens)
         earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
@@ -278,18 +280,54 @@ class StageCostTable:
         return sum(each), max(each, default=0.0), latency_s
 
     def engine_runs(self, template: PipelineTemplate) -> bool:
-        """Whether its cards have the formats, and it keeps to the engine's layout rules."""
+        return not self.refusal(template)
+
+    def refusal(self, template: PipelineTemplate) -> str | None:
+        """Why the engine cannot run a replica of this template, as a clause."""
         stages = stages_of(template)
-        if not all(group in self.stages for group in stages):
-            return False
-        if len(stages) > 1 and not self._mig.isdisjoint(stages):  # NCCL cannot join a MIG slice
-            return False
-        engine = capabilities_of(self.problem.engine)
-        if engine.uniform_layout:
-            tables = map(self.stages.__getitem__, stages)
-            if len({(len(s.ranks), s.formats, s.ranks[0].card.platform) for s in tables}) > 1:
-                return False
-        return engine.starts_pipeline([len(segment) for segment in template], self.config.role)
+        if len(stages) == 1:
+            return self._refusals[stages[0]]
+        if reason := self._joined_refusal(frozenset(stages)):
+            return reason
+        if self._engine.starts_pipeline([len(segment) for segment in template], self.config.role):
+            return None
+        return "it needs as many stages on each host, and only one stage in a decode replica"
+
+    def _stage_refusal(self, group: TpGroup) -> str | None:
+        engine, model, config = self._engine, self.problem.architecture, self.config
+        types, degree = list(dict.fromkeys(card.type for card in group.cards)), len(group.slots)
+        if not (formats := stage_formats(config.formats, model.dtype, types)):
+            return "its cards lack the formats that were asked for"
+        drafter = config.speculation and config.speculation.drafter(model, self.problem.draft)
+        if drafter and engine.shards_draft_model and (reason := engine.tp_refusal(drafter, degree)):
+            return f"the draft is sharded too, and {reason}"
+        reasons = [engine.formats_refusal(model, formats, card) for card in types]
+        reasons += [engine.tp_refusal(model, degree), engine.mixing_refusal(model, formats, types)]
+        return next(filter(None, reasons), None)
+
+    def _cannot_join(self, groups: frozenset[int]) -> str | None:
+        """Why these groups cannot be the stages of one pipeline, in any order or number."""
+        engine, model = self._engine, self.problem.architecture
+        if reason := next(filter(None, (self._refusals[group] for group in sorted(groups))), None):
+            return reason
+        stages = [self.stages[group] for group in sorted(groups)]
+        if any(stage.ranks[0].card.mig for stage in stages):
+            return "NCCL cannot join a MIG slice to other cards"
+        kinds = {(len(s.ranks), s.formats, s.ranks[0].card.platform) for s in stages}
+        if engine.uniform_layout and len(kinds) > 1:
+            return "it needs one TP degree, device and format for all stages"
+        types = [rank.card for stage in stages for rank in stage.ranks]
+        return engine.pipeline_refusal(model) or engine.mixing_refusal(
+            model, stages[0].formats, types
+        )
+
+    def transfer_end(self, groups: Sequence[int]) -> TransferEnd:
+        """What the engine's rules on KV transfers need to know of a replica with these stages."""
+        return self._transfer_end(groups[0], frozenset(groups), len(groups))
+
+    def _end_of(self, first: int, groups: frozenset[int], stages: int) -> TransferEnd:
+        cards = frozenset(rank.card for group in groups for rank in self.stages[group].ranks)
+        return TransferEnd(self.stages[first].formats, len(self.stages[first].ranks), stages, cards)
 
     def depth_suits(self, stages: int) -> np.ndarray:
         """A mask of the points whose microbatches suit a pipeline of so many stages."""

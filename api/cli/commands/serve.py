@@ -1,5 +1,6 @@
 """`mixfleet serve`"""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -95,16 +96,20 @@ def _plan(path: Path, flags: dict[str, Any], speculate: str | None) -> "Plan":
     """`speculate` applies where neither the flags nor the fleet file name a draft."""
     from mixfleet.api.reports.plan import plan_report
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
+    from mixfleet.planner.engines.registry import capabilities_of
     from mixfleet.planner.options import make_options
     from mixfleet.planner.plan.file import is_plan_file, load_plan
     from mixfleet.planner.planning import plan_for
-    from mixfleet.planner.servable import servable_options
 
     if not is_plan_file(path):
         fleet = load_fleet(path)
         if "speculate" not in fleet.defaults:
             flags = {"speculate": speculate} | flags
-        planned = plan_for(servable_options(make_options(fleet, flags)))
+        options = replace(make_options(fleet, flags), to_serve=True)
+        if options.engine.server == "none":
+            reason = capabilities_of(options.engine).model_refusal(options.model, None)
+            raise InputError(f"This cannot be served: {reason}.")
+        planned = plan_for(options)
         console(stderr=True).print(plan_report(planned))
         return planned
     if flags:
