@@ -33,6 +33,9 @@ card_types:                        # beside the built-in ones, which `mixfleet c
     bandwidth: 1.6 TB/s
     tflops: {bf16: 300, fp16: 300, int8: 600}
     pcie_generation: 4
+    pcie_lanes: 16
+    pcie_p2p: true                 # false if its driver allows no peer-to-peer access over PCIe
+    rated_power: 400 W
     nvlink: 100 GB/s               # its own card-to-card link, each way
     nvlink_pairs_only: true
     source: A made-up part.
@@ -54,7 +57,7 @@ hosts:
 
   - name: npu
     cards: {type: my-npu, count: 2, price: 1.10}   # a card's price for an hour
-    link: {bandwidth: 56 GB/s, latency: 10 us, kind: custom}
+    link: {bandwidth: 56 GB/s, latency: 10 us, kind: custom, p2p: true}
 
   - name: old
     count: 2                       # hosts old-0 and old-1
@@ -65,6 +68,7 @@ hosts:
   - name: probed
     cards:
       - type: L40S
+        power_limit: 300 W         # as set with nvidia-smi -pl
         uuid: GPU-00000000-0000-0000-0000-000000000000
         measured: {memory: 44.4 GiB, bandwidth: 850 GB/s, tflops: {bf16: 340}}
         # and under measured, native: the engine's speed constants, which `mixfleet probe` writes

@@ -11,6 +11,7 @@ from simulated_fleets import fleet_of, limits, place
 
 from mixfleet.api.pages.chart import linear_axis
 from mixfleet.api.pages.plan import plan_page
+from mixfleet.api.reports.formatting import format_figure
 from mixfleet.planner.plan.file import load_plan
 from mixfleet.planner.search.curve import curve_of
 from mixfleet.planner.simulator.simulate import simulate
@@ -63,6 +64,13 @@ def test_baselines_curves_end_at_their_rates_and_cost_a_plain_plan_nothing(folde
     assert not plain["advice"]
     assert not any(baseline["curve"] for baseline in plain["baselines"].values())
     assert plain["replicas"] == json.loads((folder / "plan.json").read_text())["replicas"]
+
+
+@pytest.mark.slow
+def test_the_page_gives_the_likely_range_and_what_widens_it(folder):
+    likely, page = load_plan(folder / "plan.json").likely_range, (folder / "plan.html").read_text()
+    assert f"{format_figure(likely.low)} to {format_figure(likely.high)}" in page
+    assert HOSTILE in likely.unmeasured and "the native engine" in page
 
 
 @pytest.mark.slow
