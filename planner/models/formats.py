@@ -44,7 +44,7 @@ def stage_formats(choice: FormatChoice, own: str, cards: Sequence[CardType]) -> 
     else:
         usable = [
             dtype
-            for dtype in (own, "fp16", "bf16", "fp32")
+            for dtype in (own, "bf16", "fp16", "fp32")  # bf16 has the range of an fp32 checkpoint
             if all(_is_fast(card, dtype) for card in cards)
         ]
     has_int8 = all(card.int8_flops or card.device == "cpu" for card in cards)
