@@ -148,6 +148,19 @@ def test_a_model_is_known_by_its_name_or_by_where_it_was_loaded_from(cluster_of)
     cluster.run(refused, ready=False)
 
 
+def test_a_server_that_lists_no_models_is_tried_with_a_request(cluster_of):
+    cluster = cluster_of({}, {})
+    cluster.servers.start("r0", "--served-model-name", "other", FAKE_VLLM_LACKS="models")
+    cluster.servers.start("r1", FAKE_VLLM_LACKS="models")
+
+    async def session(gateway):
+        await until(lambda: first(gateway).restarts and gateway.status()[1].state == "ready")
+        assert "does not exist" in first(gateway).error
+        assert await complete(gateway, PROMPTS, 5) == expected(5)
+
+    cluster.run(session, ready=False)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause", "cure"),
     [

@@ -7,7 +7,7 @@ environment in the folder $FAKE_VLLM_RECORDS, and the last request's body goes t
 
 WEDGE stops its engine, or starts that again, while its HTTP side goes on answering. SIGTERM aborts
 its requests before it exits. $FAKE_VLLM_LACKS may name "nixl", so that no KV cache arrives, or
-"health_generate", the route.
+the routes "health_generate" and "models".
 """
 
 import argparse
@@ -161,7 +161,7 @@ class Handler(BaseHTTPRequestHandler):
             self.probe(float(parse_qs(query).get("timeout_s", [20])[0]))
         elif path == "/metrics":
             self.metrics()
-        elif path != "/v1/models":
+        elif path != "/v1/models" or lacks("models"):
             self.reply(404, {"detail": "Not Found"})
         elif self.authorized():
             flags = self.flags

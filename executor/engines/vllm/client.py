@@ -141,16 +141,19 @@ class VllmClient:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def models(self) -> list[ModelCard]:
-        """List what it serves. Unlike the routes for health and metrics, this checks the key."""
+    async def models(self) -> list[ModelCard] | None:
+        """List what it serves. None if it has no such list, as behind some proxies.
+
+        Unlike the routes for health and metrics, this checks the key.
+        """
         response = await self._get("/v1/models")
         self._require_key_accepted(response.status_code)
+        if response.is_server_error:
+            raise BrokenError(f"/v1/models answered {response.status_code}")
         try:
             return msgspec.json.decode(response.content, type=_ModelList).data
         except msgspec.DecodeError:
-            raise BrokenError(
-                f"/v1/models answered {response.status_code}, with no list of models"
-            ) from None
+            return None
 
     async def check_health(self) -> None:
         """Check that its engine has not died. A wedged one passes, as this only reads a flag."""
@@ -161,14 +164,18 @@ class VllmClient:
         """Wait until its engine ends a step, whoever that is for. An idle one runs an empty one."""
         response = await self._get(f"/health_generate?timeout_s={within_s}")
         if response.status_code == HTTPStatus.NOT_FOUND:  # an earlier vLLM, or a proxy, lacks it
-            try:
-                await self._complete({"prompt": [0], "max_tokens": 1}, lambda: None)
-            except OverloadedError:
-                pass
-            except RefusedError as error:
-                raise BrokenError(str(error)) from error
+            await self.check_completion()
         elif not response.is_success:
             raise BrokenError(f"vLLM cannot run a step: {response.text[:200]!r}")
+
+    async def check_completion(self) -> None:
+        """Generate one token. That waits in its queue, but tries the key and the model's name."""
+        try:
+            await self._complete({"prompt": [0], "max_tokens": 1}, lambda: None)
+        except OverloadedError:
+            pass
+        except RefusedError as error:
+            raise BrokenError(str(error)) from error
 
     async def gauges(self) -> Gauges:
         text = (await self._get("/metrics")).text

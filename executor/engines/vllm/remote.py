@@ -1,11 +1,11 @@
 """vLLM servers that something else runs, of which we know only the URLs."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mixfleet.common.errors import InputError
-from mixfleet.executor.engines.vllm.client import BrokenError, VllmClient
+from mixfleet.executor.engines.vllm.client import BrokenError, ModelCard, VllmClient
 from mixfleet.executor.engines.vllm.replica import POLL_S, VllmReplica
 from mixfleet.executor.engines.watchdog import SILENCE_S, step_deadline_s
 from mixfleet.executor.types import WorkerStatus
@@ -76,8 +76,12 @@ class RemoteServer:
             await asyncio.sleep(POLL_S)
         try:
             async with asyncio.timeout(deadline_s):
-                client.model = await self._served_name(client)
-                await client.check_step(deadline_s)
+                if (cards := await client.models()) is None:
+                    client.model = self._plan.model.source
+                    await client.check_completion()
+                else:
+                    client.model = self._served_name(cards)
+                    await client.check_step(deadline_s)
         except TimeoutError:
             raise BrokenError(f"vLLM has finished no step for {deadline_s:.0f} s") from None
 
@@ -93,9 +97,9 @@ class RemoteServer:
     async def reap(self) -> None:
         pass
 
-    async def _served_name(self, client: VllmClient) -> str:
+    def _served_name(self, cards: Sequence[ModelCard]) -> str:
         """Its name for the plan's model. Raises BrokenError if it cannot serve as planned."""
-        planned, cards = self._plan.model.source, await client.models()
+        planned = self._plan.model.source
         card = next((card for card in cards if planned in (card.id, card.root)), None)
         if card is None:
             served = ", ".join(repr(card.id) for card in cards) or "no model"

@@ -101,7 +101,7 @@ def test_one_gateways_requests_outlive_a_server_and_the_other_gateway(exported, 
 
         def start(name):
             (folder := tmp_path / name).mkdir()
-            program = [MIXFLEET, "gateway", exported.path, "--routes", routes_path]
+            program = [exported.folder / "gateway.sh"]
             process = ServeProcess(folder, "--api-key-file", keys, env=env, program=program)
             return stack.enter_context(process)
 
