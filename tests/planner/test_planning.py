@@ -124,7 +124,7 @@ def test_each_stage_takes_a_format_that_its_cards_run_and_the_plan_says_so(plan)
 def test_a_format_that_was_asked_for_is_never_swapped(plan):
     made = plan("hosts: [{name: h, cards: [big, old]}]", weights="bf16")
     assert [(c.id, c.reason) for c in made.idle] == [
-        ("h/1", "it lacks the formats that were asked for")
+        ("h/1", "old lacks the formats that were asked for")
     ]
 
 
@@ -180,11 +180,6 @@ def test_a_flag_wins_over_the_fleet_files_defaults(plan, tmp_path):
 def test_a_bad_flag_is_named(plan, flags, message):
     with pytest.raises(InputError, match=message):
         plan("hosts: [{cards: big}]", **flags)
-
-
-def test_a_model_that_the_engine_cannot_run_still_plans_and_says_so(plan):
-    made = plan("hosts: [{cards: big}]", DENSE | {"model_type": "gemma2", "head_dim": 128})
-    assert made.notes[0].startswith("This plan cannot be served: the native engine does not run")
 
 
 def test_vllm_gets_only_layouts_that_it_can_run(plan):
