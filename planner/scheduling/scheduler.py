@@ -412,20 +412,16 @@ class Scheduler:
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Where a request's next prefill chunk ends: at its start, if the budget allows none.
 
-        Recurrent state can be cached only where a chunk ends on a block's boundary. So a chunk
-        stops at the prompt's last boundary, and takes whole blocks unless no step could hold one.
+        Recurrent state is cached at the boundaries of blocks. So all but a prompt's last chunk take
+        whole blocks, or if no step could hold one, stop at the next boundary.
         """
         start, known = request.num_computed_tokens, len(request.tokens)
-        end = min(start + budget, known)
-        if not (block := self.rule.state_block_tokens):
-            return end
-        aligned = end // block * block
-        if end < known and (aligned > start or block <= self.limits.max_batch_tokens):
-            end = max(aligned, start)
-        last_boundary = (known - 1) // block * block
-        if start % block:
+        end, block = start + budget, self.rule.state_block_tokens
+        if not block or end >= known:
+            return min(end, known)
+        if start % block or block > self.limits.max_batch_tokens:
             return min(end, (start // block + 1) * block)
-        return min(end, last_boundary) if start < last_boundary else end
+        return end // block * block
 
     def _append_output(
         self, request: Request, output: Sequence[int], drafts: Sequence[int]

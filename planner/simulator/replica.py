@@ -1,7 +1,7 @@
 """Simulated replicas, which run the real scheduler, and the KV transfers between them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 from typing import NamedTuple, Protocol
@@ -63,6 +63,8 @@ class SimulatedReplica:
         engine = capabilities_of(sample.engine)
         ahead = engine.runs_ahead and runs_ahead(replica, sample.fleet)
         rule = engine.batching_rule_of(replica, sample.fleet, sample.architecture)
+        if (pool := self.replica_class.pool) and any(g.kind == "state" for g in pool.layout.groups):
+            rule = replace(rule, state_block_tokens=pool.layout.block_tokens)
         self.scheduler = Scheduler(
             replica.limits, rule, ahead=ahead, hybrid=self.replica_class.pool
         )

@@ -372,7 +372,7 @@ def test_vllm_gives_the_oldest_decodes_all_their_drafts_and_the_rest_wait():
 
 
 @pytest.mark.parametrize(
-    ("batch", "ends"), [(80, [64, 96, 100]), (32, [32, 64, 96, 100]), (24, [24, 32, 56, 64, 88])]
+    ("batch", "ends"), [(80, [64, 100]), (32, [32, 64, 96, 100]), (24, [24, 32, 56, 64, 88])]
 )
 def test_chunks_end_on_the_boundaries_of_state_blocks(batch, ends):
     scheduler = Scheduler(limits(batch=batch), replace(VLLM, state_block_tokens=32))
