@@ -186,6 +186,19 @@ class ServingConfig:
             return np.asarray((points.microbatches == stages) | few_requests)
         return points.microbatches < 2 * stages  # one for each stage and hop: more only queue
 
+    def stalls_prefill(self, points: OperatingPoints, block_tokens: int) -> NDArray[np.bool_]:
+        """A mask of the points whose decodes leave no room for a prefill of whole state blocks.
+
+        Where a step could hold a block, a long prompt takes whole blocks or nothing. It would then
+        wait until enough requests had ended. A step limit that the user chose is left to them.
+        """
+        if self.role != "both" or "max_batch_tokens" in self.limits:
+            return np.zeros(len(points), dtype=bool)
+        spare = points.max_batch_tokens - points.decodes * (1 + self.draft_tokens)
+        longest_prompt = max(prompt for prompt, _ in self.workload.requests)
+        too_small = spare < min(block_tokens, longest_prompt)
+        return np.asarray((points.max_batch_tokens >= block_tokens) & too_small)
+
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
         """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
         if self.longest_round_trip_s == inf:

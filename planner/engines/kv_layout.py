@@ -118,6 +118,11 @@ class KvLayout:
     block_tokens: int = PAGE_TOKENS
     state_bytes: tuple[float, ...] = ()  # of each layer, kept beside the pool for each sequence
 
+    @property
+    def state_block_tokens(self) -> int | None:
+        """The tokens between two saved recurrent states, if the pool holds any."""
+        return self.block_tokens if any(group.kind == "state" for group in self.groups) else None
+
     @cached_property
     def _bytes_before(self) -> NDArray[np.float64]:
         """[group, layer]: the bytes of a group's pages before a layer. A draft's come last."""

@@ -63,8 +63,8 @@ class SimulatedReplica:
         engine = capabilities_of(sample.engine)
         ahead = engine.runs_ahead and runs_ahead(replica, sample.fleet)
         rule = engine.batching_rule_of(replica, sample.fleet, sample.architecture)
-        if (pool := self.replica_class.pool) and any(g.kind == "state" for g in pool.layout.groups):
-            rule = replace(rule, state_block_tokens=pool.layout.block_tokens)
+        if pool := self.replica_class.pool:
+            rule = replace(rule, state_block_tokens=pool.layout.state_block_tokens)
         self.scheduler = Scheduler(
             replica.limits, rule, ahead=ahead, hybrid=self.replica_class.pool
         )

@@ -190,6 +190,9 @@ class StageCostTable:
         kv_transfer_bytes = [
             sum(each.transfer_bytes(layer) for each in kv) for layer in self.layers.examples
         ]
+        layer_bytes, room_bytes = self._memory_rows(ranks, kv, draft)
+        if block_tokens := kv[0].layout.state_block_tokens:  # no stage may take such a point
+            room_bytes[..., config.stalls_prefill(points, block_tokens)] = 0
         return StageTable(
             formats,
             cost,
@@ -198,7 +201,8 @@ class StageCostTable:
             draft,
             _portable([cost.layer_s(kind, batch) for kind in range(len(cost.kinds))]),
             _portable([earlier_s, earlier_s, last_s, last_s]),
-            *self._memory_rows(ranks, kv, draft),
+            layer_bytes,
+            room_bytes,
             wire_bytes_per_token=cost.output_bytes(1) / efficiency,
             kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
         )
