@@ -1,6 +1,8 @@
 """A vLLM plan as a Compose file for each host. Its containers use the host's own network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from shlex import join
 
 from mixfleet.api.export import gateway
 from mixfleet.api.export.containers import (
@@ -12,19 +14,18 @@ from mixfleet.api.export.containers import (
     literal,
     model_folders,
     needs_of,
-    neighbours_apart,
+    side_by_side,
     yaml_text,
 )
 from mixfleet.api.export.files import FOLDER, Export, header, text_of
 from mixfleet.api.export.hosts import (
     WEIGHT_CACHE,
     HostLayout,
-    node_label,
     supervised,
     supervisor_text,
     unreserved_gpus,
 )
-from mixfleet.api.export.names import file_stem
+from mixfleet.api.export.names import file_stem, replica_label
 from mixfleet.api.export.supervise import LOADING_S, STOP_S
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import VllmNode, stated_devices
@@ -43,9 +44,10 @@ def export_compose(
 ) -> Export:
     layout, images, files = HostLayout(plan, name, port), images_for(plan, given_images), {}
     for host in layout.hosts:
+        by_replica = groupby(layout.nodes_by_host[host.name], key=lambda node: node.replica.name)
         services = {
-            node_label(node): _server(layout, node, images[node.cards[0].type.platform])
-            for node in layout.nodes_by_host[host.name]
+            replica_label(replica): _server(layout, [*nodes], images)
+            for replica, nodes in by_replica
         }
         if host in layout.gateway_hosts:
             services["gateway"] = _gateway(layout, images[GATEWAY])
@@ -53,40 +55,58 @@ def export_compose(
         text = comments + yaml_text([{"name": name, "services": services}])
         files[layout.file_name(f"{file_stem(host.name)}.compose.yaml")] = with_checksum(text)
     files |= {layout.supervisor_file: supervisor_text(), **layout.gateway_files()}
-    warnings = [*layout.warnings(), *unreserved_gpus(layout, "Docker"), *neighbours_apart(plan)]
+    warnings = [*layout.warnings(), *unreserved_gpus(layout, "Docker")]
     return Export(files, warnings, layout.gateway_urls)
 
 
-def _server(layout: HostLayout, node: VllmNode, image: str) -> Document:
-    platform, needs = node.cards[0].type.platform, needs_of(node)
-    command = supervised(layout, node, _renumbered(node) if platform == "cuda" else None)
-    environment = {name: literal(value) for name, value in command.environment.items()}
+def _server(layout: HostLayout, nodes: Sequence[VllmNode], images: Mapping[str, str]) -> Document:
+    """The container with a replica's nodes on one host."""
+    first, needs = nodes[0], needs_of(nodes)
+    platform = first.cards[0].type.platform
     cache = {"type": "bind", "source": WEIGHT_CACHE, "target": WEIGHT_CACHE}
-    service: Document = _service(layout, image, needs, [layout.supervisor_file]) | {
-        "entrypoint": ["python3", f"{FOLDER}/{layout.supervisor_file}"],
-        "command": [literal(word) for option in command.arguments for word in option],
-        "environment": environment | dict.fromkeys(OPTIONAL_VARIABLES),
+    service: Document = _service(layout, images[platform], needs, [layout.supervisor_file]) | {
+        **_start(layout, nodes),
         "shm_size": f"{needs.shared_memory_gib}g",
         "ulimits": {"memlock": -1},
         "stop_grace_period": f"{STOP_S + 10}s",
     }
     service["volumes"].append(cache | {"bind": {"create_host_path": True}})
-    if node.rank == 0:
-        service["entrypoint"].append(f"--ready-file={READY_FILE}")
+    service["environment"] |= dict.fromkeys(OPTIONAL_VARIABLES)
+    if first.rank == 0:
         service["environment"] |= _required(gateway.SERVER_KEY)
         service["healthcheck"] = _healthcheck("test", "-e", READY_FILE)
     if platform == "cuda":
-        cards = {"driver": "nvidia", "device_ids": stated_devices(node), "capabilities": ["gpu"]}
-        service["deploy"]["resources"]["reservations"]["devices"] = [cards]
-    elif not node.on_cpu:
+        devices = [device for node in nodes for device in stated_devices(node)]
+        request = {"driver": "nvidia", "device_ids": devices, "capabilities": ["gpu"]}
+        service["deploy"]["resources"]["reservations"]["devices"] = [request]
+    elif not first.on_cpu:
         service["devices"] = ["/dev/kfd", "/dev/dri"] if platform == "rocm" else ["/dev/dri"]
         service["group_add"] = ["video"]
     return service
 
 
-def _renumbered(node: VllmNode) -> list[str]:
-    """Name a node's cards as its container does, which sees only them and counts from 0."""
-    order = sorted(card.index for card in node.cards)
+def _start(layout: HostLayout, nodes: Sequence[VllmNode]) -> Document:
+    supervisor = ["python3", f"{FOLDER}/{layout.supervisor_file}", f"--ready-file={READY_FILE}"]
+    commands = [supervised(layout, node, _devices_within(nodes, node)) for node in nodes]
+    if len(commands) == 1:
+        return {
+            "entrypoint": supervisor,
+            "command": [*map(literal, commands[0].words)],
+            "environment": {name: literal(v) for name, v in commands[0].environment.items()},
+        }
+    lines = [
+        join(["env", *(f"{n}={v}" for n, v in each.environment.items()), *supervisor, *each.words])
+        for each in commands
+    ]
+    script = literal(side_by_side(lines))
+    return {"entrypoint": ["bash", "-c"], "command": [script], "environment": {}}
+
+
+def _devices_within(nodes: Sequence[VllmNode], node: VllmNode) -> list[str]:
+    """Name a node's cards as its container does. Of NVIDIA's it sees only its own, from 0 up."""
+    if node.cards[0].type.platform != "cuda":
+        return stated_devices(node)
+    order = sorted(card.index for each in nodes for card in each.cards)
     return [
         str(order.index(card.index)) if device.isdigit() else device
         for card, device in zip(node.cards, stated_devices(node), strict=True)

@@ -1,7 +1,6 @@
 """What Kubernetes and Compose share: images, mounts, a node's needs, and YAML that both read."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -11,8 +10,9 @@ from typing import Any
 import yaml
 
 from mixfleet.api.export import gateway
+from mixfleet.api.export.files import text_of
 from mixfleet.common.errors import InputError
-from mixfleet.executor.engines.vllm.commands import VERSION, VllmNode, location, nodes_of
+from mixfleet.executor.engines.vllm.commands import VERSION, VllmNode, location
 from mixfleet.planner.plan.schema import Plan
 
 NVIDIA_IMAGE = f"vllm/vllm-openai:v{VERSION}"
@@ -33,16 +33,17 @@ class Needs:
 GATEWAY_NEEDS = Needs(cpus=1, memory_gib=1)
 
 
-def needs_of(node: VllmNode) -> Needs:
+def needs_of(nodes: Sequence[VllmNode]) -> Needs:
     """A core and 4 GiB for each worker, and 2 more of each for the head's server and scheduler."""
-    cpus, memory_gib = len(node.cards), 4 * len(node.cards)
-    if node.on_cpu:
-        used_bytes = {rank.id: rank.memory.used_bytes for rank in node.replica.ranks}
-        cpus = sum(len(card.cores) or card.threads or 1 for card in node.cards)
-        memory_gib = sum(1 + ceil(used_bytes[card.id] / 2**30) for card in node.cards)
-    if node.rank == 0:
+    first, cards = nodes[0], [card for node in nodes for card in node.cards]
+    cpus, memory_gib = len(cards), 4 * len(cards)
+    if first.on_cpu:
+        used_bytes = {rank.id: rank.memory.used_bytes for rank in first.replica.ranks}
+        cpus = sum(len(card.cores) or card.threads or 1 for card in cards)
+        memory_gib = sum(1 + ceil(used_bytes[card.id] / 2**30) for card in cards)
+    if first.rank == 0:
         cpus, memory_gib = cpus + 2, memory_gib + 2
-    return Needs(cpus, memory_gib, shared_memory_gib=2 * len(node.cards))
+    return Needs(cpus, memory_gib, shared_memory_gib=2 * len(cards))
 
 
 def images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:
@@ -85,19 +86,15 @@ def model_folders(plan: Plan) -> dict[str, str]:
     return {name: folder for folder, name in folders.items()}
 
 
-def neighbours_apart(plan: Plan) -> list[str]:
-    """A warning if some replica has several nodes on one host, and so in separate containers."""
-    names = [
-        replica.name
-        for replica in plan.replicas
-        if max(Counter(node.host.name for node in nodes_of(plan.fleet, replica)).values()) > 1
-    ]
-    if not names:
-        return []
-    return [
-        f"several nodes of {', '.join(names)} share a host. In containers they talk through "
-        "sockets, which is slower than the link that the plan counts on. --to systemd uses that."
-    ]
+def side_by_side(commands: Sequence[str]) -> str:
+    """Lines of bash that run commands until one of them ends, and then end the others.
+
+    A replica's nodes on one host share a container, or NCCL would join them through sockets.
+    """
+    if len(commands) == 1:
+        return f"exec {commands[0]}\n"
+    traps = ["trap 'exit 0' TERM", "trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT"]
+    return text_of([*traps, *(f"{command} &" for command in commands), "wait -n"])
 
 
 def literal(text: str) -> str:

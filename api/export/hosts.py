@@ -157,17 +157,10 @@ class HostLayout:
         return unreachable_hosts(self.hosts if len(self.hosts) > 1 else [])
 
 
-@dataclass(frozen=True)
-class SupervisedCommand:
-    """A node's command as `supervise.py` runs it."""
-
-    arguments: Sequence[Sequence[str]]  # after the supervisor's path: each option with its value
-    environment: dict[str, str]
-
-
 def supervised(
     layout: HostLayout, node: VllmNode, devices: Sequence[str] | None = None
-) -> SupervisedCommand:
+) -> VllmCommand:
+    """A node's command as the arguments of `supervise.py`, which finds its address itself."""
     address = layout.head_address(node)
     # A host's name may lead to loopback for a gateway on that host, and elsewhere for the others.
     by_name = not (_is_ip(address) or address == "localhost")
@@ -179,7 +172,7 @@ def supervised(
         options += [f"--probe={url.removeprefix('http://')}", f"--step-deadline={deadline_s}"]
     first, *rest = command.arguments
     arguments = [*([option] for option in options), ["--", "vllm", *first], *rest]
-    return SupervisedCommand(arguments, {"HF_HOME": WEIGHT_CACHE, **command.environment})
+    return VllmCommand(arguments, {"HF_HOME": WEIGHT_CACHE, **command.environment}, own_address=())
 
 
 def _address_options(layout: HostLayout, node: VllmNode, command: VllmCommand) -> Iterator[str]:

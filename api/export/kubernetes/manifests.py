@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mixfleet.api.export import gateway
-from mixfleet.api.export.containers import GATEWAY, images_for, neighbours_apart, yaml_text
+from mixfleet.api.export.containers import GATEWAY, images_for, yaml_text
 from mixfleet.api.export.files import Export, header
 from mixfleet.api.export.kubernetes.gateway import gateway_manifests
 from mixfleet.api.export.kubernetes.objects import HTTP_PORT, Instance
@@ -27,7 +27,7 @@ def export_kubernetes(
     urls = {each.name: url_of(service_name(instance, each), HTTP_PORT) for each in plan.replicas}
     manifests += gateway_manifests(instance, urls)
 
-    warnings = [*placement.warnings(), *neighbours_apart(plan)]
+    warnings = [*placement.warnings()]
     if instance.images[GATEWAY] == gateway.IMAGE:
         warnings.append(
             f"no registry has the gateway's image, {gateway.IMAGE}. Build the Dockerfile that -o "

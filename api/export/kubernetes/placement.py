@@ -2,14 +2,15 @@
 
 A device plugin hands out any of a host's GPUs, so a pod can ask for a number of them only where
 they are all alike. Elsewhere each pod picks its own by name, which reserves nothing. If the plan
-uses all of such a host's GPUs, an idle pod reserves them together.
+uses all of such a host's GPUs, an idle pod reserves them together. Such a host's nodes of one replica
+share a pod.
 
 The workers of a LeaderWorkerSet share one template, so it cannot name a host for each. Instead an
 idle pod, an anchor, stands on each worker's host, and a worker asks to be beside the anchor that
 has its own index.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from mixfleet.api.export.containers import Document
@@ -23,50 +24,64 @@ WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
 NVIDIA = "cuda"  # the only platform whose cards a pod can pick by name
 
+Pod = Sequence[VllmNode]  # the nodes that one pod runs, all on one host
+
 
 class Placement:
     """Decides how each pod of a plan gets its host and its cards."""
 
     def __init__(self, instance: Instance, replicas: Sequence[Sequence[VllmNode]]) -> None:
-        self._instance = instance
+        self._instance, self._replicas = instance, replicas
         on_gpus = [node for nodes in replicas for node in nodes if not node.on_cpu]
         self._picking = {node.host.name for node in on_gpus if _must_pick(node)}
         # Workers share a template, and a host's pods must all pick or all reserve. So it spreads.
-        groups = [{n.host.name for n in nodes[1:] if _platform(n) == NVIDIA} for nodes in replicas]
-        while mixed := [hosts for hosts in groups if set() < hosts & self._picking < hosts]:
-            self._picking.update(*mixed)
+        while more := {host for nodes in replicas for host in self._must_follow(nodes)}:
+            self._picking |= more
         used = Counter(c.host for node in on_gpus if self.picks_cards(node) for c in node.cards)
         hosts = [host for host in instance.plan.fleet.hosts if host.name in self._picking]
         self._held = [host for host in hosts if used[host.name] == len(_cards(host, NVIDIA))]
         self._unreserved = [host for host in hosts if host not in self._held]
 
+    def _must_follow(self, nodes: Sequence[VllmNode]) -> set[str]:
+        """The hosts of a replica's workers that do not yet pick their cards, if any other does."""
+        workers = [pod[0] for pod in self.pods_of(nodes)[1:]]
+        if not any(map(self.picks_cards, workers)):
+            return set()
+        return {node.host.name for node in workers} - self._picking
+
     def picks_cards(self, node: VllmNode) -> bool:
         return _platform(node) == NVIDIA and node.host.name in self._picking
 
-    def gpu_limits(self, node: VllmNode) -> Document:
-        if node.on_cpu or self.picks_cards(node):
+    def pods_of(self, nodes: Sequence[VllmNode]) -> list[Pod]:
+        """Divide a replica's nodes among pods. The first has the head."""
+        pods: defaultdict[str | int, list[VllmNode]] = defaultdict(list)
+        for node in nodes:
+            pods[node.host.name if self.picks_cards(node) else node.rank].append(node)
+        return [*pods.values()]
+
+    def gpu_limits(self, pod: Pod) -> Document:
+        if (node := pod[0]).on_cpu or self.picks_cards(node):
             return {}
         return {"limits": {GPU_RESOURCES[_platform(node)]: len(node.cards)}}
 
-    def pod_fields(self, nodes: Sequence[VllmNode]) -> Document:
-        """Schedule the pods of one template: a head's, or those of a replica's workers."""
-        first = nodes[0]
-        if _need_anchors(nodes):
-            fields = _beside(self._anchor_labels(nodes), matchLabelKeys=[WORKER_INDEX])
+    def pod_fields(self, pods: Sequence[Pod]) -> Document:
+        """Schedule the pods of one template: a head's, or a replica's workers."""
+        first = pods[0][0]
+        if _need_anchors(pods):
+            fields = _beside(self._anchor_labels(pods), matchLabelKeys=[WORKER_INDEX])
         else:
             fields = self._on(first.host)
         if self.picks_cards(first):
             fields["runtimeClassName"] = "nvidia"
         return fields | gpu_tolerations()
 
-    def anchors(self, workers: Sequence[VllmNode]) -> Iterator[Document]:
+    def anchors(self, workers: Sequence[Pod]) -> Iterator[Document]:
         if not _need_anchors(workers):
             return
-        for node in workers:
-            replica = replica_label(node.replica.name)
-            name = self._instance.name_of(replica, node.rank, "anchor")
-            selector = self._instance.labels("anchor") | {"mixfleet/node": name}
-            labels = selector | self._anchor_labels(workers) | {WORKER_INDEX: str(node.rank)}
+        for index, (node, *_) in enumerate(workers, 1):
+            name = self._instance.name_of(replica_label(node.replica.name), index, "anchor")
+            selector = self._instance.labels("anchor") | {"mixfleet/anchor": name}
+            labels = selector | self._anchor_labels(workers) | {WORKER_INDEX: str(index)}
             template = self._idle_pod(labels, _platform(node), self._on(node.host))
             yield self._instance.deployment(name, selector, template)
 
@@ -79,14 +94,21 @@ class Placement:
             name = self._instance.name_of("gpus", digest(host.name))
             yield self._instance.deployment(name, labels, template)
 
-    def warnings(self) -> list[str]:
-        if not self._unreserved:
-            return []
-        return [
-            f"no GPUs are reserved on {', '.join(host.name for host in self._unreserved)}. Pods "
-            "there must pick their cards by name, and the plan leaves others free. Keep off those "
-            "nodes any pod that asks the device plugin for a GPU."
-        ]
+    def warnings(self) -> Iterator[str]:
+        if self._unreserved:
+            yield (
+                f"no GPUs are reserved on {', '.join(host.name for host in self._unreserved)}. "
+                "Pods there must pick their cards by name, and the plan leaves others free. Keep "
+                "off those nodes any pod that asks the device plugin for a GPU."
+            )
+        if apart := [nodes[0].replica.name for nodes in self._replicas if self._is_split(nodes)]:
+            yield (
+                f"some stages of {', '.join(apart)} share a host but not a pod, so their hops go "
+                "through the pod network, which is slower than the link that the plan counts on."
+            )
+
+    def _is_split(self, nodes: Sequence[VllmNode]) -> bool:
+        return len(self.pods_of(nodes)) > len({node.host.name for node in nodes})
 
     def _on(self, host: Host) -> Document:
         """On a host whose GPUs are reserved together, a pod waits until they are."""
@@ -96,10 +118,10 @@ class Placement:
     def _reservation_labels(self, host: Host) -> dict[str, str]:
         return self._instance.labels("gpu-reservation") | {"mixfleet/host": hostname(host)}
 
-    def _anchor_labels(self, workers: Sequence[VllmNode]) -> dict[str, str]:
+    def _anchor_labels(self, workers: Sequence[Pod]) -> dict[str, str]:
         """The hosts are in the hash, so that an earlier plan's anchors attract no worker."""
-        group = digest(workers[0].replica.name, [node.host.name for node in workers], length=16)
-        return self._instance.labels("anchor") | {"mixfleet/anchors": group}
+        group = digest([(pod[0].replica.name, pod[0].host.name) for pod in workers], length=16)
+        return self._instance.labels("anchor") | {"mixfleet/group": group}
 
     def _idle_pod(self, labels: dict[str, str], platform: str, fields: Document) -> Document:
         container = {
@@ -135,8 +157,8 @@ def _must_pick(node: VllmNode) -> bool:
     return True
 
 
-def _need_anchors(nodes: Sequence[VllmNode]) -> bool:
-    return len({node.host.name for node in nodes}) > 1
+def _need_anchors(pods: Sequence[Pod]) -> bool:
+    return len({pod[0].host.name for pod in pods}) > 1
 
 
 def _beside(labels: dict[str, str], **more: object) -> Document:

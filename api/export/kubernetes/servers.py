@@ -1,11 +1,11 @@
-"""A replica as a Service and its pods: a Deployment for one node, a LeaderWorkerSet for more."""
+"""A replica as a Service and its pods: a Deployment for one pod, a LeaderWorkerSet for more."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 from shlex import join
 
-from mixfleet.api.export.containers import Document, literal, needs_of
+from mixfleet.api.export.containers import Document, literal, needs_of, side_by_side
 from mixfleet.api.export.gateway import SERVER_KEY
 from mixfleet.api.export.hosts import WEIGHT_CACHE
 from mixfleet.api.export.kubernetes.objects import (
@@ -19,7 +19,7 @@ from mixfleet.api.export.kubernetes.objects import (
     probe,
     requests,
 )
-from mixfleet.api.export.kubernetes.placement import Placement
+from mixfleet.api.export.kubernetes.placement import Placement, Pod
 from mixfleet.api.export.names import replica_label
 from mixfleet.api.export.supervise import LOADING_S, PROBE_FAILURES, PROBE_PERIOD_S
 from mixfleet.executor.engines.vllm.commands import (
@@ -39,7 +39,7 @@ SERVER, WORKER = "server", "worker"  # components: pods that answer HTTP, and he
 ROLE = "llm-d.ai/role"  # which llm-d's endpoint picker reads
 LEADER_ADDRESS = "$(LWS_LEADER_ADDRESS)"
 # Kubernetes insists only that the Secret has the key, and vLLM takes an empty one for none.
-_START_HEAD = f': "${{{SERVER_KEY}:?is empty in the Secret {SECRET}}}"; exec vllm "$@"'
+_REQUIRE_KEY = f': "${{{SERVER_KEY}:?is empty in the Secret {SECRET}}}"\n'
 
 
 def service_name(instance: Instance, replica: Replica) -> str:
@@ -49,21 +49,22 @@ def service_name(instance: Instance, replica: Replica) -> str:
 def replica_manifests(
     instance: Instance, placement: Placement, nodes: Sequence[VllmNode]
 ) -> Iterator[Document]:
-    head, *workers = nodes
-    replica = replica_label(head.replica.name)
+    head, *workers = placement.pods_of(nodes)
+    replica, role = replica_label(nodes[0].replica.name), nodes[0].replica.role
     selector = instance.labels(SERVER) | {"mixfleet/replica": replica}
-    leader = _pod(instance, placement, [head], selector | {ROLE: head.replica.role})
-    yield instance.service(name := service_name(instance, head.replica), selector)
+    address = LEADER_ADDRESS if workers else "127.0.0.1"
+    leader = _template(instance, placement, [head], selector | {ROLE: role}, address)
+    yield instance.service(name := service_name(instance, nodes[0].replica), selector)
     if not workers:
         yield instance.deployment(name, selector, leader)
         return
     yield from placement.anchors(workers)
     labels = instance.labels(WORKER) | {"mixfleet/replica": replica}
     group = {
-        "size": len(nodes),
+        "size": 1 + len(workers),
         "restartPolicy": "RecreateGroupOnPodRestart",
         "leaderTemplate": leader,
-        "workerTemplate": _pod(instance, placement, workers, labels),
+        "workerTemplate": _template(instance, placement, workers, labels, address),
     }
     # The leader is not ready until its workers have joined it, so they cannot wait for that.
     spec = {"replicas": 1, "startupPolicy": "LeaderCreated", "leaderWorkerTemplate": group}
@@ -90,22 +91,23 @@ def network_policy(instance: Instance) -> Document:
     return instance.manifest("networking.k8s.io/v1", "NetworkPolicy", name, spec=spec)
 
 
-def _pod(
-    instance: Instance, placement: Placement, nodes: Sequence[VllmNode], labels: dict[str, str]
+def _template(
+    instance: Instance, placement: Placement, pods: Sequence[Pod], labels: dict[str, str], head: str
 ) -> Document:
-    """The template for a head, or for all of a replica's workers."""
-    first, needs = nodes[0], max(map(needs_of, nodes), key=lambda each: each.memory_gib)
-    commands = {node.rank: _command(instance, node, placement.picks_cards(node)) for node in nodes}
+    """The template for a head's pod, or for all of a replica's workers. `head` is its address."""
+    first, needs = pods[0][0], max(map(needs_of, pods), key=lambda each: each.memory_gib)
+    picks_cards = placement.picks_cards(first)
+    commands = [[_command(instance, node, head, picks_cards) for node in pod] for pod in pods]
     container = {
         "name": "vllm",
         "image": instance.images[first.cards[0].type.platform],
-        **_start(commands),
-        "resources": requests(needs) | placement.gpu_limits(first),
+        **_start(commands, _REQUIRE_KEY if first.rank == 0 else ""),
+        "resources": requests(needs) | placement.gpu_limits(pods[0]),
     }
     if first.rank == 0:
         container["env"].append(from_secret(SERVER_KEY))
         container |= _http(ceil(step_deadline_s(first.replica, instance.plan.fleet)))
-    template = pod_template(labels, container, **placement.pod_fields(nodes))
+    template = pod_template(labels, container, **placement.pod_fields(pods))
     shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": f"{needs.shared_memory_gib}Gi"}}
     cache = {"hostPath": {"path": WEIGHT_CACHE, "type": "DirectoryOrCreate"}}
     mount(template, "shm", "/dev/shm", shared_memory, read_only=False)
@@ -114,10 +116,10 @@ def _pod(
     return template
 
 
-def _command(instance: Instance, node: VllmNode, picks_cards: bool) -> VllmCommand:
+def _command(instance: Instance, node: VllmNode, head: str, picks_cards: bool) -> VllmCommand:
     devices = stated_devices(node) if picks_cards else []
     site = Site(
-        listen="0.0.0.0", head=LEADER_ADDRESS, ports=PORTS, devices=devices, interface=POD_INTERFACE
+        listen="0.0.0.0", head=head, ports=PORTS, devices=devices, interface=POD_INTERFACE
     )
     command = command_for(instance.plan, node, site)
     environment = {"HF_HOME": WEIGHT_CACHE, **command.environment}
@@ -126,9 +128,9 @@ def _command(instance: Instance, node: VllmNode, picks_cards: bool) -> VllmComma
     return replace(command, environment=environment)
 
 
-def _start(commands: dict[int, VllmCommand]) -> Document:
-    """A container's command and environment. A shell adds whatever differs from rank to rank."""
-    first, *others = commands.values()
+def _start(pods: Sequence[Sequence[VllmCommand]], preamble: str) -> Document:
+    """A container's command and environment. A shell adds whatever differs from node to node."""
+    first, *others = (command for pod in pods for command in pod)
     arguments = [each for each in first.arguments if all(each in c.arguments for c in others)]
     environment = {
         name: value
@@ -136,20 +138,18 @@ def _start(commands: dict[int, VllmCommand]) -> Document:
         if all(other.environment.get(name) == value for other in others)
     }
 
-    def case(rank: int, command: VllmCommand) -> str:
+    def line(command: VllmCommand) -> str:
         variables = [f"{n}={v}" for n, v in command.environment.items() if n not in environment]
         words = [word for each in command.arguments if each not in arguments for word in each]
-        return f'  {rank}) exec {join(["env", *variables, "vllm"])} "$@" {join(words)} ;;\n'
+        return f'{join(["env", *variables, "vllm"])} "$@" {join(words)}'.rstrip()
 
-    program = ["vllm"]
-    if 0 in commands:
-        program = ["sh", "-c", literal(_START_HEAD), "vllm"]
-    elif others:
-        cases = "".join(case(rank, command) for rank, command in commands.items())
-        program = ["sh", "-c", literal(f'case "$LWS_WORKER_INDEX" in\n{cases}esac\n'), "vllm"]
+    scripts = [side_by_side([*map(line, pod)]) for pod in pods]
+    if len(scripts) > 1:
+        cases = (f"{index})\n{script};;\n" for index, script in enumerate(scripts, 1))
+        scripts = ['case "$LWS_WORKER_INDEX" in\n', *cases, "esac\n"]
     pod_ip = {"fieldRef": {"fieldPath": "status.podIP"}}
     return {
-        "command": program,
+        "command": ["bash", "-c", literal("".join([preamble, *scripts])), "vllm"],
         "args": [w if w == LEADER_ADDRESS else literal(w) for each in arguments for w in each],
         "env": [
             *({"name": name, "value": literal(value)} for name, value in environment.items()),

@@ -2,13 +2,17 @@
 
 import base64
 import json
+import os
 import random
 import re
+import signal
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 
 import fake_vllm
 import kubernetes_validate
+import psutil
 import pytest
 import yaml
 from exports import KEYS, UUID, container_process, install_vllm, wide_plan
@@ -230,6 +234,33 @@ def test_workers_of_one_template_pick_their_own_cards(started, model):
     (reservation,) = templates(plan, component="gpu-reservation")
     assert (gpus_of(reservation), *reservation["spec"]["nodeSelector"].values()) == (2, "b")
     assert "no GPUs are reserved on c." in export_kubernetes(plan, "x").warnings[0]
+
+
+def test_nodes_on_a_host_of_unlike_cards_share_a_pod_and_end_together(model, tmp_path):
+    """Tensor parallelism over cards of two generations, which vLLM takes for two nodes."""
+    plan = vllm_plan(model, {"a": ["A10", "L4"]}, pin(("a/1,a/0", 6)))
+    assert "LeaderWorkerSet" not in [each["kind"] for each in manifests(plan)]
+    (pod,) = templates(plan, component="server")
+    assert container_of(pod)["resources"] == {"requests": {"cpu": 4, "memory": "10Gi"}}
+    process, environment = container_process(container_of(pod)), install_vllm(tmp_path)
+    process = process.moved({"0.0.0.0": "127.0.8.1", "127.0.0.1": "127.0.8.1"})
+    with process.start(environment, process_group=0) as shell:
+        try:
+            wait_for(lambda: len(fake_vllm.records(environment)) == 2)
+            head, worker = psutil.Process(shell.pid).children()
+            worker.kill()
+            assert shell.wait() != 0 and not head.is_running()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)  # as the container's end would
+    runs = fake_vllm.records(environment)
+    cards = {run["node_rank"]: run["environment"]["CUDA_VISIBLE_DEVICES"] for run in runs}
+    assert cards == {0: "1", 1: "0"}
+
+
+def test_it_says_when_stages_on_one_host_are_in_separate_pods(model, fleet_wide):
+    assert "of r0, r1 share a host" in export_kubernetes(deep_plan(model), "x").warnings[0]
+    assert export_kubernetes(fleet_wide, "x", None, ["gateway=mine"]).warnings == []
 
 
 def test_no_server_starts_without_a_key(fleet_wide, tmp_path):

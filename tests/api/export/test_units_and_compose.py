@@ -6,6 +6,7 @@ import subprocess
 from contextlib import ExitStack
 
 import fake_vllm
+import psutil
 import pytest
 from exports import (
     HOST,
@@ -93,6 +94,23 @@ def test_a_container_gets_only_its_cards_in_the_planned_order(export, model, tmp
     assert services["b.r1"]["environment"]["HIP_VISIBLE_DEVICES"] == "1"  # it sees both
     assert "/dev/kfd" in str(services["b.r1"]["devices"])
     assert services["a.gateway"]["build"]["context"] == str(tmp_path)
+
+
+def test_a_replicas_nodes_on_one_host_share_a_container(export, model, tmp_path):
+    plan = vllm_plan(model, {"a": ["L4", "A10", "L4"]}, pin(("a/2,a/1", 6)))
+    export(plan, "--to", "compose", "-o", tmp_path)
+    processes, environment = PROCESSES["compose"](tmp_path), install_vllm(tmp_path)
+    assert processes.keys() == {"a.r0", "a.gateway"}
+    with processes["a.r0"].start(environment, cwd=tmp_path) as shell:
+        try:
+            wait_for(lambda: [*tmp_path.glob("*mixfleet-ready")])
+            supervisors = psutil.Process(shell.pid).children()
+        finally:
+            shell.terminate()
+    assert len(supervisors) == 2 and not any(each.is_running() for each in supervisors)
+    runs = fake_vllm.records(environment)
+    cards = {run["node_rank"]: run["environment"]["CUDA_VISIBLE_DEVICES"] for run in runs}
+    assert cards == {0: "1", 1: "0"} and {run["model"] for run in runs} == {model}
 
 
 def test_a_server_reached_by_name_listens_wherever_that_name_leads(export, model, tmp_path):
