@@ -51,7 +51,8 @@ def gateway_manifests(instance: Instance, urls: Mapping[str, str]) -> Iterator[D
     mount_models(template, plan)
     strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}}
     yield instance.deployment(name, labels, template, replicas=gateway.COPIES, strategy=strategy)
-    yield instance.service(name, labels)
+    # Each copy remembers only where it sent a prefix itself, so a client stays with one.
+    yield instance.service(name, labels, sessionAffinity="ClientIP")
     budget = {
         "selector": {"matchLabels": labels},
         "maxUnavailable": 1,

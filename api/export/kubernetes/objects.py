@@ -42,9 +42,9 @@ class Instance:
             metadata["namespace"] = self.namespace
         return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
-    def service(self, name: str, selector: Mapping[str, str]) -> Document:
-        ports = [{"name": "http", "port": HTTP_PORT}]
-        return self.manifest("v1", "Service", name, spec={"selector": selector, "ports": ports})
+    def service(self, name: str, selector: Mapping[str, str], **spec: object) -> Document:
+        spec |= {"selector": selector, "ports": [{"name": "http", "port": HTTP_PORT}]}
+        return self.manifest("v1", "Service", name, spec=spec)
 
     def deployment(
         self, name: str, selector: Mapping[str, str], template: Document, **spec: object

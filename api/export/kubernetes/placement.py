@@ -2,8 +2,8 @@
 
 A device plugin hands out any of a host's GPUs, so a pod can ask for a number of them only where
 they are all alike. Elsewhere each pod picks its own by name, which reserves nothing. If the plan
-uses all of such a host's GPUs, an idle pod reserves them together. Such a host's nodes of one replica
-share a pod.
+uses all of such a host's GPUs, an idle pod reserves them together. On such a host, the nodes of
+one replica share a pod.
 
 The workers of a LeaderWorkerSet share one template, so it cannot name a host for each. Instead an
 idle pod, an anchor, stands on each worker's host, and a worker asks to be beside the anchor that

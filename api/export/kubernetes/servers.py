@@ -118,9 +118,7 @@ def _template(
 
 def _command(instance: Instance, node: VllmNode, head: str, picks_cards: bool) -> VllmCommand:
     devices = stated_devices(node) if picks_cards else []
-    site = Site(
-        listen="0.0.0.0", head=head, ports=PORTS, devices=devices, interface=POD_INTERFACE
-    )
+    site = Site(listen="0.0.0.0", head=head, ports=PORTS, devices=devices, interface=POD_INTERFACE)
     command = command_for(instance.plan, node, site)
     environment = {"HF_HOME": WEIGHT_CACHE, **command.environment}
     if picks_cards:

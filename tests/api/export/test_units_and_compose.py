@@ -1,11 +1,16 @@
 """`export --to systemd` and `--to compose`: their tools read them, and we run what they read."""
 
+import json
+import os
 import re
 import signal
 import subprocess
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 
 import fake_vllm
+import httpx
+import openai
 import psutil
 import pytest
 from exports import (
@@ -19,7 +24,7 @@ from exports import (
     systemd_dump,
     wide_plan,
 )
-from serving import wait_for
+from serving import MIXFLEET, openai_client, smollm_tokenizer_folder, wait_for
 from vllm_plans import pin, vllm_plan
 
 
@@ -54,6 +59,39 @@ def test_no_server_starts_without_a_key(export, model, tmp_path, to):
     started = process.start(environment, stderr=subprocess.PIPE, text=True)
     assert "VLLM_API_KEY is not set" in started.communicate()[1]
     assert started.returncode and fake_vllm.records(environment) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", PROCESSES)
+def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to):
+    model = str(smollm_tokenizer_folder())
+    hosts = {name: {"cards": "L4", "address": f"127.0.9.{n}"} for n, name in enumerate("ab", 1)}
+    plan = vllm_plan(model, hosts, pin(("a/0", 20), ("b/0", 10)))
+    exported = json.loads(export(plan, "--to", to, "-o", out := tmp_path / "out", "--json").stdout)
+    url, environment = exported["gateways"][0], install_vllm(tmp_path) | KEYS
+    environment["PATH"] += f"{os.pathsep}{MIXFLEET.parent}"
+    environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+
+    def ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+
+    with ExitStack() as running:
+        for name, process in PROCESSES[to](out).items():
+            if name != "b.gateway":
+                process = process.moved({"0.0.0.0": "127.0.9.1"})
+                process.environment["HF_HOME"] = str(tmp_path)
+                running.callback(running.enter_context(process.start(environment)).terminate)
+        wait_for(ready)
+        request = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+        client = openai_client(url, KEYS["MIXFLEET_API_KEY"])
+        assert client.chat.completions.create(**request, seed=0).usage.completion_tokens > 0
+        with pytest.raises(openai.AuthenticationError):
+            openai_client(url, KEYS["VLLM_API_KEY"]).chat.completions.create(**request)
+        if to == "compose":
+            check = compose_services(out)["a.gateway"]["healthcheck"]["test"]
+            code, address = check[-2], check[-1].replace("127.0.0.1", "127.0.9.1")
+            subprocess.run([sys.executable, "-c", code, address], check=True)
 
 
 def test_a_target_starts_and_stops_its_hosts_units(export, model, tmp_path):
