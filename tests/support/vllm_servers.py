@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import suppress
 
 import fake_vllm
@@ -13,6 +14,15 @@ from serving import wait_for
 from mixfleet.executor.engines.vllm.commands import Ports, Site, command_for, nodes_of
 
 KEY = "key-of-the-servers"
+NOT_INSTALLED = ("torch", "triton", "ray", "pynvml")
+
+
+def without_torch(folder):
+    """The environment in which Python, and every Python that it starts, lacks those packages."""
+    (site := folder / "site").mkdir()
+    blocking = f"import sys; sys.modules.update(dict.fromkeys({NOT_INSTALLED}))"
+    (site / "sitecustomize.py").write_text(blocking)
+    return {"PYTHONPATH": ":".join([str(site), *filter(None, sys.path)])}
 
 
 def free_port():

@@ -26,6 +26,7 @@ from exports import (
 )
 from serving import MIXFLEET, openai_client, smollm_tokenizer_folder, wait_for
 from vllm_plans import pin, vllm_plan
+from vllm_servers import without_torch
 
 
 @pytest.mark.parametrize("to", PROCESSES)
@@ -70,7 +71,6 @@ def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to)
     exported = json.loads(export(plan, "--to", to, "-o", out := tmp_path / "out", "--json").stdout)
     url, environment = exported["gateways"][0], install_vllm(tmp_path) | KEYS
     environment["PATH"] += f"{os.pathsep}{MIXFLEET.parent}"
-    environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 
     def ready():
         with suppress(httpx.TransportError):
@@ -81,6 +81,8 @@ def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to)
             if name != "b.gateway":
                 process = process.moved({"0.0.0.0": "127.0.9.1"})
                 process.environment["HF_HOME"] = str(tmp_path)
+                if name == "a.gateway":
+                    process.environment.update(without_torch(tmp_path))
                 running.callback(running.enter_context(process.start(environment)).terminate)
         wait_for(ready)
         request = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
