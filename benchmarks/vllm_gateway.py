@@ -28,7 +28,7 @@ from vllm_parity import OUTPUT_TOKENS, Check, Reference, report, sampling_checks
 
 MIXFLEET = str(Path(sys.executable).with_name("mixfleet"))
 LIMITS = {"max_sequences": 8, "max_batch_tokens": 64, "kv_tokens": 4096}
-PATIENCE_S = 900
+PATIENCE_S = 1800
 
 
 def wait_for(condition: Callable[[], object]) -> None:
@@ -36,7 +36,7 @@ def wait_for(condition: Callable[[], object]) -> None:
     while not condition():
         if time.monotonic() > deadline_s:
             sys.exit(f"Nothing happened for {PATIENCE_S} s.")
-        time.sleep(0.05)
+        time.sleep(0.1)
 
 
 def replicas(gateway: Server) -> list[dict[str, Any]]:

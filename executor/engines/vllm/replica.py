@@ -237,7 +237,7 @@ class VllmReplica:
         request.on_output.append(arrived)
         request.holdings.callback(left)
         if not transfer:
-            self._give_up_transfer(request, "vLLM kept no KV cache. Has it a KV connector?")
+            self._give_up_transfer(request, "vLLM kept no KV cache, as if it had no KV connector")
         elif decoder := choose():
             decoder._take(request, decoder._decode(request, transfer, self))
         else:  # vLLM frees the KV when its lease runs out
@@ -269,7 +269,7 @@ class VllmReplica:
         if request in self._transfers:
             self._transfers.remove(request)
             if not self._hand_off_failures:
-                log.warning("A KV transfer from replica %s failed: %s", self._replica.name, cause)
+                log.warning("A KV transfer from replica %s failed: %s.", self._replica.name, cause)
             self._hand_off_failures += 1
             self._hand_off_error = cause
 

@@ -161,6 +161,16 @@ def test_the_open_page_holds_no_data_and_asks_for_the_key(browser, model):
 
 
 @pytest.mark.slow
+def test_other_gateways_requests_and_a_failed_transfer_show(model):
+    backend = ScriptedBackend()
+    backend.totals = {"others_running": 37, "others_waiting": 41, "hand_off_error": "<no NIXL>"}
+    with serve_in_thread(backend, model) as url:
+        figures = httpx.get(f"{url}/dashboard", timeout=None).text
+    assert "Its last KV transfer failed: &lt;no NIXL&gt;." in figures
+    assert re.search(r">37<.*>41<", figures, re.DOTALL)
+
+
+@pytest.mark.slow
 def test_each_card_of_a_sampled_fleet_has_the_load_that_a_full_run_gives():
     fleet = fleet_of(60)
     replicas = [place(fleet, [card], limits(sequences=64)) for card in fleet.cards]
