@@ -3,8 +3,8 @@
     python benchmarks/likely_range.py DATA_FOLDER
 
 DATA_FOLDER holds measured/speed.csv, measured/speed_small_cards.csv and models/. Each source is
-left out in turn. The constants, the list of what was measured and the held-out error that sets
-the range's width all come from the other sources alone. It takes several minutes.
+left out in turn. The constants, and the list of what was measured, come from the other sources
+alone. The one held-out error that sets the range's width is the shipped profile's.
 """
 
 import argparse
@@ -15,7 +15,8 @@ from statistics import fmean, median
 
 from accuracy import read_studies
 
-from mixfleet.planner.calibration.calibrate import calibrate
+from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.planner.calibration.calibrate import shared_evidence
 from mixfleet.planner.calibration.evidence import likely_factor, uniform_features
 from mixfleet.planner.calibration.fit import predict
 
@@ -25,7 +26,11 @@ FIGURE = "output_tokens_per_s"
 def outcomes(study, source):
     """For each throughput of a source: measured / predicted, the range's factor, and its gaps."""
     rest = [sample for sample in study.samples if sample.measurement.dataset != source]
-    engines = calibrate(replace(study, samples=rest), "the other sources").profiles
+    engines = {}
+    for name, engine in study.fitted(rest).items():
+        evidence = shared_evidence(name, rest, "the other sources")
+        held_out = load_engine(name).gpu_evidence.held_out
+        engines[name] = replace(engine, gpu_evidence=replace(evidence, held_out=held_out))
     for sample in study.samples:
         if sample.measurement.dataset == source and FIGURE in sample.measurement.figures:
             engine, replica = engines[sample.engine], sample.resolved.replica

@@ -53,6 +53,8 @@ class Layout(BaseModel):
     pp: int | None = None
     hosts: int | None = None
     link: str | None = None
+    p2p: bool | None = None
+    power_limit: Amount | None = None  # watts
     network: str | None = None
     weights: str | None = None
     kv: str | None = None
@@ -176,7 +178,7 @@ def _run(
         plan = plan_from_document(document["plan"])
     if plan:
         if served.layout or served.model:
-            flag = next(iter(served.layout or ["model"]))
+            flag = next(iter(served.layout or ["model"])).replace("_", "-")
             raise InputError(f"a plan already says what served this run. Drop --{flag}.")
         return _plan_run(origin, result, plan, served.replica)
     layout = {**(served.layout or {}), **_read(Layout, document).model_dump(exclude_none=True)}
@@ -192,6 +194,8 @@ def _run(
             "this run had cached prefixes, which only a plan can predict. Give --plan."
         )
     row = {"engine": engine or "vllm", "model": served.model or result.model, **layout}
+    if "power_limit" in row:
+        row["power_limit_w"] = row.pop("power_limit")
     return measurement_of(origin, row | _as_row(result), lambda name: find_model(name, folder))
 
 

@@ -10,8 +10,9 @@ from mixfleet.api.cli.output import JsonFlag, note, print_result
 from mixfleet.common.errors import InputError
 
 
-def _served(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="What served a load test")
+def _served(metavar: str | None, text: str, **limits: Any) -> Any:
+    panel = "What served a load test"
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, **limits)
 
 
 def command(
@@ -46,6 +47,8 @@ def command(
     pp: Annotated[int | None, _served("N", "Its stages; by default 1.")] = None,
     hosts: Annotated[int | None, _served("N", "Its hosts; by default 1.")] = None,
     link: Annotated[str | None, _served("KIND", "Inside a host, as for `estimate`.")] = None,
+    p2p: Annotated[bool | None, _served(None, "Whether they reach each other's memory.")] = None,
+    power_limit: Annotated[int | None, _served("WATTS", "A limit on each card.", min=1)] = None,
     network: Annotated[str | None, _served("RATE", "Between its hosts.")] = None,
     model: Annotated[str | None, _served("NAME", "By default the one that a result names.")] = None,
     weights: Annotated[str | None, _served("FORMAT", "By default as stored.")] = None,

@@ -153,6 +153,13 @@ def test_a_vllm_result_is_a_row(changes, concurrency, static, figures, tmp_path)
     assert sample.measurement.figures == figures
 
 
+def test_a_layout_may_give_p2p_and_a_power_limit(tmp_path):
+    layout = {"card": "RTX 3090", "tp": "2", "p2p": "true", "power_limit": "220"}
+    (sample,) = read_study(written(tmp_path, VLLM_RESULT | layout)).samples
+    replica = sample.resolved.replica
+    assert (replica.link.p2p, replica.card.power_limit_w) == (True, 220)
+
+
 def test_appended_results_name_their_cards_in_metadata_and_mix_with_tables(tmp_path):
     path = written(tmp_path, VLLM_RESULT | {"card": "L4", "tp": "2"}, VLLM_RESULT)
     table = tmp_path / "speeds.csv"
