@@ -103,7 +103,7 @@ _TABLE_CARD = re.compile(
 )
 _TABLE_STATE = re.compile(
     r"\| ?(?P<fan>[^| ]{1,8}) [^|]{0,40}/ ?(?:(?P<cap>[0-9]{1,4}) ?W|N/A|ERR!) ?\| ?"
-    r"(?:(?P<used>[0-9]{1,9} ?MiB) ?/ ?(?P<total>[0-9]{1,9} ?MiB)|[^|0-9]{1,40}) ?\|"
+    r"(?:(?P<used>[0-9]{1,9} ?MiB) ?/ ?(?P<total>[0-9]{1,9} ?MiB)|[A-Z][^|0-9]{1,40}) ?\|"
 )
 _TABLE_SLICE = re.compile(
     r"\| ?([0-9]{1,4})(?: [0-9]{1,4}){3} ?\| ?[0-9]{1,9}MiB ?/ ?([0-9]{1,9}MiB)"
@@ -114,6 +114,8 @@ def read_table(text: str, where: str) -> SmiReading | None:
     """Read the table that plain `nvidia-smi` prints, in the layout of any driver."""
     text = " ".join(text.replace("\N{HORIZONTAL ELLIPSIS}", CUT).split())
     _, *parts = _TABLE_CARD.split(text)
+    if parts and len(_TABLE_STATE.findall(text)) > len(parts) // 3:
+        raise InputError(f"{where}: the table lacks the row with a GPU's name. Give all of it.")
     slices = _TABLE_SLICE.findall(text)
     cards = []
     for index, name, rest in zip(parts[::3], parts[1::3], parts[2::3], strict=True):

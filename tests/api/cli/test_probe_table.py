@@ -1,11 +1,13 @@
 """`mixfleet probe --from` on the plain table of `nvidia-smi`, and on its matrix of p2p."""
 
 from pathlib import Path
+from random import Random
 
 import pytest
 from nvidia_smi import LISTING, QUERY, paths, probe, saved, topology
 
 from mixfleet import InputError
+from mixfleet.executor.tools.probe.nvidia_smi import read_table
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 
 MIB = 2**20
@@ -166,3 +168,21 @@ def test_a_matrix_of_atomics_says_nothing_of_p2p(tmp_path):
 def test_a_matrix_of_p2p_must_be_whole(tmp_path):
     with pytest.raises(InputError, match="p2p matrix is cut short"):
         host_from(tmp_path, QUERY, "\n".join(p2p_matrix(2, "OK").splitlines()[:2]))
+
+
+def test_a_damaged_table_is_refused_or_read_whole():
+    rng, totals = Random(0), {0: 32607 * MIB, 1: 24564 * MIB}
+    outcomes = set()
+    for _ in range(200):
+        lines = TABLE.splitlines()
+        del lines[rng.randrange(len(lines))]
+        place = rng.randrange(len(lines))
+        lines[place] = lines[place][: rng.randrange(95)]
+        try:
+            cards = read_table("\n".join(lines), "table")
+        except InputError:
+            outcomes.add("refused")
+            continue
+        outcomes.add("read")
+        assert not cards or {i: card.total_bytes for i, card in cards.cards.items()} == totals
+    assert outcomes == {"read", "refused"}
