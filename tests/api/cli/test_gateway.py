@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,7 +24,7 @@ from serving import (
 )
 from small_fleets import write_model
 from vllm_plans import CPU, pin, vllm_plan
-from vllm_servers import KEY, VllmServers
+from vllm_servers import KEY, VllmServers, without_torch
 
 from mixfleet.api.http.keys import read_vllm_key
 from mixfleet.common.errors import InputError
@@ -36,7 +35,6 @@ from mixfleet.planner.workload.workload import Workload
 PROMPTS = [[index + 1] * (3 + 10 * index) for index in range(6)]
 TOKENS = 600
 TENANTS = ("first-tenant", "second-tenant")
-NOT_INSTALLED = ("torch", "triton", "ray", "pynvml")
 
 
 @pytest.fixture
@@ -52,14 +50,6 @@ def exported(tmp_path):
     done = mixfleet("export", path, "--to", "vllm", "-o", folder := tmp_path / "scripts")
     assert done.returncode == 0, done.stderr
     return SimpleNamespace(plan=plan, path=path, folder=folder)
-
-
-def without_torch(folder):
-    """The environment in which Python, and every Python that it starts, lacks those packages."""
-    (site := folder / "site").mkdir()
-    blocking = f"import sys; sys.modules.update(dict.fromkeys({NOT_INSTALLED}))"
-    (site / "sitecustomize.py").write_text(blocking)
-    return {"PYTHONPATH": ":".join([str(site), *filter(None, sys.path)])}
 
 
 def bearer(key):
