@@ -1,12 +1,21 @@
 """Options of the conformance checks. One process imitates one compute capability."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from reference.card import imitate
 
 # A card of each capability, from the catalogue.
-CARDS = {7.5: "T4", 8.0: "A100-SXM-80GB", 8.6: "A10", 8.9: "L40S", 9.0: "H100-SXM"}
+CARDS = {
+    7.5: "T4",
+    8.0: "A100-SXM-80GB",
+    8.6: "A10",
+    8.9: "L40S",
+    9.0: "H100-SXM",
+    10.0: "B200",
+    12.0: "RTX-5090",
+}
 USUAL_CAPABILITY = 9.0
 
 
@@ -28,3 +37,11 @@ def pytest_collection_modifyitems(config, items):
 def card(pytestconfig):
     """The name of a card type with the capability that this process imitates."""
     return CARDS[pytestconfig.option.capability]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Count the verdicts, for the manual's table."""
+    reports = terminalreporter.stats.get("passed", [])
+    verdicts = Counter(value for each in reports for _, value in each.user_properties)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+    terminalreporter.write_line(f"Compute capability {config.option.capability}: {counts}")

@@ -27,8 +27,8 @@ EXTENSIONS = (
 )
 # What `pip install vllm` brings, and only a card or an image would use.
 PACKAGES = (
-    *("flashinfer", "flashinfer_cubin", "cutlass", "cuda", "quack", "tilelang"),
-    *("torchvision", "vllm.third_party.deep_gemm"),
+    *("flashinfer", "flashinfer_cubin", "cutlass", "cuda", "quack", "tilelang", "nixl"),
+    *("torchvision", "vllm.third_party.deep_gemm", "vllm.vllm_flash_attn.cute"),
 )
 # These checks are C++, so their answers are assumed: the least capability, times ten.
 CUTLASS_CHECKS = {
@@ -51,6 +51,7 @@ def imitate(capability: float) -> None:
     major, minor = divmod(round(capability * 10), 10)
     sys.modules.update({name: ModuleType(name) for name in EXTENSIONS})
     sys.meta_path.insert(0, _MockPackages())
+    import_module("flashinfer.utils").get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_: 1
     _imitate_torch(major, minor)
     _imitate_platform()
 
@@ -88,11 +89,13 @@ def _imitate_torch(major: int, minor: int) -> None:
     torch.cuda.get_device_properties = lambda device=None: properties
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
     torch.cuda.get_device_name = lambda device=None: properties.name
-    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: "meta"
+    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda *device: None
     torch.cuda.Stream = torch.cuda.Event = torch.Event = _Inert
     torch.cuda.current_stream = _Inert
     torch.cuda.set_stream = lambda stream: None
     torch.ops._C = _Operations(torch.ops._C)
+    torch.ops._flashkda_C = SimpleNamespace(get_workspace_size=lambda *sizes: 1)
     register_fake = torch.library.register_fake
 
     def register_unless_mocked(operation, *arguments, **options):
@@ -130,6 +133,10 @@ def _imitate_platform() -> None:
         @classmethod
         def device_count(cls) -> int:
             return 8
+
+        @classmethod
+        def set_device(cls, device) -> None:
+            pass
 
         @classmethod
         def is_pin_memory_available(cls) -> bool:

@@ -1,10 +1,14 @@
 """Gives vLLM a model as a folder that holds only its config."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from mixfleet.executor.engines.vllm.commands import (
     Ports,
@@ -40,13 +44,25 @@ def folder_of(model: Model) -> str:
     if file := config_file(model):
         return str(file.parent)
     if model.source not in _FOLDERS:
-        config = {**FAMILIES[model.architecture.family].defaults, **model.config}
-        if quantization := config.get("quantization_config"):
-            config["quantization_config"] = {"activation_scheme": "dynamic", **quantization}
-        name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]
-        config.setdefault("architectures", [name])
-        if experts := config.get("num_experts"):  # the catalogue has one spelling for all families
-            config |= {"num_local_experts": experts, "n_routed_experts": experts}
+        config = deepcopy(dict(model.config))
+        text = config.get("text_config", config)
+        text |= {**FAMILIES[model.architecture.family].defaults, **text}
+        config = published_form(config)
         _FOLDERS[model.source] = mkdtemp(dir=_ROOT.name)
         Path(_FOLDERS[model.source], "config.json").write_text(json.dumps(config))
     return _FOLDERS[model.source]
+
+
+def published_form(config: dict) -> dict:
+    """A config with the keys that publishers write and vLLM wants, but planning does not."""
+    classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    config = config | {
+        "architectures": config.get("architectures") or [classes[config["model_type"]]]
+    }
+    if experts := config.get("num_experts"):  # the catalogue has one spelling for all families
+        config |= {"num_local_experts": experts, "n_routed_experts": experts}
+    if config.get("quantization_config", {}).get("quant_method") == "fp8":
+        config["quantization_config"] = {"activation_scheme": "dynamic"} | config[
+            "quantization_config"
+        ]
+    return config

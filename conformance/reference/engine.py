@@ -12,26 +12,34 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.model_executor.model_loader import BaseModelLoader, get_model, register_model_loader
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs, init_attn_backend
+from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.workspace import init_workspace_manager
+from vllm.vllm_flash_attn import fa_version_unsupported_reason
 
 from mixfleet.executor.engines.vllm.commands import VllmCommand
+
+WITHOUT_FILES = ("--skip-tokenizer-init", "--load-format", "meta")  # a folder has only its config
 
 
 @contextmanager
 def configured(command: VllmCommand) -> Iterator[VllmConfig]:
     """Parse a command line into vLLM's config. Its environment holds until the block ends."""
     with patch.dict(os.environ, command.environment):
-        arguments = _parser().parse_args([*command.words, "--skip-tokenizer-init"])
+        get_conv_state_layout.cache_clear()  # it remembers an earlier command's variable
+        arguments = _parser().parse_args([*command.words, *WITHOUT_FILES])
         ServeSubcommand().validate(arguments)
         arguments.model = arguments.model_tag
         engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
@@ -67,9 +75,25 @@ class MetaWorker(WorkerBase):
 
     def load_model(self) -> None:
         current_platform.check_if_supports_dtype(self.model_config.dtype)
-        with set_default_torch_dtype(self.model_config.dtype), torch.device("meta"), _CudaIsMeta():
-            self.model = initialize_model(self.vllm_config)
+        init_workspace_manager(torch.device("meta"))
+        with CudaIsMeta():
+            self.model = get_model(vllm_config=self.vllm_config)
+            drafting = self.speculative_config and self.speculative_config.method != "ngram"
+            if drafting and parallel_state.get_pp_group().is_last_rank:
+                speculator = init_speculator(self.vllm_config, torch.device("meta"), None)
+                with parallel_state.single_pp_stage():
+                    speculator.load_model(self.model)
         current_platform.update_block_size_for_backend(self.vllm_config)
+        self._check_kernels()
+
+    def _check_kernels(self) -> None:
+        """Ask the kernels that vLLM took without asking. They would fail in the first step."""
+        capability = current_platform.get_device_capability()
+        for backend in get_current_attn_backends(self.vllm_config):
+            if not backend.supports_compute_capability(capability):
+                raise ValueError(f"{backend.get_name()}: compute capability not supported")
+        if self.model_config.use_mla and (reason := fa_version_unsupported_reason(2)):
+            raise ValueError(reason)  # up to Hopper, nothing else prefills latent attention
 
     def get_kv_cache_layer_configs(self):
         return get_kv_cache_layer_configs(self.vllm_config)
@@ -79,6 +103,11 @@ class MetaWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_configs: list[KVCacheConfig]) -> None:
         self.kv_cache_config = kv_cache_configs[self.stage]
+        with CudaIsMeta():
+            groups, _, self.kernel_block_sizes = init_attn_backend(
+                self.kv_cache_config, self.vllm_config, torch.device("meta")
+            )
+        self.attn_groups = [group for of_cache in groups for group in of_cache]
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(0, 0)
@@ -87,13 +116,29 @@ class MetaWorker(WorkerBase):
         pass
 
 
-class _CudaIsMeta(TorchFunctionMode):
+@register_model_loader("meta")
+class _MetaLoader(BaseModelLoader):
+    """Builds a model with its kernels chosen, and gives it no weights."""
+
+    def load_model(self, vllm_config, model_config, prefix=""):
+        with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+            return self.create_model(vllm_config, model_config, prefix)
+
+    def download_model(self, model_config):
+        raise NotImplementedError
+
+    def load_weights(self, model, model_config):
+        raise NotImplementedError
+
+
+class CudaIsMeta(TorchFunctionMode):
     """Puts the buffers that a model asks for on its card on the meta device too."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if kwargs and str(kwargs.get("device")).startswith("cuda"):
-            kwargs = kwargs | {"device": "meta"}
-        return function(*args, **kwargs or {})
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") == 0 or str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "meta"
+        return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)

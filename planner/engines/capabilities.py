@@ -16,7 +16,7 @@ from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks
-from mixfleet.planner.plan.placement import MTP, Formats, Replica, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Replica, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
@@ -31,15 +31,17 @@ class TransferEnd:
     tp: int
     stages: int
     cards: frozenset[CardType]
+    draft: str | None = None  # of its speculation, if that has a KV cache
 
     @classmethod
     def of(cls, fleet: Fleet, replica: Replica) -> "TransferEnd":
-        first = replica.stages[0]
+        first, speculation = replica.stages[0], replica.speculation
         return cls(
             Formats(dtype=first.dtype, weights=first.weights, kv=first.kv),
             tp=len(first.cards),
             stages=len(replica.stages),
             cards=frozenset(fleet.cards[rank.id].type for rank in replica.ranks),
+            draft=speculation.draft if speculation and speculation.draft != NGRAM else None,
         )
 
 
@@ -91,6 +93,10 @@ class EngineCapabilities:
             return False
         return (card.compute_capability or needed) >= needed
 
+    def has_narrow_kernel(self, card: CardType, arithmetic: str, *, block_scaled: bool) -> bool:
+        """Whether it multiplies a dense matrix in fp8, int8, mxfp8 or fp4, where the card can."""
+        return True
+
     def starts_pipeline(self, stages_by_host: Sequence[int], role: str) -> bool:
         """Whether it can start a replica of this role, with so many stages on each of its hosts.
 
@@ -114,7 +120,7 @@ class EngineCapabilities:
         return None
 
     def attention_backend(
-        self, model: Architecture, formats: Formats, card: CardType
+        self, model: Architecture, formats: Formats, card: CardType, tp: int = 1
     ) -> str | None:
         """The name of the attention back end that it chooses, if it has several to choose from."""
         return None
@@ -169,6 +175,14 @@ class EngineCapabilities:
         """Why the model cannot have more than one stage."""
         return None
 
+    def cut_refusal(self, model: Architecture, layer: int) -> str | None:
+        """Why no stage may begin at this layer, which is not the first."""
+        return None
+
+    def stage_refusal(self, cards: Collection[CardType]) -> str | None:
+        """Why these cards cannot be the tensor-parallel ranks of one stage."""
+        return None
+
     def mixing_refusal(
         self, model: Architecture, formats: Formats, cards: Collection[CardType]
     ) -> str | None:
@@ -194,7 +208,10 @@ class EngineCapabilities:
 
     def plan_refusal(self, plan: "Plan") -> str | None:
         """The first reason why the engine could not run this plan, whoever started it."""
-        return next(filter(None, self._plan_refusals(plan)), None)
+        return next(self.plan_refusals(plan), None)
+
+    def plan_refusals(self, plan: "Plan") -> Iterator[str]:
+        return filter(None, self._plan_refusals(plan))
 
     def _plan_refusals(self, plan: "Plan") -> Iterator[str | None]:
         drafting = any(replica.uses_draft_model for replica in plan.replicas)
@@ -219,6 +236,9 @@ class EngineCapabilities:
         for stage in replica.stages:
             for rank in stage.cards:
                 yield self.formats_refusal(model, stage, cards[rank.id].type)
+            yield self.stage_refusal([cards[rank.id].type for rank in stage.cards])
+        for stage in replica.stages[1:]:
+            yield self.cut_refusal(model, stage.layers[0])
         yield self.layout_refusal(plan, replica)
         yield self.tp_refusal(model, max(len(stage.cards) for stage in replica.stages))
         if len(replica.stages) > 1:

@@ -1,15 +1,24 @@
-"""What vLLM can run. These rules were read from its source."""
+"""What vLLM can run.
 
+`make conformance` holds these rules to vLLM's own code, for NVIDIA's cards. Those for other makers'
+cards were only read from its source.
+"""
+
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.planner.engines import vllm_kernels as kernels
 from mixfleet.planner.engines.batching import BatchingRule
 from mixfleet.planner.engines.capabilities import EngineCapabilities, TransferEnd
 from mixfleet.planner.models.architecture import (
     Architecture,
+    CompressedAttention,
+    Experts,
+    GroupedAttention,
     LatentAttention,
     LinearAttention,
     Model,
@@ -19,6 +28,14 @@ from mixfleet.planner.models.sharding import divides_evenly
 from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Replica, Speculation
 from mixfleet.planner.plan.schema import Plan
 
+MISSING_FAMILIES = ("qwen4_text", "qwen4_moe_text")
+_PACKINGS = (
+    *("fp8", "mxfp4", "mxfp8", "modelopt", "modelopt mixed"),
+    *("compressed-tensors", "compressed-tensors transformed"),
+    *("awq gemm", "gptq v1", "auto-round gptq", "auto-round awq"),
+)
+_UNSTABLE_IN_FP16 = ("gemma2", "gemma3_text", "glm4")
+_EXPERTS_IN_EVERY_STAGE = ("glm4_moe", "glm4_moe_lite")
 _LEAST_CAPABILITY = 7.5
 
 
@@ -54,37 +71,67 @@ class VllmCapabilities(EngineCapabilities):
         return np.maximum(slots, least)
 
     def attention_backend(
-        self, model: Architecture, formats: Formats, card: CardType
+        self, model: Architecture, formats: Formats, card: CardType, tp: int = 1
     ) -> str | None:
-        capability = card.compute_capability
-        if card.platform != "cuda" or not capability:
-            return card.platform
-        if model.has(LatentAttention):
-            if int(capability) != 9:
-                return "TRITON_MLA"
-            return "FLASHMLA" if formats.kv == "fp8" else "FLASH_ATTN_MLA"
-        if capability < 8 or formats.dtype == "fp32" or formats.kv in ("int8", "int4"):
-            return "TRITON_ATTN"
-        if int(capability) == 10 or (formats.kv == "fp8" and int(capability) != 9):
-            return "FLASHINFER"
-        return "FLASH_ATTN"
+        """On other makers' cards, the platform's name stands for it."""
+        if capability := _cuda_capability(card):
+            return kernels.attention_backend(model, formats, capability, tp)
+        return card.platform
+
+    def has_narrow_kernel(self, card: CardType, arithmetic: str, *, block_scaled: bool) -> bool:
+        if capability := _cuda_capability(card):
+            return kernels.has_narrow_kernel(arithmetic, capability, block_scaled=block_scaled)
+        return True
+
+    def architecture_refusal(self, model: Architecture) -> str | None:
+        if model.family in MISSING_FAMILIES:
+            return f"vLLM does not have the {model.family} family"
+        if not model.quantization:
+            return None
+        if model.packing not in _PACKINGS:
+            return f"vLLM does not load {model.packing} checkpoints"
+        if any(scheme.shuffled and scheme.group for scheme in model.schemes):
+            return "vLLM does not load checkpoints that were quantized in act-order (desc_act)"
+        if model.packing == "gptq v1" and not all(scheme.symmetric for scheme in model.schemes):
+            return "vLLM does not load GPTQ checkpoints that are asymmetric (sym: false)"
+        return None
+
+    def model_refusal(self, model: Model, draft: Model | None) -> str | None:
+        if reason := super().model_refusal(model, draft):
+            return reason
+        if draft and (reason := self.architecture_refusal(draft.architecture)):
+            return f"for the draft model, {reason}"
+        return self.architecture_refusal(model.architecture)
 
     def card_refusal(self, card: CardType) -> str | None:
         if card.device not in ("cuda", "cpu"):
             return f"mixfleet starts vLLM only on CUDA, ROCm and CPU cards, not on {card.name}"
         if card.mig:
             return f"mixfleet cannot point vLLM at a MIG slice of {card.name}"
-        if card.compute_capability and card.compute_capability < _LEAST_CAPABILITY:
-            return (
-                f"vLLM needs compute capability {_LEAST_CAPABILITY}, "
-                f"and {card.name} has {card.compute_capability}"
-            )
+        return _too_old(card, _LEAST_CAPABILITY, "vLLM")
+
+    def attention_refusal(self, model: Architecture, card: CardType) -> str | None:
+        if kernels.has_sparse_mla(model):
+            return _too_old(card, kernels.HOPPER, "vLLM's sparse attention")
+        if model.has(LatentAttention):  # only FlashAttention prefills it
+            return _too_old(card, kernels.AMPERE, "vLLM's latent attention")
         return None
+
+    def dtype_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
+        if formats.dtype != "fp16":
+            return None
+        if model.family in _UNSTABLE_IN_FP16:
+            reason = f"vLLM does not run the {model.family} family in fp16"
+        elif _is_microscaled(model):
+            reason = "vLLM does not run MXFP4 and MXFP8 checkpoints in fp16"
+        else:
+            return None
+        return reason if card.bf16_flops else f"{reason}, and {card.name} has no bf16"
 
     def weights_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         weights = formats.weights
         if weights in (*FLOAT_FORMATS, model.quantization):
-            return None
+            return _checkpoint_refusal(model, card)
         if weights != "fp8":
             return f"vLLM holds weights in {weights} only from a checkpoint that is stored so"
         if card.device == "cpu":
@@ -93,6 +140,8 @@ class VllmCapabilities(EngineCapabilities):
 
     def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         kv = formats.kv
+        if kv != "fp8" and model.has(CompressedAttention):
+            return f"vLLM holds the {model.family} family's KV only in fp8"
         if kv == formats.dtype:
             return None
         if kv in FLOAT_FORMATS:
@@ -101,6 +150,28 @@ class VllmCapabilities(EngineCapabilities):
             return "mixfleet gives vLLM no quantized KV on a CPU"
         if kv != "fp8" and model.has(LatentAttention):
             return f"vLLM cannot hold a latent cache in {kv}"
+        backend = self.attention_backend(model, formats, card) or ""
+        if backend == "FLASH_ATTN_DIFFKV":
+            return "vLLM's FlashAttention cannot quantize keys and values of unlike widths"
+        if kv == "fp8" and backend.startswith("TRITON"):
+            subject = "this model gets vLLM's Triton attention, whose fp8 KV"
+            return _too_old(card, kernels.ADA, subject)
+        return None
+
+    def cut_refusal(self, model: Architecture, layer: int) -> str | None:
+        before = model.layers[:layer]
+        dense = not any(isinstance(each.mlp, Experts) for each in before)
+        if dense and model.family in _EXPERTS_IN_EVERY_STAGE:
+            return f"vLLM needs experts in every stage, and the first {layer} layers have none"
+        if layer > _first_shared_kv(model):
+            return "vLLM keeps layers that share a KV cache in one stage"
+        return None
+
+    def stage_refusal(self, cards: Collection[CardType]) -> str | None:
+        capabilities = {_cuda_capability(card) or 0 for card in cards}
+        if len(capabilities) > 1 and max(capabilities) >= kernels.HOPPER:
+            # From Hopper on, a rank sets up all-reduce kernels that wait for every other rank.
+            return f"vLLM cannot share a stage between capability {max(capabilities)} and others"
         return None
 
     def speculation_refusal(self, model: Architecture, draft: str) -> str | None:
@@ -129,25 +200,76 @@ class VllmCapabilities(EngineCapabilities):
     ) -> str | None:
         """The rules of vLLM's NIXL connector."""
         sender, receiver = source.formats, target.formats
-        sending, receiving = source.tp, target.tp
         stateful = model.has(LinearAttention)
         if (sender.dtype, sender.kv) != (receiver.dtype, receiver.kv):
             return "vLLM needs the same activation and KV formats at both ends"
+        if source.draft != target.draft:
+            return "NIXL needs the same draft model or MTP head at both ends"
         if target.stages > 1:
             return "vLLM cannot receive KV in a pipeline"
         if source.stages > 1 and stateful:
             return "vLLM cannot send the state of linear attention from a pipeline"
+        if source.stages > 1 and model.has(CompressedAttention):
+            return "vLLM cannot send compressed KV from a pipeline"
         backends = {
-            str(self.attention_backend(model, end.formats, card))
+            str(self.attention_backend(model, end.formats, card, end.tp))
             for end in (source, target)
             for card in end.cards
         }
         if len(backends) > 1:
             names = " and ".join(sorted(backends))
             return f"NIXL needs one attention back end on every card, and these take {names}"
-        replicated = sending > max(receiving, model.kv_heads)
-        if max(sending, receiving) % min(sending, receiving) or (
-            replicated and not stateful and not model.has(LatentAttention)
-        ):
-            return f"vLLM cannot move this model's KV from TP{sending} to TP{receiving}"
+        if not _can_reshard(model, source.tp, target.tp):
+            return f"vLLM cannot move this model's KV from TP{source.tp} to TP{target.tp}"
         return None
+
+
+def _cuda_capability(card: CardType) -> float | None:
+    return card.compute_capability if card.platform == "cuda" else None
+
+
+def _too_old(card: CardType, least: float, subject: str) -> str | None:
+    if (capability := _cuda_capability(card)) and capability < least:
+        return f"{subject} needs compute capability {least}, and {card.name} has {capability}"
+    return None
+
+
+def _is_microscaled(model: Architecture) -> bool:
+    return any(scheme.encoding in ("mxfp4", "mxfp8") for scheme in model.schemes)
+
+
+def _checkpoint_refusal(model: Architecture, card: CardType) -> str | None:
+    """Why the card has no kernel for the checkpoint's quantized matrices."""
+    if _is_microscaled(model):
+        return _too_old(card, kernels.AMPERE, "vLLM's MXFP4 and MXFP8")
+    if model.packing == "modelopt" and model.quantization == "fp8":
+        return _too_old(card, kernels.AMPERE, "vLLM's ModelOpt FP8")
+    if model.quantization == "w8a8" and (_cuda_capability(card) or 0) >= kernels.BLACKWELL:
+        return f"vLLM has no int8 matrix kernel for {card.name}"
+    return None
+
+
+def _first_shared_kv(model: Architecture) -> int:
+    """The first layer whose cache a later one reads, or else the number of layers."""
+    owners: dict[int | None, int] = {}  # the last layer with a cache, for each window
+    first = len(model.layers)
+    for index, attention in enumerate(layer.attention for layer in model.layers):
+        if isinstance(attention, GroupedAttention) and attention.shares_kv:
+            first = min(first, owners.get(attention.window, 0))
+        else:
+            owners[attention.window] = index
+    return first
+
+
+def _can_reshard(model: Architecture, sending: int, receiving: int) -> bool:
+    """Whether NIXL maps the cache of one TP degree onto that of another."""
+    if sending == receiving:
+        return True
+    if max(sending, receiving) % min(sending, receiving):
+        return False
+    if model.has(LinearAttention):
+        # A block holds as many tokens as weigh one state, so copies of a KV head change its size.
+        return max(sending, receiving) <= model.kv_heads
+    if model.has(LatentAttention) or model.has(CompressedAttention):
+        return True
+    return sending <= max(receiving, model.kv_heads)

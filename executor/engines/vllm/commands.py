@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from math import gcd
 from pathlib import Path
@@ -10,9 +10,10 @@ from pathlib import Path
 from mixfleet.executor.launch.local import network_environment
 from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.models.architecture import LinearAttention, Model
 from mixfleet.planner.models.formats import FLOAT_FORMATS
-from mixfleet.planner.plan.placement import NGRAM, Replica, Speculation, length
+from mixfleet.planner.models.sources import unnamed_quantization
+from mixfleet.planner.plan.placement import MTP, NGRAM, Replica, Speculation, length
 from mixfleet.planner.plan.schema import Plan
 
 VERSION = "0.35.0"  # whose source every flag and variable was checked against
@@ -101,6 +102,9 @@ def location(model: Model) -> str:
 def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
     """The command that starts one node. The plan must have passed `plan_refusal`."""
     replica = node.replica
+    if replica.role != "both" and not Path(plan.model.source).is_absolute():
+        # NIXL's handshake hashes this argument, and each host may keep its downloads elsewhere.
+        site = replace(site, model=None)
     options = [
         *_model(plan, site),
         *_layout(node, site),
@@ -128,6 +132,8 @@ def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
     if replica.role != "both":
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(site.ports.hand_off)
         own_address.append("VLLM_NIXL_SIDE_CHANNEL_HOST")
+        if plan.model.architecture.has(LinearAttention):
+            environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # the only one that NIXL transfers
     return VllmCommand(arguments, environment, own_address)
 
 
@@ -164,6 +170,8 @@ def _layout(node: VllmNode, site: Site) -> Options:
 def _formats(plan: Plan, replica: Replica) -> Options:
     model, stage = plan.model.architecture, replica.stages[0]
     yield "--dtype", FLOAT_NAMES[stage.dtype]
+    if settings := unnamed_quantization(plan.model):  # or it would load the weights unquantized
+        yield "--hf-overrides", {"quantization_config": settings}
     if stage.weights not in (*FLOAT_FORMATS, model.quantization):
         yield "--quantization", "fp8_per_tensor"  # "fp8" is only for checkpoints stored so
     if stage.kv in KV_NAMES:
@@ -203,16 +211,20 @@ def _extras(plan: Plan, replica: Replica, site: Site) -> Options:
     if plan.engine.eager:
         yield "--enforce-eager", None
     if replica.speculation:
-        yield "--speculative-config", _speculation(replica.speculation, plan.draft_model, site)
+        yield "--speculative-config", _speculation(plan, replica.speculation, site)
     if role := KV_ROLES.get(replica.role):
         transfer = {"kv_connector": "NixlConnector", "kv_role": role}
         # A prompt that vLLM recomputed would look to us like one that was transferred.
         yield "--kv-transfer-config", transfer | {"kv_load_failure_policy": "fail"}
 
 
-def _speculation(speculation: Speculation, draft: Model | None, site: Site) -> dict[str, object]:
+def _speculation(plan: Plan, speculation: Speculation, site: Site) -> dict[str, object]:
     config: dict[str, object] = {"num_speculative_tokens": speculation.tokens}
-    if speculation.draft == NGRAM or not draft:
+    if speculation.draft == MTP:
+        if plan.model.revision and not site.model:  # the head is loaded apart from the model
+            config["revision"] = plan.model.revision
+        return {"method": "mtp", **config}
+    if speculation.draft == NGRAM or not (draft := plan.draft_model):
         return {"method": "ngram", **config, "prompt_lookup_min": 3, "prompt_lookup_max": 8}
     if draft.revision and not site.draft:
         config["revision"] = draft.revision
