@@ -186,6 +186,12 @@ class HybridKvLayout(KvLayout):
     """
 
     on_cpu: bool = False  # it then schedules no step ahead, and takes no state in mid-step
+    # Each worker chooses its block size from its own layers, so it must hold one of these.
+    sizing_layers: tuple[int, ...]
+
+    def starts_stage(self, first: Any, end: Any) -> Any:
+        """Whether vLLM can size the cache of a stage with these layers."""
+        return np.searchsorted(self.sizing_layers, end) > np.searchsorted(self.sizing_layers, first)
 
     def longest_request_blocks(self, limits: PoolLimits) -> Any:
         """The most blocks that one request holds, at the peak of its prefill."""

@@ -35,11 +35,12 @@ class _Page(NamedTuple):
     block_tokens: int
     size_bytes: int
     window: int = 0
+    replicated: bool = False  # state that every rank holds whole
 
     @property
     def table(self) -> Hashable:
         """Is equal for pages that can share a block table."""
-        return self.kind, self.block_tokens, self.window
+        return self.kind, self.block_tokens, self.window, self.replicated
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,16 @@ def hybrid_layout(
     caches = tuple(layer.cache_spec() for layer in model.layers)
     drafts = tuple(layer.cache_spec() for layer in drafter.layers) if drafter else ()
     sparse = any(cache.indexer_values for cache in caches)
-    return _layout(caches, drafts, _Rank(tp, formats.kv, sparse, on_cpu, draft_tokens))
+    rank = _Rank(tp, formats.kv, sparse, on_cpu, draft_tokens)
+    return _layout(caches, drafts, model.ngram_layers, rank)
 
 
 @lru_cache(maxsize=256)
 def _layout(
-    caches: tuple[CacheSpec, ...], drafts: tuple[CacheSpec, ...], rank: _Rank
+    caches: tuple[CacheSpec, ...],
+    drafts: tuple[CacheSpec, ...],
+    ngram_layers: tuple[int, ...],
+    rank: _Rank,
 ) -> HybridKvLayout:
     compressed = any(cache.compress_ratio for cache in caches)
     block_tokens = 256 if compressed else _kernel_block_tokens(caches, rank)
@@ -95,6 +100,8 @@ def _layout(
     pages: list[_Page] = []
     for index, cache in enumerate(caches + drafts):
         layer = min(index, len(caches))
+        if index in ngram_layers:  # a small state, which is padded like the others
+            pages.append(_Page(layer, "state", block_tokens, state_page_bytes, replicated=True))
         if cache.state_bytes:
             size_bytes = max(state_page_bytes, rank.state_bytes(cache))
             pages.append(_Page(layer, "state", block_tokens, size_bytes))
@@ -119,8 +126,14 @@ def _layout(
         )
         for group in grouped
     )
+    picking = [layer for layer, cache in enumerate(caches) if _picks_blocks(cache)]
+    caching = [layer for layer, cache in enumerate(caches) if cache.vectors or cache.state_bytes]
     return HybridKvLayout(
-        groups=groups, layers=len(caches), block_tokens=block_tokens, on_cpu=rank.on_cpu
+        groups=groups,
+        layers=len(caches),
+        block_tokens=block_tokens,
+        on_cpu=rank.on_cpu,
+        sizing_layers=tuple(picking or caching),
     )
 
 
@@ -130,9 +143,12 @@ def _layout(
 def _kernel_block_tokens(caches: Sequence[CacheSpec], rank: _Rank) -> int:
     if rank.on_cpu:
         return 16 if any(cache.vectors == 1 for cache in caches) else 128
-    # MiniMax-M3's indexer, which alone has a key for each token of GQA, picks whole blocks.
-    unpooled = (cache for cache in caches if cache.indexer_values and cache.indexer_pool == 1)
-    return 128 if any(cache.vectors == 2 for cache in unpooled) else 64
+    return 128 if any(map(_picks_blocks, caches)) else 64
+
+
+def _picks_blocks(cache: CacheSpec) -> bool:
+    """Whether its indexer picks whole blocks of 128 tokens, as MiniMax-M3's does."""
+    return cache.vectors == 2 and cache.indexer_values > 0 and cache.indexer_pool == 1
 
 
 def _fit_state(

@@ -105,7 +105,12 @@ def _caveats(
     options: EstimateOptions, resolved: ResolvedEstimate, engine: EngineProfile
 ) -> Iterator[str]:
     replica, model = resolved.replica, options.model.architecture
-    if refusal := capabilities_of(engine).architecture_refusal(model):
+    capabilities = capabilities_of(engine)
+    if refusal := (
+        capabilities.architecture_refusal(model)
+        or capabilities.formats_refusal(model, replica.formats, replica.card)
+        or (replica.pp > 1 and capabilities.pipeline_refusal(model))
+    ):
         yield f"This cannot be served: {refusal}."
     if replica.hosts > 1:
         in_a_stage = replica.stage_link.kind == "network"

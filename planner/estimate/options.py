@@ -132,15 +132,12 @@ def _replica(options: EstimateOptions, engine: EngineProfile) -> UniformReplica:
 def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
     if tp > max_ranks(model):
         raise InputError(f"tp {tp} is too many: the model splits at most {max_ranks(model)} ways.")
-    even = [
-        degree
-        for degree in range(1, model.heads + 1)
-        if model.heads % degree == 0 and 0 in (model.kv_heads % degree, degree % model.kv_heads)
-    ]
-    if capabilities_of(engine).uniform_layout and tp not in even:
+    capabilities = capabilities_of(engine)
+    if refusal := capabilities.tp_refusal(model, tp):
+        degrees = (n for n in range(1, model.heads + 1) if not capabilities.tp_refusal(model, n))
         raise InputError(
-            f"{engine.name} cannot split {model.heads} heads and {model.kv_heads} KV heads "
-            f"{tp} ways. Choose tp from {', '.join(map(str, even))}, or the native engine."
+            f"{engine.name} cannot split this model {tp} ways: {refusal}. "
+            f"Choose tp from {', '.join(map(str, degrees))}, or the native engine."
         )
 
 

@@ -140,6 +140,7 @@ def _unquantized(name: str, family: ModelFamily, config: Config) -> Architecture
         mtp_layers=_mtp_module(family, config) * modules if modules else (),
         mtp_modules=modules,
         host_tensors=tuple(family.residual.on_host(config)),
+        ngram_layers=tuple(number - 1 for number in config.items("ple_layer_ids", int)),
     )
 
 

@@ -77,10 +77,10 @@ class KvTable:
 
     def excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
         """What these layers need beyond the sum. Either their ends or `point` may be arrays."""
-        if not self.is_hybrid:
+        if not isinstance(self.layout, HybridKvLayout):
             return 0.0
         summed = self._before[end] - self._before[first]
         summed = summed + np.where(end == self.layout.layers, self._draft_block_bytes, 0)
         exact = self.layout.block_bytes(first, end)
         excess = exact * self.blocks(stages)[point] - summed * self._least_blocks[point]
-        return np.where(exact > 0, excess, np.inf)  # vLLM starts no stage that caches nothing
+        return np.where(self.layout.starts_stage(first, end), excess, np.inf)

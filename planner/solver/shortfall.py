@@ -72,8 +72,8 @@ def pin_shortfall(table: StageCostTable, template: PipelineTemplate, pin: Pin) -
         over = -stage.spare_bytes(held[index], span, position, len(stages))[:, 0]
         if isinf(over.max()):
             return (
-                f"{table.problem.engine.name} cannot start a stage in which no layer has a cache, "
-                f"as that of {cards[0]} would be. Give it more layers."
+                f"{table.problem.engine.name} cannot size the KV cache of {cards[0]}, whose layers "
+                "have no attention, or none of the model's sparse attention. Give it more layers."
             )
         overs.append((over.max(), cards[over.argmax() % len(cards)], counts[index]))
     over_bytes, card, layers = max(overs)

@@ -146,7 +146,8 @@ def minimax_m3(config: Config, index: int) -> GroupedPart:
     shape, tensors = grouped(config, index, qkv_bias=False, out_bias=False, qk_norm=True)
     nested = config.section("sparse_attention_config")
     if "layer_types" in config:
-        sparse = config.layer_kind("layer_types", index, SPARSE_KINDS) != "full_attention"
+        kinds = (*SPARSE_KINDS, "minimax_m3_sparse")
+        sparse = config.layer_kind("layer_types", index, kinds) != "full_attention"
     else:
         flags = nested.overridden({"num_hidden_layers": config.integer("num_hidden_layers")})
         sparse = "sparse_attention_freq" in flags and flags.layer_flag(

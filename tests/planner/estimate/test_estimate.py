@@ -4,7 +4,9 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+from hybrid_models import GPT_OSS_120B, QWEN_27B_FP8_WITH_VISION
 from simulated_fleets import ENGINE, MODEL, fleet_of, limits, place, run_of
+from small_fleets import write_model
 from typer.testing import CliRunner
 
 from mixfleet.api.cli.app import app
@@ -187,3 +189,32 @@ def test_the_command_succeeds_whether_or_not_the_model_fits(card, fits):
     assert (document["fits"], document["kv_tokens"] > 0) == (fits, fits)
     assert len(document["weights_bytes_per_rank"]) == 2
     assert all(bool(document[key]) == fits for key in ("ttft_ms", "itl_ms", "output_tokens_per_s"))
+
+
+def test_vllm_frees_windows_so_gpt_oss_fits_one_h100_at_its_whole_context(tmp_path):
+    flags = {"memory_utilization": 0.95, "max_batch_tokens": 1024, "max_context": 131_072}
+    model = write_model(tmp_path, GPT_OSS_120B)
+    assert small(model=model, card="H100-SXM", **flags).fits
+    assert not small(model=model, card="H100-SXM", engine="native", **flags).fits
+
+
+def test_recurrent_state_and_a_vision_encoder_leave_the_pool_of_a_public_log(tmp_path):
+    flags = {"memory_utilization": 0.92, "max_batch_tokens": 8192, "max_context": 131_072}
+    model = write_model(tmp_path, QWEN_27B_FP8_WITH_VISION)
+    result = small(model=model, card="RTX-3090", tp=2, kv="fp8", **flags)
+    assert result.kv_tokens == pytest.approx(302_921, rel=0.04)
+
+
+def test_quantization_groups_that_do_not_divide_are_the_reason_against_a_tp_degree(tmp_path):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+    model = write_model(tmp_path, intermediate_size=29_568, quantization_config=awq)
+    with pytest.raises(InputError, match=r"231 groups do not divide by 2\. Choose tp from 1, or"):
+        small(model=model, tp=2)
+    assert small(model=model, tp=2, engine="native").fits
+
+
+def test_a_what_if_that_the_engine_would_not_start_is_predicted_and_says_so():
+    result = small(model="Qwen/Qwen3-0.6B", card="V100-SXM-32GB")
+    assert result.output_tokens_per_s > 0
+    assert result.notes[0].startswith("This cannot be served: vLLM")
+    assert "cannot be served" not in small(model="Qwen/Qwen3-0.6B", card="T4").notes[0]
