@@ -123,7 +123,7 @@ def most_at_once(scheduler):
     ("config", "blocks", "fitting"),
     [
         (WINDOWED, 1025, 24),  # 32 blocks, and 3 for each of 3 windows; 25 are reserved
-        (RECURRENT, 64, 10),  # 3 blocks, and 3 states; 4 are reserved
+        (RECURRENT, 65, 10),  # 3 blocks, and 3 states; 4 are reserved
     ],
 )
 def test_the_scheduler_runs_as_many_requests_as_have_blocks(config, blocks, fitting):
