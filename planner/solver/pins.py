@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice, product
+from itertools import accumulate, groupby, islice, product, takewhile
 from math import inf
 
 from mixfleet.common.errors import InfeasibleError, InputError
@@ -62,6 +62,7 @@ def pin_formats(options: PlanOptions, pin: Pin) -> list[FormatChoice]:
 def _place(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
     """Tunes a pinned replica on its own cards, or raises with the reason that it cannot run."""
     _check_layers(pin, len(problem.architecture.layers))
+    _check_cuts(pin, problem)
     inventory, templates = _templates(problem, pin)
     counts = [stage.layers for stage in pin.stages]
     tables = [StageCostTable(problem, inventory, config) for config in _configs(options, pin)]
@@ -100,6 +101,13 @@ def _check_layers(pin: Pin, layers: int) -> None:
         raise InputError(
             f"{pin.origin}: the stages have {sum(given)} layers{also}, but the model has {layers}."
         )
+
+
+def _check_cuts(pin: Pin, problem: Problem) -> None:
+    given = takewhile(bool, (stage.layers or 0 for stage in pin.stages[:-1]))
+    for layer in accumulate(given):
+        if reason := capabilities_of(problem.engine).cut_refusal(problem.architecture, layer):
+            raise InputError(f"{pin.origin}: no stage may begin at layer {layer}: {reason}.")
 
 
 def _templates(problem: Problem, pin: Pin) -> tuple[Inventory, list[PipelineTemplate]]:

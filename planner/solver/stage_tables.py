@@ -306,7 +306,8 @@ class StageCostTable:
         if drafter and engine.shards_draft_model and (reason := engine.tp_refusal(drafter, degree)):
             return f"the draft is sharded too, and {reason}"
         reasons = [engine.formats_refusal(model, formats, card) for card in types]
-        reasons += [engine.tp_refusal(model, degree), engine.mixing_refusal(model, formats, types)]
+        reasons += [engine.tp_refusal(model, degree), engine.stage_refusal(types)]
+        reasons.append(engine.mixing_refusal(model, formats, types))
         return next(filter(None, reasons), None)
 
     def _cannot_join(self, groups: frozenset[int]) -> str | None:
@@ -331,7 +332,16 @@ class StageCostTable:
 
     def _end_of(self, first: int, groups: frozenset[int], stages: int) -> TransferEnd:
         cards = frozenset(rank.card for group in groups for rank in self.stages[group].ranks)
-        return TransferEnd(self.stages[first].formats, len(self.stages[first].ranks), stages, cards)
+        stage, speculation = self.stages[first], self.config.speculation
+        draft = speculation.draft if speculation and stage.draft else None
+        return TransferEnd(stage.formats, len(stage.ranks), stages, cards, draft)
+
+    @cached_property
+    def may_begin(self) -> np.ndarray:
+        """A mask of the cuts, from 0 to the number of layers, at which a stage may begin."""
+        model = self.problem.architecture
+        inner = (not self._engine.cut_refusal(model, n) for n in range(1, self.layers.count))
+        return np.array([True, *inner, True])
 
     def depth_suits(self, stages: int) -> np.ndarray:
         """A mask of the points whose microbatches suit a pipeline of so many stages."""

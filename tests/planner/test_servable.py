@@ -98,6 +98,22 @@ def test_a_refused_pin_gives_the_engines_reason():
         plan_for(asked(engine="vllm", pins=[{"kv": "fp16", **ON_A0}]))
 
 
+def test_no_stage_begins_where_vllm_cannot_cut_the_model(tmp_path):
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 1024}
+    glm = write_model(
+        tmp_path, model_type="glm4_moe", head_dim=128, first_k_dense_replace=3, **experts
+    )
+
+    def pinned(layers):
+        stages = [{"cards": ["a/0"], "layers": layers}, {"cards": ["a/1"]}]
+        stages = [{key: value for key, value in each.items() if value} for each in stages]
+        return asked(["L4", "H100-SXM"], model=glm, engine="vllm", pins=[{"stages": stages}])
+
+    assert servable(pinned(None)).replicas[0].stages[0].layers == (0, 4)  # though the L4 is slow
+    with pytest.raises(InputError, match="no stage may begin at layer 2"):
+        plan_for(pinned(2))
+
+
 def test_with_no_engine_named_a_model_that_only_vllm_runs_is_planned_for_it(tmp_path):
     gemma = write_model(tmp_path, model_type="gemma2", head_dim=128)
     plan = servable(asked(model=gemma))

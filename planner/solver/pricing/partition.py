@@ -49,7 +49,8 @@ def best_partition(
             suited = np.flatnonzero(table.depth_suits(len(stages)))
             points += suited[:: len(suited) // 48 + 1].tolist()
         candidates = [_best_cuts(table, template, point, counts) for point in points]
-    partitions = [_rated(table, template, cuts) for cuts in dict.fromkeys(candidates) if cuts]
+    allowed = (c for c in dict.fromkeys(candidates) if c and table.may_begin[list(c)].all())
+    partitions = [_rated(table, template, cuts) for cuts in allowed]
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
 
@@ -117,6 +118,7 @@ def _range_costs_s(
     for group, position, count in zip(stages, positions(len(stages)), counts, strict=True):
         stage = table.stages[group]
         allowed = size == count if count else size >= 1
+        allowed &= table.may_begin[first]
         needed = held @ stage.layer_bytes[:, :, point].T
         needed += stage.kv_excess_bytes(first, end, len(stages), point)
         allowed &= (needed <= stage.room_bytes[:, position, point]).all(axis=2)
