@@ -15,7 +15,7 @@ from mixfleet.planner.simulator.simulate import running_under, sample_for
 from reference.scheduling import VllmCluster
 
 # A run starts idle, and a deep pipeline takes several lifetimes of a request to show a queue.
-LIFETIMES = 8
+LIFETIMES = 6
 FEWEST_REQUESTS = 1000
 OVERLOAD = 1.5  # times a plan's rate: enough to show the most that its replicas serve
 

@@ -4,6 +4,7 @@ The router, the links and each step's stage times stay ours. Everything that dec
 holds, and when it is issued, is vLLM's, configured from the command line that we export.
 """
 
+import gc
 from collections import deque
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -69,8 +70,8 @@ class _EngineCore(core.EngineCore):
         self._started, self._replica = started, replica
         executor = Mock(execute_model=replica.execute_model, sample_tokens=replica.sample_tokens)
         executor.get_kv_connector_handshake_metadata.return_value = None
-        # These would change the whole process, which holds other engines too.
-        with patch.multiple(core, enable_envs_cache=Mock(), freeze_gc_heap=Mock()):
+        # The process holds other engines too, each with an environment of its own.
+        with patch.multiple(core, enable_envs_cache=Mock(), freeze_gc_heap=gc.freeze):
             super().__init__(started.config, lambda config: executor, collect_stats=False)
 
     def _initialize_kv_caches(self, vllm_config):
