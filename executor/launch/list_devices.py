@@ -12,6 +12,8 @@ import torch
 
 from mixfleet.executor.launch.devices import Device, bare_uuid
 
+_MASKS = {"rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "xpu": ("ZE_AFFINITY_MASK",)}
+
 
 def accelerators(taken: Collection[int]) -> list[Device]:
     """List the accelerators. Opening one takes memory, so those `taken` by workers are skipped."""
@@ -42,8 +44,8 @@ def _selector(platform: str, index: int, uuid: str) -> str:
     """
     if platform == "cuda":
         return f"GPU-{bare_uuid(uuid)}"
-    shown = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    return shown.split(",")[index].strip() if shown and platform == "rocm" else str(index)
+    shown = next(filter(None, map(os.environ.get, _MASKS.get(platform, ()))), None)
+    return shown.split(",")[index].strip() if shown else str(index)
 
 
 def _bus_address(properties: object) -> list[int]:

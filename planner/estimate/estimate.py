@@ -1,10 +1,11 @@
 """The speed and memory of one uniform TP x PP replica, with no fleet file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mixfleet.common.errors import InputError
 from mixfleet.common.units import format_bandwidth
 from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.engines import EngineProfile, accuracy_notes, load_engine
@@ -48,6 +49,7 @@ def estimate(
     model: str | Path | Model,
     card: str | CardType,
     engine: str | Path | EngineProfile = "native",
+    power_limit: float | None = None,
     **flags: Any,
 ) -> Estimate:
     """Predict one replica of `tp` x `pp` like cards, spread evenly over `hosts`.
@@ -57,6 +59,10 @@ def estimate(
     engine = engine if isinstance(engine, EngineProfile) else load_engine(engine)
     model = model if isinstance(model, Model) else load_model(str(model))
     card = card_type(card) if isinstance(card, str) else card
+    if power_limit is not None:
+        if not 1 <= power_limit < 10_000:
+            raise InputError(f"power-limit must be from 1 to 9,999 watts, not {power_limit}.")
+        card = replace(card, power_limit_w=power_limit)
     options = EstimateOptions(model=model, card=card, **flags)
     resolved = resolve(options, engine)
     replica, load = resolved.replica, resolved.load

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from mixfleet import estimate
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.cards import card_profiles, card_type
 from mixfleet.hardware_profiles.catalogue import catalogue_rows, usable_gib
@@ -130,3 +131,10 @@ def test_an_unknown_card_gets_an_entry_that_needs_only_its_blanks_filled(name, p
     (card,) = (card.type for card in parse_fleet(text).cards.values())
     assert (card.platform, card.pcie_p2p, card.bf16_flops) == (platform, p2p, None)
     assert 0.9 < card.memory_bytes / GIB / int(name[-4:-2]) < 0.96
+
+
+def test_estimate_takes_a_power_limit_and_p2p():
+    def ttft_ms(**flags):
+        return estimate(model="Qwen/Qwen3-8B", card="3090", tp=2, concurrency=1, **flags).ttft_ms
+
+    assert ttft_ms(p2p=True) < ttft_ms() == ttft_ms(p2p=False) < ttft_ms(power_limit=150)

@@ -33,6 +33,13 @@ def command(
             "By default NVLink on SXM boards, and else the card's PCIe.",
         ),
     ] = None,
+    p2p: Annotated[
+        bool | None,
+        typer.Option(help="Whether the cards reach each other's memory; GeForce cards do not."),
+    ] = None,
+    power_limit: Annotated[
+        int | None, typer.Option(metavar="WATTS", help="On each card, as `nvidia-smi -pl` sets.")
+    ] = None,
     network: Annotated[
         str | None, typer.Option(metavar="RATE", help="Between hosts; by default 10 Gbit/s.")
     ] = None,

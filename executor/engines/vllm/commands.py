@@ -21,6 +21,12 @@ PROGRAM_VARIABLE = "MIXFLEET_VLLM"
 
 FLOAT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 KV_NAMES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
+_DEVICE_VARIABLES = {
+    "cuda": ("CUDA_VISIBLE_DEVICES",),
+    # HIP's variable wins, and vLLM will not start if an inherited one differs.
+    "rocm": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    "xpu": ("ZE_AFFINITY_MASK",),
+}
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # For a pool that was not planned in vLLM's blocks: it rounds down, and never hands out the first.
 SPARE_KV_TOKENS = 256
@@ -233,10 +239,7 @@ def _speculation(plan: Plan, speculation: Speculation, site: Site) -> dict[str, 
 
 def _card_variables(node: VllmNode, site: Site) -> dict[str, str]:
     if not node.on_cpu:
-        # On AMD's cards HIP's variable wins, and vLLM will not start if an inherited one differs.
-        names = ["CUDA_VISIBLE_DEVICES"]
-        if node.cards[0].type.rocm:
-            names.append("HIP_VISIBLE_DEVICES")
+        names = _DEVICE_VARIABLES[node.cards[0].type.platform]
         visible = dict.fromkeys(names, ",".join(site.devices)) if site.devices else {}
         # vLLM keeps an inherited count of threads, such as Ray's 1, and lowers only its own.
         pool = {"OMP_NUM_THREADS": str(LOADING_THREADS), "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
@@ -255,7 +258,7 @@ def stated_devices(node: VllmNode) -> list[str]:
     alike = [c for c in node.host.cards if c.type.platform == node.cards[0].type.platform]
     return [
         f"GPU-{card.uuid.lower().removeprefix('gpu-')}"
-        if card.uuid and not card.type.rocm
+        if card.uuid and card.type.platform == "cuda"
         else str(alike.index(card))
         for card in node.cards
     ]

@@ -135,6 +135,9 @@ def read_table(text: str, where: str) -> SmiReading | None:
             mig_slices_bytes=sizes or None,
         )
         cards.append((int(index), found))
+    indices = {index for index, _ in cards}
+    if missing := set(range(len(indices))) - indices:
+        raise InputError(f"{where}: the table lacks GPU {min(missing)}. Give all of it.")
     return indexed(cards, where) if cards else None
 
 
