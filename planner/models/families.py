@@ -44,6 +44,7 @@ class ModelFamily:
     defaults: Mapping[str, Any]
     residual: PreNorms = field(default_factory=PreNorms)
     mtp: MtpHead | None = None
+    kv_format: str | None = None  # where the model was trained for a quantized cache
     interleaved_rope: bool = False
     layer_prefix: str = "model.layers"
     renames: Mapping[str, str] = field(default_factory=dict)  # of the words of a tensor's name
@@ -287,6 +288,7 @@ DEEPSEEK_V4 = ModelFamily(
     },
     residual=HyperConnections(weighs_output=True),
     mtp=MtpHead(attention="sliding_attention", prefix="mtp"),
+    kv_format="fp8",
     layer_prefix="layers",
     renames={
         **dict(zip(mlp.GATED, mlp.NUMBERED, strict=True)),

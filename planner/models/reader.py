@@ -21,7 +21,7 @@ from mixfleet.planner.models.blocks.tensors import Module, norm
 from mixfleet.planner.models.config import Config
 from mixfleet.planner.models.families import ALIASES, FAMILIES, ModelFamily
 from mixfleet.planner.models.quantization.marking import quantize
-from mixfleet.planner.models.wrappers import WRAPPERS, Wrapper
+from mixfleet.planner.models.wrappers import OMITTED_DIMENSIONS, WRAPPERS, Wrapper
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 MOST_LAYERS = 2000
@@ -78,7 +78,11 @@ def _text_model(outer: Config) -> tuple[str, str | None, Config]:
     wrapper = None
     if key or "vision_config" in outer:
         wrapper = name if name in WRAPPERS else outer.text("model_type")
-    return family, wrapper, inner.overridden(inherited)
+    return (
+        family,
+        wrapper,
+        inner.overridden(inherited).with_defaults(OMITTED_DIMENSIONS.get(family, {})),
+    )
 
 
 def _known_type(config: Config) -> str | None:
@@ -139,6 +143,7 @@ def _unquantized(name: str, family: ModelFamily, config: Config) -> Architecture
         residual_streams=family.residual.streams(config),
         mtp_layers=_mtp_module(family, config) * modules if modules else (),
         mtp_modules=modules,
+        kv_format=family.kv_format,
         host_tensors=tuple(family.residual.on_host(config)),
         ngram_layers=tuple(number - 1 for number in config.items("ple_layer_ids", int)),
     )

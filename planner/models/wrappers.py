@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
+from mixfleet.common.errors import InputError
 from mixfleet.planner.models.config import Config
 
 
@@ -178,12 +179,14 @@ class Wrapper:
     audio: Tower = _any_encoder
 
     def tower_parameters(self, config: Config, text_hidden: int) -> int:
-        towers = {"vision_config": self.vision, "audio_config": self.audio}
-        return sum(
-            count(config.section(key), text_hidden)
-            for key, count in towers.items()
-            if key in config
-        )
+        total = 0
+        for key, count in ("vision_config", self.vision), ("audio_config", self.audio):
+            if key in config:
+                try:
+                    total += count(config.section(key), text_hidden)
+                except InputError:  # it omits a dimension, which is no reason to refuse the model
+                    total += _any_encoder(config.section(key), text_hidden)
+        return total
 
 
 QWEN_WRAPPERS = (
@@ -207,4 +210,10 @@ WRAPPERS = {
     "kimi_k25": Wrapper("deepseek_v3", _moonvit),
     "minimax_m3_vl": Wrapper("minimax_m3_vl_text", _minimax),
     "step3p7": Wrapper("step3p5", _step),
+}
+# LLaVA's configs leave out whichever dimensions of the text model equal transformers' defaults.
+_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
+OMITTED_DIMENSIONS = {
+    "llama": {**_7B, "intermediate_size": 11008},
+    "mistral": {**_7B, "intermediate_size": 14336},
 }

@@ -51,7 +51,7 @@ def quantize(
         quantization=max(formats, key=formats.__getitem__, default=None),
         quantization_group=lcm(*groups),
         packing=method.packing,
-        kv_format=method.kv_format,
+        kv_format=method.kv_format or architecture.kv_format,
     )
 
 

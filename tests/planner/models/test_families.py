@@ -229,6 +229,14 @@ def test_an_unknown_wrapper_of_a_known_text_model_has_its_tower_estimated():
     assert read_architecture(named, "config.json").layers == ours.layers
 
 
+@pytest.mark.parametrize(("wrapper", "text"), [("llava", "llama"), ("mistral3", "mistral")])
+def test_a_wrapped_config_may_leave_out_its_dimensions(wrapper, text):
+    nested = {"text_config": {"model_type": text}, "vision_config": {"model_type": "pixtral"}}
+    ours = read_architecture({"model_type": wrapper, **nested}, "config.json")
+    assert sizes.parameters(ours) == count(build(AutoConfig.for_model(text)))
+    assert 3e8 < ours.vision_parameters < 5e8
+
+
 @pytest.mark.parametrize(("family", "keys"), dict(CASES).items())
 def test_a_known_class_is_read_under_another_model_type(family, keys):
     causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config := reference_config(family, keys)), None)

@@ -309,7 +309,7 @@ def test_deepseek_v4_stores_its_experts_in_another_format(keys, changes, experts
     v4 |= {"moe_intermediate_size": 32, "num_nextn_predict_layers": 1}
     model = read({"quant_method": "fp8", "weight_block_size": [32, 32], **changes}, **v4, **keys)
     found = {name: (s.format, s.encoding) for name, s in schemes(model.layers[0]).items()}
-    assert found["ffn.experts.*.w1"] == experts
+    assert (found["ffn.experts.*.w1"], model.kv_format) == (experts, "fp8")
     assert found["attn.wq_b"] == found["ffn.shared_experts.w1"] == ("fp8", None)
     assert schemes(model.mtp_layers[0])["ffn.experts.*.w1"].encoding != "nvfp4"
 
