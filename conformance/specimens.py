@@ -48,6 +48,11 @@ def specimen(name: str, checkpoint_format: str | None = None) -> Model:
     return _saved(config, folder)
 
 
+def uncut(name: str, source: str | dict) -> Model:
+    """A model with all its layers, from a value such as those of `FAMILIES`."""
+    return _saved(_config(source), Path(_ROOT.name, f"{name}-uncut"))
+
+
 def _config(source: str | dict) -> dict:
     if isinstance(source, dict):
         settings = dict(source)

@@ -13,13 +13,15 @@ from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
 from mixfleet.hardware_profiles.fleet import CardType, Fleet, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
+from mixfleet.planner.cost.kv_pool import kv_layout
+from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, Model
-from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice
-from mixfleet.planner.models.sizes import kv_bytes_per_token, state_bytes_per_sequence
+from mixfleet.planner.models.formats import FormatChoice
+from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Formats, Speculation
 from mixfleet.planner.workload.traces import workload_from_trace
 from mixfleet.planner.workload.workload import Slo, Workload
 
@@ -138,10 +140,12 @@ class PlanOptions:
         if len(self.fleet.hosts) == 1:
             return 0.0
         model = self.model.architecture
-        sixteen_bit: float = kv_bytes_per_token(model) + kv_bytes_per_token(model, sliding=True)
-        sixteen_bit += state_bytes_per_sequence(model) / self.workload.input_tokens
+        formats = Formats(dtype=model.dtype, weights=model.dtype, kv=kv or model.dtype)
+        whole = ModelShard(model, split_stage(model, [1])[0], formats)
+        size = kv_layout(self.engine, whole).transfer_size((0, len(model.layers)))
+        prompt = self.workload.input_tokens
         bandwidth = max(host.nic.bandwidth_bytes_s for host in self.fleet.hosts)
-        sent_bytes = sixteen_bit * BYTES_PER_VALUE[kv or model.dtype] / 2
+        sent_bytes = size.total_bytes(prompt) / prompt
         return sent_bytes / (bandwidth * self.engine.gpu.link_efficiency)
 
     @property

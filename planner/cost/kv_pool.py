@@ -12,8 +12,8 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica, Specul
 
 def kv_layout(
     engine: EngineProfile,
-    card: CardType,
     part: ModelShard,
+    card: CardType | None = None,
     speculation: Speculation | None = None,
     draft: ModelShard | None = None,
 ) -> KvLayout:
@@ -24,7 +24,7 @@ def kv_layout(
         part.architecture,
         part.formats,
         tp=round(1 / part.shares["heads"]),
-        on_cpu=card.device == "cpu",
+        on_cpu=card is not None and card.device == "cpu",
         drafter=draft.architecture if draft else None,
         draft_tokens=speculation.tokens if speculation else 0,
     )
@@ -33,7 +33,7 @@ def kv_layout(
 def paged_layout(part: ModelShard, draft: ModelShard | None = None) -> KvLayout:
     """The layout in which a page holds its tokens for every layer, even past a window."""
     layers = part.architecture.layers
-    kinds = {id(layer): layer for layer in layers}
+    kinds = {id(layer): layer for layer in part.architecture.distinct_layers}
     token_bytes = {key: part.kv_bytes_per_token(layer) for key, layer in kinds.items()}
     state_bytes = {key: part.state_bytes_per_sequence(layer) for key, layer in kinds.items()}
     pages = [(index, PAGE_TOKENS * token_bytes[id(layer)]) for index, layer in enumerate(layers)]

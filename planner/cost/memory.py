@@ -26,6 +26,8 @@ ATTENTION_WORKSPACE_BYTES = 64 * 2**20
 _MULTICAST_CAPABILITY = 9.0
 # What MXFP4 expert kernels round a rank's width and the hidden size up to.
 _EXPERT_TILE = (128, 256)
+# What vLLM's 16-bit expert kernels round a rank's width up to, by major compute capability.
+_FLOAT_EXPERT_MULTIPLES = {9: 32, 10: 128}
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,9 @@ class RankMemory:
     def usable_bytes(self) -> int:
         return int(self.free_bytes * self.engine.memory.utilization)
 
-    @cached_property
+    @property
     def _kinds(self) -> tuple[Layer, ...]:
-        return tuple({id(layer): layer for layer in self.slice.architecture.layers}.values())
+        return self.slice.architecture.distinct_layers
 
     @property
     def _runtime_bytes(self) -> int:
@@ -142,6 +144,22 @@ class RankMemory:
         if not self.engine.memory.pads_layer_groups or self.card.device == "cpu":
             return 0.0
         return max(map(self.slice.state_bytes_per_sequence, self._kinds))
+
+    def layer_weights_bytes(self, layer: Layer) -> float:
+        """A layer's weights on this card, with what its engine pads 16-bit experts by."""
+        part, held_bytes = self.slice, self.slice.weights_bytes(layer.tensors)
+        multiple = _FLOAT_EXPERT_MULTIPLES.get(int(self.card.compute_capability or 0))
+        if not (
+            multiple and self.engine.memory.pads_layer_groups and isinstance(layer.mlp, Experts)
+        ):
+            return held_bytes
+        floats = (
+            tensor
+            for tensor in layer.tensors
+            if tensor.block == "experts" and part.format_of(tensor) in FLOAT_FORMATS
+        )
+        width = round(layer.mlp.width * part.shares["mlp"]) or 1
+        return held_bytes + part.weights_bytes(floats) * (-width % multiple) / width
 
     def standing_bytes(self, sequences: Amount, max_context: int) -> Amount:
         """The part of its workspace that it holds between steps too."""
@@ -165,9 +183,7 @@ class RankMemory:
         """The rank's memory for these layers, limits and cache, as the plan records it."""
         model = self.slice.architecture
         last = layers[1] == len(model.layers)
-        weights = sum(
-            self.slice.weights_bytes(each.tensors) for each in model.layers[slice(*layers)]
-        )
+        weights = sum(map(self.layer_weights_bytes, model.layers[slice(*layers)]))
         weights += self.slice.ends_bytes(first=layers[0] == 0, last=last)
         workspace = self.workspace_bytes(
             limits.max_batch_tokens, limits.max_sequences, limits.max_context, last=last

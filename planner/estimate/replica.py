@@ -86,10 +86,8 @@ def kv_capacity(
     running = Running(counts, counts * usual.tokens, usual.generated)
     weights, kv_tokens, sequences = [0] * len(spans), _MOST_TOKENS, limits.max_sequences
     for part in distinct:
-        rank, layout = (
-            RankMemory(part, engine, card, card.memory_bytes),
-            kv_layout(engine, card, part),
-        )
+        rank = RankMemory(part, engine, card, card.memory_bytes)
+        layout = kv_layout(engine, part, card)
         encoding_bytes = vision.peak_bytes + rank.standing_bytes(
             limits.max_sequences, pool.max_context
         )

@@ -180,7 +180,7 @@ class StageCostTable:
         step_tokens = self._step_tokens(points)
         kv = tuple(
             KvTable(
-                kv_layout(engine, rank.card, rank.slice, speculation, part),
+                kv_layout(engine, rank.slice, rank.card, speculation, part),
                 config,
                 points,
                 step_tokens,
@@ -215,7 +215,7 @@ class StageCostTable:
         totals, weight_limits = [], []
         for index, rank in enumerate(ranks):
             part = rank.slice
-            weights = np.outer([part.weights_bytes(k.tensors) for k in self.layers.kinds], ones)
+            weights = np.outer([rank.layer_weights_bytes(k) for k in self.layers.kinds], ones)
             cache = [kv[index].layer_bytes(layer) for layer in self.layers.examples]
             ends = [part.ends_bytes(first=bool(p & FIRST), last=bool(p & LAST)) for p in range(4)]
             end_weights = np.outer(ends, ones)

@@ -39,7 +39,7 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
         formats = stage_formats(choice, architecture.dtype, [card.type for card in cards])
         for card, shard in zip(cards, split_stage(architecture, [1] * len(ids)), strict=True):
             part = ModelShard(architecture, shard, formats)
-            layout = kv_layout(profile, card.type, part, speculation)
+            layout = kv_layout(profile, part, card.type, speculation)
             pool = pool_limits(profile, limits, stages, speculation)
             blocks = int(layout.blocks_for(limits.kv_tokens, pool))
             kv_bytes = layout.pool_bytes(span, blocks, limits.max_sequences)

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from hybrid_models import GPT_OSS_120B, QWEN_27B_FP8_WITH_VISION
 from simulated_fleets import ENGINE, MODEL, fleet_of, limits, place, run_of
-from small_fleets import write_model
+from small_fleets import EXPERTS, write_model
 from typer.testing import CliRunner
 
 from mixfleet.api.cli.app import app
@@ -218,3 +218,13 @@ def test_a_what_if_that_the_engine_would_not_start_is_predicted_and_says_so():
     assert result.output_tokens_per_s > 0
     assert result.notes[0].startswith("This cannot be served: vLLM")
     assert "cannot be served" not in small(model="Qwen/Qwen3-0.6B", card="T4").notes[0]
+
+
+def test_vllm_pads_a_ranks_part_of_16_bit_experts_on_hopper_and_blackwell(tmp_path):
+    model = write_model(tmp_path, EXPERTS, moe_intermediate_size=704)  # 176 columns a rank
+    held = [
+        small(model=model, card=card, tp=4).weights_bytes_per_rank[0]
+        for card in ("A100-SXM-80GB", "H100-SXM", "B200")
+    ]
+    column_bytes = 5 * 16 * 3 * 2048 * 2
+    assert [each - held[0] for each in held[1:]] == [16 * column_bytes, 80 * column_bytes]
