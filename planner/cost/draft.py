@@ -10,7 +10,7 @@ from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.models.sharding import split_stage
+from mixfleet.planner.models.sharding import divides_evenly, split_stage
 from mixfleet.planner.plan.placement import Formats, Speculation
 
 
@@ -35,7 +35,9 @@ class DraftCost:
         self._modules = 1 if self._own_model else max(drafter.mtp_modules, 1)
         weights = (drafter.quantization or stage.dtype) if self._own_model else stage.weights
         formats = Formats(dtype=stage.dtype, weights=weights, kv=stage.kv)
-        holders = cards if capabilities.shards_draft_model else cards[:1]
+        sharded = capabilities.shards_draft_model and divides_evenly(drafter, len(cards))
+        holders = cards if sharded else cards[:1]
+        self.runs = sharded or not capabilities.shards_draft_model  # on these cards, at all
         shards = split_stage(drafter, [1] * len(holders))
         self.parts = [ModelShard(drafter, shard, formats) for shard in shards]  # from rank 0 on
         self._cost = StageCost(drafter, engine, holders, shards, formats, link)

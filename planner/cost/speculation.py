@@ -16,12 +16,14 @@ def best_speedup(
 ) -> float | None:
     """The best speedup of decoding, over replicas, draft lengths, and a lone or a full batch.
 
-    None if no replica has room for the draft. No step is taken to gain over `most_tokens`.
+    None if no replica can hold the draft. No step is taken to gain over `most_tokens`.
     """
     context = plan.workload.input_tokens + plan.workload.output_tokens / 2
     speedups = []
     for replica in (each for each in plan.replicas if each.role != "prefill"):
         cost = _cost(plan, replace(replica, speculation=speculation), draft)
+        if cost.draft and not cost.draft.runs:
+            continue
         if _draft_bytes(cost, replica) > _spare_bytes(plan, replica):
             continue
         full = max(replica.limits.max_sequences // replica.limits.microbatches, 1)

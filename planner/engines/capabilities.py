@@ -76,7 +76,7 @@ class EngineCapabilities:
         """How it forms batches when it is given no plan."""
         return self.profile.batching
 
-    def batching_rule_of(self, replica: Replica, fleet: Fleet, model: Architecture) -> BatchingRule:
+    def batching_rule_of(self, replica: Replica, fleet: Fleet) -> BatchingRule:
         """How it forms this replica's steps."""
         return self.batching_rule
 

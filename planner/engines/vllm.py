@@ -55,7 +55,7 @@ class VllmCapabilities(EngineCapabilities):
         pulls_kv=True,
     )
 
-    def batching_rule_of(self, replica: Replica, fleet: Fleet, model: Architecture) -> BatchingRule:
+    def batching_rule_of(self, replica: Replica, fleet: Fleet) -> BatchingRule:
         on_cpu = fleet.cards[replica.ranks[0].id].type.device == "cpu"
         return replace(self.batching_rule, async_scheduling=not on_cpu)
 

@@ -32,6 +32,7 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     if options.objective == "latency":
         most = evaluator.held_rate(chosen)
         yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
+    yield from _overruled_microbatches(options)
     yield from _changed_formats(optimum)
     yield from _phases(optimum, evaluator)
     if chosen.is_split and (library := capabilities_of(options.engine).kv_transfer_library):
@@ -39,6 +40,17 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     yield from options.fleet.assumptions
     used = (card.type for card in options.fleet.cards.values() if card.id in chosen.cards)
     yield from accuracy_notes(options.engine, sorted(set(used), key=lambda card: card.name))
+
+
+def _overruled_microbatches(options: PlanOptions) -> Iterator[str]:
+    engine = capabilities_of(options.engine)
+    for pin in options.fleet.pins:
+        asked = pin.limits.get("microbatches")
+        if asked and (kept := engine.batching_rule.microbatches(asked, len(pin.stages))) != asked:
+            yield (
+                f"{pin.origin}: microbatches is {kept} and not {asked}, as {engine.title} keeps "
+                "one step in flight for each stage."
+            )
 
 
 def _changed_formats(optimum: Optimum) -> Iterator[str]:
@@ -78,7 +90,7 @@ def unused_speculation(plan: Plan, options: PlanOptions) -> str | None:
     deepest = options.speculations[-1]
     assert deepest
     if (speedup := best_speedup(plan, deepest, options.draft_architecture)) is None:
-        return "No replica speculates, as none has room for the draft."
+        return "No replica speculates, as none has room for the draft, on cards that divide it."
     reason = f"No replica speculates: at {deepest.acceptance:g} acceptance, drafts would not pay"
     if speedup >= WORTHWHILE_SPEEDUP and options.objective != "latency":
         return f"{reason} at full load. For a light one, try --objective latency."

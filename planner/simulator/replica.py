@@ -62,7 +62,7 @@ class SimulatedReplica:
         self.routes = sample.routes[replica.name][:-1]
         engine = capabilities_of(sample.engine)
         ahead = engine.runs_ahead and runs_ahead(replica, sample.fleet)
-        rule = engine.batching_rule_of(replica, sample.fleet, sample.architecture)
+        rule = engine.batching_rule_of(replica, sample.fleet)
         if pool := self.replica_class.pool:
             rule = replace(rule, state_block_tokens=pool.layout.state_block_tokens)
         self.scheduler = Scheduler(

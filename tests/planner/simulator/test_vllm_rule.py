@@ -5,7 +5,9 @@ from dataclasses import replace
 from pytest import approx
 from simulated_fleets import MODEL, NO_TARGETS, fleet_of, limits, place, split
 
+import mixfleet
 from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.plan.placement import Speculation
 from mixfleet.planner.simulator.arrivals import AllAtOnce, ClosedLoop
 from mixfleet.planner.simulator.sampling import FleetSample
@@ -51,3 +53,12 @@ def test_the_first_token_waits_for_the_whole_kv_transfer_and_later_ones_do_not()
     wire_bytes = 2000 * 36 * 2 * 8 * 128 * 2 / VLLM.gpu.link_efficiency
     assert slow.ttft_ms_p50 - fast.ttft_ms_p50 == approx(1e3 * wire_bytes / 2e9)
     assert slow.tpot_ms_p50 == approx(fast.tpot_ms_p50)
+
+
+def test_a_plan_says_that_it_overrules_pinned_microbatches():
+    pin = {"stages": [{"cards": ["a/0"]}, {"cards": ["a/1"]}], "limits": {"microbatches": 3}}
+    pin["limits"]["max_sequences"] = 4
+    fleet = fleet_from_document({"hosts": [{"name": "a", "cards": "2x L4"}], "pin": [pin]})
+    plan = mixfleet.plan(fleet, model="Qwen/Qwen3-0.6B", output_tokens=8, engine="vllm")
+    assert plan.replicas[0].limits.microbatches == 2
+    assert any("microbatches is 2 and not 3" in note for note in plan.notes)
