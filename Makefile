@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 
 CONFORMANCE_VENV ?= .venv-conformance
-CAPABILITIES ?= 7.5 8.0 8.6 8.9 9.0
+CAPABILITIES ?= 7.5 8.0 8.6 8.9 9.0 10.0 12.0
 CONFORM := conformance/offline $(CONFORMANCE_VENV)/bin/python -m pytest conformance -q
 
 .PHONY: demo test quick lint conformance conformance-quick

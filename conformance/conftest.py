@@ -4,18 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from reference.card import imitate
+from reference.card import CARDS, imitate
 
-# A card of each capability, from the catalogue.
-CARDS = {
-    7.5: "T4",
-    8.0: "A100-SXM-80GB",
-    8.6: "A10",
-    8.9: "L40S",
-    9.0: "H100-SXM",
-    10.0: "B200",
-    12.0: "RTX-5090",
-}
 USUAL_CAPABILITY = 9.0
 
 

@@ -34,8 +34,9 @@ families:
   gemma4_unified: {model_type: gemma4_unified, vision_config: {}}
   deepseek_v32: {model_type: deepseek_v32}
   deepseek_v4: {model_type: deepseek_v4}
-  kimi_linear: {model_type: kimi_linear, mla_use_nope: true,
-                linear_attn_config: {num_heads: 32, head_dim: 128, short_conv_kernel_size: 4}}
+  kimi_linear: {model_type: kimi_linear, num_hidden_layers: 4, mla_use_nope: true,
+                linear_attn_config: {num_heads: 32, head_dim: 128, short_conv_kernel_size: 4,
+                                     kda_layers: [1, 2, 3], full_attn_layers: [4]}}
   minimax_m2: {model_type: minimax_m2, rotary_dim: 64, scoring_func: sigmoid, use_routing_bias: true}
   minimax_m3_vl: {model_type: minimax_m3_vl, architectures: [MiniMaxM3SparseForConditionalGeneration]}
   nemotron_h: {model_type: nemotron_h}

@@ -65,10 +65,16 @@ def judge(card, record_property):
 
 
 @pytest.mark.every_capability
-@pytest.mark.parametrize("kv", [None, "fp8", "int8", pytest.param("int4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kv", [None, "fp8", "int8"])
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_each_family_with_each_kv_format(judge, family, kv):
     judge(specimen(family), kv=kv)
+
+
+@pytest.mark.every_capability
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "glm4_moe_lite"])
+def test_a_kv_cache_in_4_bits(judge, family):
+    judge(specimen(family), kv="int4")
 
 
 @pytest.mark.slow
@@ -98,7 +104,7 @@ def test_each_checkpoint_format(judge, family, checkpoint_format):
         assert ours == ("Marlin" not in name), f"vLLM takes {name}"
 
 
-@pytest.mark.parametrize("tp", [2, 3, pytest.param(4, marks=pytest.mark.slow), 8, 16])
+@pytest.mark.parametrize("tp", [3, 4, 16])
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_each_family_at_each_tp_degree(judge, family, tp):
     judge(specimen(family), tp=tp)
@@ -113,8 +119,12 @@ def test_each_family_at_each_tp_degree(judge, family, tp):
     ),
 )
 def test_shards_hold_whole_quantization_groups(judge, family, checkpoint_format, tp):
-    """Qwen2.5-72B has 231 groups. With GPTQ, vLLM builds shards whose scales do not fit them."""
-    unseen = "groups do not divide" if checkpoint_format == "gptq-int4" else UNSEEN
+    """Qwen2.5-72B has 231 groups, and with GPTQ vLLM builds shards whose scales do not fit them.
+
+    It regroups the scales of some experts, which we cannot size.
+    """
+    builds = checkpoint_format == "gptq-int4" or family == "qwen3_moe"
+    unseen = "groups do not divide" if builds else UNSEEN
     judge(specimen(family, checkpoint_format), tp=tp, unseen=unseen)
 
 

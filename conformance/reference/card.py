@@ -11,6 +11,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
+# A card of each capability, from the catalogue.
+CARDS = {
+    7.5: "T4",
+    8.0: "A100-SXM-80GB",
+    8.6: "A10",
+    8.9: "L40S",
+    9.0: "H100-SXM",
+    10.0: "B200",
+    12.0: "RTX-5090",
+}
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -136,9 +136,15 @@ class CudaIsMeta(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if kwargs.get("device") == 0 or str(kwargs.get("device")).startswith("cuda"):
+        if kwargs.get("device") == 0 or _is_cuda(kwargs.get("device")):
             kwargs["device"] = "meta"
+        if function is torch.Tensor.to and _is_cuda(args[-1]):
+            args = (*args[:-1], "meta")
         return function(*args, **kwargs)
+
+
+def _is_cuda(device: object) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
 @dataclass(frozen=True)

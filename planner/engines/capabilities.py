@@ -127,13 +127,16 @@ class EngineCapabilities:
 
     def formats_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         """Why this card cannot run the model in these formats: every rule about a single card."""
-        return (
-            self.card_refusal(card)
-            or self.attention_refusal(model, card)
-            or self.dtype_refusal(model, formats, card)
-            or self.weights_refusal(model, formats, card)
-            or self.kv_refusal(model, formats, card)
-        )
+        return next(filter(None, self._formats_refusals(model, formats, card)), None)
+
+    def _formats_refusals(
+        self, model: Architecture, formats: Formats, card: CardType
+    ) -> Iterator[str | None]:
+        yield self.card_refusal(card)
+        yield self.attention_refusal(model, card)
+        yield self.dtype_refusal(model, formats, card)
+        yield self.weights_refusal(model, formats, card)
+        yield self.kv_refusal(model, formats, card)
 
     def card_refusal(self, card: CardType) -> str | None:
         return None
@@ -235,7 +238,7 @@ class EngineCapabilities:
         model, cards = plan.model.architecture, plan.fleet.cards
         for stage in replica.stages:
             for rank in stage.cards:
-                yield self.formats_refusal(model, stage, cards[rank.id].type)
+                yield from self._formats_refusals(model, stage, cards[rank.id].type)
             yield self.stage_refusal([cards[rank.id].type for rank in stage.cards])
         for stage in replica.stages[1:]:
             yield self.cut_refusal(model, stage.layers[0])

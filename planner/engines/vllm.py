@@ -24,7 +24,6 @@ from mixfleet.planner.models.architecture import (
     Model,
 )
 from mixfleet.planner.models.formats import FLOAT_FORMATS
-from mixfleet.planner.models.sharding import divides_evenly
 from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Replica, Speculation
 from mixfleet.planner.plan.schema import Plan
 
@@ -158,6 +157,11 @@ class VllmCapabilities(EngineCapabilities):
             return _too_old(card, kernels.ADA, subject)
         return None
 
+    def tp_refusal(self, model: Architecture, degree: int) -> str | None:
+        if model.family == "gpt_oss" and degree > model.kv_heads:
+            return f"vLLM does not copy this family's {model.kv_heads} KV heads to {degree} cards"
+        return super().tp_refusal(model, degree)
+
     def cut_refusal(self, model: Architecture, layer: int) -> str | None:
         before = model.layers[:layer]
         dense = not any(isinstance(each.mlp, Experts) for each in before)
@@ -180,7 +184,7 @@ class VllmCapabilities(EngineCapabilities):
         return super().speculation_refusal(model, draft)
 
     def draft_refusal(self, draft: Model, tp: int) -> str | None:
-        if divides_evenly(draft.architecture, tp):
+        if not self.tp_refusal(draft.architecture, tp):
             return None
         return f"vLLM shards the draft model too, and {draft.source} cannot be cut in {tp}"
 

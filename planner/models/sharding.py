@@ -26,7 +26,9 @@ def max_ranks(architecture: Architecture) -> int:
 
 def divides_evenly(architecture: Architecture, degree: int) -> bool:
     """Whether so many ranks can hold equal parts of every layer."""
-    if architecture.mlp_width % (degree * architecture.quantization_group):
+    # MXFP4 experts are padded to whole groups as they are loaded.
+    unit = 1 if architecture.packing == "mxfp4" else architecture.quantization_group
+    if architecture.mlp_width % (degree * unit):
         return False
     return all(_heads_divide(layer.attention, degree) for layer in architecture.distinct_layers)
 
