@@ -79,7 +79,7 @@ class SpeedConstants(Section):
     # Of overheads, launches and the energy of a FLOP, for each generation before NVIDIA's Hopper.
     older_card_slowdown: Positive = 1.0
     # These have no effect on a CPU. A slowdown multiplies the time of a kernel's arithmetic.
-    host_copy_s: NotNegative = 0.125  # for 10^9 bytes of an all-reduce with no peer-to-peer access
+    host_copy_s: NotNegative = 0.14  # for 10^9 bytes of an all-reduce with no peer-to-peer access
     # Tokens favour the same experts, so n of them touch as many as n to this power would at random.
     routing_exponent: Positive = 0.95
     expert_slowdown: Positive = 1.35  # of a grouped matmul, against a dense one

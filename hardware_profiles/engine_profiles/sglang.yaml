@@ -25,35 +25,35 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.859
-  kv_efficiency: 0.825
-  matmul_efficiency: 0.894
-  matmul_8bit_efficiency: 0.89
+  weight_efficiency: 0.86
+  kv_efficiency: 0.823
+  matmul_efficiency: 0.896
+  matmul_8bit_efficiency: 0.888
   attention_efficiency: 0.589
   power_limit_s: 0.317
-  roofline_sharpness: 2.81
-  tile_tokens: 74.3
+  roofline_sharpness: 2.82
+  tile_tokens: 74.0
   query_tile_heads: 103.0
-  activation_passes: 2.02
-  layer_overhead_s: 2.45e-05
-  launch_s: 2.18e-05
+  activation_passes: 2.03
+  layer_overhead_s: 2.53e-05
+  launch_s: 2.19e-05
   prefill_launch_s: 0.000328
-  step_overhead_s: 0.000422
-  sequence_overhead_s: 2.47e-05
+  step_overhead_s: 0.000424
+  sequence_overhead_s: 2.46e-05
   queue_steps: 1.23
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.666
-  all_reduce_overhead_s: 4.21e-06
-  pcie_contention: 2.41
+  all_reduce_efficiency: 0.667
+  all_reduce_overhead_s: 4.16e-06
+  pcie_contention: 3.31
   older_card_slowdown: 1.51
-  host_copy_s: 0.119
+  host_copy_s: 0.135
   routing_exponent: 0.95
   expert_slowdown: 1.32
   unpacking_slowdown: 1.12
   block_fp8_slowdown: 1.4
-  fallback_attention_slowdown: 29.9
+  fallback_attention_slowdown: 30.3
   latent_decode_slowdown: 4.5
-  linear_attention_passes: 44.4
+  linear_attention_passes: 45.2
   fp8_weight_efficiency: 0.0
   fp8_matmul_efficiency: 0.0
   int8_weight_efficiency: 0.0
@@ -91,11 +91,11 @@ gpu_evidence:
   - w8a8 weights
   borrowed: false
   in_sample:
-    median: 0.06
+    median: 0.059
     p90: 0.239
   held_out:
-    median: 0.097
-    p90: 0.327
+    median: 0.096
+    p90: 0.334
   held_out_by: card
 cpu:
   weight_efficiency: 0.95

@@ -26,34 +26,34 @@ fused_weights:
   w8a8: 7.5
 gpu:
   weight_efficiency: 0.823
-  kv_efficiency: 0.826
-  matmul_efficiency: 0.895
-  matmul_8bit_efficiency: 0.897
-  attention_efficiency: 0.614
-  power_limit_s: 0.295
-  roofline_sharpness: 2.8
-  tile_tokens: 75.8
-  query_tile_heads: 46.1
-  activation_passes: 2.37
-  layer_overhead_s: 3.92e-05
+  kv_efficiency: 0.825
+  matmul_efficiency: 0.897
+  matmul_8bit_efficiency: 0.895
+  attention_efficiency: 0.615
+  power_limit_s: 0.293
+  roofline_sharpness: 2.81
+  tile_tokens: 75.4
+  query_tile_heads: 46.0
+  activation_passes: 2.39
+  layer_overhead_s: 3.91e-05
   launch_s: 3.14e-05
   prefill_launch_s: 0.000395
-  step_overhead_s: 0.000453
-  sequence_overhead_s: 5.76e-06
-  queue_steps: 3.23
+  step_overhead_s: 0.000458
+  sequence_overhead_s: 5.63e-06
+  queue_steps: 3.21
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.699
-  all_reduce_overhead_s: 9.39e-06
-  pcie_contention: 0.345
+  all_reduce_efficiency: 0.688
+  all_reduce_overhead_s: 9.33e-06
+  pcie_contention: 0.335
   older_card_slowdown: 1.51
-  host_copy_s: 0.0279
+  host_copy_s: 0.0409
   routing_exponent: 0.949
   expert_slowdown: 1.21
   unpacking_slowdown: 1.12
   block_fp8_slowdown: 1.4
-  fallback_attention_slowdown: 2.39
+  fallback_attention_slowdown: 2.42
   latent_decode_slowdown: 4.5
-  linear_attention_passes: 44.4
+  linear_attention_passes: 45.2
   fp8_weight_efficiency: 0.0
   fp8_matmul_efficiency: 0.0
   int8_weight_efficiency: 0.0
@@ -91,11 +91,11 @@ gpu_evidence:
   - w8a8 weights
   borrowed: false
   in_sample:
-    median: 0.06
+    median: 0.059
     p90: 0.239
   held_out:
-    median: 0.097
-    p90: 0.327
+    median: 0.096
+    p90: 0.334
   held_out_by: card
 cpu:
   weight_efficiency: 0.95

@@ -25,35 +25,35 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.851
+  weight_efficiency: 0.852
   kv_efficiency: 0.8
-  matmul_efficiency: 0.889
-  matmul_8bit_efficiency: 0.896
+  matmul_efficiency: 0.89
+  matmul_8bit_efficiency: 0.894
   attention_efficiency: 0.602
   power_limit_s: 0.328
-  roofline_sharpness: 2.81
-  tile_tokens: 74.5
+  roofline_sharpness: 2.82
+  tile_tokens: 74.1
   query_tile_heads: 61.7
-  activation_passes: 2.7
-  layer_overhead_s: 3.66e-05
-  launch_s: 4.71e-05
+  activation_passes: 2.73
+  layer_overhead_s: 3.64e-05
+  launch_s: 4.66e-05
   prefill_launch_s: 0.000326
   step_overhead_s: 0.00127
-  sequence_overhead_s: 7.1e-05
+  sequence_overhead_s: 7.09e-05
   queue_steps: 1.23
   link_efficiency: 0.8
   all_reduce_efficiency: 0.619
-  all_reduce_overhead_s: 1.43e-05
-  pcie_contention: 2.41
+  all_reduce_overhead_s: 1.44e-05
+  pcie_contention: 3.31
   older_card_slowdown: 1.5
-  host_copy_s: 0.119
+  host_copy_s: 0.135
   routing_exponent: 0.949
   expert_slowdown: 1.32
   unpacking_slowdown: 1.12
   block_fp8_slowdown: 1.4
-  fallback_attention_slowdown: 2.39
+  fallback_attention_slowdown: 2.42
   latent_decode_slowdown: 4.5
-  linear_attention_passes: 44.4
+  linear_attention_passes: 45.2
   fp8_weight_efficiency: 0.0
   fp8_matmul_efficiency: 0.0
   int8_weight_efficiency: 0.0
@@ -91,11 +91,11 @@ gpu_evidence:
   - w8a8 weights
   borrowed: false
   in_sample:
-    median: 0.06
+    median: 0.059
     p90: 0.239
   held_out:
-    median: 0.097
-    p90: 0.327
+    median: 0.096
+    p90: 0.334
   held_out_by: card
 cpu:
   weight_efficiency: 0.95

@@ -25,35 +25,35 @@ fused_weights:
   int4: 7.5
   w8a8: 7.5
 gpu:
-  weight_efficiency: 0.826
-  kv_efficiency: 0.816
-  matmul_efficiency: 0.877
-  matmul_8bit_efficiency: 0.896
+  weight_efficiency: 0.825
+  kv_efficiency: 0.815
+  matmul_efficiency: 0.879
+  matmul_8bit_efficiency: 0.894
   attention_efficiency: 0.601
-  power_limit_s: 0.402
-  roofline_sharpness: 2.81
-  tile_tokens: 74.5
+  power_limit_s: 0.4
+  roofline_sharpness: 2.82
+  tile_tokens: 74.1
   query_tile_heads: 61.7
-  activation_passes: 5.56
-  layer_overhead_s: 5.44e-05
-  launch_s: 0.000261
+  activation_passes: 5.72
+  layer_overhead_s: 5.39e-05
+  launch_s: 0.00026
   prefill_launch_s: 0.000203
-  step_overhead_s: 0.000588
-  sequence_overhead_s: 0.000148
-  queue_steps: 1.51
+  step_overhead_s: 0.000601
+  sequence_overhead_s: 0.000157
+  queue_steps: 1.49
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.564
-  all_reduce_overhead_s: 7.45e-06
+  all_reduce_efficiency: 0.568
+  all_reduce_overhead_s: 7.48e-06
   pcie_contention: 1.91
-  older_card_slowdown: 1.51
-  host_copy_s: 0.0603
+  older_card_slowdown: 1.52
+  host_copy_s: 0.0697
   routing_exponent: 0.95
   expert_slowdown: 1.32
   unpacking_slowdown: 1.12
   block_fp8_slowdown: 1.4
-  fallback_attention_slowdown: 30.0
+  fallback_attention_slowdown: 30.3
   latent_decode_slowdown: 4.5
-  linear_attention_passes: 44.4
+  linear_attention_passes: 45.2
   fp8_weight_efficiency: 0.0
   fp8_matmul_efficiency: 0.0
   int8_weight_efficiency: 0.0
@@ -91,11 +91,11 @@ gpu_evidence:
   - w8a8 weights
   borrowed: false
   in_sample:
-    median: 0.06
+    median: 0.059
     p90: 0.239
   held_out:
-    median: 0.097
-    p90: 0.327
+    median: 0.096
+    p90: 0.334
   held_out_by: card
 cpu:
   weight_efficiency: 0.95

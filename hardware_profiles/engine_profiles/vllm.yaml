@@ -26,34 +26,34 @@ fused_weights:
   w8a8: 7.5
 gpu:
   weight_efficiency: 0.832
-  kv_efficiency: 0.8
-  matmul_efficiency: 0.882
-  matmul_8bit_efficiency: 0.949
+  kv_efficiency: 0.799
+  matmul_efficiency: 0.883
+  matmul_8bit_efficiency: 0.947
   attention_efficiency: 0.607
-  power_limit_s: 0.298
+  power_limit_s: 0.301
   roofline_sharpness: 2.81
-  tile_tokens: 74.4
+  tile_tokens: 74.0
   query_tile_heads: 61.4
-  activation_passes: 1.97
-  layer_overhead_s: 3.54e-05
-  launch_s: 2.85e-05
+  activation_passes: 2.0
+  layer_overhead_s: 3.51e-05
+  launch_s: 2.65e-05
   prefill_launch_s: 0.000368
-  step_overhead_s: 0.000385
-  sequence_overhead_s: 2.33e-05
-  queue_steps: 0.893
+  step_overhead_s: 0.00039
+  sequence_overhead_s: 2.37e-05
+  queue_steps: 0.882
   link_efficiency: 0.8
-  all_reduce_efficiency: 0.661
-  all_reduce_overhead_s: 4.54e-06
-  pcie_contention: 3.54
-  older_card_slowdown: 1.51
-  host_copy_s: 0.102
+  all_reduce_efficiency: 0.667
+  all_reduce_overhead_s: 4.64e-06
+  pcie_contention: 3.6
+  older_card_slowdown: 1.52
+  host_copy_s: 0.122
   routing_exponent: 0.95
   expert_slowdown: 1.32
   unpacking_slowdown: 1.13
   block_fp8_slowdown: 1.4
-  fallback_attention_slowdown: 29.9
+  fallback_attention_slowdown: 30.3
   latent_decode_slowdown: 4.5
-  linear_attention_passes: 44.6
+  linear_attention_passes: 45.4
   fp8_weight_efficiency: 0.0
   fp8_matmul_efficiency: 0.0
   int8_weight_efficiency: 0.0
@@ -91,11 +91,11 @@ gpu_evidence:
   - w8a8 weights
   borrowed: false
   in_sample:
-    median: 0.06
+    median: 0.059
     p90: 0.239
   held_out:
-    median: 0.097
-    p90: 0.327
+    median: 0.096
+    p90: 0.334
   held_out_by: card
 cpu:
   weight_efficiency: 0.95

@@ -46,7 +46,7 @@ _KERNELS = SpeedConstants(
     link_efficiency=0.8,
     all_reduce_efficiency=0.6,
     all_reduce_overhead_s=5e-6,
-    pcie_contention=2.5,  # from none to 6, by machine
+    pcie_contention=3.5,  # from none to 6, by machine
 )
 # Without CUDA graphs, the host issues every kernel of every step.
 _EAGER = replace(_KERNELS, launch_s=350e-6, prefill_launch_s=100e-6)

@@ -34,7 +34,7 @@ def generation_slowdown(speed: SpeedConstants, card: CardType) -> Amount:
     return speed.older_card_slowdown ** (1 if capability >= _AMPERE else 2)
 
 
-def is_geforce(card: CardType) -> bool:
+def has_halved_tensor_cores(card: CardType) -> bool:
     """Whether its tensor cores are held to half of what the chip could feed, as on GeForce."""
     # Integers are not halved, so they run at four times the 16-bit rate and not the usual two.
     return card.device == "cuda" and (card.int8_flops or 0) > 3 * (card.fp16_flops or inf)
@@ -48,7 +48,7 @@ def capped_clock(card: CardType) -> float:
 
 
 def _is_halved(card: CardType, number_format: str) -> bool:
-    return number_format in ("bf16", "fp16", "fp8") and is_geforce(card)
+    return number_format in ("bf16", "fp16", "fp8") and has_halved_tensor_cores(card)
 
 
 def _lacks_large_tiles(card: CardType) -> bool:
@@ -64,7 +64,7 @@ def _lacks_flash_attention(card: CardType) -> bool:
 
 
 def _byte_s(card: CardType, efficiency: float) -> Amount:
-    if is_geforce(card) or card.compute_capability == _SMALL_BLACKWELL:
+    if has_halved_tensor_cores(card) or card.compute_capability == _SMALL_BLACKWELL:
         efficiency = efficiency * _NO_INLINE_ECC_GAIN
     return 1 / (card.bandwidth_bytes_s * efficiency)
 
@@ -135,7 +135,7 @@ def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str)
     else:
         reading_s, flop_s = _accelerator_matmul(group, engine, card, dtype)
     tile_tokens = speed.tile_tokens
-    if is_geforce(card):  # small tiles are enough to keep halved tensor cores busy
+    if has_halved_tensor_cores(card):  # small tiles are enough to keep halved tensor cores busy
         tile_tokens = _MMA_ROWS
     padding_s = 2 * group.parameters * tile_tokens * flop_s
     return _Roofline(reading_s, group.flops(1) * flop_s, padding_s, 1 - group.routed_share)
@@ -162,21 +162,27 @@ def _accelerator_matmul(
     speed, read_bytes = engine.speed(card), group.stored_bytes
     routed = group.routed_share < 1
     number_format, efficiency, slowdown = dtype, speed.matmul_efficiency, 1.0
-    if group.format in FLOAT_FORMATS:
-        pass
-    elif not (group.fusable and capabilities_of(engine).has_fused_kernel(card, group.format)):
-        read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
-    elif group.arithmetic and card.flops(group.arithmetic):
-        number_format, efficiency = group.arithmetic, speed.matmul_8bit_efficiency
-        if group.block_scaled and not routed:  # the experts' kernel is the same for any scales
-            slowdown = speed.block_fp8_slowdown ** (1 if _lacks_large_tiles(card) else 0.5)
-    else:  # it widens the weights as it multiplies them
-        slowdown = speed.unpacking_slowdown
-        read_bytes = read_bytes * slowdown
+    if group.format not in FLOAT_FORMATS:
+        if not (group.fusable and capabilities_of(engine).has_fused_kernel(card, group.format)):
+            read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
+        elif narrow := _narrow_format(group, card):
+            number_format, efficiency = narrow, speed.matmul_8bit_efficiency
+            if group.block_scaled and not routed:  # the experts' kernel is one for all scales
+                slowdown = speed.block_fp8_slowdown ** (1 if _lacks_large_tiles(card) else 0.5)
+        else:  # it widens the weights as it multiplies them, as Marlin does
+            slowdown = speed.unpacking_slowdown
+            read_bytes = read_bytes * slowdown
     if routed:
         efficiency = efficiency / speed.expert_slowdown
     flop_s = _flop_s(speed, card, number_format, efficiency) * slowdown
     return read_bytes * _byte_s(card, speed.weight_efficiency), flop_s
+
+
+def _narrow_format(group: Matmuls, card: CardType) -> str | None:
+    """The 8- or 4-bit format that the card's tensor cores multiply these matrices in, if any."""
+    if group.arithmetic == "mxfp8":  # the cards with FP4 are those that apply its scales
+        return "fp8" if card.fp4_flops else None
+    return group.arithmetic if group.arithmetic and card.flops(group.arithmetic) else None
 
 
 class AttentionCost:
@@ -198,8 +204,10 @@ class AttentionCost:
             idle_heads = max(_MMA_ROWS - work.queries_per_key, 0)
         idle_flops = work.decode_flops_per_pair * idle_heads / work.queries_per_key
         self._padding_key_s = idle_flops * self._decode_flop_s
-        passes = 0.0 if card.device == "cpu" else speed.linear_attention_passes
-        self._scan_token_s = work.scanned_values * BYTES_PER_VALUE[dtype] * passes * self._byte_s
+        moved = work.scanned_values * speed.linear_attention_passes + work.copied_values
+        self._moving_token_s = 0.0  # a CPU keeps a chunk's values in its caches
+        if card.device != "cpu":
+            self._moving_token_s = moved * BYTES_PER_VALUE[dtype] * self._byte_s
 
     def seconds(self, batch: StepSize) -> Amount:
         work, sharpness = self._work, self._sharpness
@@ -207,5 +215,5 @@ class AttentionCost:
         padding_s = work.keys_read(batch) * self._padding_key_s
         arithmetic_s = work.decode_flops(batch) * self._decode_flop_s + padding_s
         decode_s = (reading_s**sharpness + arithmetic_s**sharpness) ** (1 / sharpness)
-        scan_s = batch.prefill_tokens * self._scan_token_s
-        return decode_s + work.prefill_flops(batch) * self._prefill_flop_s + scan_s
+        moving_s = batch.prefill_tokens * self._moving_token_s
+        return decode_s + work.prefill_flops(batch) * self._prefill_flop_s + moving_s

@@ -17,7 +17,7 @@ from mixfleet.planner.cost.kernels import (
     MatmulCost,
     capped_clock,
     generation_slowdown,
-    is_geforce,
+    has_halved_tensor_cores,
 )
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.work import StepSize, layer_kinds, layer_work, matmuls
@@ -30,7 +30,7 @@ _GRAPH_TOKENS = 512  # the largest step that engines capture in a CUDA graph
 _HOST_OVERLAP = 4  # the sharpness with which the host's launches hide behind the card's work
 _ALL_REDUCE_LAUNCHES = 0.2  # the host's time to issue one, over that for a plain layer
 _LEAST_ROOT_BYTES_S = 15.75e9  # narrow slots leave a CPU's own lanes as wide as they were
-_UNKNOWN_P2P_COPIES = 0.75  # of hosts' costs without peer-to-peer access, where nobody has said
+_UNKNOWN_P2P_COPIES = 0.8  # assumed where nobody has said, since many hosts turn out to lack it
 
 
 class _LayerCost:
@@ -44,12 +44,14 @@ class _LayerCost:
         self.attention = AttentionCost(work.attention, speed, card, dtype)
         self.mlp = MatmulCost(work.mlp, engine, card, dtype)
         slowdown = generation_slowdown(speed, card)
+        kernels = launches = work.kernel_ratio
+        if card.device != "cpu":
+            kernels -= work.hidden_kernel_ratio
+            if ranks > 1:
+                launches += layer.blocks * _ALL_REDUCE_LAUNCHES
         # A GeForce card's clock is as high as the newest cards', so its kernels start as quickly.
-        pace = 1 / capped_clock(card) if is_geforce(card) else slowdown
-        self.overhead_s = speed.layer_overhead_s * work.kernel_ratio * pace
-        launches = work.kernel_ratio
-        if ranks > 1 and card.device != "cpu":
-            launches += layer.blocks * _ALL_REDUCE_LAUNCHES
+        pace = 1 / capped_clock(card) if has_halved_tensor_cores(card) else slowdown
+        self.overhead_s = speed.layer_overhead_s * kernels * pace
         self.launch_s = speed.launch_s * launches * slowdown
         self.prefill_launch_s = speed.prefill_launch_s * work.prefill_kernel_ratio * slowdown
         moved_bytes = part.activation_bytes_per_token(layer) * speed.activation_passes
@@ -73,6 +75,7 @@ class StageCost:
     ) -> None:
         self.architecture = architecture
         self.kinds, self._kind_of = layer_kinds(architecture)
+        self._blocks = [kind.blocks for kind in self.kinds]
         self._speed = engine.speed(cards[0])
         self._hop_tensors = capabilities_of(engine).hop_tensors
         self._value_bytes = BYTES_PER_VALUE[formats.dtype]
@@ -112,7 +115,7 @@ class StageCost:
             )
             attention_s = first_s if attention_s is None else maximum(attention_s, first_s)
             mlp_s = second_s if mlp_s is None else maximum(mlp_s, second_s)
-        reduces_s = self.kinds[kind].blocks * (self._reduce_s + self._reduce_token_s * tokens)
+        reduces_s = self._blocks[kind] * (self._reduce_s + self._reduce_token_s * tokens)
         card_s = reduces_s + attention_s + mlp_s
         ungraphed = minimum(batch.prefill_tokens / _GRAPH_TOKENS, 1)
         host_s = self._launch_s[kind] + self._prefill_launch_s[kind] * ungraphed
@@ -135,8 +138,7 @@ class StageCost:
             "reading weights": rank.projections.reading_s(tokens) + rank.mlp.reading_s(tokens),
             "arithmetic": rank.projections.arithmetic_s(tokens) + rank.mlp.arithmetic_s(tokens),
             "attention": rank.attention.seconds(batch),
-            "all-reduce": self.kinds[kind].blocks
-            * (self._reduce_s + self._reduce_token_s * tokens),
+            "all-reduce": self._blocks[kind] * (self._reduce_s + self._reduce_token_s * tokens),
         }
         return max(seconds, key=seconds.__getitem__)
 
@@ -154,19 +156,18 @@ def all_reduce_s(
     ranks = len(cards)
     if ranks == 1:
         return 0.0, 0.0
-    wire_byte_s = 1 / (link.bandwidth_bytes_s * speed.all_reduce_efficiency)
-    # Over NVLink every card writes to all the others at once. Elsewhere they form a ring.
-    turns = log2(ranks) if link.kind == "nvlink" else ranks
-    crowding_s = 0.0
+    bytes_s = link.bandwidth_bytes_s
+    wire_s = 1 / bytes_s
     if link.kind == "pcie":  # more senders share the bridges and the sockets' link
-        root_bytes_s = max(link.bandwidth_bytes_s, _LEAST_ROOT_BYTES_S)
         doublings = log2((link.nvlink_islands or ranks) / 2)
-        crowding_s = speed.pcie_contention * doublings / root_bytes_s / speed.all_reduce_efficiency
+        wire_s = wire_s + speed.pcie_contention * doublings / max(bytes_s, _LEAST_ROOT_BYTES_S)
     copies = 0.0 if cards[0].device == "cpu" else _host_copies(link, ranks)
     copying_s = copies * speed.host_copy_s * 1e-9
-    # Both are waits for the host, so they partly overlap.
-    sent_byte_s = wire_byte_s + (crowding_s**2 + copying_s**2) ** 0.5
-    turns += 2 * copies  # into the host's memory, and out again
+    # The host copies one chunk while the next is on the wire.
+    sent_byte_s = ((wire_s / speed.all_reduce_efficiency) ** 2 + copying_s**2) ** 0.5
+    # Over NVLink every card writes to all the others at once. Elsewhere they form a ring, and a
+    # copy adds a turn into the host's memory and one out of it.
+    turns = log2(ranks) if link.kind == "nvlink" else ranks + 2 * copies
     message_s = speed.all_reduce_overhead_s + turns * link.latency_s
     return message_s, 2 * (ranks - 1) / ranks * sent_byte_s
 

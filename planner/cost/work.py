@@ -38,7 +38,9 @@ class StepSize(NamedTuple):
 # Two norms, four matmuls, rotation, the cache write, attention and the activation.
 _PLAIN_LAYER_KERNELS = 10
 _PLAIN_MLP_KERNELS = 4  # of those: a norm, two matmuls and the activation
+_SHARED_EXPERT_MATMULS = 2  # which run on a stream of their own, beside the routed experts
 _CHUNKED_SCAN_KERNELS = 20  # that linear attention launches for a prompt, outside any CUDA graph
+LATENT_EXPANSION_PASSES = 6  # over a prompt's expanded heads: to write, join, pad and read them
 _ARITHMETIC = {"fp8": "fp8", "w8a8": "int8"}  # of formats whose inputs are narrowed too
 
 
@@ -78,6 +80,7 @@ class AttentionWork:
     state_bytes: float = 0.0  # read and written by each decode, and written for each draft
     flops_per_token: float = 0.0
     scanned_values: float = 0.0  # of each prompt token, in linear attention's chunked scan
+    copied_values: float = 0.0  # of each prompt token, in expanding a latent into heads
     latent: bool = False  # decodes need a kernel for a latent cache
 
     def keys_read(self, batch: StepSize) -> Amount:
@@ -122,6 +125,7 @@ class LayerWork:
     mlp: tuple[Matmuls, ...]
     kernel_ratio: float  # its kernels, over those of a plain layer
     prefill_kernel_ratio: float  # likewise, in a step that has a prompt
+    hidden_kernel_ratio: float  # of `kernel_ratio`, that an accelerator runs beside the others
 
 
 def layer_kinds(architecture: Architecture) -> tuple[list[Layer], list[int]]:
@@ -143,10 +147,13 @@ def layer_work(part: ModelShard, layer: Layer) -> LayerWork:
         mlp += matmuls(part, block("experts"), layer.mlp.active / layer.mlp.count)
     projections = matmuls(part, block("attention"))
     kernel_ratio = 1 + _extra_kernels(part, layer) / _PLAIN_LAYER_KERNELS
-    prefill_ratio = kernel_ratio
+    prefill_ratio, hidden_ratio = kernel_ratio, 0.0
     if isinstance(layer.attention, LinearAttention):
         prefill_ratio += _CHUNKED_SCAN_KERNELS / _PLAIN_LAYER_KERNELS
-    return LayerWork(projections, _attention_work(part, layer), mlp, kernel_ratio, prefill_ratio)
+    if isinstance(layer.mlp, Experts) and layer.mlp.shared_width:
+        hidden_ratio = _SHARED_EXPERT_MATMULS / _PLAIN_LAYER_KERNELS
+    attention = _attention_work(part, layer)
+    return LayerWork(projections, attention, mlp, kernel_ratio, prefill_ratio, hidden_ratio)
 
 
 def _extra_kernels(part: ModelShard, layer: Layer) -> int:
@@ -165,10 +172,8 @@ def _extra_kernels(part: ModelShard, layer: Layer) -> int:
         extra += 7 if layer.mlp.shared_width else 4
     elif not layer.mlp.width:
         extra -= _PLAIN_MLP_KERNELS
-    if part.formats.weights == "fp8":  # scaling the inputs that no norm's kernel does
+    if part.formats.weights in ("fp8", "w8a8"):  # scaling the inputs that no norm's kernel does
         extra += layer.blocks
-    elif part.formats.weights == "w8a8":  # no norm's kernel scales to integers
-        extra += 2 * layer.blocks
     return extra + 2 if part.architecture.sandwich_norms else extra
 
 
@@ -199,8 +204,11 @@ def _kernel_needs(part: ModelShard, tensor: TensorSpec) -> tuple[str, str | None
     held_as, scheme = part.format_of(tensor), tensor.scheme
     if not scheme or scheme.format != held_as:  # it is quantized on loading, if at all
         return held_as, _ARITHMETIC.get(held_as), False
-    arithmetic = "fp4" if scheme.activations == "fp4" else _ARITHMETIC.get(held_as)
-    return held_as, arithmetic, held_as == "fp8" and scheme.group is not None
+    if scheme.encoding == "mxfp8":
+        return held_as, "mxfp8", False
+    if held_as == "int4":  # of 4-bit weights, only those with 4-bit inputs are not widened
+        return held_as, "fp4" if scheme.activations == "fp4" else None, False
+    return held_as, scheme.activations, held_as == "fp8" and scheme.group is not None
 
 
 def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
@@ -243,6 +251,7 @@ def _attention_work(part: ModelShard, layer: Layer) -> AttentionWork:
                 decode_flops_per_pair=2 * heads * (cache.width + attention.kv_rank),
                 prefill_flops_per_pair=2 * heads * expanded,
                 queries_per_key=heads,
+                copied_values=0.0 if indexer else LATENT_EXPANSION_PASSES * heads * expanded,
                 latent=True,
                 index_bytes_per_key=part.kv_bytes_per_token(layer) - latent_bytes,
                 index_flops_per_pair=2 * indexer.heads * cache.indexer_values if indexer else 0.0,

@@ -31,9 +31,10 @@ def prefill(tokens):
     return StepSize(0, 0, tokens, tokens**2 / 2, 1)
 
 
-@pytest.mark.parametrize("model", [DENSE, EXPERTS, LATENT, "mistralai/Mistral-7B-v0.1"])
+@pytest.mark.parametrize("model", [DENSE, EXPERTS, LATENT, "hybrid", "mistralai/Mistral-7B-v0.1"])
 @pytest.mark.parametrize("engine", ["native", "vllm-eager"])
-def test_floats_and_arrays_agree_and_time_rises_with_every_part_of_a_batch(model, engine):
+def test_floats_and_arrays_agree_and_time_rises_with_every_part_of_a_batch(model, engine, hybrid):
+    model = hybrid if model == "hybrid" else model
     cost = cost_of(model, "L40S", "RTX-3090", weights="fp8", engine=load_engine(engine))
     rng = np.random.default_rng(0)
     tops = np.array([[500], [2e6], [8000], [3e7], [500], [500]])
@@ -41,7 +42,8 @@ def test_floats_and_arrays_agree_and_time_rises_with_every_part_of_a_batch(model
     columns[5] = 0
 
     def step_s(batch):
-        return cost.layer_s(len(cost.kinds) - 1, batch) + cost.fixed_s(batch, last=True)
+        layers_s = sum(cost.layer_s(kind, batch) for kind in range(len(cost.kinds)))
+        return layers_s + cost.fixed_s(batch, last=True)
 
     seconds = step_s(StepSize(*columns))
     assert [step_s(StepSize(*row)) for row in columns.T.tolist()] == pytest.approx(seconds)
@@ -98,3 +100,15 @@ def test_without_graphs_the_host_sets_the_pace_of_small_layers():
 def test_equal_shards_run_at_the_slower_cards_pace():
     mixed, slow = cost_of(DENSE, "H200", "A10"), cost_of(DENSE, "A10", "A10")
     assert mixed.layer_s(0, decodes(8)) == pytest.approx(slow.layer_s(0, decodes(8)))
+
+
+def test_vllm_sends_the_residual_to_the_next_stage_too():
+    hidden_bytes = 2 * load_model(DENSE).architecture.hidden
+    assert cost_of(DENSE, "L40S", engine=load_engine("native")).output_bytes(3) == 3 * hidden_bytes
+    assert cost_of(DENSE, "L40S").output_bytes(3) == 6 * hidden_bytes
+
+
+def test_without_graphs_a_small_model_is_slower_on_two_cards_than_on_one():
+    eager = load_engine("vllm-eager")
+    one, two = (cost_of("Qwen/Qwen3-0.6B", *["A10"] * tp, engine=eager) for tp in (1, 2))
+    assert two.layer_s(0, decodes(1)) > 1.2 * one.layer_s(0, decodes(1))
