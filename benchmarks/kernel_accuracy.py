@@ -26,7 +26,8 @@ from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import Formats
 
-VLLM = load_engine("vllm")
+# Its constants without its choice of kernels, since the tables time kernels that it passes over.
+VLLM = replace(load_engine("vllm"), server="none")
 KERNELS = {  # by the tables' names: the weights' format, the arithmetic's, and block scales
     "bfloat16": ("bf16", None, False),
     "fp8": ("fp8", "fp8", False),

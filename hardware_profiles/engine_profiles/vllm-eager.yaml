@@ -20,8 +20,8 @@ batching:
   reserves_output: false
   spare_layers: middle
 fused_weights:
-  fp8: 8.0
-  int8: 8.0
+  fp8: 7.5
+  int8: 7.5
   int4: 7.5
   w8a8: 7.5
 gpu:

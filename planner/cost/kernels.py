@@ -165,7 +165,7 @@ def _accelerator_matmul(
     if group.format not in FLOAT_FORMATS:
         if not (group.fusable and capabilities_of(engine).has_fused_kernel(card, group.format)):
             read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
-        elif narrow := _narrow_format(group, card):
+        elif narrow := _narrow_format(group, engine, card):
             number_format, efficiency = narrow, speed.matmul_8bit_efficiency
             if group.block_scaled and not routed:  # the experts' kernel is one for all scales
                 slowdown = speed.block_fp8_slowdown ** (1 if _lacks_large_tiles(card) else 0.5)
@@ -178,11 +178,18 @@ def _accelerator_matmul(
     return read_bytes * _byte_s(card, speed.weight_efficiency), flop_s
 
 
-def _narrow_format(group: Matmuls, card: CardType) -> str | None:
-    """The 8- or 4-bit format that the card's tensor cores multiply these matrices in, if any."""
-    if group.arithmetic == "mxfp8":  # the cards with FP4 are those that apply its scales
+def _narrow_format(group: Matmuls, engine: EngineProfile, card: CardType) -> str | None:
+    """The 8- or 4-bit format that the engine multiplies these matrices in on the card, if any."""
+    if not (arithmetic := group.arithmetic):
+        return None
+    has_kernel = capabilities_of(engine).has_narrow_kernel
+    if group.routed_share == 1 and not has_kernel(
+        card, arithmetic, block_scaled=group.block_scaled
+    ):
+        return None
+    if arithmetic == "mxfp8":  # the cards with FP4 are those that apply its scales
         return "fp8" if card.fp4_flops else None
-    return group.arithmetic if group.arithmetic and card.flops(group.arithmetic) else None
+    return arithmetic if card.flops(arithmetic) else None
 
 
 class AttentionCost:

@@ -93,14 +93,18 @@ def test_a_released_profile_keeps_its_h100_and_gains_the_new_physics():
 
 
 def test_block_fp8_multiplies_slower_than_channel_fp8_but_not_in_experts(variant):
-    def slowdown(model, card, batch=SHORT_PROMPTS):
-        block, channel = (variant(model, quantization_config=q) for q in (BLOCK_FP8, CHANNEL_FP8))
-        return layer_s(block, card, batch) / layer_s(channel, card, batch)
+    def slowdown(model, card, engine=VLLM):
+        block, channel = (
+            layer_s(variant(model, quantization_config=each), card, SHORT_PROMPTS, engine)
+            for each in (BLOCK_FP8, CHANNEL_FP8)
+        )
+        return block / channel
 
-    assert 1.05 < slowdown(DENSE, "H100-SXM") < slowdown(DENSE, "L40S") < 1.5
-    assert slowdown(EXPERTS, "L40S") < slowdown(DENSE, "L40S") - 0.1
+    with_block_kernel = slowdown(DENSE, "L40S", load_engine("trtllm"))
+    assert 1.05 < slowdown(DENSE, "H100-SXM") < with_block_kernel < 1.5
+    assert slowdown(DENSE, "L40S") > 1.7  # vLLM gives block scales to Marlin there
+    assert slowdown(EXPERTS, "L40S", load_engine("trtllm")) < with_block_kernel - 0.1
     assert slowdown(DENSE, "A100-SXM-80GB") == pytest.approx(1, abs=0.01)  # Marlin runs both
-    assert slowdown(DENSE, "L40S", ONE_DECODE) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize(
