@@ -103,8 +103,8 @@ class VllmCapabilities(EngineCapabilities):
         return self.architecture_refusal(model.architecture)
 
     def card_refusal(self, card: CardType) -> str | None:
-        if card.device not in ("cuda", "cpu"):
-            return f"mixfleet starts vLLM only on CUDA, ROCm and CPU cards, not on {card.name}"
+        if card.device not in ("cuda", "xpu", "cpu"):
+            return f"mixfleet starts vLLM only on CUDA, ROCm, XPU and CPU cards, not on {card.name}"
         if card.mig:
             return f"mixfleet cannot point vLLM at a MIG slice of {card.name}"
         return _too_old(card, _LEAST_CAPABILITY, "vLLM")
@@ -244,6 +244,9 @@ def _is_microscaled(model: Architecture) -> bool:
 
 def _checkpoint_refusal(model: Architecture, card: CardType) -> str | None:
     """Why the card has no kernel for the checkpoint's quantized matrices."""
+    nvfp4 = any(scheme.encoding == "nvfp4" for scheme in model.schemes)
+    if card.device == "xpu" and (nvfp4 or model.packing == "modelopt mixed"):
+        return f"vLLM does not load NVFP4 or ModelOpt's mixed precision on {card.name}"
     if _is_microscaled(model):
         return _too_old(card, kernels.AMPERE, "vLLM's MXFP4 and MXFP8")
     if model.packing == "modelopt" and model.quantization == "fp8":

@@ -316,7 +316,7 @@ def meet(flags):
 
 def main():
     flags = parse(sys.argv[1:], os.environ)
-    ours = ("VLLM_", "CUDA_", "HIP_", "GLOO_", "NCCL_", "OMP_")
+    ours = ("VLLM_", "CUDA_", "HIP_", "ZE_", "GLOO_", "NCCL_", "OMP_")
     environment = {name: value for name, value in os.environ.items() if name.startswith(ours)}
     record = Path(os.environ["FAKE_VLLM_RECORDS"], f"{time.time_ns()}-{os.getpid()}")
     record.write_text(json.dumps(vars(flags) | {"environment": environment}))

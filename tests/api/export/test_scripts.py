@@ -146,6 +146,12 @@ def test_a_script_for_amd_cards_overrides_the_hosts_own_choice(started, model, m
         assert sorted(run["environment"][variable] for run in runs.values()) == ["0", "1"]
 
 
+def test_a_script_picks_intel_cards_by_their_mask(started, model):
+    cards = ["L4", "Arc Pro B60", {"type": "Arc Pro B60", "uuid": "86800be2"}]
+    runs = started(vllm_plan(model, {"a": cards}, pin(("a/1", 6)), pin(("a/2", 6))))
+    assert sorted(run["environment"]["ZE_AFFINITY_MASK"] for run in runs.values()) == ["0", "1"]
+
+
 def test_cards_are_numbered_among_their_own_makers(started, model):
     cards = [CPU | {"memory": "8 GiB"}, "L4", "MI300X", "L4", "MI300X"]
     plan = vllm_plan(model, {"a": cards}, *(pin((f"a/{index}", 6)) for index in range(5)))
