@@ -116,8 +116,9 @@ class MemoryRules(Section):
     multicast_bytes: Whole = 0  # more of those, where NVSwitch reduces: from Hopper on
     logit_copies: Whole = 4  # of float32 logits, while the sampler sorts and filters them
     gathers_context: Flag = True  # attention copies a request's pages before it reads them
-    loads_vision: Flag = False  # a checkpoint's vision tower, though only text is served
-    pads_layer_groups: Flag = False  # full and sliding layers share pages in groups of one size
+    loads_vision: Flag = False  # a checkpoint's vision tower, unless a plan turns it off
+    # Whether it lays out its KV cache in groups of layers, and pads experts, as vLLM does.
+    pads_layer_groups: Flag = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,11 @@
 """The KV pool of a rank or of a replica, under the engine that will run it."""
 
 from mixfleet.hardware_profiles.engines import EngineProfile
-from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.cost.memory import ModelShard
-from mixfleet.planner.engines.kv_layout import HybridPool, KvGroup, KvLayout, PoolLimits
-from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.engines.kv_layout import KvGroup, KvLayout
 from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
-from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica, Speculation
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Speculation
 
 
 def kv_layout(
@@ -45,35 +43,3 @@ def paged_layout(part: ModelShard, draft: ModelShard | None = None) -> KvLayout:
         layers=len(layers),
         state_bytes=tuple(state_bytes[id(layer)] for layer in layers),
     )
-
-
-def pool_limits(
-    engine: EngineProfile, limits: Limits, stages: int, speculation: Speculation | None = None
-) -> PoolLimits:
-    step_tokens = capabilities_of(engine).input_slots(
-        limits.max_batch_tokens, limits.max_sequences, speculation
-    )
-    return PoolLimits(limits.max_context, int(step_tokens), stages)
-
-
-def hybrid_pool(
-    fleet: Fleet,
-    model: Architecture,
-    engine: EngineProfile,
-    replica: Replica,
-    draft: Architecture | None = None,
-) -> HybridPool | None:
-    """The replica's pool, or None if it was planned in pages that hold every layer's tokens."""
-    if not replica.kv_blocks:
-        return None
-    stage, speculation = replica.stages[0], replica.speculation
-    layout = hybrid_layout(
-        model,
-        stage,
-        tp=len(stage.cards),
-        on_cpu=fleet.cards[stage.cards[0].id].type.device == "cpu",
-        drafter=speculation.drafter(model, draft) if speculation else None,
-        draft_tokens=speculation.tokens if speculation else 0,
-    )
-    limits = pool_limits(engine, replica.limits, len(replica.stages), speculation)
-    return HybridPool(layout, limits, replica.kv_blocks)

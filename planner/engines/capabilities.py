@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
+from mixfleet.planner.engines.kv_layout import HybridPool, PoolLimits
+from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks
-from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Replica, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Limits, Replica, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
@@ -85,6 +87,30 @@ class EngineCapabilities:
     ) -> Any:
         """The tokens that it sizes a step's buffers for. The limits may be numbers or arrays."""
         return max_batch_tokens
+
+    def pool_limits(
+        self, limits: Limits, stages: int, speculation: Speculation | None = None
+    ) -> PoolLimits:
+        step_tokens = self.input_slots(limits.max_batch_tokens, limits.max_sequences, speculation)
+        return PoolLimits(limits.max_context, int(step_tokens), stages)
+
+    def hybrid_pool(
+        self, replica: Replica, fleet: Fleet, model: Architecture, draft: Architecture | None = None
+    ) -> HybridPool | None:
+        """The replica's KV pool, or None if it was planned in pages that keep every token."""
+        if not replica.kv_blocks:
+            return None
+        stage, speculation = replica.stages[0], replica.speculation
+        layout = hybrid_layout(
+            model,
+            stage,
+            tp=len(stage.cards),
+            on_cpu=fleet.cards[stage.cards[0].id].type.device == "cpu",
+            drafter=speculation.drafter(model, draft) if speculation else None,
+            draft_tokens=speculation.tokens if speculation else 0,
+        )
+        limits = self.pool_limits(replica.limits, len(replica.stages), speculation)
+        return HybridPool(layout, limits, replica.kv_blocks)
 
     def has_fused_kernel(self, card: CardType, weights: str) -> bool:
         """Whether it multiplies by quantized weights without first dequantizing them in memory."""

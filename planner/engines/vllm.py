@@ -149,6 +149,8 @@ class VllmCapabilities(EngineCapabilities):
             return "mixfleet gives vLLM no quantized KV on a CPU"
         if kv != "fp8" and model.has(LatentAttention):
             return f"vLLM cannot hold a latent cache in {kv}"
+        if kv != "fp8" and any(each.cache_spec().indexer_values for each in model.distinct_layers):
+            return f"vLLM cannot hold the KV of sparse attention in {kv}"
         backend = self.attention_backend(model, formats, card) or ""
         if backend == "FLASH_ATTN_DIFFKV":
             return "vLLM's FlashAttention cannot quantize keys and values of unlike widths"
@@ -195,9 +197,16 @@ class VllmCapabilities(EngineCapabilities):
             for stage in replica.stages
             for rank in stage.cards
         }
-        if len(kinds) == 1:
-            return None
-        return "vLLM needs one TP degree, device and format for all stages"
+        if len(kinds) > 1:
+            return "vLLM needs one TP degree, device and format for all stages"
+        draft = plan.draft_model.architecture if plan.draft_model else None
+        pool = self.hybrid_pool(replica, plan.fleet, plan.model.architecture, draft)
+        if pool and (needed := pool.layout.longest_request_blocks(pool.limits) + 1) > pool.blocks:
+            return (
+                f"vLLM needs {needed:,.0f} KV blocks for these limits, and it has {pool.blocks:,}. "
+                "Lower max_context or max_batch_tokens"
+            )
+        return None
 
     def kv_transfer_refusal(
         self, model: Architecture, source: TransferEnd, target: TransferEnd

@@ -10,7 +10,7 @@ import numpy as np
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import CardType, Link
 from mixfleet.planner.cost.amounts import Amount, maximum
-from mixfleet.planner.cost.kv_pool import kv_layout, pool_limits
+from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.cost.stage import StageCost
 from mixfleet.planner.cost.work import StepSize
@@ -81,7 +81,7 @@ def kv_capacity(
     model, card = replica.architecture, replica.card
     parts = [ModelShard(model, shard, replica.formats) for shard in replica.shards]
     distinct = {tuple(part.shares.values()): part for part in parts}.values()
-    pool, spans = pool_limits(engine, limits, replica.pp), replica.layers(engine)
+    pool, spans = capabilities_of(engine).pool_limits(limits, replica.pp), replica.layers(engine)
     counts = np.arange(1.0, limits.max_sequences + 1)
     running = Running(counts, counts * usual.tokens, usual.generated)
     weights, kv_tokens, sequences = [0] * len(spans), _MOST_TOKENS, limits.max_sequences

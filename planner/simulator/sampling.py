@@ -10,7 +10,7 @@ from typing import Self
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, Fleet
-from mixfleet.planner.cost.kv_pool import hybrid_pool, paged_layout
+from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
@@ -88,7 +88,7 @@ class FleetSample:
         for replica in self.replicas:
             if (key := self._class_key(replica)) not in classes:
                 cost = ReplicaCost(fleet, architecture, engine, replica, draft)
-                pool = hybrid_pool(fleet, architecture, engine, replica, draft)
+                pool = capabilities_of(engine).hybrid_pool(replica, fleet, architecture, draft)
                 classes[key] = ReplicaClass(cost, [], pool)
             self.class_of[replica.name] = classes[key]
             classes[key].replicas.append(replica)

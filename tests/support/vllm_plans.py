@@ -5,8 +5,9 @@ from itertools import accumulate, pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.cost.kv_pool import kv_layout, pool_limits
+from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
@@ -40,7 +41,7 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
         for card, shard in zip(cards, split_stage(architecture, [1] * len(ids)), strict=True):
             part = ModelShard(architecture, shard, formats)
             layout = kv_layout(profile, part, card.type, speculation)
-            pool = pool_limits(profile, limits, stages, speculation)
+            pool = capabilities_of(profile).pool_limits(limits, stages, speculation)
             blocks = int(layout.blocks_for(limits.kv_tokens, pool))
             kv_bytes = layout.pool_bytes(span, blocks, limits.max_sequences)
             held = RankMemory(part, profile, card.type, card.free_bytes)

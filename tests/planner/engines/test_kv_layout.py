@@ -12,9 +12,10 @@ import mixfleet
 from mixfleet import InputError
 from mixfleet.common.errors import InfeasibleError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.cost.kv_pool import hybrid_pool, paged_layout
+from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.engines.kv_layout import HybridPool, PoolLimits
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.models.sharding import split_stage
@@ -184,7 +185,9 @@ def test_an_uneven_pipeline_has_whole_blocks_that_fill_its_tightest_card(uneven)
         replica.kv_blocks * page_bytes,
     )
     assert 0 <= first.usable_bytes - first.used_bytes < 2 * page_bytes
-    pool = hybrid_pool(uneven.fleet, uneven.model.architecture, uneven.engine, replica)
+    pool = capabilities_of(uneven.engine).hybrid_pool(
+        replica, uneven.fleet, uneven.model.architecture
+    )
     assert 0.7 < replica.limits.max_sequences / pool.most_sequences(2050, 0, 50) < 1.1
 
 
@@ -212,3 +215,11 @@ def test_a_stage_with_no_cache_is_refused_as_vllm_would_fail_to_size_it(tmp_path
     del config["layer_types"], config["sliding_window"]
     with pytest.raises(InfeasibleError, match="cannot size the KV cache of a/1"):
         planned(tmp_path, config, [1, 1, 6])
+
+
+def test_limits_that_were_raised_beyond_the_pools_blocks_are_refused(uneven):
+    (replica,), engine = uneven.replicas, capabilities_of(uneven.engine)
+    assert engine.plan_refusal(uneven) is None
+    longer = replace(replica.limits, max_context=832 * (replica.kv_blocks - 9))
+    edited = replace(uneven, replicas=(replace(replica, limits=longer),))
+    assert f"needs {replica.kv_blocks + 1} KV blocks" in engine.plan_refusal(edited)
