@@ -74,9 +74,9 @@ def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to)
 
     def ready():
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health", trust_env=False).is_success
+            return http.get("/health").is_success
 
-    with ExitStack() as running:
+    with httpx.Client(base_url=url, trust_env=False) as http, ExitStack() as running:
         for name, process in PROCESSES[to](out).items():
             if name != "b.gateway":
                 process = process.moved({"0.0.0.0": "127.0.9.1"})
