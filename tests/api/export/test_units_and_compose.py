@@ -63,12 +63,15 @@ def test_no_server_starts_without_a_key(export, model, tmp_path, to):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("to", PROCESSES)
-def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to):
+def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path):
     model = str(smollm_tokenizer_folder())
     hosts = {name: {"cards": "L4", "address": f"127.0.9.{n}"} for n, name in enumerate("ab", 1)}
     plan = vllm_plan(model, hosts, pin(("a/0", 20), ("b/0", 10)))
-    exported = json.loads(export(plan, "--to", to, "-o", out := tmp_path / "out", "--json").stdout)
+    export(plan, "--to", "systemd", "-o", out := tmp_path / "out")
+    exported = json.loads(export(plan, "--to", "compose", "-o", out, "--json").stdout)
+    processes = PROCESSES["compose"](out)
+    unit = PROCESSES["systemd"](out)["gateway"]
+    assert unit.words == ["/usr/bin/env", *processes["a.gateway"].words]  # so one run tests both
     url, environment = exported["gateways"][0], install_vllm(tmp_path) | KEYS
     environment["PATH"] += f"{os.pathsep}{MIXFLEET.parent}"
 
@@ -77,7 +80,7 @@ def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to)
             return http.get("/health").is_success
 
     with httpx.Client(base_url=url, trust_env=False) as http, ExitStack() as running:
-        for name, process in PROCESSES[to](out).items():
+        for name, process in processes.items():
             if name != "b.gateway":
                 process = process.moved({"0.0.0.0": "127.0.9.1"})
                 process.environment["HF_HOME"] = str(tmp_path)
@@ -90,10 +93,9 @@ def test_the_gateway_answers_from_a_replica_over_two_hosts(export, tmp_path, to)
         assert client.chat.completions.create(**request, seed=0).usage.completion_tokens > 0
         with pytest.raises(openai.AuthenticationError):
             openai_client(url, KEYS["VLLM_API_KEY"]).chat.completions.create(**request)
-        if to == "compose":
-            check = compose_services(out)["a.gateway"]["healthcheck"]["test"]
-            code, address = check[-2], check[-1].replace("127.0.0.1", "127.0.9.1")
-            subprocess.run([sys.executable, "-c", code, address], check=True)
+        check = compose_services(out)["a.gateway"]["healthcheck"]["test"]
+        code, address = check[-2], check[-1].replace("127.0.0.1", "127.0.9.1")
+        subprocess.run([sys.executable, "-c", code, address], check=True)
 
 
 def test_a_target_starts_and_stops_its_hosts_units(export, model, tmp_path):
