@@ -8,7 +8,7 @@ from math import isqrt
 from random import Random
 
 from mixfleet.common.errors import InputError
-from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest
+from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest, trace_of
 from mixfleet.planner.workload.workload import Workload
 
 Lengths = tuple[int, int]  # input and output
@@ -55,6 +55,22 @@ class TraceReplay:
 
 
 Load = Poisson | ClosedLoop | AllAtOnce | TraceReplay
+
+
+def load_at(workload: Workload, rate: float, requests: int | None = None) -> Poisson | TraceReplay:
+    """The load of a workload at a mean rate: its own traffic if it has any, or Poisson arrivals.
+
+    The busiest stretches of a long trace come as fast as they would if the whole had this rate.
+    With `requests`, only so many of the first are sent, at the same pace.
+    """
+    if not (traffic := workload.traffic):
+        return Poisson(workload, rate, requests)
+    trace, rate = trace_of(traffic, workload.trace or "the trace"), rate * traffic.intensity
+    if requests and requests < len(traffic):
+        trace = replace(trace, requests=trace.requests[:requests])
+        if span_s := trace.requests[-1].arrival_s:
+            rate *= requests / span_s * traffic.arrivals_s[-1] / len(traffic)
+    return TraceReplay(trace, rate, workload.prefix_hit_rate)
 
 
 def replayed(load: TraceReplay, rng: Random) -> Sequence[TraceRequest]:

@@ -3,8 +3,9 @@
 import json
 import logging
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, count, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -18,6 +19,7 @@ from mixfleet.common.tables import (
     read_times,
     without_remarks,
 )
+from mixfleet.planner.workload.traffic import Traffic, busiest_rows
 from mixfleet.planner.workload.workload import Workload
 
 BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
@@ -125,6 +127,58 @@ def workload_of(trace: Trace) -> Workload:
         trace=trace.name,
         lengths=tuple(sample),
     )
+
+
+def traffic_of(trace: Trace) -> Traffic | None:
+    """Keep a bounded part of a trace to replay. None if its requests do not differ in time."""
+    if not (span_s := trace.requests[-1].arrival_s):
+        return None
+    times_s = [request.arrival_s for request in trace.requests]
+    inputs = [request.input_tokens for request in trace.requests]
+    outputs = [request.output_tokens for request in trace.requests]
+    rows, rate = busiest_rows(times_s, inputs, outputs), len(times_s) / span_s
+    if len(rows) < len(times_s):  # each request keeps the gap before it
+        gaps_s = (times_s[row] - times_s[row - 1] for row in rows[1:])
+        times_s = [round(at_s, 9) for at_s in accumulate(gaps_s, initial=0.0)]
+        times_s[-1] = times_s[-1] or 1 / rate
+    return Traffic(
+        len(trace.requests),
+        rate,
+        tuple(times_s),
+        tuple(inputs[row] for row in rows),
+        tuple(outputs[row] for row in rows),
+        *_shared_prefixes([trace.requests[row] for row in rows]),
+    )
+
+
+def trace_of(traffic: Traffic, name: str) -> Trace:
+    """The requests that `traffic_of` kept. Their blocks have new ids, and the same prefixes."""
+    new_ids = count()
+    prompts: list[tuple[int, ...]] = []
+    for blocks, shared, earlier in zip(
+        traffic.blocks, traffic.shared_blocks, traffic.shared_with, strict=True
+    ):
+        prefix = prompts[earlier][:shared] if shared else ()
+        prompts.append((*prefix, *islice(new_ids, blocks - shared)))
+    columns = traffic.input_tokens, traffic.output_tokens, traffic.arrivals_s
+    requests = map(TraceRequest, *columns, prompts or [()] * len(traffic))
+    return Trace(name, tuple(requests), timed=True)
+
+
+def _shared_prefixes(requests: Sequence[TraceRequest]) -> list[tuple[int, ...]]:
+    """The columns `blocks`, `shared_blocks` and `shared_with`, if any request names its blocks."""
+    if not any(request.blocks for request in requests):
+        return []
+    # A prefix tree. A node is named by the first request to reach it, and by its depth.
+    children: dict[tuple[int, int, Hashable], int] = {}
+    rows = []
+    for index, request in enumerate(requests):
+        node = shared = earlier = 0
+        for depth, block in enumerate(request.blocks):
+            if (node := children.setdefault((node, depth, block), index)) != index:
+                shared, earlier = depth + 1, node
+        rows.append((len(request.blocks), shared, earlier))
+    return list(zip(*rows, strict=True))
 
 
 def _without_torn_row(path: Path, text: str) -> str:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
+from mixfleet.planner.workload.traffic import Traffic
+
 
 @dataclass(frozen=True)
 class Slo:
@@ -25,13 +27,14 @@ class Slo:
 
 @dataclass(frozen=True)
 class Workload:
-    """The lengths of the requests, and how much of their prompts is in the prefix cache."""
+    """The lengths of the requests, how they arrive, and how much of their prompts is cached."""
 
     input_tokens: float = 1024  # the mean
     output_tokens: float = 256
     prefix_hit_rate: float = 0.0  # the share of prompt tokens found in the prefix cache
     trace: str | None = None  # the name of the file that `lengths` came from
     lengths: tuple[tuple[int, int], ...] = ()  # sampled (input, output); none if all are alike
+    traffic: Traffic | None = None  # to replay; without it, arrivals are Poisson
 
     def __hash__(self) -> int:
         return hash((self.input_tokens, self.output_tokens))  # `lengths` is long
