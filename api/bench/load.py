@@ -15,8 +15,8 @@ from mixfleet.planner.simulator.arrivals import (
 )
 from mixfleet.planner.simulator.limits import MAX_LENGTH, LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.occupancy import servable
-from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest
-from mixfleet.planner.workload.workload import Workload
+from mixfleet.planner.workload.traces import Trace, TraceRequest
+from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 
 DEFAULT_CLIENTS = 8
 DEFAULT_RUN_S = 60

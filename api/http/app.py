@@ -78,7 +78,7 @@ def create_app(
                 detokenizer = Detokenizer(model.tokenizer, after)
                 pieces = choice(index, backend.generate(generation), detokenizer, request.stop)
                 if recorder:
-                    pieces = recorder.recorded(pieces, len(generation.prompt), arrived_s)
+                    pieces = recorder.recorded(pieces, generation, arrived_s)
                 pieces = metrics.timed(pieces, len(generation.prompt), arrived_s)
                 choices.append(place.until_first(pieces))
             reply = kind(model, request)

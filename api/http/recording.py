@@ -1,36 +1,70 @@
-"""`serve --record-trace`: when each request came and how long it was, and none of its text."""
+"""`serve --record-trace`: each request's time, lengths and prefix hashes, and none of its text."""
 
 import logging
 import os
+import secrets
 import time
+from array import array
 from contextlib import aclosing, suppress
+from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO
 
 from mixfleet.api.http.text.detokenizer import ChoiceDeltas
 from mixfleet.common.errors import InputError
-from mixfleet.planner.workload.traces import RECORDED_HEADER
+from mixfleet.executor.types import Generation
+from mixfleet.planner.workload.traces import LENGTHS_ONLY_HEADER, RECORDED_HEADER
+from mixfleet.planner.workload.workload import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
 HEADER = RECORDED_HEADER.encode()
+_LENGTHS_ONLY_HEADER = LENGTHS_ONLY_HEADER.encode()
+_ID_BYTES = 6  # so that an id stays exact in a spreadsheet, and in any reader of JSON
+
+
+def hash_ids(generation: Generation, secret: bytes) -> list[int]:
+    """An id for each whole block of a prompt, which stands for that block and all before it.
+
+    Prompts get equal ids only where they could share the prefix cache, so tenants have none in
+    common. Without the secret, nobody can test a guess at a prompt against its ids.
+    """
+    salt = blake2b(generation.cache_salt.encode(errors="surrogatepass")).digest()
+    prefix, tokens = blake2b(salt, key=secret, digest_size=_ID_BYTES), generation.prompt
+    ids = []
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        prefix.update(array("q", tokens[end - BLOCK_TOKENS : end]))
+        ids.append(int.from_bytes(prefix.digest()))
+    return ids
+
+
+def _has_lengths_only(file: BinaryIO) -> bool:
+    return os.pread(file.fileno(), len(_LENGTHS_ONLY_HEADER), 0) == _LENGTHS_ONLY_HEADER
 
 
 class TraceRecorder:
     """Appends a row for each choice.
 
-    It opens the file each time, so that may be moved or removed.
+    It opens the file each time, so that may be moved or removed. The secret of its hashes is made
+    anew at each start, and is never stored.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._failing = path, False
+        self._secret = secrets.token_bytes(32)
         try:
-            self._open().close()
+            with self._open() as file:
+                if _has_lengths_only(file):
+                    log.warning(
+                        "%s has no hash_ids column, so prefix reuse is not recorded. To plan for "
+                        "it, record to a new file.",
+                        path,
+                    )
         except OSError as error:
             raise InputError(f"Cannot record to {path}: {error.strerror or error}.") from None
 
     async def recorded(
-        self, pieces: ChoiceDeltas, prompt_tokens: int, arrived_s: float
+        self, pieces: ChoiceDeltas, generation: Generation, arrived_s: float
     ) -> ChoiceDeltas:
         """Pass on one choice's pieces. `arrived_s` is on the clock of `perf_counter`."""
         timestamp_s, tokens = time.time() - (time.perf_counter() - arrived_s), 0
@@ -41,14 +75,16 @@ class TraceRecorder:
                     yield piece
         finally:
             if tokens:
-                self._append(f"{timestamp_s:.3f},{prompt_tokens},{tokens}\n")
+                lengths = f"{timestamp_s:.3f},{len(generation.prompt)},{tokens}"
+                self._append(lengths, hash_ids(generation, self._secret))
 
-    def _append(self, row: str) -> None:
+    def _append(self, lengths: str, ids: list[int]) -> None:
         """Add a whole row or nothing. A full disk fails no request."""
         try:
             if torn := self._drop_torn_row():
                 log.warning("Dropped an unfinished row from %s: %r.", self._path, torn[:80])
-            with self._path.open("ab") as file:
+            with self._open() as file:
+                row = f"{lengths}\n" if _has_lengths_only(file) else f'{lengths},"{ids}"\n'
                 file.write((b"" if file.tell() else HEADER) + row.encode())
             self._failing = False
         except OSError as error:
@@ -71,7 +107,8 @@ class TraceRecorder:
     def _open(self) -> BinaryIO:
         """Open the file to add to it. Raises OSError for a file of another kind."""
         file = self._path.open("a+b")
-        if not HEADER.startswith(os.pread(file.fileno(), len(HEADER), 0)):
+        start = os.pread(file.fileno(), len(HEADER), 0)
+        if not HEADER.startswith(start) and not _has_lengths_only(file):
             file.close()
             raise FileExistsError("it is not a recorded trace, so it is not added to")
         return file

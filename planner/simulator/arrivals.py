@@ -8,8 +8,8 @@ from math import isqrt
 from random import Random
 
 from mixfleet.common.errors import InputError
-from mixfleet.planner.workload.traces import BLOCK_TOKENS, Trace, TraceRequest, trace_of
-from mixfleet.planner.workload.workload import Workload
+from mixfleet.planner.workload.traces import Trace, TraceRequest, trace_of
+from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 
 Lengths = tuple[int, int]  # input and output
 

@@ -22,9 +22,10 @@ from mixfleet.common.tables import (
 from mixfleet.planner.workload.traffic import Traffic, busiest_rows
 from mixfleet.planner.workload.workload import Workload
 
-BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
 SAMPLED_LENGTHS = 2000
-RECORDED_HEADER = "timestamp_s,input_tokens,output_tokens\n"  # of `serve --record-trace`
+# The headers that `serve --record-trace` writes, and that it wrote before it recorded prefixes.
+RECORDED_HEADER = "timestamp_s,input_tokens,output_tokens,hash_ids\n"
+LENGTHS_ONLY_HEADER = "timestamp_s,input_tokens,output_tokens\n"
 
 # Matched against a column's `plain_name`.
 _COUNT = "(tokens?(count)?|toks|len|length|size)"
@@ -184,7 +185,7 @@ def _shared_prefixes(requests: Sequence[TraceRequest]) -> list[tuple[int, ...]]:
 def _without_torn_row(path: Path, text: str) -> str:
     """Drop a recording's last row if it has no line end: 12.5,100,2 may be half of 12.5,100,256."""
     whole, line_end, torn = text.rpartition("\n")
-    if not text.startswith(RECORDED_HEADER) or not torn.strip():
+    if not text.startswith((RECORDED_HEADER, LENGTHS_ONLY_HEADER)) or not torn.strip():
         return text
     logging.getLogger(__name__).warning(
         f"{path}: skipped the last row, which may be cut short. If it is whole, end its line."

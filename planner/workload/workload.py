@@ -1,10 +1,17 @@
 """The requests that a plan is made for, and how soon they must be answered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import NDArray
+
+from mixfleet.planner.workload.sessions import Sessions
 from mixfleet.planner.workload.traffic import Traffic
+
+BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,11 @@ class Workload:
 
     input_tokens: float = 1024  # the mean
     output_tokens: float = 256
-    prefix_hit_rate: float = 0.0  # the share of prompt tokens found in the prefix cache
+    prefix_hit_rate: float = 0.0  # the share of each prompt that is one prefix, common to all
     trace: str | None = None  # the name of the file that `lengths` came from
     lengths: tuple[tuple[int, int], ...] = ()  # sampled (input, output); none if all are alike
     traffic: Traffic | None = None  # to replay; without it, arrivals are Poisson
+    sessions: Sessions | None = None  # whose turns `lengths` lists
 
     def __hash__(self) -> int:
         return hash((self.input_tokens, self.output_tokens))  # `lengths` is long
@@ -71,6 +79,51 @@ class Workload:
         return fmean(output**2 / 2 for output in outputs) / fmean(outputs)
 
     @property
+    def reuses_prefixes(self) -> bool:
+        """Whether its hit rate depends on the size of the caches, and on routing."""
+        if self.sessions:
+            return self.sessions.turns > 1
+        return self.traffic is not None and any(self.traffic.shared_blocks)
+
+    @cached_property
+    def best_hit_rate(self) -> float:
+        """The most of the prompt tokens that could hit, were nothing evicted."""
+        reused = 0.0
+        if self.sessions:
+            prompts = [prompt for prompt, _ in self.sessions.lengths]
+            reused = sum(prompts[:-1]) / sum(prompts)
+        elif self.traffic and self.traffic.blocks:
+            recorded = np.array(self.traffic.input_tokens)
+            shared = np.minimum(np.array(self.traffic.shared_blocks) * BLOCK_TOKENS, recorded)
+            unnamed = np.array(self.traffic.blocks) == 0
+            shared = np.where(unnamed, recorded * self.prefix_hit_rate, shared)
+            return float(shared.sum() / recorded.sum())
+        return max(reused, self.prefix_hit_rate)
+
+    @property
+    def offered(self) -> "Workload":
+        """The workload as it was asked for, whatever cache it is priced with."""
+        return self
+
+    @property
+    def common_tokens(self) -> float:
+        """The mean prefix that running requests have in common, and hold only once."""
+        return self.input_tokens - self.prefill_tokens
+
+    @cached_property
+    def prefills(self) -> NDArray[np.float64]:
+        """The prompt tokens that must be computed, for equally likely requests."""
+        return self._uncached([prompt for prompt, _ in self.requests])
+
+    @cached_property
+    def traffic_prefills(self) -> NDArray[np.float64]:
+        """The prompt tokens that must be computed, for each request of `traffic`."""
+        return self._uncached(self.traffic.input_tokens if self.traffic else ())
+
+    def _uncached(self, prompts: Sequence[int]) -> NDArray[np.float64]:
+        return np.maximum(np.array(prompts, dtype=float) * (1 - self.prefix_hit_rate), 1.0)
+
+    @property
     def prefill_tokens(self) -> float:
         """The mean prompt tokens that must be computed."""
         return max(1.0, self.input_tokens * (1 - self.prefix_hit_rate))
@@ -80,3 +133,9 @@ class Workload:
         """The mean (query, key) pairs of a prefill, whose cached part asks no queries."""
         whole = fmean(prompt**2 / 2 for prompt, _ in self.requests)
         return whole * (1 - self.prefix_hit_rate**2)
+
+
+def workload_of_sessions(sessions: Sessions) -> Workload:
+    lengths = sessions.lengths
+    prompt = fmean(prompt for prompt, _ in lengths)
+    return Workload(prompt, sessions.output_tokens, lengths=lengths, sessions=sessions)

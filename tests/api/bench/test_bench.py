@@ -22,7 +22,8 @@ from mixfleet.api.cli.app import app
 from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.stage import Peaks
 from mixfleet.planner.plan.schema import Predicted
-from mixfleet.planner.workload.traces import BLOCK_TOKENS, TraceRequest
+from mixfleet.planner.workload.traces import TraceRequest
+from mixfleet.planner.workload.workload import BLOCK_TOKENS
 
 SMALL = ("--input-tokens", 40, "--output-tokens", 5, "--requests", 12)
 

@@ -1,9 +1,10 @@
-"""`serve --record-trace` on a full disk: no torn row stays, and none is read as a true one."""
+"""`serve --record-trace`: its prefix hashes, and that a full disk leaves no torn row."""
 
 import asyncio
 import resource
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import httpx
@@ -12,24 +13,27 @@ from serving import PATIENCE_S, ServeProcess, small_plan, wait_for
 
 from mixfleet import InputError, save_plan
 from mixfleet.api.http.recording import HEADER, TraceRecorder
+from mixfleet.executor.types import Generation
 from mixfleet.planner.workload.traces import read_trace
 
-ROW = b"12.500,7,9\n"
+ROW = b'12.500,7,9,"[]"\n'
+RELEASED = b"timestamp_s,input_tokens,output_tokens\n12.500,7,9\n"
 # For each size at which the disk fills: one request then, and one when there is room again.
 ON_A_FULL_DISK = """
 import asyncio, resource, sys, time
 from pathlib import Path
 from types import SimpleNamespace
 from mixfleet.api.http.recording import TraceRecorder
+from mixfleet.executor.types import Generation
 
 async def request(recorder, prompt_tokens):
     async def pieces():
         yield SimpleNamespace(token_ids=[0] * 256)
-    passed_on = recorder.recorded(pieces(), prompt_tokens, time.perf_counter())
+    passed_on = recorder.recorded(pieces(), Generation([0] * prompt_tokens, 256), time.perf_counter())
     assert [piece async for piece in passed_on]
 
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-for room in range(70):
+for room in range(90):
     recorder = TraceRecorder(path := Path(sys.argv[1], f"{room}.csv"))
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
     asyncio.run(request(recorder, 100))
@@ -43,14 +47,38 @@ def lengths(path):
     return [(each.input_tokens, each.output_tokens) for each in read_trace(path).requests]
 
 
-def record(recorder):
+def record(recorder, prompt=(0,) * 5, cache_salt=""):
     async def pieces():
         yield SimpleNamespace(token_ids=[0, 0])
 
     async def request():
-        return [piece async for piece in recorder.recorded(pieces(), 5, 0.0)]
+        generation = Generation(prompt, 2, cache_salt=cache_salt)
+        return [
+            piece async for piece in recorder.recorded(pieces(), generation, time.perf_counter())
+        ]
 
     assert asyncio.run(request())
+
+
+def test_hashes_are_equal_just_where_the_prefix_cache_could_be_shared(tmp_path):
+    recorder = TraceRecorder(path := tmp_path / "trace.csv")
+    one, two, three = ([token] * 512 for token in (1, 2, 3))
+    record(recorder, one + two)
+    record(recorder, one + two + three + [4] * 100)
+    record(recorder, three + two)
+    record(recorder, one + two, cache_salt="another tenant")
+    record(TraceRecorder(path), one + two)  # after a restart, with another secret
+    first, continued, *strangers = (request.blocks for request in read_trace(path).requests)
+    assert (len(first), len(continued), continued[:2]) == (2, 3, first)
+    assert len({block for blocks in (continued, *strangers) for block in blocks}) == 3 + 3 * 2
+
+
+def test_a_recording_without_hashes_is_added_to_in_its_own_columns(tmp_path, caplog):
+    (path := tmp_path / "trace.csv").write_bytes(RELEASED + b"13.5,10")
+    record(TraceRecorder(path), [1] * 600)
+    assert "record to a new file" in caplog.text
+    assert path.read_bytes().startswith(RELEASED)
+    assert lengths(path) == [(7, 9), (600, 2)]
 
 
 def test_wherever_the_disk_fills_only_whole_rows_stay(tmp_path):
@@ -59,7 +87,7 @@ def test_wherever_the_disk_fills_only_whole_rows_stay(tmp_path):
     whole = set()
     for path in tmp_path.glob("*.csv"):
         when_full = path.with_suffix(".full").read_bytes()
-        fitted = when_full.endswith(b",100,256\n")
+        fitted = when_full.endswith(b',100,256,"[]"\n')
         assert fitted or when_full in (b"", HEADER)
         assert lengths(path) == ([(100, 256), (200, 256)] if fitted else [(200, 256)])
         whole.add(fitted)
@@ -93,8 +121,10 @@ def test_the_reader_takes_no_torn_row_for_a_true_one(tmp_path, caplog):
     for end in range(1, len(last) + 1):
         path.write_bytes(HEADER + ROW + last[:end])
         assert lengths(path) == [(7, 9)]
+        path.write_bytes(RELEASED + last[:end])
+        assert lengths(path) == [(7, 9)]
     assert "skipped the last row" in caplog.text
-    path.write_bytes(b"time,input_tokens,output_tokens\n" + ROW + last)  # no recording
+    path.write_bytes(RELEASED.replace(b"timestamp_s", b"time") + last)  # no recording
     assert lengths(path) == [(7, 9), (100, 256)]
 
 
