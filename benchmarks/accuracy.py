@@ -252,7 +252,8 @@ def plot(comparisons, path):
         axis.set_title(f"{title}\nmedian / p90 error {errors}", fontsize=10)
         axis.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
         axis.set(xlabel="measured", ylabel="predicted")
-    axes[0, 0].legend(frameon=False, markerscale=2, fontsize=9)
+    entries = axes[0, 0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=4, frameon=False, markerscale=2)
     figure.suptitle("Each run predicted by a fit that left out its card, or its rig")
     figure.savefig(path, dpi=100)
 

@@ -25,6 +25,7 @@ from mixfleet.planner.estimate.replica import UniformReplica
 
 # The prior: round figures for single kernels on A100, H100, H200, L40S and RTX 4090, after the
 # timings published by aiconfigurator, Vidur and LLMServingSim. The hosts' costs are guesses.
+# The constants that are left out here start from their defaults.
 _KERNELS = SpeedConstants(
     weight_efficiency=0.85,
     kv_efficiency=0.82,
