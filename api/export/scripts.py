@@ -22,8 +22,15 @@ if [ -n "$interface" ]; then
   export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$interface}"
   export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-=$interface}"
 fi"""
-_WARN_OF_NO_KEY = f"""\
-[ -n "${{{SERVER_KEY}:-}}" ] || echo "warning: set {SERVER_KEY}, or anyone may use this." >&2"""
+# vLLM also takes a key as an argument.
+_REQUIRE_KEY = f"""\
+case "$listen $*" in
+  127.* | "::1 "* | *--api-key*) ;;
+  *) [ -n "${{{SERVER_KEY}:-}}${{MIXFLEET_NO_AUTH:-}}" ] || {{
+    echo "error: anyone could use this server. Set {SERVER_KEY}, or MIXFLEET_NO_AUTH=1." >&2
+    exit 2
+  }} ;;
+esac"""
 
 
 def export_scripts(plan: Plan, name: str | None = None, port: int | None = None) -> Export:
@@ -57,7 +64,8 @@ def _server(layout: HostLayout, node: VllmNode) -> Iterator[str]:
         yield _FIND_INTERFACE
     options = [*map(join, command.arguments)]
     if node.rank == 0:
-        yield _WARN_OF_NO_KEY
+        yield f"listen=${{MIXFLEET_HOST_IP:-{quote(layout.head_address(node))}}}"
+        yield _REQUIRE_KEY
         options.append('${MIXFLEET_HOST_IP:+--host "$MIXFLEET_HOST_IP"}')  # the last --host wins
     options.append('"$@"')
     yield f'exec "${{{PROGRAM_VARIABLE}:-vllm}}" ' + " \\\n  ".join(options)

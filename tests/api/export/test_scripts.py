@@ -8,7 +8,7 @@ from pathlib import Path
 
 import fake_vllm
 import pytest
-from exports import HOST, UUID
+from exports import HOST, KEYS, UUID
 from small_fleets import write_model
 from vllm_plans import CPU, pin, vllm_plan
 
@@ -26,7 +26,7 @@ def started(tmp_path):
     """What vLLM is given by each of a plan's scripts, by the script's name."""
 
     def run(plan, *arguments):
-        environment = fake_vllm.install(tmp_path) | {"FAKE_VLLM_AT_START": "exit"}
+        environment = fake_vllm.install(tmp_path) | {"FAKE_VLLM_AT_START": "exit"} | KEYS
         assert capabilities_of(plan.engine).plan_refusal(plan) is None
         write_files(tmp_path / "out", export_scripts(plan).files, {}, force=False)
         scripts = sorted((tmp_path / "out").glob("*.r*.sh"))
@@ -38,6 +38,28 @@ def started(tmp_path):
         return dict(zip((s.stem for s in scripts), fake_vllm.records(environment), strict=True))
 
     return run
+
+
+@pytest.mark.parametrize(
+    ("address", "settings", "arguments", "status"),
+    [
+        ("192.0.2.1", {}, [], 2),
+        ("192.0.2.1", {"VLLM_API_KEY": ""}, [], 2),
+        ("127.0.0.1", {"MIXFLEET_HOST_IP": "0.0.0.0"}, [], 2),
+        ("127.0.0.1", {}, [], 0),
+        ("192.0.2.1", KEYS, [], 0),
+        ("192.0.2.1", {}, ["--api-key", "secret"], 0),
+        ("192.0.2.1", {"MIXFLEET_NO_AUTH": "1"}, [], 0),
+    ],
+)
+def test_no_server_listens_beyond_loopback_without_a_key(
+    tmp_path, model, address, settings, arguments, status
+):
+    plan = vllm_plan(model, {"a": {"cards": ["L4"], "address": address}}, pin(("a/0", 6)))
+    write_files(tmp_path / "out", export_scripts(plan).files, {}, force=False)
+    environment = {"PATH": os.environ["PATH"], "MIXFLEET_VLLM": "true"} | settings
+    run = subprocess.run([tmp_path / "out" / "a.r0.sh", *arguments], env=environment, check=False)
+    assert run.returncode == status
 
 
 def test_scripts_start_each_node_with_its_cards_and_layers(started, fleet_wide, model):
