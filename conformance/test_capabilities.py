@@ -43,7 +43,7 @@ def judge(card, record_property):
         formats = replica.stages[0]
         with judged(plan, record_property, unseen):
             started = start(commands_of(plan, replica)[0])
-            held = started.config.cache_config.cache_dtype
+            held = started.workers[0].cache_config.cache_dtype
             assert held.startswith("fp8") == (formats.kv == "fp8"), (
                 f"KV was planned in {formats.kv}, and vLLM holds {held}"
             )
@@ -155,9 +155,12 @@ def test_a_draft_model(judge, layout):
 
 
 @pytest.mark.every_capability
-@pytest.mark.parametrize("layout", [{}, {"kv": "fp8", "tp": 2}], ids=["plain", "fp8-tp2"])
-def test_each_given_model(judge, folder, layout):
-    judge(specimen(folder), **layout)
+def test_each_given_model(judge, folder):
+    judge(specimen(folder))
+
+
+def test_each_given_model_on_two_cards_with_fp8_kv(judge, folder):
+    judge(specimen(folder), kv="fp8", tp=2)
 
 
 @pytest.mark.parametrize("family", MISSING_FAMILIES)

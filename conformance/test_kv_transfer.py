@@ -6,8 +6,9 @@ import pytest
 from reference.checkpoints import commands_of
 from reference.nixl import shake_hands
 from specimens import specimen
-from verdicts import judged, laid_out
+from verdicts import UNSEEN, judged, laid_out
 
+from mixfleet.planner.models.architecture import LinearAttention
 from mixfleet.planner.plan.placement import MTP, NGRAM
 
 QUICK = ("qwen3_moe", "qwen3_next")
@@ -49,7 +50,9 @@ def test_the_handshake_succeeds_where_we_allow_a_transfer(
     if "weights" in prefill and model.architecture.quantization:
         pytest.skip("a quantized checkpoint is served as it is stored")
     plan, *commands = transfer(model, card, prefill, decode)
-    with judged(plan, record_property):
+    # Where KV heads are copied, vLLM's two block sizes may happen to divide one another.
+    unseen = "from TP8 to TP2" if model.architecture.has(LinearAttention) else UNSEEN
+    with judged(plan, record_property, unseen):
         shake_hands(*commands)
 
 

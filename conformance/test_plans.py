@@ -14,8 +14,8 @@ import mixfleet
 from mixfleet.executor.engines.vllm.commands import nodes_of
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 
+SEEDS = 3  # for each capability
 MODELS = [
-    {"model": "Qwen3-8B"},
     {"model": "Qwen3-8B", "speculate": "Qwen3-0.6B", "objective": "latency"},
     {"model": "Qwen3-32B", "weights": ["bf16", "fp8"]},
     {"model": "Qwen3-32B-FP8", "speculate": "ngram"},
@@ -24,7 +24,8 @@ MODELS = [
     {"model": "GLM-4.7-Flash", "speculate": "mtp"},
     {"model": "GLM-4.5-Air", "weights": ["fp8"]},
     {"model": "gemma-3-27b-it"},
-    {"model": "gpt-oss-120b"},
+    {"model": "gpt-oss-20b"},
+    {"model": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"},
     {"model": "Qwen3-Next-80B-A3B-Instruct", "weights": ["fp8"]},
 ]
 
@@ -41,16 +42,32 @@ def seeded_fleet(rng, card):
 
 
 @pytest.mark.every_capability
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, len(MODELS)))]
-)
-def test_every_node_of_a_solved_plan_starts(card, record_property, seed):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_seeded_fleet_starts(card, record_property, seed):
     rng = Random(f"{card} {seed}")
-    options = MODELS[seed] | {"kv": rng.choice([[], ["bf16", "fp8"]]) or None}
+    turn = list(CARDS.values()).index(card) * SEEDS + seed  # so the cards cover every model
+    options = MODELS[turn % len(MODELS)] | rng.choice([{}, {"kv": ["bf16", "fp8"]}])
     try:
         plan = mixfleet.plan(seeded_fleet(rng, card), engine="vllm", max_context=4096, **options)
     except mixfleet.InfeasibleError as error:
         pytest.skip(str(error)[:100])
+    assert_starts(plan, card, record_property)
+
+
+@pytest.mark.every_capability
+def test_a_pipeline_over_unlike_cards_of_one_host_starts(card, record_property):
+    other = "L4" if card != CARDS[8.9] else "A10"
+    stages = [{"cards": ["pc/0"]}, {"cards": ["pc/1"]}]
+    pinned = {"stages": stages, "weights": "fp16"}
+    fleet = {"hosts": [{"name": "pc", "cards": [other, card]}], "pin": [pinned]}
+    plan = mixfleet.plan(fleet_from_document(fleet), engine="vllm", model="Qwen3-0.6B")
+    assert len(nodes_of(plan.fleet, plan.replicas[0])) == 2
+    assert_starts(plan, card, record_property)
+
+
+def assert_starts(plan, card, record_property):
+    """Parse the command of each node that has this card, and start each such replica."""
     for replica in plan.replicas:
         nodes = zip(nodes_of(plan.fleet, replica), commands_of(plan, replica), strict=True)
         ours = [command for node, command in nodes if node.cards[0].type.name == card]

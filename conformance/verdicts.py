@@ -28,13 +28,15 @@ REFUSALS = {
     "MXFP4 and MXFP8 needs": "Minimum capability: 80",
     "ModelOpt FP8 needs": "modelopt is not supported for the current GPU",
     "KV only in fp8": "only supports fp8|planned in .*, and vLLM holds fp8",
-    "latent cache in": "No valid attention backend.*kv_cache_dtype=int",
+    "latent cache in|KV of sparse attention": "No valid attention backend.*kv_cache_dtype=int",
     "unlike widths": "Diff-KV|does not support .* kv-cache",
     "whose fp8 KV needs": "FP8 KV cache is not supported by the Triton",
     "attention heads do not": "must be divisible by tensor parallel size",
-    "do(es)? not divide": "(not|be) divisible|not aligned|^AssertionError $",
+    "do(es)? not divide": "(not|be) divisible|not aligned|not divide|^AssertionError $",
     "does not copy": "ZeroDivisionError",
-    "experts in every stage": "No Glm4MoE layer found",
+    "experts in every stage": "No Glm4MoE layer found|^AssertionError $",
+    "with its vision tower": "deepstack_visual_indexes",
+    "unlike head sizes": "NIXL cannot split into",
     "share a KV cache": "[Ss]har(ed|ing).*(pipeline|PP)|not a valid Attention layer",
     "only with ngram or mtp": "[Ss]peculative",
     "both ends|one attention back end": "hash mismatch|has no counterpart here",
@@ -48,7 +50,7 @@ UNSEEN = "awq gemv checkpoints|no int8 matrix kernel"
 UNJUDGED = (
     "Can't load image processor|requires the Torchvision library"  # files that a config lacks
     "|Transformers does not recognize|Validation error for field|Config' object has no attribute"
-    "|Install a FlashInfer build"  # which is a mock
+    "|Install a FlashInfer build|Humming is not installed"  # libraries that are mocked or missing
 )
 
 
@@ -85,7 +87,7 @@ def drafting_with(plan: Plan, draft: Model) -> Plan:
 def judged(plan: Plan, record_property, unseen: str = UNSEEN) -> Iterator[None]:
     """Run vLLM in the block. It must fail where our table refuses the plan, and only there."""
     engine = capabilities_of(plan.engine)
-    ours = " / ".join(engine.plan_refusals(plan))
+    ours = " / ".join(dict.fromkeys(engine.plan_refusals(plan)))
     try:
         yield
     except Exception as error:

@@ -61,7 +61,7 @@ def imitate(capability: float) -> None:
     major, minor = divmod(round(capability * 10), 10)
     sys.modules.update({name: ModuleType(name) for name in EXTENSIONS})
     sys.meta_path.insert(0, _MockPackages())
-    import_module("flashinfer.utils").get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_: 1
+    _imitate_flashinfer()
     _imitate_torch(major, minor)
     _imitate_platform()
 
@@ -83,6 +83,13 @@ class _MockPackages(MetaPathFinder, Loader):
     def exec_module(self, module):
         mock = MagicMock(name=module.__name__)
         module.__getattr__ = lambda name: getattr(mock, name)
+
+
+def _imitate_flashinfer() -> None:
+    """vLLM computes with one of its answers, and reads a feature from a function's signature."""
+    import_module("flashinfer.utils").get_trtllm_gen_multi_ctas_kv_counter_bytes = lambda *_: 1
+    wrapper = import_module("flashinfer.mla").BatchMLAPagedAttentionWrapper
+    wrapper.run = lambda *inputs, ckv_scale_arr=None: None
 
 
 def _imitate_torch(major: int, minor: int) -> None:

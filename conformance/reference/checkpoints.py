@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -29,11 +30,11 @@ _FOLDERS: dict[str, str] = {}
 
 def commands_of(plan: Plan, replica: Replica) -> list[VllmCommand]:
     """The command line of each of a replica's nodes, with the first node's first."""
+    plan = replace(plan, model=replace(plan.model, source=folder_of(plan.model)))
     site = Site(
         listen="127.0.0.1",
         head="127.0.0.1",
         ports=Ports(http=8100, meeting=8101, hand_off=8102),
-        model=folder_of(plan.model),
         draft=folder_of(plan.draft_model) if plan.draft_model else None,
     )
     return [command_for(plan, node, site) for node in nodes_of(plan.fleet, replica)]

@@ -193,6 +193,10 @@ class EngineCapabilities:
             return f"its {model.heads} attention heads do not divide by {degree}"
         if max(model.kv_heads, degree) % min(model.kv_heads, degree):
             return f"its {model.kv_heads} KV heads do not divide among {degree} cards"
+        if model.mlp_width % (degree * group) == 0:
+            return (
+                f"some of its layers have heads, or groups of them, that do not divide by {degree}"
+            )
         if group == 1:
             return f"its MLP's width of {model.mlp_width:,} does not divide by {degree}"
         return (

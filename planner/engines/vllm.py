@@ -34,7 +34,9 @@ _PACKINGS = (
     *("awq gemm", "gptq v1", "auto-round gptq", "auto-round awq"),
 )
 _UNSTABLE_IN_FP16 = ("gemma2", "gemma3_text", "glm4")
-_EXPERTS_IN_EVERY_STAGE = ("glm4_moe", "glm4_moe_lite")
+_EXPERTS_IN_EVERY_STAGE = ("glm4_moe", "glm4_moe_lite", "nemotron_h")
+_DEEPSTACK_LAYERS = {"qwen3_vl": 3, "qwen3_vl_moe": 3}  # to which the vision tower adds features
+_ACT_ORDER = "vLLM does not load checkpoints that were quantized in act-order (desc_act)"
 _LEAST_CAPABILITY = 7.5
 
 
@@ -90,7 +92,7 @@ class VllmCapabilities(EngineCapabilities):
         if model.packing not in _PACKINGS:
             return f"vLLM does not load {model.packing} checkpoints"
         if any(scheme.shuffled and scheme.group for scheme in model.schemes):
-            return "vLLM does not load checkpoints that were quantized in act-order (desc_act)"
+            return _ACT_ORDER
         if model.packing == "gptq v1" and not all(scheme.symmetric for scheme in model.schemes):
             return "vLLM does not load GPTQ checkpoints that are asymmetric (sym: false)"
         return None
@@ -100,6 +102,9 @@ class VllmCapabilities(EngineCapabilities):
             return reason
         if draft and (reason := self.architecture_refusal(draft.architecture)):
             return f"for the draft model, {reason}"
+        quantization = model.config.get("quantization_config") or {}
+        if quantization.get("desc_act") and model.architecture.quantization_group > 1:
+            return _ACT_ORDER  # even with static groups, which leave the columns in order
         return self.architecture_refusal(model.architecture)
 
     def card_refusal(self, card: CardType) -> str | None:
@@ -165,10 +170,13 @@ class VllmCapabilities(EngineCapabilities):
         return super().tp_refusal(model, degree)
 
     def cut_refusal(self, model: Architecture, layer: int) -> str | None:
-        before = model.layers[:layer]
-        dense = not any(isinstance(each.mlp, Experts) for each in before)
-        if dense and model.family in _EXPERTS_IN_EVERY_STAGE:
-            return f"vLLM needs experts in every stage, and the first {layer} layers have none"
+        if model.family in _EXPERTS_IN_EVERY_STAGE:
+            routed = [isinstance(each.mlp, Experts) for each in model.layers]
+            # A stage that ends in experts has some, wherever it begins.
+            if any(routed) and not (routed[layer - 1] and any(routed[layer:])):
+                return "vLLM needs experts in every stage, so stages are cut just after them"
+        if layer < (least := _DEEPSTACK_LAYERS.get(model.wrapper or "", 0)):
+            return f"vLLM keeps this model's first {least} layers with its vision tower"
         if layer > _first_shared_kv(model):
             return "vLLM keeps layers that share a KV cache in one stage"
         return None
@@ -224,6 +232,8 @@ class VllmCapabilities(EngineCapabilities):
             return "vLLM cannot send the state of linear attention from a pipeline"
         if source.stages > 1 and model.has(CompressedAttention):
             return "vLLM cannot send compressed KV from a pipeline"
+        if sender.kv == "fp8" and len(kernels.head_sizes(model)) > 1:
+            return "NIXL cannot split the fp8 blocks of layers with unlike head sizes"
         backends = {
             str(self.attention_backend(model, end.formats, card, end.tp))
             for end in (source, target)

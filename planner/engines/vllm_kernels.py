@@ -23,6 +23,12 @@ def has_sparse_mla(model: Architecture) -> bool:
     return indexed or model.has(CompressedAttention)
 
 
+def head_sizes(model: Architecture) -> set[int]:
+    """Those of the layers with grouped attention. Gemma 4 has two."""
+    kinds = (layer.attention for layer in model.distinct_layers)
+    return {each.head_dim for each in kinds if isinstance(each, GroupedAttention)}
+
+
 def attention_backend(model: Architecture, formats: Formats, capability: float, tp: int) -> str:
     """The back end of the layers that cache tokens, by the name that vLLM's log gives it."""
     major, fp8_kv = int(capability), formats.kv == "fp8"
@@ -35,8 +41,7 @@ def attention_backend(model: Architecture, formats: Formats, capability: float, 
         if major == _HOPPER:
             return "FLASHMLA" if fp8_kv else "FLASH_ATTN_MLA"
         return "FLASHINFER_MLA" if major == _BLACKWELL else "TRITON_MLA"
-    grouped = [each for each in kinds if isinstance(each, GroupedAttention)]
-    return _grouped_backend(grouped, formats, capability)
+    return _grouped_backend(model, formats, capability)
 
 
 def _sparse_mla_backend(attention: LatentAttention, major: int, fp8_kv: bool, tp: int) -> str:
@@ -50,18 +55,20 @@ def _sparse_mla_backend(attention: LatentAttention, major: int, fp8_kv: bool, tp
     return "FLASHMLA_SPARSE" if fp8_kv else "FLASH_ATTN_MLA_SPARSE"
 
 
-def _grouped_backend(layers: list[GroupedAttention], formats: Formats, capability: float) -> str:
+def _grouped_backend(model: Architecture, formats: Formats, capability: float) -> str:
+    kinds = (layer.attention for layer in model.distinct_layers)
+    layers = [each for each in kinds if isinstance(each, GroupedAttention)]
     major = int(capability)
     has_fa3_or_fa4 = major in (_HOPPER, _BLACKWELL)
-    head_sizes = {layer.head_dim for layer in layers}
+    sizes = head_sizes(model)
     sinks = any(layer.sinks for layer in layers)
     if any(layer.value_dim not in (None, layer.head_dim) for layer in layers):
         return "FLASH_ATTN_DIFFKV" if has_fa3_or_fa4 else "TRITON_ATTN_DIFFKV"
     if capability < AMPERE or formats.dtype == "fp32" or formats.kv in ("int8", "int4"):
         return "TRITON_ATTN"
-    if len(head_sizes) > 1 and not has_fa3_or_fa4:
+    if len(sizes) > 1 and not has_fa3_or_fa4:
         return "TRITON_ATTN"
-    flashinfer = head_sizes <= _FLASHINFER_HEAD_SIZES and (capability >= HOPPER or not sinks)
+    flashinfer = sizes <= _FLASHINFER_HEAD_SIZES and (capability >= HOPPER or not sinks)
     if flashinfer and major == _BLACKWELL:
         return "FLASHINFER"
     if has_fa3_or_fa4 or not (sinks or formats.kv == "fp8"):

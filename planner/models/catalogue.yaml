@@ -129,7 +129,7 @@
    mamba_ssm_dtype: float32, mtp_num_hidden_layers: 1, vision_config: {<<: *qwen_vision, deepstack_visual_indexes: []}, models: [
     {names: [Qwen3.5-27B], shape: [64, 5120, 24, 4, 17408], linear_num_value_heads: 48}]}
 
-- {owner: google, family: gemma3_text, wrapper: gemma3, window: 1024, head_dim: 128, rope_scaling: {rope_type: linear, factor: 8},
+- {owner: google, family: gemma3_text, wrapper: gemma3, window: 1024, head_dim: 128, rope_scaling: {rope_type: linear, factor: 8.0},
    vision_config: {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304, patch_size: 14, image_size: 896}, models: [
     {names: [gemma-3-27b-it], shape: [62, 5376, 32, 16, 21504]}]}
 

@@ -84,6 +84,7 @@ def parse(words, environment):
         add(f"--{flag}", type=int, default=1)
     for flag in ("speculative-config", "kv-transfer-config", "structured-outputs-config"):
         add(f"--{flag}", type=json.loads)
+    add("--mm-encoder-tp-mode", choices=["weights", "data"])
     add("--hf-overrides", type=json.loads)
     for flag in ("headless", "enforce-eager", "language-model-only", "trust-remote-code"):
         add(f"--{flag}", action="store_true")

@@ -153,6 +153,7 @@ def _model(plan: Plan, site: Site) -> Options:
         yield "--revision", plan.model.revision
     if plan.model.architecture.vision_parameters:
         yield "--language-model-only", None  # the plan leaves no room to encode images
+        yield "--mm-encoder-tp-mode", "data"  # it still builds the tower, which may not divide
 
 
 def _layout(node: VllmNode, site: Site) -> Options:
