@@ -300,7 +300,9 @@ def test_peer_to_peer_access_follows_the_cards_unless_the_file_says(cards, link,
     fleet = parse_fleet(f"hosts: [{{cards: {cards}, link: {link}}}]")
     saved = fleet_from_document(fleet_to_document(fleet))
     assert [each.hosts[0].link_among([0, 1]).p2p for each in (fleet, saved)] == [p2p, p2p]
-    assert any("No p2p" in text for text in fleet.assumptions) == (p2p is False and "p2p" not in link)
+    assert any("No p2p" in text for text in fleet.assumptions) == (
+        p2p is False and "p2p" not in link
+    )
 
 
 def test_a_geforce_card_rules_out_p2p_only_for_groups_that_have_it():
