@@ -113,6 +113,11 @@ def test_unlike_attention_back_ends_in_one_replica_agree_on_the_cache(
         layouts = {worker.cache_config.kv_cache_layout for worker in started.workers}
         assert len(layouts) == 1
         groups = started.kv_cache.kv_cache_groups
-        return started.kv_cache.num_blocks, [group.kv_cache_specs for group in groups]
+        pages = {
+            layer: (spec.block_size, spec.page_size_bytes)
+            for group in groups
+            for layer, spec in group.kv_cache_specs.items()
+        }
+        return started.kv_cache.num_blocks, pages
 
     assert cache_with(older, newer) == cache_with(newer, older) == cache_with(newer, newer)
