@@ -50,7 +50,7 @@ def configs_by_id() -> dict[str, dict[str, Any]]:
 def _wrapped(model_type: str, text: dict[str, Any]) -> dict[str, Any]:
     """Nest a text model's config in a multimodal one, as its publisher does."""
     vision = text.pop("vision_config")
-    shared = {key: text[key] for key in ("dtype", "tie_word_embeddings") if key in text}
+    shared = {key: value for key, value in text.items() if key in ("dtype", "tie_word_embeddings")}
     return {"model_type": model_type, **shared, "text_config": text, "vision_config": vision}
 
 
