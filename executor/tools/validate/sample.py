@@ -149,7 +149,8 @@ class SampleRun:
 
 
 async def _scored(backend: Deployment, example: Example, scorers: Sequence[Replica]) -> Example:
-    scores, most = {}, int(capabilities_of(backend.plan.engine).max_logprobs)
+    scores: dict[str, TopLogprobs] = {}
+    most = int(capabilities_of(backend.plan.engine).max_logprobs)
     for replica in scorers:
         if len(example.tokens) < replica.limits.max_context:
             if not isinstance(handle := backend.handle_of(replica.name), ScoresTexts):
