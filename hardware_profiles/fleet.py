@@ -129,6 +129,11 @@ class Host:
     topology: tuple[LinkedGroup, ...] = ()
     address: str | None = None
     interface: str | None = None
+    kv_offload_bytes: int = 0  # of its own memory, in which replicas may keep cached prefixes
+
+    @property
+    def kv_offload_bytes_per_card(self) -> int:
+        return self.kv_offload_bytes // len(self.cards)
 
     def link_among(self, indices: Iterable[int]) -> Link:
         """Return the fastest link that joins all of these cards, as they have it."""

@@ -24,7 +24,7 @@ from mixfleet.common.validation import (
     validate,
 )
 from mixfleet.common.yaml import parse_yaml
-from mixfleet.hardware_profiles.fleet import CardType, Link, LinkKind
+from mixfleet.hardware_profiles.fleet import Card, CardType, Host, Link, LinkKind
 
 DEFAULT_NETWORK = Link("network", 10e9 / 8, 0.2e-3)
 CUSTOM_LINK_LATENCY_S = 5e-6
@@ -138,6 +138,19 @@ def default_link_name(card_types: Iterable[CardType]) -> str:
     generation = min(card.pcie_generation or _UNKNOWN_PCIE_GENERATION for card in cards)
     lanes = max(width for width in (1, 2, 4, 8, 16) if all(width <= c.pcie_lanes for c in cards))
     return f"pcie{min(max(generation, 3), 5)}" + (f" x{lanes}" if lanes < 16 else "")
+
+
+def host_memory_link(host: Host, card: Card) -> Link:
+    """Return the link between a card and its host's memory.
+
+    It is the card's PCIe, unless the host's `link` is a slower one. A CPU reads and then writes.
+    """
+    if card.type.device == "cpu":
+        return Link("custom", card.type.bandwidth_bytes_s / 2, CUSTOM_LINK_LATENCY_S)
+    own = link_profile(default_link_name([card.type]), [card.type])
+    if host.link.kind in ("pcie", "custom") and host.link.bandwidth_bytes_s < own.bandwidth_bytes_s:
+        return host.link
+    return own
 
 
 def parse_network(text: str) -> Link:

@@ -21,6 +21,8 @@ class BatchingRule:
     # A decode replica fetches a prompt's KV once all of it is computed, and samples the first token
     # itself. Otherwise KV leaves chunk by chunk, and the prefill replica gives the first token.
     pulls_kv: bool = False
+    # It computes a prefix that host memory holds, if that is faster. Otherwise it always loads.
+    weighs_loads: bool = True
     # Prefill chunks end on multiples of this, where recurrent state is saved for the prefix cache.
     state_block_tokens: int | None = None
 

@@ -64,6 +64,8 @@ class EngineCapabilities:
     max_logprobs: ClassVar[float] = inf
     max_grammar_items: ClassVar[int] = 2000  # at one place, in llguidance's parser: its default
     resumes_grammars: ClassVar[bool] = False  # from the middle of an answer, on another replica
+    # Whether every rank takes as much host memory for KV as the one that needs most.
+    splits_host_tier_evenly: ClassVar[bool] = False
 
     def __init__(self, profile: "EngineProfile") -> None:
         self.profile = profile
@@ -234,6 +236,10 @@ class EngineCapabilities:
     def layout_refusal(self, plan: "Plan", replica: Replica) -> str | None:
         return None
 
+    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
+        """Why this replica cannot keep cached prefixes in host memory."""
+        return f"mixfleet does not know how the {self.profile.name} engine offloads KV"
+
     def kv_transfer_refusal(
         self, model: Architecture, source: TransferEnd, target: TransferEnd
     ) -> str | None:
@@ -273,6 +279,8 @@ class EngineCapabilities:
         for stage in replica.stages[1:]:
             yield self.cut_refusal(model, stage.layers[0])
         yield self.layout_refusal(plan, replica)
+        if replica.host_kv_tokens:
+            yield self.kv_offload_refusal(replica, plan.fleet)
         yield self.tp_refusal(model, max(len(stage.cards) for stage in replica.stages))
         if len(replica.stages) > 1:
             yield self.pipeline_refusal(model)

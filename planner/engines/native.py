@@ -1,9 +1,9 @@
 """What mixfleet's own engine can run."""
 
-from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.capabilities import EngineCapabilities
 from mixfleet.planner.models.architecture import Architecture, Experts, Model
-from mixfleet.planner.plan.placement import Formats
+from mixfleet.planner.plan.placement import Formats, Replica
 
 NATIVE_FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "glm", "glm4"),
@@ -38,6 +38,9 @@ class NativeCapabilities(EngineCapabilities):
 
     def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         return "the native engine's smallest KV format is 8 bits" if formats.kv == "int4" else None
+
+    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
+        return None
 
 
 def native_refusal(architecture: Architecture) -> str | None:

@@ -47,6 +47,7 @@ class VllmCapabilities(EngineCapabilities):
     runs_mtp_head = True
     max_temperature = 2
     max_logprobs = 20
+    splits_host_tier_evenly = True
     batching_rule = BatchingRule(
         microbatch_per_stage=True,
         even_decodes=False,
@@ -54,6 +55,7 @@ class VllmCapabilities(EngineCapabilities):
         keeps_spare_pages=False,
         adapts_drafts=False,
         pulls_kv=True,
+        weighs_loads=False,
     )
 
     def batching_rule_of(self, replica: Replica, fleet: Fleet) -> BatchingRule:
@@ -214,6 +216,16 @@ class VllmCapabilities(EngineCapabilities):
                 f"vLLM needs {needed:,.0f} KV blocks for these limits, and it has {pool.blocks:,}. "
                 "Lower max_context or max_batch_tokens"
             )
+        return None
+
+    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
+        """The rules of vLLM's `OffloadingConnector`."""
+        first, *others = replica.ranks
+        if fleet.cards[first.id].type.device == "cpu":
+            return "vLLM does not offload KV from a CPU"
+        # Its scheduler counts the host's blocks by the first rank's size, and each rank by its own.
+        if any(rank.memory.kv_bytes > first.memory.kv_bytes for rank in others):
+            return "vLLM offloads KV from a pipeline only if no stage caches more than the first"
         return None
 
     def kv_transfer_refusal(

@@ -49,6 +49,7 @@ class Memory:
     weights_bytes: int
     kv_bytes: int
     workspace_bytes: int
+    host_kv_bytes: int = 0  # of its host's memory, and so no part of `used_bytes`
 
     @property
     def used_bytes(self) -> int:
@@ -128,6 +129,7 @@ class Replica:
     # The blocks of its pool, where windows and recurrent state are kept as vLLM keeps them. None
     # where every layer is charged for each of `kv_tokens`.
     kv_blocks: int | None = None
+    host_kv_tokens: int = 0  # that its prefix cache holds in host memory; a multiple of PAGE_TOKENS
     stages: tuple[Stage, ...]
 
     @property

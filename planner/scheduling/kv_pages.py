@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
 from mixfleet.planner.plan.placement import PAGE_TOKENS
@@ -35,6 +35,7 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self.size = pages
+        self.on_evict: Callable[[bytes], object] | None = None  # is told the page's hash
         self._withheld = 0
         # These two grow as pages are first used: a simulation may hold thousands of large pools.
         self._ref_counts: list[int] = []
@@ -49,6 +50,10 @@ class PagePool:
         never_used = self.size - self._withheld - len(self._ref_counts)
         return never_used + len(self._free) + len(self._evictable)
 
+    @property
+    def cached_pages(self) -> int:
+        return len(self._page_by_hash)
+
     def withhold(self, pages: int) -> None:
         """Set room aside that no page stands for. A negative count gives room back, or lends it."""
         self._withheld += pages
@@ -57,6 +62,9 @@ class PagePool:
     def _shrink_prefix_cache(self) -> None:
         while self._evictable and len(self._evictable) > self.available:
             self._free.append(self._evict())
+
+    def page_of(self, page_hash: bytes) -> int | None:
+        return self._page_by_hash.get(page_hash)
 
     def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages for these hashes, up to the first that is missing."""
@@ -99,6 +107,8 @@ class PagePool:
         page, page_hash = self._evictable.popitem(last=False)
         del self._page_by_hash[page_hash]
         self._hash_of[page] = None
+        if self.on_evict:
+            self.on_evict(page_hash)
         return page
 
     def cache(self, pages: Iterable[int], hashes: Iterable[bytes]) -> None:

@@ -27,10 +27,16 @@ A KV transfer has a `Request` at each end, made from the same arguments:
     target.reservations()                       # in time lists it: copy KV as its steps finish
     target.resume(received.id, first_token)     # when all is there, or has failed
     source.abort(sent.id)                       # ends the lease
+
+With `host_tokens`, prefixes are cached in host memory too, and copied beside the steps:
+
+    for copy in scheduler.next_copies():        # after every `next_step`, even one that gave None
+        send(copy)
+    scheduler.finish_copy(copy)                 # when every rank has made it, in any order
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 
 from mixfleet.common.errors import InputError
@@ -38,6 +44,7 @@ from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.engines.kv_layout import HybridPool
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
+from mixfleet.planner.scheduling.host_tier import HostTier, KvCopy
 from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes, pages_for
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
 
@@ -74,18 +81,25 @@ class Scheduler:
         *,
         ahead: bool = False,
         hybrid: HybridPool | None = None,
+        host_tokens: int = 0,
+        worth_loading: Callable[[int, int], bool] | None = None,
     ) -> None:
         """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample.
 
-        With `hybrid`, requests take as much of the pool as they would in vLLM.
+        With `hybrid`, requests take as much of the pool as they would in vLLM. A prefix in host
+        memory is loaded if `worth_loading(start, end)` says so of its positions, or is not given.
         """
         self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
         self._hybrid = hybrid
         self._pool = PagePool(hybrid.pages if hybrid else limits.kv_tokens // PAGE_TOKENS)
+        self._host = HostTier(self._pool, host_tokens, worth_loading) if host_tokens else None
+        self._loads: dict[KvCopy, Request] = {}
+        self.host_hit_tokens = 0  # loaded from host memory so far
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
-        self._in_transfer: dict[int, Request] = {}  # leased or reserved: has pages, takes no steps
+        # Leased, reserved, or loading from host memory: it has pages, and takes no steps.
+        self._in_transfer: dict[int, Request] = {}
         # A running request is in one of these two queues, unless it is `sampling`.
         self._decoding: list[Request] = []  # one token left to compute
         self._prefilling: deque[Request] = deque()  # computed in chunks
@@ -101,7 +115,7 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        """Requests that have pages, leased and reserved ones too."""
+        """Requests that have pages: leased, reserved and loading ones too."""
         return len(self._running) + len(self._in_transfer)
 
     @property
@@ -120,6 +134,10 @@ class Scheduler:
     def kv_tokens_in_use(self) -> int:
         """The tokens in the pages that requests hold, without those only in the prefix cache."""
         return (self._pool.size - self._pool.available) * PAGE_TOKENS
+
+    @property
+    def host_tokens_cached(self) -> int:
+        return self._host.cached_tokens if self._host else 0
 
     def add(self, request: Request, *, hand_off: bool = False) -> None:
         """Queue a new request. Raises InputError if this replica could never finish it.
@@ -222,6 +240,20 @@ class Scheduler:
             return None
         return self._form_step(early=early)
 
+    def next_copies(self) -> list[KvCopy]:
+        """The copies to and from host memory that are due, each once."""
+        return self._host.take_copies() if self._host else []
+
+    def finish_copy(self, copy: KvCopy) -> None:
+        """Take note that every rank has made a copy. A request that waited for it can now run."""
+        assert self._host
+        self._host.finish(copy)
+        request = self._loads.pop(copy, None)
+        if request and not request.finish_reason:
+            self.host_hit_tokens += copy.tokens
+            self._running[request.id] = self._in_transfer.pop(request.id)
+            self._prefilling.append(request)
+
     def _next_turn(self) -> Step | None:
         """The next step under vLLM's async scheduling.
 
@@ -278,6 +310,10 @@ class Scheduler:
             request.num_computed_tokens = at + 1
             if not at % PAGE_TOKENS and request not in new_pages:
                 new_pages[request] = _unsent_pages(request)
+        if self._host:  # an answer is stored as it grows, since its end may be evicted at once
+            for request in new_pages:
+                if request.salt is not None:
+                    self._cache_full_pages(request)
         sampled = decodes + [chunk.request for chunk in chunks if chunk.sample]
         id, forget = self._steps_issued, self._freed_ids
         step = Step(id, forget, decodes, positions, drafts, new_pages, chunks, sampled, awaited)
@@ -390,7 +426,7 @@ class Scheduler:
         """Spend the token budget on prefills, and admit waiting requests while some is left."""
         chunks, unfinished = [], []
         while budget and (self._prefilling or self._admit()):
-            if not self._prefilling:  # that was a reservation
+            if not self._prefilling:  # that was a reservation, or it waits for a load
                 continue
             request = self._prefilling.popleft()
             start, fresh = request.num_computed_tokens, not request.pages_sent
@@ -459,12 +495,16 @@ class Scheduler:
             return False
         if not (incoming or self._admissible):
             return False
-        cached = []
+        cached, hosted = [], 0
         if request.salt is not None or request.preemptions:
             reusable = (len(request.tokens) - 1) // PAGE_TOKENS  # the last token must give logits
             if len(request.page_hashes) < reusable:
                 _hash_pages(request, reusable)
             cached = self._pool.cached_prefix(request.page_hashes[:reusable])
+            if self._host and not incoming and len(cached) < reusable:
+                if self._host.is_loading(request.page_hashes[len(cached)]):
+                    return False  # it will share what another request is loading
+                hosted = self._host.loadable(request.page_hashes[:reusable], len(cached))
         missing = pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # Without a spare page for each running request, the newcomer may soon be preempted.
         spare = self.running if self.rule.keeps_spare_pages else 0
@@ -472,8 +512,9 @@ class Scheduler:
         if needed + self._pool.unused_among(cached) + spare > self._pool.available:
             return False
         self._pool.share(cached)
-        request.pages_sent, request.pages_cached = 0, len(cached)
-        request.num_computed_tokens = len(cached) * PAGE_TOKENS
+        loaded = slice(len(cached), len(cached) + hosted)
+        request.pages_sent, request.pages_cached = 0, loaded.stop
+        request.num_computed_tokens = loaded.stop * PAGE_TOKENS
         request.pages = cached
         self._allocate(request, missing)
         if not request.preemptions:
@@ -482,10 +523,15 @@ class Scheduler:
         if incoming:
             self._in_transfer[request.id] = request
             self._pending[request] = self._steps_issued
+            return True
+        self._admissible -= 1
+        if self._host and hosted:
+            self._in_transfer[request.id] = request
+            copy = self._host.load(request.page_hashes[loaded], request.pages[loaded])
+            self._loads[copy] = request
         else:
             self._running[request.id] = request
             self._prefilling.append(request)
-            self._admissible -= 1
         return True
 
     def _surcharge(self, request: Request, pages: int) -> int:
@@ -515,11 +561,13 @@ class Scheduler:
             _hash_pages(request, end)
             self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
             request.pages_cached = end
+            if self._host:
+                self._host.store(request.page_hashes[first:end])
 
     def _ensure_pages(self, request: Request) -> None:
         """Allocate pages for a request's new tokens, preempting the newest requests if need be.
 
-        The oldest always gets its pages, or else waits for a KV transfer to end.
+        The oldest always gets its pages, or else waits for a KV transfer or a load to end.
         """
         missing = pages_for(len(request.tokens)) - len(request.pages)
         while request.pages and self._cost(request, missing) > self._pool.available:
@@ -555,6 +603,8 @@ class Scheduler:
         elif not request.sampling:
             (self._prefilling if request in self._prefilling else self._decoding).remove(request)
         self._drafts.pop(request, None)
+        if self._host:  # its prefix is the last to leave there too
+            self._host.store(request.page_hashes[: request.pages_cached])
         self._pool.release(request.pages)
         self._set_surcharge(request, 0)
         request.pages = []

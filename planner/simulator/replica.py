@@ -11,6 +11,7 @@ from mixfleet.planner.engines.kv_layout import TransferSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
+from mixfleet.planner.scheduling.host_tier import KvCopy
 from mixfleet.planner.scheduling.request import Request, Step, Work
 from mixfleet.planner.scheduling.scheduler import Scheduler, runs_ahead
 from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
@@ -65,13 +66,21 @@ class SimulatedReplica:
         rule = engine.batching_rule_of(replica, sample.fleet)
         if pool := self.replica_class.pool:
             rule = replace(rule, state_block_tokens=pool.layout.state_block_tokens)
+        copies = self.replica_class.host_copies
         self.scheduler = Scheduler(
-            replica.limits, rule, ahead=ahead, hybrid=self.replica_class.pool
+            replica.limits,
+            rule,
+            ahead=ahead,
+            hybrid=self.replica_class.pool,
+            host_tokens=replica.host_kv_tokens,
+            worth_loading=copies.beats_computing if copies and rule.weighs_loads else None,
         )
         self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
         self._clock, self._listener, self._rng = clock, listener, rng
         self._free_s = [0.0] * len(replica.stages)
+        # When each stage's link to host memory is free, in each direction.
+        self._copies_free_s = {"store": self._free_s.copy(), "load": self._free_s.copy()}
         # For each hop: its wires, bytes a token, latency, and whether others use it too.
         self._hops = [
             (
@@ -98,8 +107,14 @@ class SimulatedReplica:
     def preload(self, prefix: Sequence[int]) -> None:
         """Put tokens in the prefix cache of an idle replica, in no time."""
         self.scheduler.add(Request(-1, prefix, max_tokens=1))
-        while step := self.scheduler.next_step():
-            self.scheduler.finish_step(step, [TOKEN] * len(step.sampled))
+        while True:
+            step, copies = self.scheduler.next_step(), self.scheduler.next_copies()
+            for copy in copies:
+                self.scheduler.finish_copy(copy)
+            if step:
+                self.scheduler.finish_step(step, [TOKEN] * len(step.sampled))
+            elif not copies:
+                return
 
     def resume_under_way(self, request_ids: Sequence[int]) -> None:
         """Start decoding reserved requests, spread evenly over the steps in flight."""
@@ -119,6 +134,24 @@ class SimulatedReplica:
                 self._listener.reserved(request)  # type: ignore[arg-type]
         while step := self.scheduler.next_step():
             self._start(step)
+            self._start_copies()
+        self._start_copies()
+
+    def _start_copies(self) -> None:
+        """Each stage copies its part once it has run the steps issued so far, beside later ones."""
+        if not (cost := self.replica_class.host_copies):
+            return
+        for copy in self.scheduler.next_copies():
+            free_s = self._copies_free_s[copy.direction]
+            for stage, token_s in enumerate(cost.stage_token_s):
+                start_s = max(self._clock.now_s, self._free_s[stage], free_s[stage])
+                free_s[stage] = start_s + copy.tokens * token_s
+            self._clock.at(max(free_s), self._finish_copy, copy)
+
+    def _finish_copy(self, copy: KvCopy) -> None:
+        self.scheduler.finish_copy(copy)
+        if copy.direction == "load":
+            self._issue()
 
     def _start(self, step: Step) -> None:
         now_s, size = self._clock.now_s, self._size_of(step)

@@ -12,6 +12,7 @@ from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, Fleet
 from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard
+from mixfleet.planner.cost.offload import HostCopyCost
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.batching import BatchingRule
@@ -36,6 +37,7 @@ class ReplicaClass:
     cost: ReplicaCost
     replicas: list[Replica]
     pool: HybridPool | None = None  # where they keep their KV as vLLM does
+    host_copies: HostCopyCost | None = None  # where they keep KV in host memory too
     _lines: dict[tuple[int, ...], list[tuple[float, float]]] = field(default_factory=dict)
 
     def stages_s(self, size: StepSize, depth: int) -> list[float]:
@@ -90,6 +92,8 @@ class FleetSample:
                 cost = ReplicaCost(fleet, architecture, engine, replica, draft)
                 pool = capabilities_of(engine).hybrid_pool(replica, fleet, architecture, draft)
                 classes[key] = ReplicaClass(cost, [], pool)
+                if replica.host_kv_tokens:
+                    classes[key].host_copies = HostCopyCost(fleet, engine, replica, cost)
             self.class_of[replica.name] = classes[key]
             classes[key].replicas.append(replica)
         self.classes = list(classes.values())
@@ -254,6 +258,7 @@ class FleetSample:
         ]
         return (
             (replica.role, self.pool_of[replica.name], replica.speculation, replica.limits),
+            replica.host_kv_tokens,
             tuple(map(self._stage_key, replica.stages)),
             tuple(
                 (route.bandwidth_bytes_s, route.latency_s) for route in self.routes[replica.name]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import coo_array, vstack
 
 from mixfleet.planner.cost.amounts import FloatArray
+from mixfleet.planner.cost.offload import with_host_tier
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, replica_of
 from mixfleet.planner.solver.columns import DemandClass
@@ -26,7 +27,7 @@ class Flows:
     def __init__(
         self, problem: Problem, placed: Sequence[Placed], shares: Mapping[Workload, float]
     ) -> None:
-        self._placed, self._shares = placed, shares
+        self._problem, self._placed, self._shares = problem, placed, shares
         self._members: dict[DemandClass, list[int]] = defaultdict(list)
         for index, replica in enumerate(placed):
             self._members[replica.column.demand_class].append(index)
@@ -80,6 +81,9 @@ class Flows:
     def replicas(self) -> list[Replica]:
         """The plan's replicas, each with its share of the requests and its decode replicas."""
         replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
+        problem = self._problem
+        setting = problem.fleet, problem.engine, problem.architecture, problem.draft
+        replicas = [with_host_tier(replica, *setting) for replica in replicas]
         for demand_class, own in self._members.items():
             part = self._shares[demand_class.workload] * self._served[demand_class]
             part /= self._total(demand_class.workload) * self._capacities[own].sum() or 1

@@ -110,7 +110,8 @@ def host_classes(fleet: Fleet, cards: Collection[str]) -> list[HostClass]:
         if by_slot:
             contents = frozenset((slot, len(alike)) for slot, alike in by_slot.items())
             links = tuple(group.link for group in host.topology)
-            members[contents, host.zone, host.nic, host.link, links].append((host, by_slot))
+            key = contents, host.zone, host.nic, host.link, links, host.kv_offload_bytes_per_card
+            members[key].append((host, by_slot))
     classes = []
     for alike in members.values():
         slots = tuple(sorted(alike[0][1], key=_slot_order))
@@ -127,7 +128,8 @@ def _slot_order(slot: CardClass) -> tuple[float, int, str]:
 def _class_order(host: HostClass) -> tuple[object, ...]:
     sample = host.hosts[0]
     links = (sample.nic, sample.link, [group.link for group in sample.topology])
-    return host.zone, [*map(_slot_order, host.slots)], host.counts, repr(links)
+    slots = [*map(_slot_order, host.slots)]
+    return host.zone, slots, host.counts, repr(links), sample.kv_offload_bytes_per_card
 
 
 def _twins(types: Collection[CardType]) -> dict[CardType, CardType]:

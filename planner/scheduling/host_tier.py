@@ -1,0 +1,108 @@
+"""The prefix cache's second tier: copies of KV pages in host memory.
+
+A page is copied out as soon as it is full, as in vLLM, so that evicting it never waits for a copy.
+The tier therefore holds what the cards hold too, and gains only by being larger.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal
+
+from mixfleet.planner.plan.placement import PAGE_TOKENS
+from mixfleet.planner.scheduling.kv_pages import PagePool
+
+
+@dataclass(eq=False, slots=True)
+class KvCopy:
+    """Pages that every rank is to copy: to host memory in a "store", and back in a "load".
+
+    A rank begins it after the steps that were issued before it, and runs later steps meanwhile.
+    """
+
+    id: int
+    direction: Literal["store", "load"]
+    pages: list[int] = field(default_factory=list)
+    host_pages: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.pages) * PAGE_TOKENS
+
+
+class HostTier:
+    """Says which pages to copy between the cards' pool and a pool in host memory.
+
+    A store does not hold on to its pages. If one is evicted before the store has finished, a step
+    may have written to it, so its copy is thrown away. A load holds its pages in both pools.
+    """
+
+    def __init__(
+        self, cards: PagePool, tokens: int, worth_loading: Callable[[int, int], bool] | None
+    ) -> None:
+        """`worth_loading(start, end)` says whether to load these positions or to compute them."""
+        self._cards, self._host = cards, PagePool(tokens // PAGE_TOKENS)
+        self._worth_loading = worth_loading or (lambda start, end: True)
+        self._ids = count()
+        self._unsent: list[KvCopy] = []
+        self._storing: dict[bytes, KvCopy] = {}  # by hash, while the page on the cards is intact
+        self._loading: set[bytes] = set()
+        cards.on_evict = lambda page_hash: self._storing.pop(page_hash, None)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._host.cached_pages * PAGE_TOKENS
+
+    def store(self, hashes: Sequence[bytes]) -> None:
+        """Keep a run of pages that the cards have cached. Those not yet here are copied."""
+        kept = [page for page in map(self._host.page_of, hashes) if page is not None]
+        self._host.share(kept)
+        new = [h for h in hashes if self._host.page_of(h) is None and h not in self._storing]
+        pages = self._cards.cached_prefix(new[: self._host.available])
+        if pages:
+            if not self._unsent or self._unsent[-1].direction != "store":
+                self._unsent.append(KvCopy(next(self._ids), "store"))
+            copy, new = self._unsent[-1], new[: len(pages)]
+            copy.pages += pages
+            copy.host_pages += self._host.allocate(len(pages))
+            copy.hashes += new
+            self._storing.update(dict.fromkeys(new, copy))
+        self._host.release(kept)  # as the most recently used
+
+    def is_loading(self, page_hash: bytes) -> bool:
+        return page_hash in self._loading
+
+    def loadable(self, hashes: Sequence[bytes], first: int) -> int:
+        """How many pages of a prefix to load, from page `first` on: none if computing is faster."""
+        found = len(self._host.cached_prefix(hashes[first:]))
+        if found and self._worth_loading(first * PAGE_TOKENS, (first + found) * PAGE_TOKENS):
+            return found
+        return 0
+
+    def load(self, hashes: list[bytes], pages: list[int]) -> KvCopy:
+        """Fill newly allocated pages with those that `loadable` has just counted."""
+        copy = KvCopy(next(self._ids), "load", pages, self._host.cached_prefix(hashes), hashes)
+        self._host.share(copy.host_pages)
+        self._cards.share(pages)
+        self._loading.update(hashes)
+        self._unsent.append(copy)
+        return copy
+
+    def take_copies(self) -> list[KvCopy]:
+        copies, self._unsent = self._unsent, []
+        return copies
+
+    def finish(self, copy: KvCopy) -> None:
+        """Put the pages that have arrived in their pool's prefix cache."""
+        if copy.direction == "load":
+            self._loading.difference_update(copy.hashes)
+            self._cards.cache(copy.pages, copy.hashes)
+            self._cards.release(copy.pages)
+        else:
+            # From the last: a page that was evicted and computed again may be listed twice.
+            for page, page_hash in zip(copy.host_pages[::-1], copy.hashes[::-1], strict=True):
+                if self._storing.get(page_hash) is copy:
+                    del self._storing[page_hash]
+                    self._host.cache([page], [page_hash])
+        self._host.release(copy.host_pages)
