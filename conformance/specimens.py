@@ -10,9 +10,10 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import transformers
 import yaml
 from reference.checkpoints import folder_of, published_form
-from transformers import CONFIG_MAPPING
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models import catalogue
@@ -56,7 +57,9 @@ def uncut(name: str, source: str | dict) -> Model:
 def _config(source: str | dict) -> dict:
     if isinstance(source, dict):
         settings = dict(source)
-        config = CONFIG_MAPPING[settings.pop("model_type")](dtype="bfloat16", **settings)
+        # By name, as vLLM registers classes of its own for some model types.
+        config_class = getattr(transformers, CONFIG_MAPPING_NAMES[settings.pop("model_type")])
+        config = config_class(dtype="bfloat16", **settings)
         return published_form(json.loads(config.to_json_string(use_diff=False)))
     if catalogue.look_up(source):
         source = folder_of(load_model(source))

@@ -22,7 +22,7 @@ def kv_layout(
         part.architecture,
         part.formats,
         tp=round(1 / part.shares["heads"]),
-        on_cpu=card is not None and card.device == "cpu",
+        card=card,
         drafter=draft.architecture if draft else None,
         draft_tokens=speculation.tokens if speculation else 0,
     )

@@ -105,7 +105,7 @@ class EngineCapabilities:
             model,
             stage,
             tp=len(stage.cards),
-            on_cpu=fleet.cards[stage.cards[0].id].type.device == "cpu",
+            card=fleet.cards[stage.cards[0].id].type,
             drafter=speculation.drafter(model, draft) if speculation else None,
             draft_tokens=speculation.tokens if speculation else 0,
         )

@@ -188,6 +188,12 @@ class HybridKvLayout(KvLayout):
     on_cpu: bool = False  # it then schedules no step ahead, and takes no state in mid-step
     # Each worker chooses its block size from its own layers, so it must hold one of these.
     sizing_layers: tuple[int, ...]
+    alignment_bytes: int = 1  # that a block is a multiple of
+
+    def block_bytes(self, first: Any, end: Any) -> Any:
+        return (
+            np.ceil(super().block_bytes(first, end) / self.alignment_bytes) * self.alignment_bytes
+        )
 
     def starts_stage(self, first: Any, end: Any) -> Any:
         """Whether vLLM can size the cache of a stage with these layers."""

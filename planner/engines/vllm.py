@@ -34,7 +34,7 @@ _PACKINGS = (
     *("awq gemm", "gptq v1", "auto-round gptq", "auto-round awq"),
 )
 _UNSTABLE_IN_FP16 = ("gemma2", "gemma3_text", "glm4")
-_EXPERTS_IN_EVERY_STAGE = ("glm4_moe", "glm4_moe_lite", "nemotron_h")
+_EXPERTS_IN_EVERY_STAGE = ("glm4_moe", "glm4_moe_lite", "nemotron_h", "step3p5")
 _DEEPSTACK_LAYERS = {"qwen3_vl": 3, "qwen3_vl_moe": 3}  # to which the vision tower adds features
 _ACT_ORDER = "vLLM does not load checkpoints that were quantized in act-order (desc_act)"
 _LEAST_CAPABILITY = 7.5

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, lcm
+from math import ceil, gcd, lcm
 from typing import NamedTuple
 
+from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.engines.kv_layout import HybridKvLayout, Kind, KvGroup
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.cache import CacheSpec
@@ -18,8 +19,13 @@ from mixfleet.planner.models.formats import BYTES_PER_VALUE
 from mixfleet.planner.plan.placement import Formats
 
 _SCALE_BYTES = 4  # of a float32, for each int8 or int4 vector and each indexer key
-# A sparse latent in fp8 has a scale for each 128 values, and keeps its RoPE part in 16 bits.
-_SPARSE_FP8_LATENT_BYTES = {576: 656, 512: 528}
+_HOPPER, _BLACKWELL, _RTX_BLACKWELL = 9, 10, 12  # major compute capabilities
+# DeepSeek's fp8 format for a sparse latent, by its width: a scale for each 128 values, and any RoPE
+# part in 16 bits. Hopper uses it where there is such a part, and RTX Blackwell always.
+_LATENT_WITH_ROPE = 576
+_SPARSE_FP8_LATENT_BYTES = {_LATENT_WITH_ROPE: 656, 512: 528}
+# Sparse kernels read the pool as rows of latents, so a block is a multiple of so many.
+_SPARSE_BLOCK_ROWS = {_HOPPER: 1, _BLACKWELL: 32}
 # DeepSeek V4's kernels have one format, and fix the tokens in each kind of block.
 _V4_VECTOR_BYTES = 584
 _V4_PAGE_ALIGNMENT = 576
@@ -51,11 +57,14 @@ class _Rank:
     kv: str
     sparse: bool  # the model has an indexer
     on_cpu: bool
+    major: int  # of its compute capability, or 0
     draft_tokens: int
 
     def token_bytes(self, cache: CacheSpec) -> int:
         """One token's keys and values, or its latent."""
-        if self.kv == "fp8" and cache.vectors == 1 and self.sparse:
+        scaled = (self.major, cache.width) == (_HOPPER, _LATENT_WITH_ROPE)
+        scaled = scaled or self.major == _RTX_BLACKWELL
+        if self.kv == "fp8" and cache.vectors == 1 and self.sparse and scaled:
             return _SPARSE_FP8_LATENT_BYTES.get(cache.width, cache.width)
         if self.kv in ("int8", "int4"):
             head_bytes = cache.head_width // (1 if self.kv == "int8" else 2) + 2 * _SCALE_BYTES
@@ -71,49 +80,59 @@ def hybrid_layout(
     model: Architecture,
     formats: Formats,
     tp: int,
+    card: CardType | None = None,
     *,
-    on_cpu: bool = False,
     drafter: Architecture | None = None,
     draft_tokens: int = 0,
 ) -> HybridKvLayout:
-    """The KV cache of a rank of vLLM. The layers of a `drafter` share the model's pool."""
+    """The KV cache of a rank of vLLM, by default on Hopper. A `drafter` shares the model's pool."""
     caches = tuple(layer.cache_spec() for layer in model.layers)
     drafts = tuple(layer.cache_spec() for layer in drafter.layers) if drafter else ()
     sparse = any(cache.indexer_values for cache in caches)
-    rank = _Rank(tp, formats.kv, sparse, on_cpu, draft_tokens)
-    return _layout(caches, drafts, model.ngram_layers, rank)
+    on_cpu = card is not None and card.device == "cpu"
+    major = int(card.compute_capability or 0) if card else _HOPPER
+    rank = _Rank(tp, formats.kv, sparse, on_cpu, major, draft_tokens)
+    channels = model.residual_streams * model.hidden
+    ngram_state_bytes = 2 * channels * (model.ngram_conv_tokens + draft_tokens)
+    ngram_states = tuple((layer, ngram_state_bytes) for layer in model.ngram_layers)
+    return _layout(caches, drafts, ngram_states, rank)
 
 
 @lru_cache(maxsize=256)
 def _layout(
     caches: tuple[CacheSpec, ...],
     drafts: tuple[CacheSpec, ...],
-    ngram_layers: tuple[int, ...],
+    ngram_states: tuple[tuple[int, int], ...],
     rank: _Rank,
 ) -> HybridKvLayout:
+    """`ngram_states` has each layer that adds embeddings of n-grams, and its state's bytes."""
     compressed = any(cache.compress_ratio for cache in caches)
     block_tokens = 256 if compressed else _kernel_block_tokens(caches, rank)
-    state_page_bytes = 0
-    if any(cache.state_bytes for cache in caches):
-        block_tokens, state_page_bytes = _fit_state(caches, drafts, rank, block_tokens)
+    state_bytes = max([*map(rank.state_bytes, caches), *dict(ngram_states).values()])
+    if state_bytes:
+        block_tokens, state_bytes = _fit_state(state_bytes, caches, drafts, rank, block_tokens)
 
-    pages: list[_Page] = []
+    pages = [
+        _Page(layer, "state", block_tokens, state_bytes, replicated=True)
+        for layer, _ in ngram_states
+    ]
     for index, cache in enumerate(caches + drafts):
         layer = min(index, len(caches))
-        if index in ngram_layers:  # a small state, which is padded like the others
-            pages.append(_Page(layer, "state", block_tokens, state_page_bytes, replicated=True))
         if cache.state_bytes:
-            size_bytes = max(state_page_bytes, rank.state_bytes(cache))
+            size_bytes = max(state_bytes, rank.state_bytes(cache))
             pages.append(_Page(layer, "state", block_tokens, size_bytes))
         elif compressed:
             pages += _compressed_pages(layer, cache, block_tokens)
         elif cache.vectors:
             pages += _attention_pages(layer, cache, block_tokens, rank)
 
+    alignment_bytes = 1
     if len({page.table for page in pages}) == 1:
         grouped = [pages]
     elif compressed or any(page.kind == "ring" for page in pages):
         grouped = _packed_groups(pages)
+        if not compressed:
+            alignment_bytes = _block_alignment(caches, block_tokens, rank)
     else:
         grouped = _uniform_groups(pages, len(caches))
     groups = tuple(
@@ -132,6 +151,7 @@ def _layout(
         groups=groups,
         layers=len(caches),
         block_tokens=block_tokens,
+        alignment_bytes=alignment_bytes,
         on_cpu=rank.on_cpu,
         sizing_layers=tuple(picking or caching),
     )
@@ -152,32 +172,50 @@ def _picks_blocks(cache: CacheSpec) -> bool:
 
 
 def _fit_state(
-    caches: Sequence[CacheSpec], drafts: Sequence[CacheSpec], rank: _Rank, step: int
+    state_bytes: int,
+    caches: Sequence[CacheSpec],
+    drafts: Sequence[CacheSpec],
+    rank: _Rank,
+    step: int,
 ) -> tuple[int, int]:
     """The fewest tokens a block at which a page of attention holds a state, and that page."""
-    state_bytes = max(map(rank.state_bytes, caches))
     attention = next((cache for cache in caches if cache.vectors), None)
     if not attention:
         return step, state_bytes
     token_bytes = rank.token_bytes(attention)
     draft_bytes = max((rank.token_bytes(cache) for cache in drafts if cache.vectors), default=0)
     if attention.vectors == 1:
-        step = 128
+        keys = 64 if rank.major == _RTX_BLACKWELL else 32  # in a page of the indexer's kernel
+        step = lcm(128, keys * attention.indexer_pool)
     elif draft_bytes > token_bytes:
         token_bytes = lcm(token_bytes, draft_bytes)
     block_tokens = step * ceil(state_bytes / (step * token_bytes))
     return block_tokens, block_tokens * token_bytes
 
 
+def _block_alignment(caches: Sequence[CacheSpec], block_tokens: int, rank: _Rank) -> int:
+    """What a block's bytes are a multiple of, where pooled indexer keys lie beside latents."""
+    latent = next((cache for cache in caches if cache.vectors == 1), None)
+    if not latent:
+        return 1
+    rows_bytes = _SPARSE_BLOCK_ROWS.get(rank.major, 0) * rank.token_bytes(latent) or 1
+    keys = block_tokens // latent.indexer_pool
+    if (page_keys := gcd(keys, 64)) == keys:
+        return rows_bytes
+    # The indexer's kernel sees a block as several pages of its own.
+    return lcm(rows_bytes, page_keys * (latent.indexer_width + _SCALE_BYTES))
+
+
 def _attention_pages(
     layer: int, cache: CacheSpec, block_tokens: int, rank: _Rank
 ) -> Iterator[_Page]:
-    if key_width := round(cache.indexer_values * cache.indexer_pool):
+    if key_width := cache.indexer_width:
         # Beside a latent, an indexer's keys are in fp8 whatever the KV format.
         key_bytes = key_width + _SCALE_BYTES if cache.vectors == 1 else 2 * key_width
         yield _Page(layer, "full", block_tokens, block_tokens // cache.indexer_pool * key_bytes)
     if key_width and (pool := cache.indexer_pool) > 1:
-        # The keys and gates of the tokens that have yet to fill a pool, in 16 bits.
+        # The keys and gates of the tokens that have yet to fill a pool, in 16 bits. It takes a
+        # block however small it is.
         slots = pool * 2 ** (ceil(rank.draft_tokens / pool)).bit_length()
         yield _Page(layer, "ring", slots, slots * 2 * key_width * 2)
     kind: Kind = "chunk" if cache.chunked else "window" if cache.window else "full"
@@ -198,7 +236,7 @@ def _compressed_pages(layer: int, cache: CacheSpec, block_tokens: int) -> Iterat
         return
     spans, tokens = (2, 4) if ratio == _V4_OVERLAPPING_RATIO else (1, 8)
     vectors = [(cache.width, _V4_VECTOR_BYTES)]
-    if key_width := round(cache.indexer_values * cache.indexer_pool):
+    if key_width := cache.indexer_width:
         vectors.append((key_width, key_width + _SCALE_BYTES))
     for width, vector_bytes in vectors:
         yield page("full", block_tokens, block_tokens // ratio * vector_bytes)

@@ -306,9 +306,8 @@ class Architecture:
     model_class: str | None = field(default=None, compare=False)  # from `architectures`
     wrapper: str | None = None  # the `model_type` of a multimodal model that holds this one
     host_tensors: tuple[TensorSpec, ...] = ()  # lookup tables that stay in the host's memory
-    ngram_layers: tuple[
-        int, ...
-    ] = ()  # add embeddings of n-grams, through a convolution with state
+    ngram_layers: tuple[int, ...] = ()  # add embeddings of n-grams, through a convolution
+    ngram_conv_tokens: int = 0  # that the convolution keeps, of every residual stream
 
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:

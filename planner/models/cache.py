@@ -1,4 +1,4 @@
-"""What one layer caches. Sizes, costs, the executor's KV cache and KV transfer all read this."""
+"""What one layer caches. Sizes, costs, KV layouts and the executor's KV cache all read this."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,11 @@ class CacheSpec:
     def head_width(self) -> int:
         """The values that one token takes in one KV head."""
         return self.width + self.value_width if self.value_width else self.vectors * self.width
+
+    @property
+    def indexer_width(self) -> int:
+        """The values in one of the indexer's keys."""
+        return round(self.indexer_values * self.indexer_pool)
 
     def bytes_per_token(self, kv_format: str, share: float = 1.0) -> float:
         """All that one token takes on a rank: its vectors, their scales and any indexer key."""

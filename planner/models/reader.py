@@ -146,7 +146,15 @@ def _unquantized(name: str, family: ModelFamily, config: Config) -> Architecture
         kv_format=family.kv_format,
         host_tensors=tuple(family.residual.on_host(config)),
         ngram_layers=tuple(number - 1 for number in config.items("ple_layer_ids", int)),
+        ngram_conv_tokens=_ngram_conv_tokens(config),
     )
+
+
+def _ngram_conv_tokens(config: Config) -> int:
+    """The reach of Qwen4's convolution over n-gram embeddings, which is dilated by their size."""
+    if not config.items("ple_layer_ids", int):
+        return 0
+    return (config.integer("ple_conv_kernel_size", 4) - 1) * config.integer("ngram_size", 3)
 
 
 def _for_layer(config: Config, index: int) -> Config:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isclose
 
+from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
@@ -188,8 +189,7 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     shares |= {"heads": _size(rank.heads) / model.heads, "mlp": _size(rank.mlp) / model.mlp_width}
     shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads}
     weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
-    on_cpu = card.type.device == "cpu"
-    cache = _cache_bytes(model, stage.layers, stage.kv, shares["heads"], replica, on_cpu)
+    cache = _cache_bytes(model, stage.layers, stage.kv, shares["heads"], replica, card.type)
     last = stage.layers[1] == len(model.layers)
     if last and replica.speculation:
         draft_weights, draft_cache = _draft_bytes(plan, replica, rank, shares)
@@ -199,7 +199,7 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     width = max(mlp.width * (mlp.active if isinstance(mlp, Experts) else 1) for mlp in mlps)
     values = 4 * model.hidden + 3 * width * shares["mlp"]
     workspace = limits.max_batch_tokens * values * _BITS[stage.dtype] / 8
-    if not on_cpu:
+    if card.type.device != "cpu":
         workspace += plan.engine.memory.runtime_bytes
     if last:
         workspace += min(limits.max_sequences, limits.max_batch_tokens) * model.vocab * 4
@@ -235,8 +235,8 @@ def _draft_bytes(
         return 0.0, 0.0
     span = (0, len(draft.layers))
     weights = _weights_bytes(draft, span, held_as, stage.dtype, shares)
-    on_cpu = plan.fleet.cards[rank.id].type.device == "cpu"
-    return weights, _cache_bytes(draft, span, stage.kv, shares["heads"], replica, on_cpu)
+    card = plan.fleet.cards[rank.id].type
+    return weights, _cache_bytes(draft, span, stage.kv, shares["heads"], replica, card)
 
 
 def _size(span: Span) -> int:
@@ -264,12 +264,12 @@ def _weights_bytes(
 
 
 def _cache_bytes(
-    model: Architecture, layers: Span, kv: str, heads_share: float, replica: Replica, on_cpu: bool
+    model: Architecture, layers: Span, kv: str, heads_share: float, replica: Replica, card: CardType
 ) -> float:
     """Count a rank's bytes of cache for these layers."""
     limits, attentions = replica.limits, [each.attention for each in model.layers[slice(*layers)]]
     if replica.kv_blocks:
-        longest = sum(_vllm_request_bytes(a, kv, heads_share, replica, on_cpu) for a in attentions)
+        longest = sum(_vllm_request_bytes(a, kv, heads_share, replica, card) for a in attentions)
         return longest * limits.kv_tokens / limits.max_context
     total = 0.0
     for attention in attentions:
@@ -284,10 +284,10 @@ def _cache_bytes(
 
 
 def _vllm_request_bytes(
-    attention: Attention, kv: str, heads_share: float, replica: Replica, on_cpu: bool
+    attention: Attention, kv: str, heads_share: float, replica: Replica, card: CardType
 ) -> float:
     """Count what one layer holds of a request of `max_context` in vLLM, before any padding."""
-    limits = replica.limits
+    limits, on_cpu = replica.limits, card.device == "cpu"
     if isinstance(attention, NoAttention):
         return 0.0
     if isinstance(attention, LinearAttention):
@@ -306,7 +306,9 @@ def _vllm_request_bytes(
     if isinstance(attention, CompressedAttention):
         summaries = limits.max_context / attention.ratio if attention.ratio else 0
         return (kept + summaries) * _COMPRESSED_VECTOR_BYTES + keys_bytes
-    if attention.indexer and kv == "fp8":  # a scale for each 128 values, and RoPE in 16 bits
+    major = int(card.compute_capability or 0)
+    if attention.indexer and kv == "fp8" and (major == 12 or (major == 9 and attention.rope_dim)):
+        # A scale for each 128 values, and RoPE in 16 bits.
         return kept * (attention.kv_rank * 132 / 128 + 2 * attention.rope_dim) + keys_bytes
     return kept * values * _BITS[kv] / 8 + keys_bytes
 

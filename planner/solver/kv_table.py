@@ -30,7 +30,7 @@ class KvTable:
         self._step_tokens = step_tokens
         self.is_hybrid = isinstance(layout, HybridKvLayout)
         self._before = np.append(0, layout.layer_block_bytes.cumsum())
-        self._draft_block_bytes = layout.block_bytes(0, layout.layers) - self._before[-1]
+        self._last_block_bytes = layout.block_bytes(0, layout.layers) - self._before[-1]
         self._blocks_by_stages: dict[int, FloatArray] = {}
 
     def limits(self, point: int, stages: int) -> PoolLimits:
@@ -66,9 +66,9 @@ class KvTable:
         return np.asarray(pool_bytes + state_bytes * self._points.max_sequences)
 
     @property
-    def draft_bytes(self) -> FloatArray:
-        """[point]: what the last stage holds for a draft's layers."""
-        return np.asarray(self._draft_block_bytes * self._least_blocks)
+    def last_stage_bytes(self) -> FloatArray:
+        """[point]: what the last stage holds beyond its layers: a draft's, and any padding."""
+        return np.asarray(self._last_block_bytes * self._least_blocks)
 
     def transfer_bytes(self, layer: int) -> float:
         """What a KV transfer sends of one layer, for a mean request."""
@@ -80,7 +80,7 @@ class KvTable:
         if not isinstance(self.layout, HybridKvLayout):
             return 0.0
         summed = self._before[end] - self._before[first]
-        summed = summed + np.where(end == self.layout.layers, self._draft_block_bytes, 0)
+        summed = summed + np.where(end == self.layout.layers, self._last_block_bytes, 0)
         exact = self.layout.block_bytes(first, end)
         excess = exact * self.blocks(stages)[point] - summed * self._least_blocks[point]
         return np.where(self.layout.starts_stage(first, end), excess, np.inf)

@@ -225,7 +225,7 @@ class StageCostTable:
             if draft:
                 end_weights[LAST] += draft.weights_bytes(index, first=False)
                 end_weights[FIRST | LAST] += draft.weights_bytes(index, first=True)
-                other[LAST:] += kv[index].draft_bytes
+            other[LAST:] += kv[index].last_stage_bytes
             # A plan's figures are whole bytes, so leave room for rounding them.
             totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
             weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))

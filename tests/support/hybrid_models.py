@@ -4,7 +4,7 @@ from small_fleets import DENSE
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
-# The dimensions of two published models.
+# The dimensions of three published models.
 GPT_OSS_120B = {
     "model_type": "gpt_oss",
     "hidden_size": 2880,
@@ -23,6 +23,19 @@ GPT_OSS_120B = {
         "quant_method": "mxfp4",
         "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"],
     },
+}
+DEEPSEEK_V4_FLASH = {
+    "model_type": "deepseek_v4",
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0] + [4, 128] * 20 + [4, 0],
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "vocab_size": 129_280,
 }
 QWEN_27B = {
     "model_type": "qwen3_5_text",

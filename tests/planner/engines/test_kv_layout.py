@@ -5,12 +5,13 @@ from dataclasses import replace
 from random import Random
 
 import pytest
-from hybrid_models import GPT_OSS_120B, QWEN_27B, RECURRENT, SLIDING, WINDOWED
+from hybrid_models import DEEPSEEK_V4_FLASH, GPT_OSS_120B, QWEN_27B, RECURRENT, SLIDING, WINDOWED
 from small_fleets import write_model
 
 import mixfleet
 from mixfleet import InputError
 from mixfleet.common.errors import InfeasibleError
+from mixfleet.hardware_profiles.cards import card_type
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard
@@ -80,6 +81,21 @@ def test_a_block_grows_until_it_holds_a_state_and_each_draft_token_takes_one_mor
     drafting = hybrid_layout(model, BF16, tp=1, drafter=head, draft_tokens=2)
     assert drafting.longest_request_blocks(limits) == 10 + 3 * 5
     assert whole_block_bytes(drafting) == 17 * 832 * 4096
+
+
+@pytest.mark.parametrize(
+    ("card", "latent_bytes"), [("H100-SXM", 656), ("B200", 576), ("RTX-5090", 656)]
+)
+def test_a_sparse_fp8_latent_has_the_format_of_the_cards_kernel(card, latent_bytes):
+    model, formats = load_model("GLM-5").architecture, replace(BF16, kv="fp8")
+    layout = hybrid_layout(model, formats, 8, card_type(card))
+    assert whole_block_bytes(layout) == 64 * 78 * (latent_bytes + 132)
+
+
+def test_deepseek_v4_packs_its_five_kinds_of_cache_into_one_size_of_block():
+    layout = hybrid_layout(architecture(DEEPSEEK_V4_FLASH), replace(BF16, kv="fp8"), tp=1)
+    assert layout.block_bytes(2, 43) == 1_002_240
+    assert layout.longest_request_blocks(PoolLimits(8192, 2048, 2)) == 2 * 99 + 32 + 1539 + 785
 
 
 def test_a_stage_pays_for_its_fullest_group():
