@@ -71,10 +71,15 @@ def test_split_phases_hold():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("draft", ["ngram", "Qwen/Qwen3-0.6B"])
-def test_a_pipeline_with_drafts_holds(draft):
-    pin = {"stages": range(3), "speculation": {"draft": draft, "tokens": 2}}
-    assert_holds(pinned_plan(pin, model="Qwen/Qwen3-8B", output_tokens=100, **TARGETS))
+@pytest.mark.parametrize(
+    ("model", "draft"),
+    [("Qwen/Qwen3-8B", "ngram"), ("Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"), ("Qwen/Qwen3.5-27B", "mtp")],
+)
+def test_a_pipeline_with_drafts_holds(model, draft):
+    """The last model is a hybrid, whose prompts are longer than its blocks of recurrent state."""
+    pin = {"stages": range(4), "speculation": {"draft": draft, "tokens": 2}}
+    lengths = {"input_tokens": 1000, "output_tokens": 100, "max_context": 2048}
+    assert_holds(pinned_plan(pin, model=model, **lengths), fewest=FEW)
 
 
 @pytest.mark.slow

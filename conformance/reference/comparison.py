@@ -11,12 +11,13 @@ from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.simulator.simulate import running_under, sample_for
+from mixfleet.planner.simulator.simulate import MAX_REPLICAS, running_under
 from reference.scheduling import VllmCluster
 
 # A run starts idle, and a deep pipeline takes several lifetimes of a request to show a queue.
 LIFETIMES = 6
 FEWEST_REQUESTS = 1000
+MOST_RUNNING = 400  # in a large fleet's sample, unless one replica of each kind runs more
 OVERLOAD = 1.5  # times a plan's rate: enough to show the most that its replicas serve
 
 
@@ -36,7 +37,9 @@ def _run(plan: Plan, rate: float, fewest: int, make: Callable[..., SimulatedClus
     sample, rng = FleetSample.of(plan), Random(1)
     workload = servable(plan.workload, *plan.replicas)
     planned = Poisson(workload, plan.predicted.requests_per_s)
-    replicas, running = sample_for(sample, planned), running_under(sample, planned)
+    replicas, running = sample.replicas, running_under(sample, planned)
+    if len(replicas) > MAX_REPLICAS:
+        replicas = sample.choose(min(MOST_RUNNING / sum(running.values()), 1))
     cluster = make(sample, replicas, workload.prefix_hit_rate, rng)
     lifetimes = LIFETIMES if rate <= planned.rate else LIFETIMES / 2  # a queue comes at once
     count = max(fewest, lifetimes * sum(running[replica.name] for replica in replicas))
