@@ -27,7 +27,9 @@ from mixfleet.hardware_profiles.fleet_file.schema import (
 )
 from mixfleet.hardware_profiles.links import CardLinkEntry, LinkEntry
 
-_host_without_cards = attrgetter("link", "nic", "zone", "topology", "address", "interface")
+_host_without_cards = attrgetter(
+    "link", "nic", "zone", "topology", "address", "interface", "kv_offload_bytes"
+)
 
 
 def fleet_to_document(fleet: Fleet) -> dict[str, Any]:
@@ -119,6 +121,7 @@ def _host(host: Host, count: int, network: Link, type_keys: Mapping[CardType, st
         topology=tuple(
             GroupEntry(cards=g.cards, link=CardLinkEntry.of(g.link)) for g in host.topology
         ),
+        kv_offload=host.kv_offload_bytes,
     )
 
 

@@ -122,6 +122,7 @@ class HostReader:
             topology=tuple(_group(group, types) for group in entry.topology),
             address=entry.address,
             interface=entry.interface,
+            kv_offload_bytes=entry.kv_offload,
         )
 
     def _default_link(self, types: Sequence[CardType], host: str) -> Link:

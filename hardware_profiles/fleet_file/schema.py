@@ -155,6 +155,9 @@ class HostEntry(LocatedSection):
     link: CardLink | None = optional("Between any two of its cards. By default, PCIe.")
     nic: LinkEntry | None = optional("Its NIC, shared by its cards. By default, `network`.")
     topology: Several[GroupEntry] = optional("Groups of its cards with a better link.", ())
+    kv_offload: Annotated[int, _SIZE_OR_ZERO] = optional(
+        "Host memory that its replicas may keep cached prefixes in.", 0
+    )
 
 
 @dataclass(kw_only=True)
