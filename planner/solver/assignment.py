@@ -18,6 +18,7 @@ from mixfleet.planner.solver.problem import Counts, HostClass, Piece, Segment, s
 from mixfleet.planner.solver.stage_tables import positions
 
 _MOST_BLOCKS = 2**32  # where no layer caches tokens, nothing else limits a pool
+_MOST_CACHED_TOKENS = 2**26
 
 
 class WantedPiece(NamedTuple):
@@ -169,6 +170,8 @@ def _limits(partition: LayerPartition) -> Limits:
         least = kv.layout.kv_tokens(needed, limits)
         most = kv.layout.kv_tokens(needed + _spare_blocks(partition), limits)
         usable = (point.max_sequences + 1) * (table.config.max_context + PAGE_TOKENS)
+        if table.cache_level:  # then what no running request needs keeps prefixes
+            usable = max(usable, _MOST_CACHED_TOKENS)
         kv_tokens = max(least, min(most, usable))
     return Limits(
         max_sequences=int(point.max_sequences),

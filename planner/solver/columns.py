@@ -117,14 +117,15 @@ def demand_classes(
 ) -> list[DemandClass]:
     """The classes that a replica of these stages may serve. A split one stays in one zone."""
     config, inventory = table.config, table.inventory
+    workload = config.workload.offered
     if config.role == "both":
-        return [DemandClass("both", config.workload, None)]
+        return [DemandClass("both", workload, None)]
     home, *others = {inventory.groups[group].host.zone for group in groups}
     if others:
         return []
     zones = inventory.zones if config.role == "prefill" else [home]
     places = product(zones, pools.open_to(config.role, table.transfer_end(groups)))
-    return [DemandClass(config.role, config.workload, zone, pool) for zone, pool in places]
+    return [DemandClass(config.role, workload, zone, pool) for zone, pool in places]
 
 
 def column_of(

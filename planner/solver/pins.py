@@ -14,6 +14,7 @@ from mixfleet.planner.models.sharding import level_memory
 from mixfleet.planner.options import PlanOptions, suits_mtp_head
 from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Speculation
 from mixfleet.planner.solver.assignment import Placed
+from mixfleet.planner.solver.cache_levels import CacheLevels
 from mixfleet.planner.solver.columns import DemandClass, column_of
 from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.problem import (
@@ -33,9 +34,11 @@ from mixfleet.planner.workload.workload import Slo
 _MOST_SHARDINGS = 27
 
 
-def place_pins(options: PlanOptions, problem: Problem, transfers: TransferPools) -> list[Placed]:
+def place_pins(
+    options: PlanOptions, problem: Problem, transfers: TransferPools, levels: CacheLevels
+) -> list[Placed]:
     """Tunes every pinned replica, and puts the split ones in pools that they can share."""
-    placed = [_place(options, problem, pin) for pin in options.fleet.pins]
+    placed = [_place(options, problem, pin, levels) for pin in options.fleet.pins]
     split = {
         index: (column.demand_class.role, column.table.transfer_end(stages_of(column.template)))
         for index, column in enumerate(each.column for each in placed)
@@ -59,13 +62,13 @@ def pin_formats(options: PlanOptions, pin: Pin) -> list[FormatChoice]:
     return list(dict.fromkeys(choices))
 
 
-def _place(options: PlanOptions, problem: Problem, pin: Pin) -> Placed:
+def _place(options: PlanOptions, problem: Problem, pin: Pin, levels: CacheLevels) -> Placed:
     """Tunes a pinned replica on its own cards, or raises with the reason that it cannot run."""
     _check_layers(pin, len(problem.architecture.layers))
     _check_cuts(pin, problem)
     inventory, templates = _templates(problem, pin)
     counts = [stage.layers for stage in pin.stages]
-    tables = [StageCostTable(problem, inventory, config) for config in _configs(options, pin)]
+    tables = [t for config in _configs(options, pin) for t in levels.tables(inventory, config)]
 
     def runnable(tables: list[StageCostTable]) -> list[tuple[StageCostTable, PipelineTemplate]]:
         return [(table, t) for table, t in product(tables, templates) if table.engine_runs(t)]

@@ -15,6 +15,7 @@ from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import bind
 from mixfleet.planner.solver.baselines import baseline_space
+from mixfleet.planner.solver.cache_levels import CacheLevels
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, SearchSpace
 from mixfleet.planner.solver.flows import Flows
@@ -29,6 +30,7 @@ from mixfleet.planner.solver.problem import (
 )
 from mixfleet.planner.solver.stage_tables import StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
+from mixfleet.planner.workload.reuse import ReuseCurve, curve_of_sessions, curve_of_traffic
 from mixfleet.planner.workload.workload import Workload
 
 ROLES: Mapping[str, tuple[Role, ...]] = {
@@ -38,6 +40,8 @@ ROLES: Mapping[str, tuple[Role, ...]] = {
 }
 _NIC_SHARES = (0.7, 0.45)
 _WORTH_REPACKING = 0.93
+_USUAL_TPOT_S = 0.05  # to tell how many sessions are being answered at once
+_RATE_GUESSES, _NEAR_RATES = 3, 1.25
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,15 @@ class SolverResult:
 
 
 class Solver:
-    """Searches a fleet, or only `cards` of it. Its searches share their tables and columns."""
+    """Searches a fleet, or only `cards` of it. Its searches share their tables and columns.
 
-    def __init__(self, options: PlanOptions, cards: Set[str] | None = None) -> None:
+    The hit rate of sessions depends on their rate. It is that at `session_rate`, which by default
+    is about what these cards can serve.
+    """
+
+    def __init__(
+        self, options: PlanOptions, cards: Set[str] | None = None, session_rate: float | None = None
+    ) -> None:
         self.options, fleet = options, options.fleet
         model, draft = options.model.architecture, options.draft_architecture
         self.problem = Problem(fleet, model, options.engine, draft, options.max_weight_share)
@@ -93,7 +103,10 @@ class Solver:
         self.inventory = Inventory.of(self.problem, (cards or fleet.cards.keys()) - pinned)
         self._formats, self._split_formats = _useful_formats(options)
         self.transfers = _transfer_pools(options, self._split_formats)
-        self._pinned = place_pins(options, self.problem, self.transfers)
+        memory_bytes = sum(fleet.cards[card].free_bytes for card in cards or fleet.cards)
+        curve = _reuse_curve(options, cards, session_rate)
+        self._levels = CacheLevels(self.problem, curve, memory_bytes)
+        self._pinned = place_pins(options, self.problem, self.transfers, self._levels)
         self._pool = ColumnPool(self.inventory, SearchSpace(), self.transfers)
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
@@ -101,7 +114,7 @@ class Solver:
     def tables(
         self, role: Role = "both", workload: Workload | None = None, max_context: int | None = None
     ) -> list[StageCostTable]:
-        """A table for each format and speculation allowed; by default, of the whole workload."""
+        """A table for each format, speculation and cache size; by default, of the whole workload."""
         options, workload = self.options, workload or self.options.workload
         if (role, workload) not in self._tables:
             speculations = [None] if role == "prefill" else options.speculations
@@ -110,7 +123,7 @@ class Solver:
                 options.serving_config(role, workload, max_context or options.max_context, *choice)
                 for choice in product(formats, speculations)
             )
-            tables = [StageCostTable(self.problem, self.inventory, config) for config in configs]
+            tables = [t for config in configs for t in self._levels.tables(self.inventory, config)]
             self._tables[role, workload] = tables
         return self._tables[role, workload]
 
@@ -193,6 +206,38 @@ class Solver:
         placed = self._pinned + [p for p in chosen if p.column.demand_class.other_side in served]
         flows = Flows(self.problem, placed, shares)
         return SolverResult(solution, flows, [replica.column for replica in placed])
+
+
+def _reuse_curve(
+    options: PlanOptions, cards: Set[str] | None, session_rate: float | None
+) -> ReuseCurve | None:
+    workload = options.workload
+    if not workload.reuses_prefixes:
+        return None
+    if workload.traffic:
+        return curve_of_traffic(workload.traffic, workload.prefix_hit_rate)
+    assert workload.sessions
+    rate = _session_rate(options, cards) if session_rate is None else session_rate
+    token_s = min(options.targets.tpot_s or inf, _USUAL_TPOT_S)
+    return curve_of_sessions(workload.sessions, rate, workload.output_tokens * token_s)
+
+
+def _session_rate(options: PlanOptions, cards: Set[str] | None) -> float:
+    """About the rate that the cards serve with the hits of that same rate, by quick searches."""
+
+    def served(assumed: float) -> float:
+        return Solver(options, cards, assumed).solve(ROLES[options.disaggregate], Effort.QUICK).rate
+
+    # A higher rate has fewer hits, so the answer lies between any guess and what that serves.
+    low, high = 0.0, served(0.0)
+    guess = high
+    for _ in range(_RATE_GUESSES):
+        if high <= low * _NEAR_RATES:
+            break
+        lower, upper = sorted((guess, served(guess)))
+        low, high = max(low, lower), min(high, upper)
+        guess = (low + high) / 2
+    return guess
 
 
 def _useful_formats(options: PlanOptions) -> tuple[list[FormatChoice], list[FormatChoice]]:

@@ -86,6 +86,18 @@ class Layers:
 
 
 @dataclass(frozen=True)
+class CacheLevel:
+    """A size of the fleet's prefix cache, of which each card must hold its part."""
+
+    tokens: float
+    memory_bytes: float  # of all the cards that hold it
+
+    def part_bytes(self, rank: RankMemory, token_bytes: float) -> float:
+        """A card's part, if one token takes `token_bytes` in a replica of stages like its own."""
+        return self.tokens * token_bytes * rank.free_bytes / self.memory_bytes
+
+
+@dataclass(frozen=True)
 class StageTable:
     """One group's costs. Memory has a row for each limit: every rank's bytes, and its weights."""
 
@@ -100,6 +112,7 @@ class StageTable:
     room_bytes: FloatArray  # [row, position, point], for layers
     wire_bytes_per_token: float
     kv_transfer_bytes: FloatArray  # [kind], on the wire for one request
+    token_bytes: float  # that a cached token takes over all the model's layers and these ranks
 
     def kv_excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
         """[..., row]: what these layers take beyond `layer_bytes`. See `KvTable.excess_bytes`."""
@@ -118,8 +131,15 @@ class StageTable:
 class StageCostTable:
     """A `StageTable` for each of an inventory's TP groups, under one serving config."""
 
-    def __init__(self, problem: Problem, inventory: Inventory, config: ServingConfig) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        inventory: Inventory,
+        config: ServingConfig,
+        cache_level: CacheLevel | None = None,
+    ) -> None:
         self.problem, self.inventory, self.config = problem, inventory, config
+        self.cache_level = cache_level
         self.layers = Layers(problem.architecture)
         self._engine = capabilities_of(problem.engine)
         self._refusals = [self._stage_refusal(group) for group in inventory.groups]
@@ -190,7 +210,8 @@ class StageCostTable:
         kv_transfer_bytes = [
             sum(each.transfer_bytes(layer) for each in kv) for layer in self.layers.examples
         ]
-        layer_bytes, room_bytes = self._memory_rows(ranks, kv, draft)
+        token_bytes = self.layers.before[-1] @ kv_transfer_bytes / config.workload.input_tokens
+        layer_bytes, room_bytes = self._memory_rows(ranks, kv, draft, token_bytes)
         if block_tokens := kv[0].layout.state_block_tokens:  # no stage may take such a point
             room_bytes[..., config.stalls_prefill(points, block_tokens)] = 0
         return StageTable(
@@ -205,14 +226,19 @@ class StageCostTable:
             room_bytes,
             wire_bytes_per_token=cost.output_bytes(1) / efficiency,
             kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
+            token_bytes=float(token_bytes),
         )
 
     def _memory_rows(
-        self, ranks: tuple[RankMemory, ...], kv: tuple[KvTable, ...], draft: DraftCost | None
+        self,
+        ranks: tuple[RankMemory, ...],
+        kv: tuple[KvTable, ...],
+        draft: DraftCost | None,
+        token_bytes: float,
     ) -> tuple[FloatArray, FloatArray]:
         points, share = self.points, self.problem.max_weight_share
         ones = np.ones(len(points))
-        totals, weight_limits = [], []
+        totals, weight_limits, cache_limits = [], [], []
         for index, rank in enumerate(ranks):
             part = rank.slice
             weights = np.outer([rank.layer_weights_bytes(k) for k in self.layers.kinds], ones)
@@ -227,9 +253,13 @@ class StageCostTable:
                 end_weights[FIRST | LAST] += draft.weights_bytes(index, first=True)
                 other[LAST:] += kv[index].draft_bytes
             # A plan's figures are whole bytes, so leave room for rounding them.
-            totals.append((weights + cache, rank.usable_bytes - end_weights - other - 8))
-            weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
-        rows = totals + weight_limits if share < 1 else totals
+            room = rank.usable_bytes - end_weights - other - 8
+            totals.append((weights + cache, room))
+            if share < 1:
+                weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
+            if (level := self.cache_level) and level.tokens:
+                cache_limits.append((weights, room - level.part_bytes(rank, token_bytes)))
+        rows = totals + weight_limits + cache_limits
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
 
     def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> FloatArray:
