@@ -12,11 +12,13 @@ from mixfleet.planner.simulator.arrivals import (
     draw_requests,
     poisson_times,
     replayed,
+    request_of,
 )
 from mixfleet.planner.simulator.limits import MAX_LENGTH, LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.occupancy import servable
 from mixfleet.planner.workload.traces import Trace, TraceRequest
-from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
+from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload, workload_of_sessions
+from mixfleet.planner.workload.sessions import Sessions, Turn
 
 DEFAULT_CLIENTS = 8
 DEFAULT_RUN_S = 60
@@ -44,7 +46,8 @@ class BenchFlags(LoadFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.trace:  # as far as it can be told before the endpoint is asked for its plan
-            _request_count(self, self.rate, self.with_lengths(Workload(1, 1)))
+            smallest = workload_of_sessions(Sessions(1, 0.0, 1, 1))
+            _request_count(self, self.rate, self.with_lengths(smallest))
 
     @property
     def leave_the_load_to_the_plan(self) -> bool:
@@ -58,6 +61,10 @@ class BenchLoad:
     requests: tuple[TraceRequest, ...]
     clients: int | None = None  # each sends when its last answer ends; None goes by `arrival_s`
     prefix_hit_rate: float = 0.0  # the share of each prompt that all have in common
+    # Each run of so many requests is a session. A turn is sent when the one before has ended and
+    # its own think time has passed, so only the first goes by `arrival_s`.
+    turns: int = 1
+    think_times_s: tuple[float, ...] = ()
 
     @property
     def offered_requests_per_s(self) -> float | None:
@@ -72,17 +79,40 @@ def make_load(flags: BenchFlags, plan: Plan | None) -> BenchLoad:
     hit_rate = workload.prefix_hit_rate
     if trace := flags.read_trace():
         return _from_trace(trace, flags, hit_rate)
-    if flags.input_tokens or flags.output_tokens:
-        workload = flags.with_lengths(workload)
-    elif plan:
+    workload = flags.with_lengths(workload)
+    if plan and workload is plan.workload:
         workload = servable(workload, *plan.replicas) or workload
 
     rate = flags.rate or (plan.predicted.requests_per_s if plan else None)
+    if workload.sessions:
+        return _from_sessions(workload.sessions, _request_count(flags, rate, workload), flags, rate)
     requests = draw_requests(workload, _request_count(flags, rate, workload), rng)
     if flags.clients or not rate:
         return BenchLoad(tuple(requests), flags.clients or DEFAULT_CLIENTS, hit_rate)
     requests = arriving_at(requests, poisson_times(len(requests), rate, rng))
     return BenchLoad(tuple(requests), None, hit_rate)
+
+
+def _from_sessions(
+    sessions: Sessions, requests: int, flags: BenchFlags, rate: float | None
+) -> BenchLoad:
+    """Whole sessions, enough for so many requests. They begin at random, or as clients are free."""
+    rng, turns = Random(flags.seed), sessions.turns
+    count = -(-requests // turns)
+    clients = (flags.clients or DEFAULT_CLIENTS) if flags.clients or not rate else None
+    if clients and not flags.requests:
+        count = max(count, clients)
+    check_drawn(count * turns, workload_of_sessions(sessions), "Give fewer --turns or --requests.")
+    starts_s = poisson_times(count, rate / turns, rng) if rate and not clients else [0.0] * count
+    drawn = tuple(
+        replace(request_of(sessions, Turn(session, number)), arrival_s=start_s)
+        for session, start_s in enumerate(starts_s)
+        for number in range(turns)
+    )
+    mean_s = 0.0 if flags.clients else sessions.think_time_s
+    _check_span(starts_s[-1] + mean_s * (turns - 1))
+    think_times_s = tuple(mean_s * rng.expovariate(1) for _ in drawn)
+    return BenchLoad(drawn, clients, turns=turns, think_times_s=think_times_s)
 
 
 def _request_count(flags: BenchFlags, rate: float | None, workload: Workload) -> int:

@@ -18,7 +18,7 @@ from mixfleet.api.bench.endpoint import Endpoint, connect
 from mixfleet.api.bench.load import BenchFlags, BenchLoad, make_load
 from mixfleet.planner.cost.stage import Peaks, peaks_of
 from mixfleet.planner.plan.schema import Plan, Predicted
-from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay
+from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay, arriving_at
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_sample
@@ -124,15 +124,15 @@ async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFl
     flops = None if before is None or after is None else after - before
     peaks = peaks_of(plan.fleet, plan.replicas) if plan else None
     measured = measure(answers, end_s - start_s, peaks, flops)
-    sent_s = sorted(answer.sent_s - start_s for answer in answers)
-    lags_s = (at_s - r.arrival_s for at_s, r in zip(sent_s, load.requests, strict=True))
+    sent_s = [answer.sent_s - start_s for answer in answers]
+    lags_s = [at_s - r.arrival_s for at_s, r in zip(sent_s, load.requests, strict=True)]
     return Bench(
         url=endpoint.url,
         model=endpoint.model,
         load=load,
         measured=measured,
-        late_s=0.0 if load.clients else max(lags_s),
-        predicted=_simulate(plan, load) if plan and measured.requests_per_s else None,
+        late_s=0.0 if load.clients else max(lags_s[:: load.turns]),
+        predicted=_simulate(plan, load, sent_s) if plan and measured.requests_per_s else None,
         planned=plan.predicted if plan and flags.leave_the_load_to_the_plan else None,
         plan=plan,
         seed=flags.seed,
@@ -142,17 +142,22 @@ async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFl
 async def send(
     endpoint: Endpoint, load: BenchLoad, on_answer: Callable[[TimedAnswer], None]
 ) -> list[TimedAnswer]:
-    """Send the whole load, and return the answers in the order that they ended."""
-    prompts, unsent = endpoint.prompts(load.prefix_hit_rate), iter(load.requests)
-    answers = []
+    """Send the whole load, and return the answers in the order of its requests."""
+    prompts = endpoint.prompts(load.prefix_hit_rate)
+    unsent = iter(range(0, len(load.requests), load.turns))  # the first turn of each session
+    answers: dict[int, TimedAnswer] = {}
 
-    async def ask(request: TraceRequest) -> None:
-        answers.append(await endpoint.ask(prompts.of(request), request.output_tokens))
-        on_answer(answers[-1])
+    async def converse(first: int) -> None:
+        for index in range(first, first + load.turns):
+            if index > first:
+                await asyncio.sleep(load.think_times_s[index])
+            request = load.requests[index]
+            answers[index] = await endpoint.ask(prompts.of(request), request.output_tokens)
+            on_answer(answers[index])
 
     async def client() -> None:
-        for request in unsent:
-            await ask(request)
+        for first in unsent:
+            await converse(first)
 
     start_s = perf_counter()
     async with asyncio.TaskGroup() as tasks:
@@ -160,20 +165,23 @@ async def send(
             for _ in range(min(load.clients, len(load.requests))):
                 tasks.create_task(client())
         else:
-            for request in unsent:
-                await asyncio.sleep(start_s + request.arrival_s - perf_counter())
-                tasks.create_task(ask(request))
-    return answers
+            for first in unsent:
+                await asyncio.sleep(start_s + load.requests[first].arrival_s - perf_counter())
+                tasks.create_task(converse(first))
+    return [answers[index] for index in sorted(answers)]
 
 
-def _simulate(plan: Plan, load: BenchLoad) -> Simulation:
-    """Simulate the same requests.
+def _simulate(plan: Plan, load: BenchLoad, sent_s: Sequence[float] = ()) -> Simulation:
+    """Simulate the same requests. The turns of sessions come when they really were sent.
 
     A run starts idle and ends drained, so the plan's steady-state figures are not its match.
     """
     trace = Trace("bench", load.requests, timed=True)
     same: AllAtOnce | TraceReplay = TraceReplay(trace, None, load.prefix_hit_rate)
-    if load.clients:
+    if load.turns > 1:
+        as_sent = sorted(arriving_at(load.requests, sent_s), key=lambda turn: turn.arrival_s)
+        same = TraceReplay(replace(trace, requests=tuple(as_sent)))
+    elif load.clients:
         workload = replace(workload_of(trace), prefix_hit_rate=load.prefix_hit_rate)
         same = AllAtOnce(workload, len(load.requests), load.clients)
     return simulate_sample(FleetSample.of(plan), same, 0, plan.targets)

@@ -31,6 +31,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "itl_ms_p99": ("Gap between tokens, p99", format_ms),
     "mfu": ("MFU", "{:.1%}".format),
     "tokens_per_gpu_s": ("Tokens per GPU-second", "{:,.1f}".format),
+    "prefix_hit_rate": ("Prefix hits", "{:.0%}".format),
 }
 
 
@@ -124,11 +125,13 @@ def _facts(run: Bench) -> Iterator[tuple[str, str]]:
         yield "Load", counted(load.clients, "closed-loop client")
     elif rate := load.offered_requests_per_s:
         yield "Load", f"{rate:,.2f} requests/s offered"
+    if load.turns > 1:
+        yield "Sessions", f"{len(load.requests) // load.turns:,} of {load.turns:,} turns"
     failed = f", of which {measured.failed:,} failed" if measured.failed else ""
     yield "Requests", f"{measured.requests:,} in {measured.measured_s:,.1f} s{failed}"
     if measured.input_tokens_mean and measured.output_tokens_mean:
         lengths = f"{measured.input_tokens_mean:,.0f} in, {measured.output_tokens_mean:,.0f} out"
-        yield "Mean tokens", f"{lengths}, {measured.prefix_hit_rate:.0%} prefix hits"
+        yield "Mean tokens", lengths
 
 
 def _figures(run: Bench) -> Table:

@@ -3,11 +3,12 @@
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from math import isqrt
 from random import Random
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.workload.sessions import Sessions, Turn, interleaved_turns
 from mixfleet.planner.workload.traces import Trace, TraceRequest, trace_of
 from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 
@@ -16,6 +17,8 @@ Lengths = tuple[int, int]  # input and output
 _STRATIFIED_RUN = 256  # requests
 _MAX_SPAN_YEARS = 1000  # much later, a step is too short to move the clock
 _YEAR_S = 365 * 86400
+_MOST_OPEN_SESSIONS = 50_000
+_PAST_TURNS = 8  # drawn for each open session, so that hardly any has never been seen
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,36 @@ def draw_requests(workload: Workload, count: int, rng: Random) -> list[TraceRequ
         rng.shuffle(run)
         drawn += run
     return [TraceRequest(*lengths) for lengths in drawn]
+
+
+def request_of(sessions: Sessions, turn: Turn) -> TraceRequest:
+    """A turn as a request, whose prompt begins with that of the turn before."""
+    length = sessions.prompt_tokens(turn.number)
+    blocks = tuple((turn.session, index) for index in range(-(-length // BLOCK_TOKENS)))
+    return TraceRequest(length, sessions.output_tokens, blocks=blocks)
+
+
+def draw_turns(
+    sessions: Sessions, count: int, rate: float, running: float, cache_tokens: int, rng: Random
+) -> tuple[list[TraceRequest], list[TraceRequest]]:
+    """Draw the past turns that caches of so many tokens may still hold, and the next `count`.
+
+    Sessions are in steady state at `rate`, with `running` of them being answered.
+    """
+    thinking = min(round(rate * sessions.think_time_s), _MOST_OPEN_SESSIONS)
+    turns = interleaved_turns(sessions.turns, round(running), thinking, rng)
+    past = list(islice(turns, _PAST_TURNS * (round(running) + thinking + 1)))
+    latest: dict[int, Turn] = {}  # of each session, the most recent first
+    tokens = 0
+    for turn in reversed(past):
+        if turn.session not in latest and tokens < 2 * cache_tokens:
+            latest[turn.session] = turn
+            tokens += sessions.prompt_tokens(turn.number)
+    kept = list(reversed(latest.values()))
+    if 2 * tokens < cache_tokens:  # sessions that have ended would evict none that go on
+        kept = [turn for turn in kept if turn.number + 1 < sessions.turns]
+    coming = [request_of(sessions, turn) for turn in islice(turns, count)]
+    return [request_of(sessions, turn) for turn in kept], coming
 
 
 def draw_under_way(

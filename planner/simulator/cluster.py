@@ -69,6 +69,18 @@ class SimulatedCluster:
         self._awaiting_first_token = 0  # requests, sent or not
         self._drain = True
 
+    def start_cached(self, past: Sequence[TraceRequest]) -> None:
+        """Begin with the router and the prefix caches as these earlier requests left them."""
+        routes = []
+        for request in past:
+            prompt = self._prompts.of(request)
+            if route := self._router.route(prompt, request.output_tokens):
+                self._router.first_token(route)
+                self._replica(route.replica).preload(prompt)
+                routes.append(route)  # held for now, so that they spread by the replicas' shares
+        for route in routes:
+            self._router.release(route)
+
     def start_under_way(self, replica: str, requests: Sequence[tuple[Lengths, int]]) -> None:
         """Begin with requests that have already produced so many tokens, as many as fit."""
         simulated, started = self._replica(replica), {}

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from mixfleet.common.errors import InputError
-from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MIN_RATE
+from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MAX_TURNS, MIN_RATE, Defaults
+from mixfleet.common.validation import validate
+from mixfleet.common.yaml import YamlNode
+from mixfleet.planner.workload.sessions import DEFAULT_THINK_TIME_S, Sessions
 from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
-from mixfleet.planner.workload.workload import Workload
+from mixfleet.planner.workload.workload import Workload, workload_of_sessions
 
 MAX_REQUESTS = 2_000_000
 MAX_LENGTH = 10_000_000  # tokens of one prompt, or of one answer
@@ -37,6 +40,8 @@ class LoadFlags:
     input_tokens: int | None = None
     output_tokens: int | None = None
     seed: int = 0
+    turns: int | None = None
+    think_time: float | str | None = None  # seconds, or text with a unit
 
     def __post_init__(self) -> None:
         _check_range("--rate", self.rate, MIN_RATE, MAX_RATE)
@@ -44,6 +49,11 @@ class LoadFlags:
         _check_range("--requests", self.requests, 1, MAX_REQUESTS, whole=True)
         _check_range("--input-tokens", self.input_tokens, 1, MAX_LENGTH)
         _check_range("--output-tokens", self.output_tokens, 1, MAX_LENGTH)
+        _check_range("--turns", self.turns, 1, MAX_TURNS, whole=True)
+        if self.trace and (self.turns or self.think_time_s is not None):
+            raise InputError("A trace gives its own sessions: drop --turns and --think-time.")
+        if self.clients and self.think_time_s:
+            raise InputError("Closed-loop clients never wait: give --think-time with --rate.")
         if self.rate and self.clients:
             raise InputError(
                 "Give --rate or --clients, not both: closed-loop clients set the rate."
@@ -51,14 +61,36 @@ class LoadFlags:
         if self.trace and (self.input_tokens or self.output_tokens):
             raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
 
+    @property
+    def think_time_s(self) -> float | None:
+        if self.think_time is None:
+            return None
+        text = self.think_time if isinstance(self.think_time, str) else f"{self.think_time:.9f} s"
+        node = YamlNode({"think_time": YamlNode(text, "--think-time", "think_time")}, "flags")
+        return validate(Defaults, node).think_time
+
     def with_lengths(self, workload: Workload) -> Workload:
-        """The workload, or one of fixed lengths if a flag gives either length."""
+        """The workload, with the lengths and the sessions that the flags give in place of its own."""
+        if self.turns or workload.sessions:
+            return workload_of_sessions(self._sessions(workload))
+        if self.think_time is not None:
+            raise InputError("--think-time needs --turns, the requests in a session.")
         if not (self.input_tokens or self.output_tokens):
             return workload
         return Workload(
             self.input_tokens or workload.input_tokens,
             self.output_tokens or workload.output_tokens,
             workload.prefix_hit_rate,
+        )
+
+    def _sessions(self, workload: Workload) -> Sessions:
+        lengths = round(workload.input_tokens), round(workload.output_tokens)
+        own = workload.sessions or Sessions(1, DEFAULT_THINK_TIME_S, *lengths)
+        return Sessions(
+            self.turns or own.turns,
+            own.think_time_s if self.think_time_s is None else self.think_time_s,
+            self.input_tokens or own.input_tokens,
+            self.output_tokens or own.output_tokens,
         )
 
     def read_trace(self) -> Trace | None:

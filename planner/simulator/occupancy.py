@@ -30,12 +30,12 @@ def most_running(workload: Workload, kind: ReplicaClass) -> int:
     """The most requests that can run: the least that sequences, pages and step tokens allow."""
     replica, context = kind.replicas[0], workload.context_in_flight
     limits, steps = replica.limits, decode_steps(workload, replica)
-    shared = workload.input_tokens - workload.prefill_tokens
+    shared = workload.common_tokens
     held = context - shared + 1.5 * PAGE_TOKENS  # rounding, and the spare page
     fitting = (limits.kv_tokens - shared) / held
     if kind.pool:
         fitting = kind.pool.most_sequences(context, shared, workload.generated_in_flight)
-    prefill = 0 if replica.role == "decode" else workload.prefill_tokens
+    prefill = 0 if replica.role == "decode" else _prefill_tokens(workload)
     tokens = steps * (1 + _drafts(replica)) + prefill
     fed = limits.microbatches * limits.max_batch_tokens * steps / tokens
     return max(1, int(min(limits.max_sequences, fitting, fed)))
@@ -49,8 +49,8 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     in_flight = np.minimum(running, limits.microbatches)
     decodes = running / in_flight
     context, tokens = decodes * workload.context_in_flight, decodes * (1 + depth)
-    chunk = np.clip(limits.max_batch_tokens - tokens, 1, workload.prefill_tokens)
-    chunks_a_request = workload.prefill_tokens / chunk
+    chunk = np.clip(limits.max_batch_tokens - tokens, 1, _prefill_tokens(workload))
+    chunks_a_request = _prefill_tokens(workload) / chunk
     with_chunk = np.minimum(1, chunks_a_request * decodes / steps) if replica.role == "both" else 0
     plain = StepSize(decodes, context, 0, 0, tokens, decodes * depth)
     mixed = plain._replace(
@@ -68,6 +68,13 @@ def running_at(rate: float, kind: ReplicaClass, workload: Workload) -> float:
     trip_s = round_trip_s(through_s, slowest_stage_s, slowest_hop_s, in_flight)
     rates = np.maximum.accumulate(littles_law_rate(in_flight, trip_s, decodes, steps))
     return float(np.interp(rate, [0, *rates], [0, *running]))
+
+
+def _prefill_tokens(workload: Workload) -> float:
+    """Those of a mean request, if no session is evicted."""
+    if workload.sessions:
+        return workload.input_tokens * (1 - workload.best_hit_rate)
+    return workload.prefill_tokens
 
 
 def _drafts(replica: Replica) -> int:

@@ -114,7 +114,7 @@ class Solver:
     def tables(
         self, role: Role = "both", workload: Workload | None = None, max_context: int | None = None
     ) -> list[StageCostTable]:
-        """A table for each format, speculation and cache size; by default, of the whole workload."""
+        """A table for each format, speculation and cache size; by default, for all requests."""
         options, workload = self.options, workload or self.options.workload
         if (role, workload) not in self._tables:
             speculations = [None] if role == "prefill" else options.speculations

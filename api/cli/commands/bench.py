@@ -21,6 +21,8 @@ def command(
     requests: options.Requests = None,
     input_tokens: options.InputTokens = None,
     output_tokens: options.OutputTokens = None,
+    turns: options.Turns = None,
+    think_time: options.ThinkTime = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="By default, the one that it lists.")
     ] = None,
@@ -48,7 +50,7 @@ def command(
         if api_key is not None:
             raise InputError("Give --api-key or --api-key-file, not both.")
         api_key = keys_in(api_key_file)[0]
-    flags = BenchFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed)
+    flags = BenchFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time)
     run = asyncio.run(bench(url, api_key, model, flags))
     document, report = reports.bench_document(run), reports.bench_report(run)
     print_result(as_json, document, report, reports.bench_warnings(run))

@@ -17,6 +17,8 @@ def command(
     requests: options.Requests = None,
     input_tokens: options.InputTokens = None,
     output_tokens: options.OutputTokens = None,
+    turns: options.Turns = None,
+    think_time: options.ThinkTime = None,
     ttft: Annotated[
         str | None, typer.Option(metavar="TIME", help="A target such as 5s; by default the plan's.")
     ] = None,
@@ -41,6 +43,8 @@ def command(
         requests=requests,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
+        turns=turns,
+        think_time=think_time,
         ttft=ttft,
         tpot=tpot,
         seed=seed,
