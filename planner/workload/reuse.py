@@ -33,11 +33,11 @@ class ReuseCurve:
     # For each run of tokens that are reused beyond those.
     request: NDArray[np.int64]
     tokens: Floats
-    distance: Floats
+    distance: Floats  # of its last token, which is evicted first
 
     def cached(self, cache_tokens: float) -> Floats:
         """Each request's tokens that hit in a cache of this size."""
-        held = np.where(self.distance <= cache_tokens, self.tokens, 0)
+        held = np.clip(self.tokens - (self.distance - cache_tokens), 0, self.tokens)
         return self.common_tokens + np.bincount(self.request, held, len(self.input_tokens))
 
     def hit_rate(self, cache_tokens: float) -> float:
@@ -45,7 +45,7 @@ class ReuseCurve:
         return float(self.cached(cache_tokens).sum() / self.input_tokens.sum())
 
     def size_for(self, hit_rate: float) -> float:
-        """The smallest cache that has this hit rate, or else that has the highest."""
+        """About the smallest cache that has this hit rate, or else that has the highest."""
         order = np.argsort(self.distance)
         hits = self.common_tokens.sum() + np.cumsum(np.append(0, self.tokens[order]))
         reached = np.searchsorted(hits, hit_rate * self.input_tokens.sum() * (1 - 1e-9))
@@ -75,9 +75,9 @@ def curve_of_traffic(traffic: Traffic, prefix_hit_rate: float = 0.0) -> ReuseCur
             common[index] = request.input_tokens * prefix_hit_rate
         reused = seen & ~is_common
         earlier, run = np.unique(before[reused], return_inverse=True)
-        used_since = np.cumsum(resident[:index][::-1])[::-1]
-        owner = np.full(len(earlier), index)
-        runs.append(np.array([owner, np.bincount(run, tokens[reused]), used_since[earlier]]))
+        used_after = resident.sum() - np.cumsum(resident)[earlier]
+        run_tokens = np.bincount(run, tokens[reused])
+        runs.append(np.array([np.full(len(earlier), index), run_tokens, used_after + run_tokens]))
         np.subtract.at(resident, before[seen], sizes[blocks[seen]])
         last_used[blocks], sizes[blocks] = index, tokens
         resident[index] = request.input_tokens + request.output_tokens
@@ -103,7 +103,7 @@ def curve_of_sessions(sessions: Sessions, rate: float, answer_s: float) -> Reuse
         common_tokens=np.zeros(len(each)),
         request=np.arange(_THINK_TIMES, len(each)),
         tokens=each[:-_THINK_TIMES],
-        distance=np.add.outer(contexts[:-1], others).ravel(),
+        distance=np.add.outer(prompts[:-1], others).ravel(),
     )
 
 

@@ -1,4 +1,4 @@
-"""The reuse-distance curve, against a real page pool, and the order in which sessions' turns come."""
+"""The reuse-distance curve, against the real scheduler, and the order of sessions' turns."""
 
 from collections import defaultdict
 from itertools import islice, pairwise
@@ -36,9 +36,10 @@ def scheduler_hits(requests, kv_tokens):
 
 def test_a_prefix_hits_just_if_the_cache_holds_all_that_was_used_since():
     curve = curve_of_traffic(traffic_of(trace_of("ab", "cd", "ef", "gh", "abi")))
-    used = 4 * (1024 + 16)
+    used = 3 * (1024 + 16) + 1024
     assert list(curve.cached(used)) == [0, 0, 0, 0, 1024]
-    assert curve.hit_rate(used - 1) == 0
+    assert list(curve.cached(used - 100)) == [0, 0, 0, 0, 924]
+    assert curve.hit_rate(used - 1024) == 0
     assert curve.size_for(0.1) == curve.size_for(1) == used
 
 
@@ -64,7 +65,7 @@ def test_the_curve_of_a_trace_is_the_real_schedulers_hit_rate(seed):
     curve, total = curve_of_traffic(traffic_of(trace)), 512 * sum(map(len, prompts))
     real = {size: sum(scheduler_hits(trace.requests, size)) / total for size in (8192, 24000, 2**18)}
     assert real[8192] + 0.15 < real[24000] < real[2**18]
-    assert {size: curve.hit_rate(size) for size in real} == pytest.approx(real, abs=0.04)
+    assert {size: curve.hit_rate(size) for size in real} == pytest.approx(real, abs=0.01)
 
 
 @pytest.mark.parametrize("kv_tokens", [16_000, 48_000, 160_000])
