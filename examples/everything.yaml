@@ -10,6 +10,7 @@ defaults:                          # flags of `mixfleet plan`; a flag on the com
   engine: native
   max_weight_share: 0.95
   # trace: requests.csv            # in place of the two lengths
+  # arrivals: poisson              # in place of the trace's time stamps
   # prefix_hit_rate: 0.3
   # ttft: 5 s
   # tpot: 100 ms

@@ -22,7 +22,7 @@ from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Formats, Speculation
-from mixfleet.planner.workload.traces import workload_from_trace
+from mixfleet.planner.workload.traces import read_trace, with_arrivals, workload_of
 from mixfleet.planner.workload.workload import Slo, Workload
 
 Objective = Literal["throughput", "latency", "cost"]
@@ -45,6 +45,7 @@ class PlanFlags(TypedDict, total=False):
     input_tokens: int | None
     output_tokens: int | None
     trace: str | Path | None
+    arrivals: Literal["trace", "poisson"] | None
     prefix_hit_rate: float | None
     max_context: int | None
     ttft: float | str | None  # seconds, or text with a unit
@@ -82,6 +83,7 @@ class PlanOptions:
     disaggregate: Disaggregate = "auto"
     max_weight_share: float = 1.0
     latency_s: float = inf  # the most that a mean request may take, for the latency objective
+    replay_rate: float | None = None  # about what a trace's bursts are scaled to; None ignores them
     advise: bool = False
     engine_named: bool = True  # or else it is the default, which gives way to one that can serve
     to_serve: bool = False  # at once, by `mixfleet serve`
@@ -133,6 +135,7 @@ class PlanOptions:
             self.latency_s,
             self.kv_transfer_token_s(formats.kv),
             batching_rule=capabilities_of(self.engine).batching_rule,
+            replay_rate=self.replay_rate,
         )
 
     def kv_transfer_token_s(self, kv: str | None) -> float:
@@ -179,6 +182,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
     for flag in ("input_tokens", "output_tokens"):
         if flag in given:
             defaults.pop("trace", None)
+            defaults.pop("arrivals", None)
         if "trace" in given:
             defaults.pop(flag, None)
     chosen: dict[str, Any] = defaults | given
@@ -242,7 +246,12 @@ def _workload(
     lengths = {name: chosen[name] for name in ("input_tokens", "output_tokens") if name in chosen}
     if "trace" in chosen and lengths:
         raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
-    workload = workload_from_trace(chosen["trace"]) if "trace" in chosen else Workload(**lengths)
+    workload = Workload(**lengths)
+    if "trace" in chosen:
+        trace = read_trace(chosen["trace"])
+        workload = with_arrivals(workload_of(trace), trace, chosen.get("arrivals"))
+    elif chosen.get("arrivals") == "trace":
+        raise InputError("--arrivals trace needs --trace, a file of requests with time stamps.")
     workload = replace(workload, prefix_hit_rate=chosen.get("prefix_hit_rate", 0.0))
 
     most = model.architecture.max_context

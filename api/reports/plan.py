@@ -26,6 +26,29 @@ def idle_by_reason(plan: Plan) -> dict[str, list[str]]:
     return idle
 
 
+def bursts_summary(plan: Plan) -> str | None:
+    """Whether the trace is held as it was recorded, how much it can grow, and what bursts cost."""
+    if not (bursts := plan.bursts) or not (traffic := plan.workload.traffic):
+        return None
+    recorded = f"As recorded, at a mean of {bursts.recorded_requests_per_s:.3g} requests/s, the trace"
+    if not bursts.holds_recorded:
+        text = f"{recorded} is NOT held: the plan takes {100 * bursts.growth:.2g}% of that rate."
+    elif bursts.growth < 1:
+        text = f"{recorded} is held, but with no room to grow."
+    else:
+        text = f"{recorded} is held, and can grow to {format_figure(bursts.growth)} times that."
+    if bursts.steady_requests_per_s:
+        cost = f"{bursts.cost:.0%}" if bursts.cost >= 0.005 else "nothing"
+        steady = format_figure(bursts.steady_requests_per_s)
+        text += f" Its bursts cost {cost} against steady arrivals, at which {steady} requests/s hold."
+    if not traffic.is_whole:
+        text += (
+            f" It is judged by its busiest stretches: {len(traffic):,} of its "
+            f"{traffic.recorded_requests:,} requests."
+        )
+    return text
+
+
 def _heading(plan: Plan) -> Iterator[Text]:
     workload, targets, cards = plan.workload, plan.targets, len(plan.fleet.cards)
     yield Text.assemble(
@@ -69,6 +92,8 @@ def _summary(plan: Plan) -> Table:
         if likely.unmeasured:
             text += f", with no measurement of {', '.join(likely.unmeasured)}"
         table.add_row("Likely", Text(text))
+    if bursts := bursts_summary(plan):
+        table.add_row("Traffic", Text(bursts))
     if price := plan.price:
         per_million = f"{price.per_million_output_tokens:.3g} for a million output tokens"
         table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {per_million}")

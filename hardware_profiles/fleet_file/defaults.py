@@ -43,6 +43,7 @@ Percentile = Annotated[
 ]
 Objective = Annotated[str, one_of("objective", ("throughput", "latency", "cost"))]
 Rate = Annotated[float, number(MAX_RATE, least=MIN_RATE)]
+Arrivals = Annotated[str, one_of("choice", ("trace", "poisson"))]
 Disaggregation = Annotated[str, one_of("choice", ("auto", "never", "always"))]
 
 
@@ -55,7 +56,8 @@ class Defaults(LocatedSection):
     model: Text | None = optional("A Hugging Face id, a folder or a config.json.")
     input_tokens: Count | None = optional("A prompt's length.")
     output_tokens: Count | None = optional("An answer's length.")
-    trace: Text | None = optional("A file of requests, which gives the lengths.")
+    trace: Text | None = optional("A file of requests, which gives the lengths and arrivals.")
+    arrivals: Arrivals | None = optional("By default trace, if the trace has time stamps.")
     prefix_hit_rate: Fraction | None = optional("The share of prompt tokens in the prefix cache.")
     max_context: Count | None = optional("The longest request that must be servable.")
     ttft: LatencyTarget | None = optional("The target for time to first token.")

@@ -40,9 +40,11 @@ _POOLED_VARIANCE = 0.3
 # Steps last longer than the mean one when they hold long prompts or contexts: by this share of
 # the prompts' coefficient of variation, at the tail of TPOT. Both are fitted to the simulator.
 _STEP_SPREAD = 0.04
+_STEP_SPREAD_IN_BURSTS = 0.06  # where every step of a short answer is a full one
 _KV_TRANSFER_QUEUEING = 1.7  # a KV transfer's delay at the tail, over its own time on the wire
 # A channel that is always busy has an unbounded queue, which no latency target survives.
 _CHANNEL_LOAD_UNDER_TARGETS = 0.75
+_BURST_CAPACITIES = np.geomspace(1, 10_000, 64)  # over a trace's mean load
 
 
 def littles_law_rate(
@@ -67,6 +69,34 @@ def kingman_load(served: Amount, variability: float, percentile: float) -> Amoun
 def _rarity(percentile: float) -> float:
     """That percentile of an exponential distribution, over its mean."""
     return -log(1 - percentile / 100)
+
+
+class BurstCurve:
+    """The mean utilization that a trace's bursts leave a server, against the wait that is allowed.
+
+    The fleet is taken for one fluid queue of prompt tokens, or of output tokens. The trace is run
+    through it at many capacities, for the wait at the percentile.
+    """
+
+    def __init__(self, workload: Workload, phase: Role, percentile: float) -> None:
+        traffic = workload.traffic
+        assert traffic
+        prompts, outputs = np.array(traffic.input_tokens), np.array(traffic.output_tokens)
+        served = prompts + outputs <= workload.longest
+        work = prompts / workload.input_tokens
+        if phase == "decode":
+            work = outputs / workload.output_tokens
+        work = np.where(served, work, 0.0)
+        times = np.array(traffic.arrivals_s) * traffic.recorded_requests_per_s
+        self._capacities = max(traffic.intensity, 1) * _BURST_CAPACITIES
+        # Lindley's recursion, for every capacity at once: the work that each request finds ahead.
+        surplus = np.cumsum(work) - work - np.outer(self._capacities, times)
+        ahead = surplus - np.minimum.accumulate(surplus, axis=1)
+        self._waits = np.percentile(ahead, percentile, axis=1) / self._capacities
+
+    def load(self, wait: Amount) -> Amount:
+        """The utilization at which the wait is at most so many mean gaps between arrivals."""
+        return np.interp(wait, self._waits[::-1], 1 / self._capacities[::-1])
 
 
 @dataclass(frozen=True)
@@ -103,6 +133,7 @@ class ServingConfig:
     kv_transfer_token_s: float = 0.0  # for one token's whole cache to cross a NIC
     limits: Mapping[str, int] = field(default_factory=dict)  # those that the user pinned
     batching_rule: BatchingRule = NATIVE_BATCHING
+    replay_rate: float | None = None  # the fleet's, if the workload's bursts are to be allowed for
 
     @cached_property
     def draft_tokens(self) -> int:
@@ -246,7 +277,8 @@ class ServingConfig:
         gaps = np.maximum(outputs - 1, 1)
         allowed_s = self.targets.tpot_s
         if self.role == "both":
-            allowed_s /= 1 + _STEP_SPREAD * min(float(prompts.std() / prompts.mean()), 1.5)
+            spread = _STEP_SPREAD if self.replay_rate is None else _STEP_SPREAD_IN_BURSTS
+            allowed_s /= 1 + spread * min(float(prompts.std() / prompts.mean()), 1.5)
         elif not self.batching_rule.pulls_kv:  # the wait for its cache counts among its gaps
             tail = np.percentile(prompts / gaps, self.targets.percentile)
             allowed_s -= _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * float(tail)
@@ -278,7 +310,10 @@ class ServingConfig:
             rate = littles_law_rate(depth, round_trip_s, decodes, self._steps_per_request)
             latency_s += round_trip_s * self._steps_per_request
             if targets.ttft_s is not None:
-                rate /= 1 + self._spare_places(depth * decodes, rate)
+                steady = rate / (1 + self._spare_places(depth * decodes, rate))
+                # A burst first fills the free places, which is as good as a request's stay to wait.
+                in_bursts = rate * self._burst_load("decode", latency_s + targets.ttft_s)
+                rate = np.minimum(steady, in_bursts)
         if self.role != "decode":
             chunk = points.prefill_tokens[index]
             capacity = littles_law_rate(depth, round_trip_s, chunk, workload.prefill_tokens)
@@ -318,7 +353,19 @@ class ServingConfig:
         wait_s = np.maximum(allowed_s - long / capacity, 1e-9)
         variability = _POOLED_VARIANCE * (1 + variance)
         load = kingman_load(capacity * wait_s, variability, self.targets.percentile)
+        load = np.minimum(load, self._burst_load("prefill", wait_s))
         return np.where(longest / capacity < allowed_s, load, 0.0)
+
+    def _burst_load(self, phase: Role, wait_s: FloatArray) -> Amount:
+        """The share of a phase's capacity that the trace's bursts leave, if they may wait so long."""
+        if self.replay_rate is None:
+            return 1.0
+        return self._burst_curves[phase].load(self.replay_rate * wait_s)
+
+    @cached_property
+    def _burst_curves(self) -> dict[Role, BurstCurve]:
+        phases: tuple[Role, ...] = ("prefill", "decode")
+        return {each: BurstCurve(self.workload, each, self.targets.percentile) for each in phases}
 
     @cached_property
     def _prompt_spread(self) -> tuple[float, float, float]:

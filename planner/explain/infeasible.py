@@ -55,7 +55,7 @@ def cannot_run(options: PlanOptions, reason: str) -> CannotServeError:
 
 def fits(options: PlanOptions) -> bool:
     """Whether the engine can serve the model on these cards at all."""
-    return bool(_quick(_unconstrained(options)))
+    return bool(quick_placement(_unconstrained(options)))
 
 
 def _unconstrained(options: PlanOptions) -> PlanOptions:
@@ -68,10 +68,10 @@ def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
     """Says why no placement holds any rate at all, after a search that ended with `status`."""
     untimed, together = replace(options, targets=Slo(), latency_s=inf), _unconstrained(options)
     if status is not Status.NODE_LIMIT:
-        if (status := _quick(together).status) is Status.INFEASIBLE:
+        if (status := quick_placement(together).status) is Status.INFEASIBLE:
             cause = f"the model does not fit with the {options.engine.name} engine"
             return CannotServeError(_does_not_fit(together), cause)
-        if status.found and (status := _quick(untimed).status) is Status.INFEASIBLE:
+        if status.found and (status := quick_placement(untimed).status) is Status.INFEASIBLE:
             return InfeasibleError(_cannot_split(untimed))
         if status.found:
             return InfeasibleError(_targets_missed(options))
@@ -89,10 +89,11 @@ def out_of_reach(options: PlanOptions, most: float) -> InfeasibleError:
 
 def quick_rate(options: PlanOptions, **changes: Any) -> float:
     """The requests a second that a quick search finds, with these options changed."""
-    return _quick(replace(options, **changes)).rate
+    return quick_placement(replace(options, **changes)).rate
 
 
-def _quick(options: PlanOptions) -> SolverResult:
+def quick_placement(options: PlanOptions) -> SolverResult:
+    """The placement that a quick search finds, which is false if there is none."""
     if engine_refusal(options):
         return SolverResult(INFEASIBLE)
     try:
@@ -202,7 +203,7 @@ def _targets_missed(options: PlanOptions) -> str:
         factor = least(works, 1, _MOST_STRETCH, 1.04)
         for margin in _MARGINS if factor else ():
             eased = replace(options, targets=stretched(asked, (factor or 1) * margin))
-            if (placement := _quick(eased)) and Evaluator(eased).held_rate(placement):
+            if (placement := quick_placement(eased)) and Evaluator(eased).held_rate(placement):
                 return _flags(stretched(eased.targets, 1.01))  # for rounding
         return None
 
@@ -212,6 +213,11 @@ def _targets_missed(options: PlanOptions) -> str:
     lines = [f"No placement on {options.fleet.name} meets {_flags(asked)}."]
     if any(flags):
         lines += ["The nearest targets that can be met:", *(f"  {each}" for each in flags if each)]
+    if options.workload.has_bursts:
+        lines.append(
+            f"That is with the bursts of {options.workload.trace}, at any mean rate. If its time "
+            "stamps are coarser than its real arrivals, use --arrivals poisson."
+        )
     return "\n".join(lines)
 
 

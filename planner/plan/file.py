@@ -25,6 +25,7 @@ from mixfleet.planner.plan.schema import (
     Advice,
     Baseline,
     Bottleneck,
+    Bursts,
     IdleCard,
     LikelyRange,
     Plan,
@@ -55,6 +56,7 @@ class _Records(TypedDict):
     idle: tuple[IdleCard, ...]
     predicted: Predicted
     likely_range: NotRequired[LikelyRange | None]
+    bursts: NotRequired[Bursts | None]
     solver: SolverSummary
     baselines: Mapping[str, Baseline]
     max_weight_share: float

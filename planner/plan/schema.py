@@ -13,7 +13,7 @@ from mixfleet.planner.workload.workload import Slo, Workload
 
 @dataclass(frozen=True)
 class Predicted:
-    """The plan's throughput and latencies, simulated under Poisson arrivals at `requests_per_s`."""
+    """The plan's throughput and latencies, simulated at a mean rate of `requests_per_s`."""
 
     requests_per_s: float
     output_tokens_per_s: float
@@ -33,6 +33,18 @@ class LikelyRange:
     low: float
     high: float
     unmeasured: tuple[str, ...] = ()  # the cards and features that widen it, for lack of evidence
+
+
+@dataclass(frozen=True)
+class Bursts:
+    """How a plan stands to the arrivals of its trace. All rates are means, and simulated."""
+
+    recorded_requests_per_s: float
+    holds_recorded: bool  # the trace at its own time stamps, if need be without headroom
+    held_requests_per_s: float  # the most, with headroom
+    growth: float  # held over recorded
+    steady_requests_per_s: float  # that these cards hold if placed for Poisson arrivals
+    cost: float  # the share of that rate which the bursts take
 
 
 @dataclass(frozen=True)
@@ -113,6 +125,7 @@ class Plan:
     idle: tuple[IdleCard, ...]
     predicted: Predicted
     likely_range: LikelyRange | None = None  # none for latency, whose rate is given
+    bursts: Bursts | None = None  # if it was made for a trace's own arrivals
     solver: SolverSummary
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     draft_model: Model | None = None

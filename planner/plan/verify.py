@@ -78,6 +78,11 @@ def _workload_faults(plan: Plan) -> Iterator[str]:
     lengths = [workload.input_tokens, workload.output_tokens, *map(min, workload.lengths)]
     if min(lengths) < 1 or not 0 <= workload.prefix_hit_rate <= 1:
         yield "the workload needs lengths of at least 1, and a prefix hit rate from 0 to 1"
+    if workload.traffic is not None and not workload.traffic.is_valid:
+        yield (
+            "the workload's traffic needs columns of one length, times that rise from 0, lengths "
+            "of at least 1, and blocks that are shared only with earlier requests"
+        )
     if not 0 < targets.percentile < 100 or plan.predicted.requests_per_s <= 0:
         yield "the percentile must be between 0 and 100, and the predicted rate above 0"
 

@@ -7,18 +7,20 @@ from random import Random
 
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan, Predicted
-from mixfleet.planner.simulator.arrivals import Poisson
+from mixfleet.planner.simulator.arrivals import TraceReplay, load_at
 from mixfleet.planner.simulator.metrics import Simulation, as_predicted, measure
 from mixfleet.planner.simulator.occupancy import servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.simulator.simulate import run_until_settled
+from mixfleet.planner.simulator.simulate import run_until_settled, simulate_sample
 
 _LOADS = (0.2, 0.55, 0.8)  # of the highest rate
 
 
 def run_at(plan: Plan, layout: FleetSample, rate: float, effort: float = 1) -> Simulation:
-    """Simulates Poisson arrivals of the plan's workload at this rate."""
-    load = Poisson(servable(plan.workload, *layout.replicas) or plan.workload, rate)
+    """Simulates the plan's workload at this rate. A replay is whole, whatever the effort."""
+    load = load_at(servable(plan.workload, *layout.replicas) or plan.workload, rate)
+    if isinstance(load, TraceReplay):
+        return simulate_sample(layout, load, 0, plan.targets)
     run = run_until_settled(layout, load, Random(0), effort)
     return measure(run, plan.targets, steady=True, open_loop=True)
 

@@ -17,7 +17,8 @@ from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import Limits, Replica
 from mixfleet.planner.plan.schema import Predicted
 from mixfleet.planner.scheduling.scheduler import longest_request
-from mixfleet.planner.simulator.arrivals import ClosedLoop, Poisson
+from mixfleet.planner.search.replay import highest_rate, target_ratios
+from mixfleet.planner.simulator.arrivals import ClosedLoop, Poisson, load_at
 from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.metrics import (
     Latencies,
@@ -36,6 +37,7 @@ from mixfleet.planner.simulator.simulate import (
     simulate_sample,
 )
 from mixfleet.planner.solver.solver import SolverResult
+from mixfleet.planner.workload.traces import BLOCK_TOKENS
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
@@ -54,6 +56,8 @@ _PROBE_SEED = 2**32  # none that a user is likely to check the plan with
 _STEP_DOWN = 0.95
 _SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
 _WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
+_BURST_DISCOUNT = 2.0  # about the saturated rate, over that at which bursts meet a TTFT target
+_FEWEST_REPLAYED = 200  # requests: fewer say too little about chance, so Poisson load must hold too
 # The further a placement is behind the leader, the shorter the runs that are precise enough.
 _EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
 
@@ -200,8 +204,8 @@ class CapacitySearch:
         return None
 
     def at(self, rate: float) -> Prediction:
-        layout, tokens_per_s = self._layout, rate * self._workload.output_tokens
-        run = simulate_sample(layout, Poisson(self._workload, rate), 0, self._targets)
+        layout, run = self._layout, self._run(rate)
+        tokens_per_s = rate * self._served_share * self._workload.output_tokens
         # With stable queues, what is offered is served. The run's own count has sampling noise.
         predicted = replace(
             as_predicted(run),
@@ -211,6 +215,18 @@ class CapacitySearch:
         )
         replicas = tuple(replace(r, share=layout.shares.get(r.name, 0.0)) for r in layout.given)
         return Prediction(predicted, replicas, run)
+
+    def passes_at(self, rate: float) -> bool:
+        """Whether one run at this rate is stable and on target, with no headroom."""
+        return max(target_ratios(self._run(rate))) <= 1
+
+    @property
+    def _served_share(self) -> float:
+        """The part of the rate that some replica has room for."""
+        return 1.0
+
+    def _run(self, rate: float) -> Simulation:
+        return simulate_sample(self._layout, load_at(self._workload, rate), 0, self._targets)
 
     def _ceiling(self) -> float:
         """The highest rate to try, from queueing theory with the simulated replicas as one server.
@@ -232,6 +248,53 @@ class CapacitySearch:
         return slo_ratio(run, self._targets)
 
 
+class ReplaySearch(CapacitySearch):
+    """Finds the mean rate at which a layout holds a replay of the workload's own traffic.
+
+    As in `simulate --trace`, the rate counts every request, even one that is too long to serve.
+    """
+
+    def __init__(
+        self, layout: FleetSample, workload: Workload, targets: Slo, guess: float, effort: float = 1
+    ) -> None:
+        assert workload.traffic
+        self._traffic = traffic = workload.traffic
+        # A replay ends before a slight overload shows, so the saturated rate is its ceiling. That
+        # is taken with every shared prefix cached, and the replay finds out how many are.
+        shared = min(BLOCK_TOKENS * sum(traffic.shared_blocks) / sum(traffic.input_tokens), 0.99)
+        hopeful = replace(workload, prefix_hit_rate=max(workload.prefix_hit_rate, shared))
+        steady_guess = guess * _BURST_DISCOUNT if targets.ttft_s else guess
+        super().__init__(layout, hopeful, targets, steady_guess, effort)
+        self._workload = replace(self._workload, prefix_hit_rate=workload.prefix_hit_rate)
+        self._first_probe = guess
+        self._runs: dict[float, Simulation] = {}
+
+    @cached_property
+    def estimate(self) -> float:
+        few = len(self._traffic) < _FEWEST_REPLAYED
+        most = super().estimate / LOAD_FACTOR if few else self._capacity
+        if not (ceiling := most / self._served_share / max(self._traffic.intensity, 1)):
+            return 0.0
+        first = next(iter(self._runs), self._first_probe)
+        return LOAD_FACTOR * highest_rate(lambda at: target_ratios(self._run(at)), first, ceiling)
+
+    def _run(self, rate: float) -> Simulation:
+        if rate not in self._runs:
+            self._runs[rate] = super()._run(rate)
+        return self._runs[rate]
+
+    @cached_property
+    def _served_share(self) -> float:
+        longest = max(longest_request(replica.limits) for replica in self._layout.replicas)
+        lengths = np.add(self._traffic.input_tokens, self._traffic.output_tokens)
+        return float(np.mean(lengths <= longest))
+
+
+def layout_of(options: PlanOptions, placement: SolverResult) -> FleetSample:
+    model, draft = options.model.architecture, options.draft_architecture
+    return FleetSample(options.fleet, model, options.engine, tuple(placement.replicas), draft)
+
+
 class Evaluator:
     """Simulates each placement once, since a baseline may be the very one that the solver found.
 
@@ -241,7 +304,8 @@ class Evaluator:
 
     def __init__(self, options: PlanOptions) -> None:
         self._options = options
-        self._verdicts: dict[object, tuple[CapacitySearch, float]] = {}
+        self._searches: dict[object, CapacitySearch] = {}
+        self._held: dict[CapacitySearch, float] = {}
         self._leading_rate = 0.0
 
     def held_rate(self, placement: SolverResult) -> float:
@@ -255,16 +319,25 @@ class Evaluator:
             return search.at(rate)
         return search.confirmed or search.at(held)
 
+    def passes_at(self, placement: SolverResult, rate: float) -> bool:
+        """Whether it passes one run at this rate, which costs less than finding its own."""
+        return self._search(placement).passes_at(rate)
+
     def _verdict(self, placement: SolverResult) -> tuple[CapacitySearch, float]:
-        options, key = self._options, tuple(placement.replicas)
-        if (verdict := self._verdicts.get(key)) is None:
-            model, draft = options.model.architecture, options.draft_architecture
-            layout = FleetSample(options.fleet, model, options.engine, key, draft)
-            rate, leading = placement.rate, self._leading_rate
-            effort = max(each for share, each in _EFFORT_ABOVE.items() if rate >= share * leading)
-            search = CapacitySearch(layout, options.workload, options.targets, rate, effort)
+        search = self._search(placement)
+        if search not in self._held:
             if (held := search.estimate) > self._leading_rate:
                 held = search.confirmed.predicted.requests_per_s if search.confirmed else 0.0
                 self._leading_rate = max(self._leading_rate, held)
-            verdict = self._verdicts[key] = search, held
-        return verdict
+            self._held[search] = held
+        return search, self._held[search]
+
+    def _search(self, placement: SolverResult) -> CapacitySearch:
+        options, key = self._options, tuple(placement.replicas)
+        if key not in self._searches:
+            rate, leading = placement.rate, self._leading_rate
+            effort = max(each for share, each in _EFFORT_ABOVE.items() if rate >= share * leading)
+            kind = ReplaySearch if options.workload.traffic else CapacitySearch
+            layout = layout_of(options, placement)
+            self._searches[key] = kind(layout, options.workload, options.targets, rate, effort)
+        return self._searches[key]

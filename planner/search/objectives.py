@@ -1,6 +1,6 @@
 """Each objective's finalists, and the choice among them by simulation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -84,8 +84,7 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
         together = widest
     by_length = solver.solve_by_length(Effort.PROVEN) if may_join else None
 
-    solved = sorted(filter(None, [together, split, by_length]), key=lambda p: -p.rate)
-    finalists = [p for p in solved if p.rate >= _WORTH_SIMULATING * solved[0].rate]
+    finalists = _worth_simulating([together, split, by_length])
     if together and not any(_lives_up(evaluator, finalist) for finalist in finalists):
         finalists.append(together := _simulated_best(evaluator, together, solve_together))
     baselines = {
@@ -107,6 +106,21 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     if exhaustive:  # real hosts can share their NICs a little better than the packer assumes
         bound = max(bound, chosen.rate)
     return Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
+
+
+def finalists_of(solver: Solver) -> list[SolverResult]:
+    """The placements that the solver rates highest, with no baselines and no proof of a bound."""
+    options = solver.options
+    may_join = options.disaggregate != "always" and not options.pins_a_phase
+    widest = solver.solve(ROLES[options.disaggregate], Effort.FULL)
+    together = solver.solve(ROLES["never"], Effort.FULL) if may_join and widest.is_split else None
+    by_length = solver.solve_by_length(Effort.FULL) if may_join else None
+    return _worth_simulating([together, widest, by_length])
+
+
+def _worth_simulating(found: Iterable[SolverResult | None]) -> list[SolverResult]:
+    solved = sorted(filter(None, found), key=lambda placement: -placement.rate)
+    return [p for p in solved if p.rate >= _WORTH_SIMULATING * solved[0].rate]
 
 
 def _lives_up(evaluator: Evaluator, placement: SolverResult) -> bool:
@@ -138,12 +152,17 @@ def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
     def works(latency_s: float) -> bool:
         return quick_rate(options, latency_s=latency_s) > needed
 
-    latency_s = (least(works, *_LATENCY_RANGE_S, ratio=1.03) or inf) * _LATENCY_SLACK
-    optimum = _most_requests(Solver(replace(options, latency_s=latency_s)), evaluator)
-    held = evaluator.held_rate(optimum.chosen)
-    if held < (options.rate or 0):
-        raise out_of_reach(options, held)
-    return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
+    # The solver's rate is further from a replay's than from a steady run's.
+    for _ in range(_TRIES if options.workload.traffic else 1):
+        latency_s = (least(works, *_LATENCY_RANGE_S, ratio=1.03) or inf) * _LATENCY_SLACK
+        optimum = _most_requests(Solver(replace(options, latency_s=latency_s)), evaluator)
+        held = evaluator.held_rate(optimum.chosen)
+        if not options.rate or held >= options.rate:
+            return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
+        if latency_s == inf:
+            break
+        needed = max(needed, optimum.chosen.rate) * _HEADROOM * options.rate / held
+    raise out_of_reach(options, held)
 
 
 def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:

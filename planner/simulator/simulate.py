@@ -23,6 +23,7 @@ from mixfleet.planner.simulator.arrivals import (
     arriving_at,
     draw_requests,
     draw_under_way,
+    load_at,
     poisson_times,
     replayed,
 )
@@ -80,10 +81,10 @@ def simulate(
     elif rows := flags.read_trace():
         load = TraceReplay(rows, rate, workload.prefix_hit_rate)
     elif rate:
-        load = Poisson(workload, rate, requests)
+        load = load_at(workload, rate, requests)
     else:  # the plan's rate counts only the requests that it can hold
         workload = servable(workload, *plan.replicas) or workload
-        load = Poisson(workload, plan.predicted.requests_per_s, requests)
+        load = load_at(workload, plan.predicted.requests_per_s, requests)
     own = plan.targets
     targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
     sample = FleetSample.of(plan)

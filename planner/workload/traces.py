@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count, islice
 from pathlib import Path
+from random import Random
 from statistics import fmean
 
 from mixfleet.common.errors import InputError, invalid_json
@@ -19,7 +20,7 @@ from mixfleet.common.tables import (
     read_times,
     without_remarks,
 )
-from mixfleet.planner.workload.traffic import Traffic, busiest_rows
+from mixfleet.planner.workload.traffic import MAX_KEPT_REQUESTS, Traffic, busiest_rows
 from mixfleet.planner.workload.workload import Workload
 
 BLOCK_TOKENS = 512  # that one of Mooncake's `hash_ids` stands for
@@ -129,6 +130,32 @@ def workload_of(trace: Trace) -> Workload:
     )
 
 
+def with_arrivals(workload: Workload, trace: Trace, arrivals: str | None) -> Workload:
+    """Add the trace's traffic, as `--arrivals` asks: by default at its own times, if it has any."""
+    if arrivals != "poisson" and (traffic := traffic_of(trace)):
+        return replace(workload, traffic=traffic)
+    if arrivals == "trace":
+        raise InputError(
+            f"--arrivals trace needs time stamps that differ, and {trace.name} has none. "
+            "Add a timestamp column, or use --arrivals poisson."
+        )
+    first = enumerate(trace.requests[:MAX_KEPT_REQUESTS])
+    in_order = replace(trace, requests=tuple(replace(r, arrival_s=at) for at, r in first))
+    return with_poisson_arrivals(replace(workload, traffic=traffic_of(in_order)))
+
+
+def with_poisson_arrivals(workload: Workload) -> Workload:
+    """The workload without its bursts. If its prompts share prefixes, they keep their order."""
+    if not (traffic := workload.traffic) or not any(traffic.shared_blocks):
+        return replace(workload, traffic=None)
+    rng = Random(0)
+    gaps_s = (rng.expovariate(1) for _ in range(len(traffic) - 1))
+    times_s = tuple(round(at_s, 6) for at_s in accumulate(gaps_s, initial=0.0))
+    rate = len(traffic) / times_s[-1]
+    drawn = replace(traffic, arrivals_s=times_s, recorded_requests_per_s=rate, poisson=True)
+    return replace(workload, traffic=drawn)
+
+
 def traffic_of(trace: Trace) -> Traffic | None:
     """Keep a bounded part of a trace to replay. None if its requests do not differ in time."""
     if not (span_s := trace.requests[-1].arrival_s):
@@ -174,10 +201,11 @@ def _shared_prefixes(requests: Sequence[TraceRequest]) -> list[tuple[int, ...]]:
     rows = []
     for index, request in enumerate(requests):
         node = shared = earlier = 0
-        for depth, block in enumerate(request.blocks):
+        blocks = request.blocks[: request.input_tokens]
+        for depth, block in enumerate(blocks):
             if (node := children.setdefault((node, depth, block), index)) != index:
                 shared, earlier = depth + 1, node
-        rows.append((len(request.blocks), shared, earlier))
+        rows.append((len(blocks), shared, earlier))
     return list(zip(*rows, strict=True))
 
 

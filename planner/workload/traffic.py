@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_KEPT_REQUESTS = 3000
-_STRETCH_REQUESTS = 500
-_BURST_REQUESTS = (500, 125, 30)  # which size of burst hurts most depends on the fleet
+_MAX_KEPT_OUTPUT_TOKENS = 1_500_000  # each is simulated in every replay
+_FEWEST_KEPT_REQUESTS = 300
+_STRETCHES = 6
+_BURSTS_IN_A_STRETCH = (1, 4, 16)  # which size of burst hurts most depends on the fleet
 _SLACK = 0.1  # of a burst's usual length, added to its own: equal time stamps are not infinite load
 
 
@@ -30,6 +32,7 @@ class Traffic:
     blocks: tuple[int, ...] = ()
     shared_blocks: tuple[int, ...] = ()
     shared_with: tuple[int, ...] = ()
+    poisson: bool = False  # the times were drawn and not recorded: it is kept for its prefixes
 
     def __len__(self) -> int:
         return len(self.arrivals_s)
@@ -46,6 +49,25 @@ class Traffic:
         """The mean rate of these requests, over that of the whole trace."""
         return len(self) / self.arrivals_s[-1] / self.recorded_requests_per_s
 
+    @property
+    def is_valid(self) -> bool:
+        """Whether the columns can be replayed, which those of an edited plan file may not."""
+        prefixes = self.blocks, self.shared_blocks, self.shared_with
+        columns = self.input_tokens, self.output_tokens, *(prefixes if any(prefixes) else ())
+        if len(self) < 2 or any(len(column) != len(self) for column in columns):
+            return False
+        for index, (blocks, shared, earlier) in enumerate(zip(*prefixes, strict=True)):
+            if not 0 <= shared <= blocks <= self.input_tokens[index]:
+                return False
+            if shared and not (0 <= earlier < index and shared <= self.blocks[earlier]):
+                return False
+        return (
+            min(*self.input_tokens, *self.output_tokens) >= 1
+            and self.recorded_requests_per_s > 0
+            and self.arrivals_s[0] == 0 < self.arrivals_s[-1]
+            and list(self.arrivals_s) == sorted(self.arrivals_s)
+        )
+
 
 def busiest_rows(
     arrivals_s: Sequence[float], input_tokens: Sequence[int], output_tokens: Sequence[int]
@@ -54,19 +76,21 @@ def busiest_rows(
 
     Bursts of each size take turns, by prompt tokens a second and by output tokens a second.
     """
-    if len(arrivals_s) <= MAX_KEPT_REQUESTS:
+    affordable = _MAX_KEPT_OUTPUT_TOKENS * len(output_tokens) // sum(output_tokens)
+    most = min(max(affordable, _FEWEST_KEPT_REQUESTS), MAX_KEPT_REQUESTS)
+    if len(arrivals_s) <= most:
         return list(range(len(arrivals_s)))
-    times_s = np.array(arrivals_s)
+    times_s, length = np.array(arrivals_s), most // _STRETCHES
     kept = np.zeros(len(times_s), dtype=bool)
     rankings = [
-        _densest_first(times_s, np.array(tokens, dtype=float), size, kept)
-        for size, tokens in product(_BURST_REQUESTS, (input_tokens, output_tokens))
+        _densest_first(times_s, np.array(tokens, dtype=float), length // bursts, kept)
+        for bursts, tokens in product(_BURSTS_IN_A_STRETCH, (input_tokens, output_tokens))
     ]
     for middles in zip(*rankings, strict=False):
         for middle in middles:
-            first = min(max(middle - _STRETCH_REQUESTS // 2, 0), len(kept) - _STRETCH_REQUESTS)
-            stretch = kept[first : first + _STRETCH_REQUESTS]
-            if kept.sum() + (~stretch).sum() > MAX_KEPT_REQUESTS:
+            first = min(max(middle - length // 2, 0), len(kept) - length)
+            stretch = kept[first : first + length]
+            if kept.sum() + (~stretch).sum() > most:
                 return np.flatnonzero(kept).tolist()
             stretch[:] = True
     return np.flatnonzero(kept).tolist()

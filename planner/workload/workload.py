@@ -44,6 +44,11 @@ class Workload:
         """Equally likely (input, output) lengths."""
         return self.lengths or ((round(self.input_tokens), round(self.output_tokens)),)
 
+    @property
+    def has_bursts(self) -> bool:
+        """Whether its requests arrive as a trace recorded them."""
+        return self.traffic is not None and not self.traffic.poisson
+
     def between(self, shortest: float, longest: float) -> "Workload | None":
         """Keep the requests longer than `shortest` and at most `longest`, if there are any."""
         kept = tuple(lengths for lengths in self.requests if shortest < sum(lengths) <= longest)
