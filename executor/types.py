@@ -119,6 +119,7 @@ class ReplicaStatus:
     restarts: int = 0
     drafted_tokens: int = 0  # that the model checked
     accepted_tokens: int = 0  # of those
+    host_hit_tokens: int = 0  # of prefixes that were loaded from host memory
     hand_offs: int = 0  # completed; these three are counted on the prefill replica
     hand_off_s: float = 0.0  # from each one's first token until its decode replica could go on
     hand_off_failures: int = 0  # whose prompt was then computed again
@@ -134,6 +135,7 @@ class ReplicaStatus:
 STATUS_TOTALS = (
     *("steps", "preemptions", "drafted_tokens", "accepted_tokens", "useful_flops", "bytes_read"),
     *("hand_offs", "hand_off_s", "hand_off_failures", "measured_step_s", "predicted_step_s"),
+    "host_hit_tokens",
 )
 
 

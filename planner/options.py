@@ -22,8 +22,9 @@ from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Formats, Speculation
+from mixfleet.planner.workload.sessions import DEFAULT_THINK_TIME_S, Sessions
 from mixfleet.planner.workload.traces import read_trace, with_arrivals, workload_of
-from mixfleet.planner.workload.workload import Slo, Workload
+from mixfleet.planner.workload.workload import Slo, Workload, workload_of_sessions
 
 Objective = Literal["throughput", "latency", "cost"]
 Disaggregate = Literal["auto", "never", "always"]
@@ -36,6 +37,14 @@ DRAFT_TOKENS = (1, 2, 4)
 MTP_DRAFT_TOKENS = (1, 2, 3)  # a head is trained for one token a module, and fades beyond
 _PASSED_ON = {"objective", "rate", "weights", "kv", "speculate", "acceptance", "disaggregate"}
 _PASSED_ON |= {"max_weight_share", "advise"}
+# A flag wins over the defaults that describe the workload in another way.
+_OVERRULES = {
+    "input_tokens": ("trace", "arrivals"),
+    "output_tokens": ("trace", "arrivals"),
+    "trace": ("input_tokens", "output_tokens", "turns", "think_time"),
+    "turns": ("trace", "arrivals", "prefix_hit_rate"),
+    "prefix_hit_rate": ("turns", "think_time"),
+}
 
 
 class PlanFlags(TypedDict, total=False):
@@ -46,9 +55,11 @@ class PlanFlags(TypedDict, total=False):
     output_tokens: int | None
     trace: str | Path | None
     arrivals: Literal["trace", "poisson"] | None
+    turns: int | None
+    think_time: float | str | None  # seconds, or text with a unit
     prefix_hit_rate: float | None
     max_context: int | None
-    ttft: float | str | None  # seconds, or text with a unit
+    ttft: float | str | None
     tpot: float | str | None
     percentile: float | None
     objective: Objective | None
@@ -177,14 +188,8 @@ def suits_mtp_head(model: Architecture, tokens: int) -> bool:
 def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
     """Checks the flags, and completes them from the fleet file's `defaults`."""
     given = _checked(flags)
-    defaults = dict(fleet.defaults)
-    # A flag wins, also over a default that describes the workload in the other way.
-    for flag in ("input_tokens", "output_tokens"):
-        if flag in given:
-            defaults.pop("trace", None)
-            defaults.pop("arrivals", None)
-        if "trace" in given:
-            defaults.pop(flag, None)
+    overruled = {name for flag in given for name in _OVERRULES.get(flag, ())}
+    defaults = {name: value for name, value in fleet.defaults.items() if name not in overruled}
     chosen: dict[str, Any] = defaults | given
     if "model" not in chosen:
         raise InputError(
@@ -202,7 +207,9 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
                 f"{pin.origin}: a {pin.role} replica needs split phases, but disaggregate is never."
             )
     model = load_model(chosen["model"])
-    workload, max_context, notes = _workload(fleet, model, chosen)
+    workload, max_context, notes = _within_context(_workload(chosen), fleet, model, chosen)
+    if chosen.get("prefix_hit_rate") and not workload.prefix_hit_rate:
+        notes += ("The trace's hash_ids give its prefixes, so prefix_hit_rate is not used.",)
     if workload.output_tokens > MAX_MEAN_OUTPUT_TOKENS:
         raise InputError(
             f"Answers average {workload.output_tokens:,.0f} tokens, and planning can simulate at "
@@ -239,28 +246,45 @@ def _checked(flags: Mapping[str, object]) -> dict[str, object]:
     return read_defaults(YamlNode(nodes, "flags"), folder=None)
 
 
-def _workload(
-    fleet: Fleet, model: Model, chosen: Mapping[str, Any]
-) -> tuple[Workload, int, tuple[str, ...]]:
-    """The workload, the context limit, and what the user should know about them."""
+def _workload(chosen: Mapping[str, Any]) -> Workload:
+    """The workload that the flags describe: by a trace, by sessions, or by two lengths."""
     lengths = {name: chosen[name] for name in ("input_tokens", "output_tokens") if name in chosen}
-    if "trace" in chosen and lengths:
-        raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
-    workload = Workload(**lengths)
+    hit_rate = chosen.get("prefix_hit_rate", 0.0)
+    if "think_time" in chosen and "turns" not in chosen:
+        raise InputError("--think-time needs --turns, the requests in a session.")
     if "trace" in chosen:
+        if lengths:
+            raise InputError("A trace gives the lengths: drop --input-tokens and --output-tokens.")
+        if "turns" in chosen:
+            raise InputError("A trace gives its own sessions: drop --turns and --think-time.")
         trace = read_trace(chosen["trace"])
         workload = with_arrivals(workload_of(trace), trace, chosen.get("arrivals"))
-    elif chosen.get("arrivals") == "trace":
+        all_named = workload.traffic and all(request.blocks for request in trace.requests)
+        return replace(workload, prefix_hit_rate=0.0 if all_named else hit_rate)
+    if chosen.get("arrivals") == "trace":
         raise InputError("--arrivals trace needs --trace, a file of requests with time stamps.")
-    workload = replace(workload, prefix_hit_rate=chosen.get("prefix_hit_rate", 0.0))
+    workload = Workload(**lengths, prefix_hit_rate=hit_rate)
+    if chosen.get("turns", 1) == 1:
+        return workload
+    if hit_rate:
+        raise InputError("With --turns the hit rate is predicted: drop --prefix-hit-rate.")
+    think_time_s = chosen.get("think_time", DEFAULT_THINK_TIME_S)
+    return workload_of_sessions(Sessions(chosen["turns"], think_time_s, *workload.requests[0]))
 
+
+def _within_context(
+    workload: Workload, fleet: Fleet, model: Model, chosen: Mapping[str, Any]
+) -> tuple[Workload, int, tuple[str, ...]]:
+    """The part of the workload that is served, the context limit, and notes on them."""
     most = model.architecture.max_context
     max_context = chosen.get("max_context") or min(max(DEFAULT_CONTEXT, workload.longest), most)
     if max_context > most:
         raise InputError(f"--max-context is {max_context:,}, but the model's limit is {most:,}.")
     if max_context < PAGE_TOKENS:
         raise InputError(f"--max-context must be at least {PAGE_TOKENS}.")
-    if "trace" not in chosen and not lengths:
+    if not workload.sessions and chosen.keys().isdisjoint(
+        ("trace", "input_tokens", "output_tokens")
+    ):
         pinned = (
             pin.limits.get(name) for pin in fleet.pins for name in ("max_context", "kv_tokens")
         )
@@ -274,8 +298,13 @@ def _workload(
         return workload, max_context, (f"No workload was given, so it assumes {assumed}.",)
     if workload.longest <= max_context:
         return workload, max_context, ()
+    limit = "the model's limit" if max_context == most else "--max-context"
+    if workload.sessions:
+        raise InputError(
+            f"A session's last turn has {workload.longest:,} tokens, which is more than {limit}, "
+            f"{max_context:,}. Give fewer --turns, or shorter lengths: they are of each turn."
+        )
     if not (fitting := workload.between(0, max_context)):
-        limit = "the model's limit" if max_context == most else "--max-context"
         raise InputError(
             f"Requests of {min(map(sum, workload.requests)):,} tokens are longer than "
             f"{limit}, {max_context:,}."

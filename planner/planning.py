@@ -16,6 +16,7 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
 from mixfleet.planner.explain.infeasible import CannotServeError, cannot_run, fits
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
+from mixfleet.planner.explain.reuse import reuse_of
 from mixfleet.planner.explain.what_if import advise
 from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
 from mixfleet.planner.plan.schema import Baseline, Plan, Predicted, Price, SolverSummary
@@ -105,6 +106,7 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     )
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
+    made = replace(made, reuse=reuse_of(made, prediction.simulation))
     if options.objective != "latency":
         made = replace(made, likely_range=likely_range(made))
     if curves:

@@ -10,15 +10,16 @@ from mixfleet.planner.simulator.arrivals import (
     TraceReplay,
     arriving_at,
     draw_requests,
+    load_at,
     poisson_times,
     replayed,
     request_of,
 )
 from mixfleet.planner.simulator.limits import MAX_LENGTH, LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.occupancy import servable
+from mixfleet.planner.workload.sessions import Sessions, Turn
 from mixfleet.planner.workload.traces import Trace, TraceRequest
 from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload, workload_of_sessions
-from mixfleet.planner.workload.sessions import Sessions, Turn
 
 DEFAULT_CLIENTS = 8
 DEFAULT_RUN_S = 60
@@ -86,7 +87,18 @@ def make_load(flags: BenchFlags, plan: Plan | None) -> BenchLoad:
     rate = flags.rate or (plan.predicted.requests_per_s if plan else None)
     if workload.sessions:
         return _from_sessions(workload.sessions, _request_count(flags, rate, workload), flags, rate)
-    requests = draw_requests(workload, _request_count(flags, rate, workload), rng)
+    count = _request_count(flags, rate, workload)
+    if (
+        rate
+        and not flags.clients
+        and isinstance(own := load_at(workload, rate, count), TraceReplay)
+    ):
+        longest = workload.longest
+        fitting = [r for r in replayed(own, rng) if r.input_tokens + r.output_tokens <= longest]
+        if fitting:
+            _check_span(fitting[-1].arrival_s)
+            return BenchLoad(tuple(fitting), None, hit_rate)
+    requests = draw_requests(workload, count, rng)
     if flags.clients or not rate:
         return BenchLoad(tuple(requests), flags.clients or DEFAULT_CLIENTS, hit_rate)
     requests = arriving_at(requests, poisson_times(len(requests), rate, rng))

@@ -22,7 +22,7 @@ from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay, arriving
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_sample
-from mixfleet.planner.workload.traces import Trace, TraceRequest, workload_of
+from mixfleet.planner.workload.traces import Trace, workload_of
 
 
 @dataclass(frozen=True)

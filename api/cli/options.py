@@ -41,6 +41,12 @@ InputTokens = Annotated[
 OutputTokens = Annotated[
     int | None, typer.Option(metavar="N", help="A fixed answer length, in place of the plan's.")
 ]
+Turns = Annotated[
+    int | None, typer.Option(metavar="N", help="Sessions, whose every turn resends those before.")
+]
+ThinkTime = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The mean pause between turns, such as 30s.")
+]
 Seed = Annotated[int, typer.Option(metavar="N", help="Of arrivals and lengths.")]
 
 
@@ -62,7 +68,9 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "output_tokens": (int, "N", _WORKLOAD, "Answer length. 256 by default."),
     "trace": (str, "FILE", _WORKLOAD, "Plan for the requests of a CSV or JSON Lines trace."),
     "arrivals": (str, "KIND", _WORKLOAD, "trace (the default, given time stamps) or poisson."),
-    "prefix_hit_rate": (float, "F", _WORKLOAD, "The share of prompt tokens already cached."),
+    "turns": (int, "N", _WORKLOAD, "Sessions, whose every turn resends those before."),
+    "think_time": (str, "TIME", _WORKLOAD, "The mean pause between turns. 30s by default."),
+    "prefix_hit_rate": (float, "F", _WORKLOAD, "The share of each prompt that is common to all."),
     "max_context": (int, "N", _WORKLOAD, "The longest request that must be servable."),
     "ttft": (str, "TIME", _GOAL, "Target for the time to first token, such as 5s."),
     "tpot": (str, "TIME", _GOAL, "Target for the time per output token, such as 100ms."),

@@ -43,7 +43,9 @@ def needs_of(nodes: Sequence[VllmNode]) -> Needs:
         memory_gib = sum(1 + ceil(used_bytes[card.id] / 2**30) for card in cards)
     if first.rank == 0:
         cpus, memory_gib = cpus + 2, memory_gib + 2
-    return Needs(cpus, memory_gib, shared_memory_gib=2 * len(cards))
+    offloaded = {rank.id: rank.memory.host_kv_bytes for rank in first.replica.ranks}
+    offloaded_gib = ceil(sum(offloaded[card.id] for card in cards) / 2**30)  # vLLM's is in /dev/shm
+    return Needs(cpus, memory_gib + offloaded_gib, 2 * len(cards) + offloaded_gib)
 
 
 def images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:

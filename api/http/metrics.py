@@ -111,6 +111,7 @@ _REPLICA_COUNTERS = {
     "num_preemptions": ("preemptions", "Requests that gave up their pages, to be computed again."),
     "spec_decode_num_draft_tokens": ("drafted_tokens", "Draft tokens that the model checked."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens that it accepted."),
+    "host_hit_tokens": ("host_hit_tokens", "Cached tokens that were loaded from host memory."),
     "hand_offs": ("hand_offs", "KV caches that this prefill replica handed over."),
     "hand_off_seconds": ("hand_off_s", "From their first tokens until decoding could go on."),
     "hand_off_failures": ("hand_off_failures", "Hand-offs whose prompt was computed again."),

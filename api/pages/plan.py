@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.rendering import colours_of, render
-from mixfleet.api.reports.plan import bursts_summary, idle_by_reason
+from mixfleet.api.reports.plan import bursts_summary, idle_by_reason, reuse_summary
 from mixfleet.api.reports.replicas import ReplicaGroup
 from mixfleet.common.outputs import OutputKind
 from mixfleet.hardware_profiles.fleet import Host, Link
@@ -36,6 +36,7 @@ def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
         plan=plan,
         model_name=_short_name(plan.model.source),
         bursts=bursts_summary(plan),
+        reuse=reuse_summary(plan),
         refusal=capabilities_of(plan.engine).plan_refusal(plan),
         colours=colours_of(plan.fleet),
         zones=_zones(plan),

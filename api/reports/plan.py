@@ -30,7 +30,9 @@ def bursts_summary(plan: Plan) -> str | None:
     """Whether the trace is held as it was recorded, how much it can grow, and what bursts cost."""
     if not (bursts := plan.bursts) or not (traffic := plan.workload.traffic):
         return None
-    recorded = f"As recorded, at a mean of {bursts.recorded_requests_per_s:.3g} requests/s, the trace"
+    recorded = (
+        f"As recorded, at a mean of {bursts.recorded_requests_per_s:.3g} requests/s, the trace"
+    )
     if not bursts.holds_recorded:
         text = f"{recorded} is NOT held: the plan takes {100 * bursts.growth:.2g}% of that rate."
     elif bursts.growth < 1:
@@ -40,13 +42,35 @@ def bursts_summary(plan: Plan) -> str | None:
     if bursts.steady_requests_per_s:
         cost = f"{bursts.cost:.0%}" if bursts.cost >= 0.005 else "nothing"
         steady = format_figure(bursts.steady_requests_per_s)
-        text += f" Its bursts cost {cost} against steady arrivals, at which {steady} requests/s hold."
+        text += (
+            f" Its bursts cost {cost} against steady arrivals, at which {steady} requests/s hold."
+        )
     if not traffic.is_whole:
         text += (
             f" It is judged by its busiest stretches: {len(traffic):,} of its "
             f"{traffic.recorded_requests:,} requests."
         )
     return text
+
+
+def reuse_summary(plan: Plan) -> str | None:
+    """How much of the prompts is cached, and how long one that misses waits."""
+    if not (reuse := plan.reuse):
+        return None
+    if plan.workload.reuses_prefixes:
+        text = f"{reuse.hit_rate:.0%} of prompt tokens hit"
+        if any(replica.host_kv_tokens for replica in plan.replicas):
+            text += f" ({reuse.host_hit_rate:.0%} in host memory)"
+        text += f", of the {reuse.best_hit_rate:.0%} that could."
+    else:
+        text = (
+            f"The {plan.workload.prefix_hit_rate:.0%} that is cached stands for one prefix, common "
+            "to all prompts. For sessions, give --turns or a trace with hash_ids."
+        )
+    return (
+        f"{text} A prompt of {reuse.miss_tokens:,} tokens that misses has a TTFT of "
+        f"{format_ms(reuse.miss_ttft_ms)}, with no queue."
+    )
 
 
 def _heading(plan: Plan) -> Iterator[Text]:
@@ -59,6 +83,11 @@ def _heading(plan: Plan) -> Iterator[Text]:
     )
     lengths = f"{workload.input_tokens:,.0f} tokens in, {workload.output_tokens:,.0f} out"
     parts = [f"{lengths} (mean of the trace)" if workload.trace else lengths]
+    if sessions := workload.sessions:
+        parts = [
+            f"{sessions.turns:,} turns, {format_duration(sessions.think_time_s)} apart, of "
+            f"{sessions.input_tokens:,} new tokens in and {sessions.output_tokens:,} out"
+        ]
     if workload.prefix_hit_rate > 0:
         parts.append(f"{workload.prefix_hit_rate:.0%} cached")
     for name, seconds in (("TTFT", targets.ttft_s), ("TPOT", targets.tpot_s)):
@@ -94,6 +123,8 @@ def _summary(plan: Plan) -> Table:
         table.add_row("Likely", Text(text))
     if bursts := bursts_summary(plan):
         table.add_row("Traffic", Text(bursts))
+    if reuse := reuse_summary(plan):
+        table.add_row("Prefixes", Text(reuse))
     if price := plan.price:
         per_million = f"{price.per_million_output_tokens:.3g} for a million output tokens"
         table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {per_million}")

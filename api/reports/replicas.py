@@ -118,10 +118,11 @@ def _title(group: ReplicaGroup) -> Text:
     parts.append(first.weights if first.kv == first.weights else f"{first.weights}, {first.kv} KV")
     if speculation := first.speculation:
         parts.append(f"{speculation.draft.rpartition('/')[2]} drafts {speculation.tokens}")
+    in_host = f", {_short(first.host_kv_tokens)} in host" if first.host_kv_tokens else ""
     parts += [
         f"{limits.max_sequences} seqs",
         f"{limits.microbatches}×{limits.max_batch_tokens} tokens/step",  # noqa: RUF001
-        f"{_short(limits.kv_tokens)} KV",
+        f"{_short(limits.kv_tokens)} KV{in_host}",
         f"{_short(limits.max_context)} context",
     ]
     return Text.assemble((span_of(group.names), "bold"), " ", " · ".join(parts))

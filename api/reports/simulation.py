@@ -55,7 +55,10 @@ def _facts(plan: Plan, run: Simulation) -> Iterator[tuple[str, str]]:
         yield "Targets", _verdict(run)
     per_card = f"{run.tokens_per_gpu_s:,.1f} tokens per GPU-second"
     yield "Efficiency", f"MFU {run.mfu:.1%}, MBU {run.mbu:.1%}, {per_card}"
-    yield "KV cache", f"{run.preemptions:,} preemptions, {run.prefix_hit_rate:.0%} prefix hits"
+    hits = f"{run.prefix_hit_rate:.0%} prefix hits"
+    if any(replica.host_kv_tokens for replica in plan.replicas):
+        hits += f" ({run.host_hit_rate:.0%} from host memory)"
+    yield "KV cache", f"{run.preemptions:,} preemptions, {hits}"
     if busiest := sorted(run.link_busy.items(), key=lambda item: -item[1])[:MAX_LINKS]:
         yield "Busiest links", ", ".join(f"{link} {busy:.0%}" for link, busy in busiest)
 

@@ -79,6 +79,16 @@ def require_memory(ranks: Sequence[Rank], free_bytes: int) -> None:
         )
 
 
+def require_host_memory(ranks: Sequence[Rank], free_bytes: int) -> None:
+    """Raise InputError unless the KV that these ranks of one host offload fits in what is free."""
+    if (needed_bytes := sum(rank.memory.host_kv_bytes for rank in ranks)) > free_bytes:
+        raise InputError(
+            f"The plan keeps {format_bytes(needed_bytes)} of KV in this host's memory, but only "
+            f"{format_bytes(free_bytes)} is free. Lower 'kv_offload' in the fleet file, and plan "
+            "again."
+        )
+
+
 def match_cards(cards: Sequence[Card], present: Sequence[Device]) -> dict[str, Device]:
     """A device of its own for each card that is not a CPU. Raises InputError naming any without."""
     cores = usable_cores()

@@ -27,6 +27,7 @@ from mixfleet.executor.launch.devices import (
     list_devices,
     match_cards,
     physical_cores,
+    require_host_memory,
     require_memory,
 )
 from mixfleet.executor.launch.process import Child
@@ -88,7 +89,10 @@ class Machine:
         for card, rank in ranks.items():
             if card.id in devices:
                 require_memory([rank], devices[card.id].free_bytes)
-        require_memory(on_cpu, psutil.virtual_memory().available)
+        free_bytes = psutil.virtual_memory().available
+        require_memory(on_cpu, free_bytes)
+        free_bytes -= sum(rank.memory.used_bytes for rank in on_cpu)
+        require_host_memory(list(ranks.values()), free_bytes)
         self._cards |= {card.id: card for card in ranks}
         return {id: devices[id].torch_name if id in devices else "cpu" for id in ids}
 

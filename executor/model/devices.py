@@ -49,6 +49,31 @@ def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return wait
 
 
+def pin(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Lock host memory in place, so that the card copies it by DMA. False if the driver refuses.
+
+    torch's own allocator of pinned memory would round its size up to a power of two.
+    """
+    if device.type != "cuda":
+        return True
+    return not int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))  # type: ignore[no-untyped-call]
+
+
+def mark(device: torch.device) -> torch.Event | None:
+    """An event after all the work that this thread has given the card. A CPU has done it."""
+    if device.type == "cpu":
+        return None
+    event = torch.Event(device)
+    event.record()
+    return event
+
+
+def use_side_stream(device: torch.device) -> None:
+    """Give the calling thread a stream of its own, whose work runs beside that of the steps."""
+    if device.type != "cpu":
+        torch.accelerator.set_stream(torch.Stream(device))
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -19,12 +19,15 @@ from mixfleet.common.validation import (
     one_of,
     optional,
     validate,
+    whole,
 )
 from mixfleet.common.yaml import YamlNode
 
 KV_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8", "int4")
 WEIGHT_FORMATS = (*KV_FORMATS, "w8a8")
-DURATION_KEYS = ("ttft", "tpot")
+DURATION_KEYS = ("ttft", "tpot", "think_time")
+MAX_TURNS = 1000
+MAX_THINK_TIME_S = 86400
 MIN_RATE, MAX_RATE = 1e-6, 10**12  # requests a second: beyond them, a clock loses its precision
 
 
@@ -38,6 +41,9 @@ _FORMATS = replace(listed(","), read=_formats)
 KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
 WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
 LatencyTarget = Annotated[float, DURATION.within("a duration above zero", gt=0)]
+ThinkTime = Annotated[
+    float, DURATION.within("a duration of at most a day", ge=0, le=MAX_THINK_TIME_S)
+]
 Percentile = Annotated[
     float, Spelling(expected="a figure out of 100, such as 99", limits={"gt": 1, "le": 100})
 ]
@@ -58,7 +64,9 @@ class Defaults(LocatedSection):
     output_tokens: Count | None = optional("An answer's length.")
     trace: Text | None = optional("A file of requests, which gives the lengths and arrivals.")
     arrivals: Arrivals | None = optional("By default trace, if the trace has time stamps.")
-    prefix_hit_rate: Fraction | None = optional("The share of prompt tokens in the prefix cache.")
+    turns: Annotated[int, whole(MAX_TURNS)] | None = optional("The requests of a session.")
+    think_time: ThinkTime | None = optional("The mean pause between a session's turns.")
+    prefix_hit_rate: Fraction | None = optional("The share of each prompt that is common to all.")
     max_context: Count | None = optional("The longest request that must be servable.")
     ttft: LatencyTarget | None = optional("The target for time to first token.")
     tpot: LatencyTarget | None = optional("The target for time per output token.")

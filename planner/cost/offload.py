@@ -27,7 +27,7 @@ def host_tier_refusal(replica: Replica, fleet: Fleet, engine: EngineProfile) -> 
     for rank in replica.ranks:
         if not (host := fleet.host_of(rank.id)).kv_offload_bytes:
             return f"its host {host.name} has no kv_offload"
-    return capabilities_of(engine).kv_offload_refusal(replica, fleet)
+    return capabilities_of(engine).host_tier_refusal(replica, fleet)
 
 
 def with_host_tier(
@@ -37,7 +37,7 @@ def with_host_tier(
     model: Architecture,
     draft: Architecture | None = None,
 ) -> Replica:
-    """Give a replica its cards' parts of `kv_offload`, if they hold more than the cards do.
+    """Give a replica its cards' parts of `kv_offload`, if that can gain it anything.
 
     Each card of a host has an equal part, so no replica's tier depends on the other replicas.
     """
@@ -51,7 +51,7 @@ def with_host_tier(
     else:
         token_share = 1 / replica.limits.kv_tokens
     token_bytes = {rank.id: rank.memory.kv_bytes * token_share for rank in replica.ranks}
-    if capabilities.splits_host_tier_evenly:
+    if capabilities.first_stage_sizes_host_tier:
         token_bytes = dict.fromkeys(token_bytes, max(token_bytes.values()))
     by_host: dict[str, list[float]] = defaultdict(list)
     for card, each in token_bytes.items():
@@ -70,7 +70,9 @@ def with_host_tier(
         return replace(rank, memory=replace(rank.memory, host_kv_bytes=host_kv_bytes))
 
     stages = tuple(replace(s, cards=tuple(map(charged, s.cards))) for s in replica.stages)
-    return replace(replica, host_kv_tokens=pages * PAGE_TOKENS, stages=stages)
+    tiered = replace(replica, host_kv_tokens=pages * PAGE_TOKENS, stages=stages)
+    copies = HostCopyCost(fleet, engine, tiered, ReplicaCost(fleet, model, engine, tiered, draft))
+    return tiered if copies.beats_computing(0, replica.limits.max_context - 1) else replica
 
 
 class HostCopyCost:

@@ -83,7 +83,7 @@ class BurstCurve:
         assert traffic
         prompts, outputs = np.array(traffic.input_tokens), np.array(traffic.output_tokens)
         served = prompts + outputs <= workload.longest
-        work = prompts / workload.input_tokens
+        work = workload.traffic_prefills / workload.prefill_tokens
         if phase == "decode":
             work = outputs / workload.output_tokens
         work = np.where(served, work, 0.0)
@@ -173,9 +173,9 @@ class ServingConfig:
             waiting = (decoding > 1) * np.maximum(prefilling, 1) if self.role == "both" else 0
             if self.targets.tpot_s is None:
                 step_tokens = np.maximum(step_tokens, _LEAST_CHUNK)
-        shared = workload.input_tokens - workload.prefill_tokens  # one prefix, as in the simulator
+        shared = workload.common_tokens
         held = shared + decoding * (workload.context_in_flight - shared + PAGE_TOKENS / 2)
-        held += waiting * workload.prefill_tokens
+        held += waiting * max(workload.input_tokens - shared, 1)
         # Requests of unlike lengths end in bunches. Spare places keep the steps full meanwhile.
         varied = self.role == "both" and workload.lengths
         slack = np.floor(np.sqrt(decoding) - 1).clip(0) if varied else 0
@@ -332,8 +332,9 @@ class ServingConfig:
         """The time by which a long prompt's KV transfer delays its first token, if it does."""
         if self.role != "prefill" or not self.batching_rule.pulls_kv:
             return 0.0
-        _, long, _ = self._prompt_spread
-        return _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * long * self.workload.input_tokens
+        prompts = [prompt for prompt, _ in self.workload.requests]
+        long = float(np.percentile(prompts, self._long_percentile))
+        return _KV_TRANSFER_QUEUEING * self.kv_transfer_token_s * long
 
     def _spare_places(self, places: FloatArray, rate: FloatArray) -> FloatArray:
         """The batch places to keep free, as a share of those in use.
@@ -357,7 +358,7 @@ class ServingConfig:
         return np.where(longest / capacity < allowed_s, load, 0.0)
 
     def _burst_load(self, phase: Role, wait_s: FloatArray) -> Amount:
-        """The share of a phase's capacity that the trace's bursts leave, if they may wait so long."""
+        """The share of a phase's capacity that bursts leave, if they may wait so long."""
         if self.replay_rate is None:
             return 1.0
         return self._burst_curves[phase].load(self.replay_rate * wait_s)
@@ -369,9 +370,12 @@ class ServingConfig:
 
     @cached_property
     def _prompt_spread(self) -> tuple[float, float, float]:
-        """The prompt at the percentile, a merely long one, and the variance, all over the mean."""
-        prompts = np.array([prompt for prompt, _ in self.workload.requests], dtype=float)
-        prompts /= prompts.mean()
-        percentile = self.targets.percentile
-        longest, long = np.percentile(prompts, [percentile, max(100 - 8 * (100 - percentile), 0)])
+        """The prefill at the percentile, a merely long one, and the variance, all over the mean."""
+        prompts = self.workload.prefills / self.workload.prefills.mean()
+        longest, long = np.percentile(prompts, [self.targets.percentile, self._long_percentile])
         return float(longest), float(long), float(prompts.var())
+
+    @property
+    def _long_percentile(self) -> float:
+        """That of a long prompt which is common enough to meet a queue at the targets' tail."""
+        return max(100 - 8 * (100 - self.targets.percentile), 0)

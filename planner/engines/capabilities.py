@@ -64,8 +64,8 @@ class EngineCapabilities:
     max_logprobs: ClassVar[float] = inf
     max_grammar_items: ClassVar[int] = 2000  # at one place, in llguidance's parser: its default
     resumes_grammars: ClassVar[bool] = False  # from the middle of an answer, on another replica
-    # Whether every rank takes as much host memory for KV as the one that needs most.
-    splits_host_tier_evenly: ClassVar[bool] = False
+    # Whether every rank gets as much host memory for KV as the first, and so may need no more.
+    first_stage_sizes_host_tier: ClassVar[bool] = False
 
     def __init__(self, profile: "EngineProfile") -> None:
         self.profile = profile
@@ -236,9 +236,19 @@ class EngineCapabilities:
     def layout_refusal(self, plan: "Plan", replica: Replica) -> str | None:
         return None
 
-    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
-        """Why this replica cannot keep cached prefixes in host memory."""
+    def kv_offload_refusal(self, card: CardType) -> str | None:
+        """Why this card's cached prefixes cannot be kept in host memory."""
         return f"mixfleet does not know how the {self.profile.name} engine offloads KV"
+
+    def host_tier_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
+        """Why this replica cannot keep cached prefixes in host memory."""
+        first, *others = replica.ranks
+        if self.first_stage_sizes_host_tier and any(
+            rank.memory.kv_bytes > first.memory.kv_bytes for rank in others
+        ):
+            return f"{self.title} offloads KV only if no stage caches more than the first"
+        reasons = (self.kv_offload_refusal(fleet.cards[rank.id].type) for rank in replica.ranks)
+        return next(filter(None, reasons), None)
 
     def kv_transfer_refusal(
         self, model: Architecture, source: TransferEnd, target: TransferEnd
@@ -280,7 +290,7 @@ class EngineCapabilities:
             yield self.cut_refusal(model, stage.layers[0])
         yield self.layout_refusal(plan, replica)
         if replica.host_kv_tokens:
-            yield self.kv_offload_refusal(replica, plan.fleet)
+            yield self.host_tier_refusal(replica, plan.fleet)
         yield self.tp_refusal(model, max(len(stage.cards) for stage in replica.stages))
         if len(replica.stages) > 1:
             yield self.pipeline_refusal(model)

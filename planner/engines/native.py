@@ -1,9 +1,9 @@
 """What mixfleet's own engine can run."""
 
-from mixfleet.hardware_profiles.fleet import CardType, Fleet
+from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.engines.capabilities import EngineCapabilities
 from mixfleet.planner.models.architecture import Architecture, Experts, Model
-from mixfleet.planner.plan.placement import Formats, Replica
+from mixfleet.planner.plan.placement import Formats
 
 NATIVE_FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "glm", "glm4"),
@@ -39,7 +39,7 @@ class NativeCapabilities(EngineCapabilities):
     def kv_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         return "the native engine's smallest KV format is 8 bits" if formats.kv == "int4" else None
 
-    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
+    def kv_offload_refusal(self, card: CardType) -> str | None:
         return None
 
 

@@ -47,7 +47,8 @@ class VllmCapabilities(EngineCapabilities):
     runs_mtp_head = True
     max_temperature = 2
     max_logprobs = 20
-    splits_host_tier_evenly = True
+    # `OffloadingConnector` gives each rank an equal part, and counts blocks by the first rank's.
+    first_stage_sizes_host_tier = True
     batching_rule = BatchingRule(
         microbatch_per_stage=True,
         even_decodes=False,
@@ -218,15 +219,8 @@ class VllmCapabilities(EngineCapabilities):
             )
         return None
 
-    def kv_offload_refusal(self, replica: Replica, fleet: Fleet) -> str | None:
-        """The rules of vLLM's `OffloadingConnector`."""
-        first, *others = replica.ranks
-        if fleet.cards[first.id].type.device == "cpu":
-            return "vLLM does not offload KV from a CPU"
-        # Its scheduler counts the host's blocks by the first rank's size, and each rank by its own.
-        if any(rank.memory.kv_bytes > first.memory.kv_bytes for rank in others):
-            return "vLLM offloads KV from a pipeline only if no stage caches more than the first"
-        return None
+    def kv_offload_refusal(self, card: CardType) -> str | None:
+        return "vLLM does not offload KV from a CPU" if card.device == "cpu" else None
 
     def kv_transfer_refusal(
         self, model: Architecture, source: TransferEnd, target: TransferEnd

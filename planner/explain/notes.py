@@ -1,18 +1,22 @@
 """What a plan's reader should know besides its figures."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mixfleet.common.units import format_duration
 from mixfleet.hardware_profiles.engines import accuracy_notes
+from mixfleet.planner.cost.offload import host_tier_refusal
 from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP, best_speedup
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum
 from mixfleet.planner.servable import refused_formats
 from mixfleet.planner.solver.master import Status
+
+_MOST_REASONS = 2
 
 
 def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
@@ -35,6 +39,7 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     yield from _overruled_microbatches(options)
     yield from _changed_formats(optimum)
     yield from _phases(optimum, evaluator)
+    yield from _unused_host_memory(options, chosen.replicas)
     if chosen.is_split and (library := capabilities_of(options.engine).kv_transfer_library):
         yield f"Its KV transfers need {library} on every host."
     yield from options.fleet.assumptions
@@ -62,6 +67,21 @@ def _changed_formats(optimum: Optimum) -> Iterator[str]:
                 changed[stage.dtype] |= {rank.type for rank in stage.cards}
     for dtype, cards in changed.items():
         yield f"Stages on {', '.join(sorted(cards))} compute in {dtype}, for lack of fast {own}."
+
+
+def _unused_host_memory(options: PlanOptions, replicas: Sequence[Replica]) -> Iterator[str]:
+    """Why replicas on hosts with `kv_offload` keep no KV there."""
+    fleet = options.fleet
+    names: dict[str, list[str]] = defaultdict(list)
+    for replica in replicas:
+        offered = any(fleet.host_of(rank.id).kv_offload_bytes for rank in replica.ranks)
+        if offered and not replica.host_kv_tokens and replica.role != "decode":
+            reason = host_tier_refusal(replica, fleet, options.engine)
+            useless = "its cards hold more than that would, or compute faster than they would load"
+            names[reason or useless].append(replica.name)
+    for reason, (name, *others) in list(names.items())[:_MOST_REASONS]:
+        more = f", like {len(others):,} more," if others else ""
+        yield f"{name}{more} keeps no KV in host memory: {reason}."
 
 
 def _phases(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:

@@ -19,6 +19,7 @@ def reuse_of(plan: Plan, run: Simulation) -> Reuse | None:
     alone = simulate_sample(FleetSample.of(plan), AllAtOnce(uncached, 1), 0, Slo())
     return Reuse(
         hit_rate=run.prefix_hit_rate,
+        host_hit_rate=run.host_hit_rate,
         best_hit_rate=max(workload.best_hit_rate, run.prefix_hit_rate),
         miss_tokens=int(uncached.input_tokens),
         miss_ttft_ms=alone.ttft_ms_p50,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.options import PlanOptions
@@ -16,6 +17,7 @@ from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 
 _NETWORK_FACTOR = 4
+_MORE_OFFLOAD_GIB = 64  # for each card
 _NOISE = 0.01  # gains below this are within the search's own gap
 # What the config of a quantized checkpoint usually says.
 _PUBLISHED: dict[str, dict[str, object]] = {
@@ -69,6 +71,14 @@ def with_faster_network(fleet: Fleet, factor: float) -> Fleet:
     )
 
 
+def with_more_kv_offload(fleet: Fleet, bytes_per_card: int) -> Fleet:
+    hosts = (
+        replace(host, kv_offload_bytes=host.kv_offload_bytes + bytes_per_card * len(host.cards))
+        for host in fleet.hosts
+    )
+    return replace(fleet, hosts=tuple(hosts))
+
+
 def with_checkpoint_in(options: PlanOptions, weights: str) -> PlanOptions:
     """The options, for a checkpoint of the same model that is published in this format."""
     model = options.model
@@ -116,6 +126,12 @@ def _variations(options: PlanOptions) -> Iterator[_Variation]:
     if not options.speculate and not engine_refusal(drafting):
         name = f"n-gram speculation at {options.acceptance_of(NGRAM):g} acceptance"
         yield _Variation(name, "tuning", drafting)
+    engine = capabilities_of(options.engine)
+    offloads = not all(map(engine.kv_offload_refusal, options.card_types))
+    if options.workload.reuses_prefixes and offloads:
+        roomier = with_more_kv_offload(options.fleet, _MORE_OFFLOAD_GIB * 2**30)
+        name = f"{_MORE_OFFLOAD_GIB} GiB more host memory for each card, as kv_offload"
+        yield _Variation(name, "hardware", replace(options, fleet=roomier))
     if options.objective != "throughput":  # such a plan may not even use the cards that there are
         return
     if len(options.fleet.hosts) > 1:

@@ -31,6 +31,7 @@ from mixfleet.planner.plan.schema import (
     Plan,
     Predicted,
     Price,
+    Reuse,
     SolverSummary,
 )
 from mixfleet.planner.plan.verify import faults
@@ -57,6 +58,7 @@ class _Records(TypedDict):
     predicted: Predicted
     likely_range: NotRequired[LikelyRange | None]
     bursts: NotRequired[Bursts | None]
+    reuse: NotRequired[Reuse | None]
     solver: SolverSummary
     baselines: Mapping[str, Baseline]
     max_weight_share: float

@@ -48,6 +48,17 @@ class Bursts:
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """The shares of prompt tokens that are found in the prefix caches, and what a miss costs."""
+
+    hit_rate: float  # simulated, at the plan's rate
+    host_hit_rate: float  # the part of it that is loaded from host memory
+    best_hit_rate: float  # were nothing ever evicted
+    miss_tokens: int  # of a mean prompt
+    miss_ttft_ms: float  # of such a prompt with nothing cached, on an idle fleet
+
+
+@dataclass(frozen=True)
 class SolverSummary:
     """The rate that the solver reached and its upper bound, in requests a second by its model."""
 
@@ -126,6 +137,7 @@ class Plan:
     predicted: Predicted
     likely_range: LikelyRange | None = None  # none for latency, whose rate is given
     bursts: Bursts | None = None  # if it was made for a trace's own arrivals
+    reuse: Reuse | None = None  # if its prompts share prefixes
     solver: SolverSummary
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     draft_model: Model | None = None

@@ -10,6 +10,7 @@ from dataclasses import replace
 from math import isclose
 
 from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.hardware_profiles.fleet_file.defaults import MAX_THINK_TIME_S, MAX_TURNS
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
     Architecture,
@@ -36,7 +37,7 @@ def faults(plan: Plan) -> list[str]:
     found = [*_fleet_faults(plan), *_workload_faults(plan)]
     if found:
         return found
-    found += _routing_faults(plan.replicas)
+    found += [*_routing_faults(plan.replicas), *_offload_faults(plan)]
     sound = set()  # a large fleet repeats a few replicas thousands of times
     for replica in plan.replicas:
         found += (f"{replica.name}: {fault}" for fault in _host_faults(plan, replica))
@@ -57,7 +58,7 @@ def _likeness(plan: Plan, replica: Replica) -> object:
         return id(card.type), card.reserved_bytes, rank.type, spans, rank.memory
 
     stages = ((s.layers, s.dtype, s.weights, s.kv, *map(rank_key, s.cards)) for s in replica.stages)
-    limits = replica.limits, replica.kv_blocks
+    limits = replica.limits, replica.kv_blocks, replica.host_kv_tokens
     return *limits, replica.speculation, replica.weights, replica.kv, *stages
 
 
@@ -84,6 +85,15 @@ def _workload_faults(plan: Plan) -> Iterator[str]:
             "the workload's traffic needs columns of one length, times that rise from 0, lengths "
             "of at least 1, and blocks that are shared only with earlier requests"
         )
+    if (sessions := workload.sessions) and not (
+        1 <= sessions.turns <= MAX_TURNS
+        and 0 <= sessions.think_time_s <= MAX_THINK_TIME_S
+        and min(sessions.input_tokens, sessions.output_tokens) >= 1
+    ):
+        yield (
+            f"the workload's sessions need 1 to {MAX_TURNS:,} turns, lengths of at least 1, and a "
+            "think time of at most a day"
+        )
     if not 0 < targets.percentile < 100 or plan.predicted.requests_per_s <= 0:
         yield "the percentile must be between 0 and 100, and the predicted rate above 0"
 
@@ -103,6 +113,15 @@ def _routing_faults(replicas: Sequence[Replica]) -> Iterator[str]:
             yield f"{replica.name}: it hands off to something that is not a decode replica"
         if replica.role == "decode" and replica.name not in fed:
             yield f"{replica.name}: nothing hands off to it"
+
+
+def _offload_faults(plan: Plan) -> Iterator[str]:
+    taken: Counter[str] = Counter()
+    for rank in (rank for replica in plan.replicas for rank in replica.ranks):
+        taken[plan.fleet.cards[rank.id].host] += rank.memory.host_kv_bytes
+    for host in plan.fleet.hosts:
+        if (excess := taken[host.name] - host.kv_offload_bytes) > 0:
+            yield f"the replicas on {host.name} take {excess:,} bytes more than its kv_offload"
 
 
 def _host_faults(plan: Plan, replica: Replica) -> Iterator[str]:
@@ -126,6 +145,8 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
             yield f"it has kv_blocks, and the {plan.engine.name} engine keeps no such blocks"
         elif blocks < 2 or any(rank.memory.kv_bytes % blocks for rank in replica.ranks):
             yield f"kv_blocks is {blocks:,}, but must be 2 or more, and divide each card's kv_bytes"
+    if replica.host_kv_tokens < 0 or replica.host_kv_tokens % PAGE_TOKENS:
+        yield f"host_kv_tokens must be 0 or a positive multiple of {PAGE_TOKENS}"
     if limits.microbatches > MAX_MICROBATCHES:
         yield f"it has {limits.microbatches:,} microbatches, and the limit is {MAX_MICROBATCHES:,}"
     if speculation := replica.speculation:
@@ -195,6 +216,9 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads}
     weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
     cache = _cache_bytes(model, stage.layers, stage.kv, shares["heads"], replica, card.type)
+    offloaded = cache * replica.host_kv_tokens / max(limits.kv_tokens, 1)
+    if replica.kv_blocks:  # vLLM fits its blocks to the bytes, so it needs only some
+        offloaded = min(offloaded, replica.host_kv_tokens)
     last = stage.layers[1] == len(model.layers)
     if last and replica.speculation:
         draft_weights, draft_cache = _draft_bytes(plan, replica, rank, shares)
@@ -211,6 +235,7 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
     for what, charged, needed in (
         ("weights", memory.weights_bytes, weights),
         ("KV", memory.kv_bytes, cache),
+        ("KV in host memory", memory.host_kv_bytes, offloaded),
         ("workspace", memory.workspace_bytes, workspace),
     ):
         if charged < needed - 2:

@@ -32,6 +32,7 @@ class Request:
     finish_reason: FinishReason | None = None
     hand_off: KvTransferState | None = None
     cached_tokens: int = 0  # of the prompt, found in the prefix cache when first admitted
+    loaded_tokens: int = 0  # of those, in host memory
     preemptions: int = 0
     # Tokens whose KV was written, or will be by a step in flight. Never a draft. It is one more
     # than the known tokens while a step that runs ahead has the next.

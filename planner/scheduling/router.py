@@ -12,15 +12,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.scheduling.prefix_index import CachedPrefixes, prefix_hashes
 from mixfleet.planner.scheduling.scheduler import longest_request
 
-# Load is counted in decoding requests. One of mean length that still awaits its first token counts
-# as this many more: a deep pipeline holds many decodes and is healthy, but a queue is always bad.
+# Load is counted in decoding requests. One that awaits its first token, with the mean of tokens to
+# compute, counts as this many more: a deep pipeline holds many decodes and is healthy, but a queue
+# is always bad.
 QUEUED_LOAD = 16
 # How much costlier than the best a replica may be, and still get a prompt that it holds whole.
 AFFINITY_SLACK = 0.25
-REMEMBERED_PREFIXES = 200_000
+# The most queued requests that a prompt waits behind to save a miss. With no limit, a prefix that
+# all prompts share would keep them all on the replica that first had it.
+LONGEST_DETOUR = 4
+REMEMBERED_PREFIXES, FEWEST_REMEMBERED = 200_000, 2000  # over all replicas, and for each
 # The weight of the latest news of other routers' load. It is stale, and if each router believed it
 # fully, they would all rush to the same replica.
 OTHERS_SMOOTHING, NEGLIGIBLE_LOAD = 0.15, 0.01
@@ -47,6 +52,7 @@ class _ReplicaLoad:
     name: str
     share: float
     longest: int
+    cached: CachedPrefixes
     up: bool = True
     speed: float = 1.0
     decoders: list["_ReplicaLoad"] = field(default_factory=list)  # that it hands off to
@@ -78,14 +84,14 @@ class Router:
         self._targets: dict[str, _ReplicaLoad] = {}  # those that take arrivals
         self._decoders: dict[str, _ReplicaLoad] = {}
         self._sources: dict[str, list[_ReplicaLoad]] = {}  # prefill replicas, by decoder
-        for replica in sorted(replicas, key=lambda replica: replica.role != "decode"):
-            if replica.share > 0:
-                self._add_replica(replica)
+        serving = [replica for replica in replicas if replica.share > 0]
+        for replica in sorted(serving, key=lambda replica: replica.role != "decode"):
+            self._add_replica(replica, max(REMEMBERED_PREFIXES // len(serving), FEWEST_REMEMBERED))
         # One heap for each context limit. A change adds an entry, and leaves the old one stale.
         self._heaps: dict[int, list[tuple[float, int, _ReplicaLoad]]] = {}
         self._stamps = count()  # ties go to the replica left alone for longest
         self._holders: OrderedDict[int, _ReplicaLoad] = OrderedDict()
-        self._prompts = self._prompt_tokens = 0
+        self._prompts, self._uncached_tokens = 0, 0.0
         for target in self._targets.values():
             self._update_heap(target)
 
@@ -103,6 +109,8 @@ class Router:
         """Say whether a replica can take requests. Its open routes must still be released."""
         if target := self._targets.get(replica):
             target.up = up
+            if not up:  # it will start again with nothing cached
+                target.cached.clear()
             self._update_heap(target)
         elif decoder := self._decoders.get(replica):
             decoder.up = up
@@ -160,20 +168,19 @@ class Router:
             target = min(others, key=_ReplicaLoad.cost, default=None)
         if target is None:
             return None
-        prefixes = {} if unique else _prefix_hashes(prompt, cache_salt)
-        holder, held_tokens = self._holder(prefixes, length)
+        prefixes = {} if unique else prefix_hashes(prompt, cache_salt)
+        uncached = target.cached.work_left(prefixes, len(prompt))
+        holder = self._holder(prefixes, length)
         if holder is not None and (allowed is None or allowed(holder.name)):
-            held = held_tokens / len(prompt)
-            affordable = target.cost() * (1 + AFFINITY_SLACK * held)
-            if holder.cost(1 + QUEUED_LOAD * (1 - held)) <= affordable:
-                target = holder
-        self._remember(prefixes, target)
+            left = holder.cached.work_left(prefixes, len(prompt))
+            if self._worth_the_detour(holder, left, target, uncached, len(prompt)):
+                target, uncached = holder, left
+        self._remember(prefixes, length, target)
 
         self._prompts += 1
-        self._prompt_tokens += len(prompt)
-        relative_length = len(prompt) * self._prompts / max(self._prompt_tokens, 1)
+        self._uncached_tokens += uncached
         route = Route(target.name, load=0, length=length, longest=target.longest)
-        self._set_load(route, 1 + round(QUEUED_LOAD * relative_length))
+        self._set_load(route, 1 + round(self._queued_load(uncached)))
         return route
 
     def choose_decoder(self, route: Route) -> str | None:
@@ -210,8 +217,28 @@ class Router:
         self._set_load(route, 0)
         self._set_decoder(route, None)
 
-    def _add_replica(self, replica: Replica) -> None:
-        target = _ReplicaLoad(replica.name, replica.share, longest_request(replica.limits))
+    def _queued_load(self, uncached: float) -> float:
+        """What a request adds until its first token, if it has so many tokens to compute."""
+        return QUEUED_LOAD * (uncached * self._prompts / max(self._uncached_tokens, 1))
+
+    def _worth_the_detour(
+        self,
+        holder: _ReplicaLoad,
+        left: float,
+        cheapest: _ReplicaLoad,
+        uncached: float,
+        prompt: int,
+    ) -> bool:
+        """Whether to send a prompt where `left` of its tokens must be computed, not `uncached`."""
+        if (saved := uncached - left) <= 0:
+            return False
+        hit = 1 + self._queued_load(left)
+        miss = hit + min(self._queued_load(saved), LONGEST_DETOUR * QUEUED_LOAD)
+        return holder.cost(hit) <= cheapest.cost(miss) * (1 + AFFINITY_SLACK * saved / prompt)
+
+    def _add_replica(self, replica: Replica, remembered: int) -> None:
+        cached = CachedPrefixes(replica.limits.kv_tokens, replica.host_kv_tokens, remembered)
+        target = _ReplicaLoad(replica.name, replica.share, longest_request(replica.limits), cached)
         if replica.role == "decode":
             self._decoders[replica.name], self._sources[replica.name] = target, []
             return
@@ -257,31 +284,18 @@ class Router:
                 best += heap[:1]
         return min(best)[2] if best else None
 
-    def _holder(self, prefixes: dict[int, int], length: int) -> tuple[_ReplicaLoad | None, int]:
-        """The usable replica that was last sent the longest of these prefixes, and its tokens."""
-        for key, tokens in reversed(prefixes.items()):
+    def _holder(self, prefixes: dict[int, int], length: int) -> _ReplicaLoad | None:
+        """The usable replica that was last sent the longest of these prefixes, and still has it."""
+        for key in reversed(prefixes):
             holder = self._holders.get(key)
-            if holder and holder.usable and holder.longest >= length:
-                return holder, tokens
-        return None, 0
+            if holder and holder.usable and holder.longest >= length and key in holder.cached:
+                return holder
+        return None
 
-    def _remember(self, prefixes: Iterable[int], target: _ReplicaLoad) -> None:
+    def _remember(self, prefixes: dict[int, int], length: int, target: _ReplicaLoad) -> None:
+        target.cached.use(prefixes, length)
         for key in prefixes:
             self._holders[key] = target
             self._holders.move_to_end(key)
         while len(self._holders) > REMEMBERED_PREFIXES:
             self._holders.popitem(last=False)
-
-
-def _prefix_hashes(prompt: Sequence[int], cache_salt: str) -> dict[int, int]:
-    """Lengths by hash, for prefixes that grow by a quarter each, so that a long prompt has few.
-
-    A collision costs only a cache miss.
-    """
-    prefixes = {}
-    key, start, end = hash(cache_salt), 0, PAGE_TOKENS
-    while end <= len(prompt):
-        key = hash((key, *prompt[start:end]))
-        prefixes[key] = end
-        start, end = end, end + max(PAGE_TOKENS, end // 4)
-    return prefixes

@@ -519,6 +519,7 @@ class Scheduler:
         self._allocate(request, missing)
         if not request.preemptions:
             request.cached_tokens = request.num_computed_tokens
+            request.loaded_tokens = hosted * PAGE_TOKENS
         del self._waiting[request.id]
         if incoming:
             self._in_transfer[request.id] = request

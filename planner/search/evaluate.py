@@ -37,7 +37,6 @@ from mixfleet.planner.simulator.simulate import (
     simulate_sample,
 )
 from mixfleet.planner.solver.solver import SolverResult
-from mixfleet.planner.workload.traces import BLOCK_TOKENS
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
@@ -47,7 +46,8 @@ _WORST = 4.0  # times the target; those that miss by more say nothing further
 _FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that misses
 _NARROW = 1.3  # rates this near each other can be interpolated between
 _MIN_ROUND_TRIPS = 100
-_FEWEST_SPLIT = 300  # requests
+_FEWEST_POOLED = 300  # requests, where replicas run together
+_SESSION_RUNS = 3
 _OVERLOAD = 1.15  # of a guessed rate
 LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
 _PROBE_EFFORT = 0.5  # of a default run's
@@ -57,6 +57,7 @@ _STEP_DOWN = 0.95
 _SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
 _WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
 _BURST_DISCOUNT = 2.0  # about the saturated rate, over that at which bursts meet a TTFT target
+_MOST_HITS = 0.99
 _FEWEST_REPLAYED = 200  # requests: fewer say too little about chance, so Poisson load must hold too
 # The further a placement is behind the leader, the shorter the runs that are precise enough.
 _EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
@@ -101,6 +102,8 @@ def saturate(
     layout: FleetSample, workload: Workload, guess: float
 ) -> tuple[float, dict[str, float]]:
     """The rate served when there is always a queue, and shares that fill replicas together."""
+    if workload.sessions:
+        return _session_rate(layout, workload, guess), layout.shares
     if layout.is_split:
         return _split_rate(layout, workload, guess), layout.shares
     rates = saturated_rates(layout, workload)
@@ -143,9 +146,34 @@ def _split_rate(layout: FleetSample, workload: Workload, guess: float) -> float:
     under_way = round(sum(running[replica.name] for replica in sample))
     queued = sum(2 * _prefilling(workload, r.limits) + 4 for r in sample if r.role != "decode")
     clients = round(_OVERLOAD * under_way) + queued
-    requests = max(_FEWEST_SPLIT, under_way) / min(layout.kept(sample).values())
+    requests = max(_FEWEST_POOLED, under_way) / min(layout.kept(sample).values())
     load = ClosedLoop(workload, clients, round(requests))
     return pooled_rate(run_steady(layout, sample, running, load, Random(0)), workload)
+
+
+def _session_rate(layout: FleetSample, workload: Workload, guess: float) -> float:
+    """The saturated rate of sessions. They stay on their replicas, so all those run together.
+
+    At a higher rate more sessions are open, and fewer stay cached. A rate is held if the full
+    replicas serve that much with its sessions open.
+    """
+    sample = sample_for(layout, Poisson(workload, guess))
+    running = dict.fromkeys((replica.name for replica in sample), 0.0)
+    for replica in sample:
+        if replica.role != "prefill" and (fitting := servable(workload, replica)):
+            running[replica.name] = most_running(fitting, layout.class_of[replica.name])
+    under_way = round(sum(running.values()))
+    queued = sum(_prefilling(workload, r.limits) + 2 for r in sample if r.role != "decode")
+    requests = round(max(_FEWEST_POOLED, 2 * under_way) / min(layout.kept(sample).values()))
+    held, assumed = 0.0, guess * _OVERLOAD
+    for _ in range(_SESSION_RUNS):
+        load = ClosedLoop(workload, under_way + queued, requests, assumed * layout.share_of(sample))
+        served = pooled_rate(run_steady(layout, sample, running, load, Random(0)), workload)
+        held = max(held, min(served, assumed))
+        if served <= assumed <= served * _NARROW:
+            break
+        assumed = served * _OVERLOAD if served > assumed else (served * assumed) ** 0.5
+    return held
 
 
 def _prefilling(workload: Workload, limits: Limits) -> int:
@@ -258,14 +286,15 @@ class ReplaySearch(CapacitySearch):
         self, layout: FleetSample, workload: Workload, targets: Slo, guess: float, effort: float = 1
     ) -> None:
         assert workload.traffic
-        self._traffic = traffic = workload.traffic
+        self._traffic = workload.traffic
         # A replay ends before a slight overload shows, so the saturated rate is its ceiling. That
         # is taken with every shared prefix cached, and the replay finds out how many are.
-        shared = min(BLOCK_TOKENS * sum(traffic.shared_blocks) / sum(traffic.input_tokens), 0.99)
-        hopeful = replace(workload, prefix_hit_rate=max(workload.prefix_hit_rate, shared))
+        hopeful = replace(workload, prefix_hit_rate=min(workload.best_hit_rate, _MOST_HITS))
         steady_guess = guess * _BURST_DISCOUNT if targets.ttft_s else guess
         super().__init__(layout, hopeful, targets, steady_guess, effort)
-        self._workload = replace(self._workload, prefix_hit_rate=workload.prefix_hit_rate)
+        self._replayed = workload
+        if workload.reuses_prefixes:  # the solver's shares know how much each replica can cache
+            self._layout = layout
         self._first_probe = guess
         self._runs: dict[float, Simulation] = {}
 
@@ -280,7 +309,8 @@ class ReplaySearch(CapacitySearch):
 
     def _run(self, rate: float) -> Simulation:
         if rate not in self._runs:
-            self._runs[rate] = super()._run(rate)
+            load = load_at(self._replayed, rate)
+            self._runs[rate] = simulate_sample(self._layout, load, 0, self._targets)
         return self._runs[rate]
 
     @cached_property

@@ -1,7 +1,7 @@
 """The kinds of load that a simulation takes, and the requests that are drawn for them."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from math import isqrt
@@ -37,6 +37,7 @@ class ClosedLoop:
     workload: Workload
     clients: int
     requests: int | None = None
+    session_rate: float = 0.0  # as many more sessions are between turns as at this request rate
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,9 @@ def request_of(sessions: Sessions, turn: Turn) -> TraceRequest:
 
 
 def draw_turns(
-    sessions: Sessions, count: int, rate: float, running: float, cache_tokens: int, rng: Random
-) -> tuple[list[TraceRequest], list[TraceRequest]]:
-    """Draw the past turns that caches of so many tokens may still hold, and the next `count`.
+    sessions: Sessions, rate: float, running: float, cache_tokens: int, rng: Random
+) -> tuple[list[TraceRequest], Iterator[TraceRequest]]:
+    """Draw the past turns that caches of so many tokens may still hold, and all those to come.
 
     Sessions are in steady state at `rate`, with `running` of them being answered.
     """
@@ -146,7 +147,7 @@ def draw_turns(
     kept = list(reversed(latest.values()))
     if 2 * tokens < cache_tokens:  # sessions that have ended would evict none that go on
         kept = [turn for turn in kept if turn.number + 1 < sessions.turns]
-    coming = [request_of(sessions, turn) for turn in islice(turns, count)]
+    coming = (request_of(sessions, turn) for turn in turns)
     return [request_of(sessions, turn) for turn in kept], coming
 
 

@@ -87,6 +87,7 @@ class RequestRecord:
     produced: int = 0  # output tokens before the simulation began
     decoder: str | None = None  # None if a replica that is not simulated decodes it
     cached_tokens: int = 0
+    loaded_tokens: int = 0  # of those, from host memory
     prefilled: int = 0  # the furthest that any chunk has reached
     token_times_s: list[float] = field(default_factory=list)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from mixfleet.common.errors import InputError
-from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MAX_TURNS, MIN_RATE, Defaults
 from mixfleet.common.validation import validate
 from mixfleet.common.yaml import YamlNode
+from mixfleet.hardware_profiles.fleet_file.defaults import MAX_RATE, MAX_TURNS, MIN_RATE, Defaults
 from mixfleet.planner.workload.sessions import DEFAULT_THINK_TIME_S, Sessions
 from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
 from mixfleet.planner.workload.workload import Workload, workload_of_sessions
@@ -70,7 +70,7 @@ class LoadFlags:
         return validate(Defaults, node).think_time
 
     def with_lengths(self, workload: Workload) -> Workload:
-        """The workload, with the lengths and the sessions that the flags give in place of its own."""
+        """The workload, with the flags' lengths and sessions in place of its own."""
         if self.turns or workload.sessions:
             return workload_of_sessions(self._sessions(workload))
         if self.think_time is not None:

@@ -39,6 +39,7 @@ class Simulation(Predicted):
     tpot_ms_at_percentile: float
     mbu: float
     prefix_hit_rate: float
+    host_hit_rate: float  # the part of it that was loaded from host memory
     requests: int
     rejected: int  # longer than any replica holds
     preemptions: int
@@ -72,6 +73,11 @@ class _Window:
     def prefix_hit_rate(self) -> float:
         cached = sum(record.cached_tokens for record in self.records)
         return cached / sum(record.input_tokens for record in self.records)
+
+    @property
+    def host_hit_rate(self) -> float:
+        loaded = sum(record.loaded_tokens for record in self.records)
+        return loaded / sum(record.input_tokens for record in self.records)
 
     def cut(self, times_s: list[float]) -> list[float]:
         return times_s[bisect(times_s, self.start_s) : bisect(times_s, self.end_s)]
@@ -167,6 +173,7 @@ def measure(
         mbu=min(1.0, used.bytes_read * per_s / peaks.bandwidth_bytes_s),
         tokens_per_gpu_s=tokens * per_s / peaks.cards,
         prefix_hit_rate=window.prefix_hit_rate,
+        host_hit_rate=window.host_hit_rate,
         requests=requests,
         rejected=cluster.rejected,
         preemptions=sum(each.scheduler.preemptions for each in cluster.simulated.values()),

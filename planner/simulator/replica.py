@@ -184,7 +184,10 @@ class SimulatedReplica:
             undone = StepSize(0, 0, done - chunk.start, _attention_pairs(chunk.start, done), 0)
             self.wasted.append((self._clock.now_s, *undone))
         if not record.prefilled:
-            record.cached_tokens = request.cached_tokens
+            record.cached_tokens, record.loaded_tokens = (
+                request.cached_tokens,
+                request.loaded_tokens,
+            )
         record.prefilled = max(record.prefilled, end)
         if chunk.fresh and request.hand_off:
             self._listener.chunk_issued(request)

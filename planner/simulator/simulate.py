@@ -1,8 +1,8 @@
 """Running a load against a plan, or against any replicas."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from math import inf, sqrt
 from pathlib import Path
 from random import Random
@@ -22,6 +22,7 @@ from mixfleet.planner.simulator.arrivals import (
     TraceReplay,
     arriving_at,
     draw_requests,
+    draw_turns,
     draw_under_way,
     load_at,
     poisson_times,
@@ -32,7 +33,7 @@ from mixfleet.planner.simulator.limits import LoadFlags, check_drawn, check_repl
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.workload.traces import workload_from_trace, workload_of
+from mixfleet.planner.workload.traces import TraceRequest, workload_from_trace, workload_of
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A fleet of more replicas is simulated by a few of each class, running at most so many requests.
@@ -55,6 +56,8 @@ def simulate(
     requests: int | None = None,
     input_tokens: int | None = None,
     output_tokens: int | None = None,
+    turns: int | None = None,
+    think_time: float | str | None = None,
     ttft: float | str | None = None,
     tpot: float | str | None = None,
     seed: int = 0,
@@ -63,13 +66,15 @@ def simulate(
 
     A `trace` is replayed at its time stamps, rescaled if `rate` is given. With `clients`, or
     its other name `concurrency`, the load is closed-loop, and a trace gives only the lengths.
-    `ttft` and `tpot` replace the plan's targets, in seconds or as text with a unit.
+    `ttft` and `tpot` replace the plan's targets. Durations are seconds, or text with a unit.
     """
     if clients is not None and concurrency is not None:
         raise InputError("Give clients or concurrency, not both: they are one setting.")
     clients = concurrency if clients is None else clients
     ttft_s, tpot_s = _seconds("--ttft", ttft), _seconds("--tpot", tpot)
-    flags = LoadFlags(trace, rate, clients, requests, input_tokens, output_tokens)
+    flags = LoadFlags(
+        trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time
+    )
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     workload = flags.with_lengths(plan.workload)
 
@@ -145,6 +150,16 @@ def run_steady(
     """Give the whole load to these replicas, with `running` requests already under way."""
     workload = load.workload
     cluster = SimulatedCluster(sample, replicas, workload.prefix_hit_rate, rng)
+    count = load.requests or round(
+        _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
+    )
+    turns = _begin_sessions(cluster, load, sum(running[r.name] for r in replicas), rng)
+
+    def draw(count: int) -> list[TraceRequest]:
+        return (
+            list(islice(turns, count)) if workload.sessions else draw_requests(workload, count, rng)
+        )
+
     # Rounding the running total keeps it right when most replicas have less than one.
     totals = accumulate((running[replica.name] for replica in replicas), initial=0.0)
     for replica, (before, after) in zip(replicas, pairwise(map(round, totals)), strict=True):
@@ -152,17 +167,29 @@ def run_steady(
             under_way = draw_under_way(fitting.requests, after - before, rng)
             cluster.start_under_way(replica.name, under_way)
 
-    count = load.requests or round(
-        _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
-    )
     drain = count < _FEWEST_REQUESTS and not cluster.under_way  # else a drain measures nothing
     if isinstance(load, Poisson):
         times_s = poisson_times(count, load.rate, rng)
-        cluster.run(arriving_at(draw_requests(workload, count, rng), times_s), drain=drain)
+        cluster.run(arriving_at(draw(count), times_s), drain=drain)
     else:
-        at_once = draw_requests(workload, max(0, load.clients - len(cluster.under_way)), rng)
-        cluster.run(at_once, draw_requests(workload, count, rng), drain=drain)
+        cluster.run(draw(max(0, load.clients - len(cluster.under_way))), draw(count), drain=drain)
     return cluster
+
+
+def _begin_sessions(
+    cluster: SimulatedCluster, load: Poisson | ClosedLoop, running: float, rng: Random
+) -> Iterator[TraceRequest]:
+    """Fill the caches as any sessions' past turns left them, and return the turns to come."""
+    if not (sessions := load.workload.sessions):
+        return iter(())
+    caching = (replica for replica in cluster.replicas.values() if replica.role != "decode")
+    cache_tokens = sum(max(r.limits.kv_tokens, r.host_kv_tokens) for r in caching)
+    if isinstance(load, Poisson):
+        past, coming = draw_turns(sessions, load.rate, running, cache_tokens, rng)
+    else:
+        past, coming = draw_turns(sessions, load.session_rate, load.clients, cache_tokens, rng)
+    cluster.start_cached(past)
+    return coming
 
 
 def _replay(sample: FleetSample, load: TraceReplay, rng: Random) -> SimulatedCluster:

@@ -8,6 +8,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from mixfleet.hardware_profiles.fleet import Card, CardType
 from mixfleet.planner.engines.kv_layout import PoolLimits
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Stage
@@ -171,7 +173,7 @@ def _limits(partition: LayerPartition) -> Limits:
         most = kv.layout.kv_tokens(needed + _spare_blocks(partition), limits)
         usable = (point.max_sequences + 1) * (table.config.max_context + PAGE_TOKENS)
         if table.cache_level:  # then what no running request needs keeps prefixes
-            usable = max(usable, _MOST_CACHED_TOKENS)
+            usable = np.maximum(usable, _MOST_CACHED_TOKENS)
         kv_tokens = max(least, min(most, usable))
     return Limits(
         max_sequences=int(point.max_sequences),

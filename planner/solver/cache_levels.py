@@ -2,7 +2,8 @@
 
 The router keeps a session on one replica, so the fleet's pools act as one cache. A replica is
 credited with the hits of a fleet in which every card gives as great a share of its memory to KV as
-its own cards do. More copies of the weights leave a smaller share, and so fewer hits.
+its own cards do. More copies of the weights leave a smaller share, and so fewer hits. Host memory
+is a further level of the same curve, which only cards whose hosts have `kv_offload` can reach.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from mixfleet.planner.solver.stage_tables import MIDDLE, CacheLevel, StageCostTa
 from mixfleet.planner.workload.reuse import CachedWorkload, ReuseCurve
 
 _MOST_LEVELS = 5  # on the cards: each is a table to search
+_MOST_HOST_LEVELS = 3
 _LEVEL_RATIO = 1.15  # of the prompt tokens that one level computes to those of the next, at least
 _NEGLIGIBLE = 1.02  # such a ratio is not worth a table
 _SPARE_ANYWAY = 0.05  # the share of memory that nearly every replica leaves for KV
@@ -41,34 +43,48 @@ class CacheLevels:
         least = StageCostTable(problem, inventory, sized(0), CacheLevel(0, self._memory_bytes))
         if config.role == "decode" or not least.stages:
             return [least]
-        levels = self._levels(least, curve)
+        memory_bytes = self._memory_bytes * (_PREFILL_MEMORY if config.role == "prefill" else 1)
+        levels = [
+            *_card_levels(least, curve, memory_bytes),
+            *_host_levels(least, curve, memory_bytes),
+        ]
         return [least, *(StageCostTable(problem, inventory, sized(n.tokens), n) for n in levels)]
 
-    def _levels(self, table: StageCostTable, curve: ReuseCurve) -> Iterator[CacheLevel]:
-        """Levels whose prefill work falls in equal ratios, up to the most that memory allows."""
-        memory_bytes = self._memory_bytes
-        if table.config.role == "prefill":
-            memory_bytes *= _PREFILL_MEMORY
-        if not (token_bytes := min(stage.token_bytes for stage in table.stages.values())):
-            return
 
-        def misses(tokens: float) -> float:
-            return max(1 - curve.hit_rate(tokens), 1e-3)
+def _misses(curve: ReuseCurve, tokens: float) -> float:
+    return max(1 - curve.hit_rate(tokens), 1e-3)
 
-        most = _greatest_kv_share(table, memory_bytes) * memory_bytes / token_bytes
-        if pinned_tokens := table.config.limits.get("kv_tokens"):
-            own_bytes = sum(
-                host.slots[s].free_bytes * n for (host, s), n in table.inventory.stock.items()
-            )
-            most = min(most, pinned_tokens * memory_bytes / own_bytes)
-        first, last = misses(min(_SPARE_ANYWAY * memory_bytes / token_bytes, most)), misses(most)
-        steps = min(ceil(log(first / last) / log(_LEVEL_RATIO)), _MOST_LEVELS - 1)
-        previous = misses(0)
-        for missed in np.geomspace(first, last, steps + 1):
-            tokens = curve.size_for(1 - missed)
-            if previous > misses(tokens) * _NEGLIGIBLE:
-                previous = misses(tokens)
-                yield CacheLevel(tokens, memory_bytes)
+
+def _card_levels(
+    table: StageCostTable, curve: ReuseCurve, memory_bytes: float
+) -> Iterator[CacheLevel]:
+    """Levels whose prefill work falls in equal ratios, up to the most that the cards can hold."""
+    if not (token_bytes := min(stage.token_bytes for stage in table.stages.values())):
+        return
+    most = _greatest_kv_share(table, memory_bytes) * memory_bytes / token_bytes
+    if pinned_tokens := table.config.limits.get("kv_tokens"):
+        stock = table.inventory.stock
+        own_bytes = sum(host.slots[slot].free_bytes * n for (host, slot), n in stock.items())
+        most = min(most, pinned_tokens * memory_bytes / own_bytes)
+    first = _misses(curve, min(_SPARE_ANYWAY * memory_bytes / token_bytes, most))
+    last, previous = _misses(curve, most), _misses(curve, 0)
+    steps = min(ceil(log(first / last) / log(_LEVEL_RATIO)), _MOST_LEVELS - 1)
+    for missed in np.geomspace(first, last, steps + 1):
+        tokens = curve.size_for(1 - missed)
+        if previous > _misses(curve, tokens) * _NEGLIGIBLE:
+            previous = _misses(curve, tokens)
+            yield CacheLevel(tokens, memory_bytes)
+
+
+def _host_levels(table: StageCostTable, curve: ReuseCurve, memory_bytes: float) -> list[CacheLevel]:
+    """The largest levels that some hosts reach. Of several that hit about as much, the least."""
+    levels: list[CacheLevel] = []
+    previous = _misses(curve, 0)
+    for tokens in sorted(table.host_cache_tokens(memory_bytes)):
+        if previous > _misses(curve, tokens) * (_LEVEL_RATIO if levels else _NEGLIGIBLE):
+            previous = _misses(curve, tokens)
+            levels.append(CacheLevel(tokens, memory_bytes, in_host=True))
+    return levels[-_MOST_HOST_LEVELS:]
 
 
 def _greatest_kv_share(table: StageCostTable, memory_bytes: float) -> float:

@@ -28,7 +28,7 @@ from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology
 from mixfleet.planner.workload.workload import Workload
 
-# With unlike layers the screen only estimates, so the next best templates are cut too.
+# With unlike layers or cache levels the screen only estimates, so the next best are cut too.
 _RUNNERS_UP, _RUNNERS_UP_IF_FEW = 3, 12
 FEW_COLUMNS = 24
 
@@ -205,7 +205,7 @@ class ColumnPool:
             held = self._best.get(key := (demand_class, pieces))
             if held is None or rate > held.rate:  # a column is slow to make, and no faster
                 self.keep(column_of(table, demand_class, template, rate))
-            if not table.layers.alike:
+            if not table.layers.alike or table.cache_level:
                 runners_up = self._runners_up[key]
                 insort(runners_up, (rate, table, template), key=lambda rated: -rated[0])
                 del runners_up[_RUNNERS_UP_IF_FEW:]

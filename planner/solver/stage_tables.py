@@ -13,8 +13,10 @@ from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.draft import DraftCost
 from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
+from mixfleet.planner.cost.offload import host_copy_bytes_s
 from mixfleet.planner.cost.queueing import Ints, OperatingPoints, ServingConfig
 from mixfleet.planner.cost.stage import StageCost
+from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.capabilities import TransferEnd
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
@@ -91,6 +93,7 @@ class CacheLevel:
 
     tokens: float
     memory_bytes: float  # of all the cards that hold it
+    in_host: bool = False  # each card's part is in its host's memory
 
     def part_bytes(self, rank: RankMemory, token_bytes: float) -> float:
         """A card's part, if one token takes `token_bytes` in a replica of stages like its own."""
@@ -212,6 +215,10 @@ class StageCostTable:
         ]
         token_bytes = self.layers.before[-1] @ kv_transfer_bytes / config.workload.input_tokens
         layer_bytes, room_bytes = self._memory_rows(ranks, kv, draft, token_bytes)
+        if (level := self.cache_level) and level.in_host:
+            most = self._host_cache_tokens(group, cost, token_bytes, level.memory_bytes)
+            if most < level.tokens:
+                room_bytes[:] = 0
         if block_tokens := kv[0].layout.state_block_tokens:  # no stage may take such a point
             room_bytes[..., config.stalls_prefill(points, block_tokens)] = 0
         return StageTable(
@@ -228,6 +235,39 @@ class StageCostTable:
             kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
             token_bytes=float(token_bytes),
         )
+
+    def host_cache_tokens(self, memory_bytes: float) -> set[float]:
+        """For each group, the fleet's cache if all hosts offloaded as much as its own does."""
+        groups = self.inventory.groups
+        return {
+            self._host_cache_tokens(groups[index], stage.cost, stage.token_bytes, memory_bytes)
+            for index, stage in self.stages.items()
+        }
+
+    def _host_cache_tokens(
+        self, group: TpGroup, cost: StageCost, token_bytes: float, memory_bytes: float
+    ) -> float:
+        """Zero if the engine cannot offload, or if loading is slower than computing."""
+        host, engine = group.host.hosts[0], self.problem.engine
+        cards = [group.host.cards[0][slot][0] for slot in group.slots]
+        if not host.kv_offload_bytes or not token_bytes:
+            return 0.0
+        if any(self._engine.kv_offload_refusal(card.type) for card in cards):
+            return 0.0
+        prompt = self.config.workload.input_tokens
+        prefill = StepSize(0, 0, prompt, prompt**2 / 2, 1)
+        counts = cost.layer_counts((0, self.layers.count))
+        compute_s = sum(count * cost.layer_s(kind, prefill) for kind, count in counts)
+        bytes_s = sum(host_copy_bytes_s(host, card, engine) for card in cards)
+        if prompt * token_bytes / bytes_s >= compute_s:
+            return 0.0
+        share = host.kv_offload_bytes_per_card * len(cards) / group.free_bytes
+        return share * memory_bytes / token_bytes
+
+    @property
+    def sizes_host_tier_by_first_stage(self) -> bool:
+        level = self.cache_level
+        return bool(level and level.in_host and self._engine.first_stage_sizes_host_tier)
 
     def _memory_rows(
         self,
@@ -257,7 +297,7 @@ class StageCostTable:
             totals.append((weights + cache, room))
             if share < 1:
                 weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
-            if (level := self.cache_level) and level.tokens:
+            if (level := self.cache_level) and level.tokens and not level.in_host:
                 cache_limits.append((weights, room - level.part_bytes(rank, token_bytes)))
         rows = totals + weight_limits + cache_limits
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])

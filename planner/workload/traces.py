@@ -169,13 +169,16 @@ def traffic_of(trace: Trace) -> Traffic | None:
         gaps_s = (times_s[row] - times_s[row - 1] for row in rows[1:])
         times_s = [round(at_s, 9) for at_s in accumulate(gaps_s, initial=0.0)]
         times_s[-1] = times_s[-1] or 1 / rate
+    blocks, shared_blocks, shared_with = _shared_prefixes([trace.requests[row] for row in rows])
     return Traffic(
         len(trace.requests),
         rate,
         tuple(times_s),
         tuple(inputs[row] for row in rows),
         tuple(outputs[row] for row in rows),
-        *_shared_prefixes([trace.requests[row] for row in rows]),
+        blocks,
+        shared_blocks,
+        shared_with,
     )
 
 
@@ -196,7 +199,7 @@ def trace_of(traffic: Traffic, name: str) -> Trace:
 def _shared_prefixes(requests: Sequence[TraceRequest]) -> list[tuple[int, ...]]:
     """The columns `blocks`, `shared_blocks` and `shared_with`, if any request names its blocks."""
     if not any(request.blocks for request in requests):
-        return []
+        return [(), (), ()]
     # A prefix tree. A node is named by the first request to reach it, and by its depth.
     children: dict[tuple[int, int, Hashable], int] = {}
     rows = []

@@ -126,7 +126,7 @@ class Workload:
         return self._uncached(self.traffic.input_tokens if self.traffic else ())
 
     def _uncached(self, prompts: Sequence[int]) -> NDArray[np.float64]:
-        return np.maximum(np.array(prompts, dtype=float) * (1 - self.prefix_hit_rate), 1.0)
+        return (np.array(prompts, dtype=np.float64) * (1 - self.prefix_hit_rate)).clip(min=1.0)
 
     @property
     def prefill_tokens(self) -> float:

@@ -50,7 +50,9 @@ def command(
         if api_key is not None:
             raise InputError("Give --api-key or --api-key-file, not both.")
         api_key = keys_in(api_key_file)[0]
-    flags = BenchFlags(trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time)
+    flags = BenchFlags(
+        trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time
+    )
     run = asyncio.run(bench(url, api_key, model, flags))
     document, report = reports.bench_document(run), reports.bench_report(run)
     print_result(as_json, document, report, reports.bench_warnings(run))

@@ -15,9 +15,11 @@ from mixfleet.executor.engines.native.speculation.proposer import DraftProposer
 from mixfleet.executor.engines.native.worker_group import Outcome, WorkerGroup
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import NOT_FINITE, ReplicaStatus
+from mixfleet.planner.cost.offload import HostCopyCost
 from mixfleet.planner.cost.pipeline import ReplicaCost
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.scheduling.host_tier import KvCopy
 from mixfleet.planner.scheduling.kv_pages import pages_for
 from mixfleet.planner.scheduling.request import Request, Step, Work
 from mixfleet.planner.scheduling.scheduler import Scheduler
@@ -32,9 +34,16 @@ class Driver:
         self.replica, self.workers = replica, workers
         self.error: str | None = None
         self._architecture = plan.model.architecture
-        self._scheduler = Scheduler(replica.limits, ahead=workers.ahead)
         draft = plan.draft_model.architecture if plan.draft_model else None
         cost = ReplicaCost(plan.fleet, self._architecture, plan.engine, replica, draft)
+        self._scheduler = Scheduler(
+            replica.limits,
+            ahead=workers.ahead,
+            host_tokens=replica.host_kv_tokens,
+            worth_loading=HostCopyCost(plan.fleet, plan.engine, replica, cost).beats_computing
+            if replica.host_kv_tokens
+            else None,
+        )
         self.meter = Meter(cost)
         self._proposer = replica.speculation and DraftProposer(
             replica.speculation, self._scheduler, cost, plan.workload, corpus
@@ -42,6 +51,7 @@ class Driver:
         self._in_flight: deque[tuple[Step, int]] = deque()  # each with its draft model's depth
         self._scheduled: dict[int, ScheduledRequest] = {}  # by request
         self._hand_offs: dict[int, ScheduledRequest] = {}  # by number
+        self._copies: dict[int, KvCopy] = {}  # that the workers are making
         self._ids = count()
         self._cache_epoch = 0
 
@@ -62,6 +72,7 @@ class Driver:
             waiting=scheduler.waiting,
             kv_tokens_in_use=scheduler.kv_tokens_in_use,
             preemptions=scheduler.preemptions,
+            host_hit_tokens=scheduler.host_hit_tokens,
             workers=self.workers.workers,
             error=self.error,
             busy_s=busy_s,
@@ -172,9 +183,16 @@ class Driver:
                 scheduled.changed()
                 if scheduled.shipment:
                     self._ship_what_is_new(scheduled, scheduled.shipment)
+            self._issue_copies()
+        self._issue_copies()
         for request in self._scheduler.reservations():
             self._scheduled[request.id].reserved = True
             self._scheduled[request.id].changed()
+
+    def _issue_copies(self) -> None:
+        for copy in self._scheduler.next_copies():
+            self._copies[copy.id] = copy
+            self.workers.copy(messages.Copy(copy.id, copy.direction, copy.pages, copy.host_pages))
 
     def _chunk(self, work: Work) -> messages.Chunk:
         request, admission = work.request, None
@@ -211,6 +229,9 @@ class Driver:
     def _hear(self, card: str, outcome: Outcome) -> None:
         if isinstance(outcome, messages.Sampled):
             self._finish_step(outcome)
+        elif isinstance(outcome, messages.Copied):
+            self._scheduler.finish_copy(self._copies.pop(outcome.id))
+            self._issue_steps()
         elif scheduled := self._hand_offs.get(outcome.hand_off):
             if isinstance(outcome, messages.Received):
                 scheduled.received.add(card)

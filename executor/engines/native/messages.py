@@ -1,12 +1,12 @@
 """What a driver and its workers say to each other: MessagePack, each after its length.
 
-A worker gets one `Assignment`, and then `StepMessage`s with KV transfer orders between them.
-It obeys
-them in turn. Positions and lengths always come from the driver, and a worker keeps only what a
-`Chunk` adds to: the request's page table, its tokens and its settings.
+A worker gets one `Assignment`, and then `StepMessage`s with orders to transfer or copy KV between
+them. It obeys them in turn. Positions and lengths always come from the driver, and a worker keeps
+only what a `Chunk` adds to: the request's page table, its tokens and its settings.
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct, field, msgpack
 from pydantic import TypeAdapter
@@ -103,6 +103,15 @@ class Drop(WorkerMessage, tag=True):
     hand_off: int
 
 
+class Copy(WorkerMessage, tag=True):
+    """Copy pages to host memory or back, after the steps before and beside those that follow."""
+
+    id: int
+    direction: Literal["store", "load"]
+    pages: list[int]
+    host_pages: list[int]
+
+
 class Heartbeat(WorkerMessage, tag=True):
     busy_s: float = 0.0  # in steps so far, leaving out waits for the stage before
 
@@ -140,6 +149,12 @@ class Lost(WorkerMessage, tag=True):
     reason: str
 
 
+class Copied(WorkerMessage, tag=True):
+    """This rank has made its part of a `Copy`."""
+
+    id: int
+
+
 class Warned(WorkerMessage, tag=True):
     """What the user must hear of, such as a fast kernel that is not used."""
 
@@ -152,8 +167,8 @@ class Failed(WorkerMessage, tag=True):
     traceback: str = ""
 
 
-Order = Assignment | StepMessage | Ship | Expect | Drop
-Report = Heartbeat | Starting | Ready | Sampled | Received | Lost | Warned | Failed
+Order = Assignment | StepMessage | Ship | Expect | Drop | Copy
+Report = Heartbeat | Starting | Ready | Sampled | Received | Lost | Copied | Warned | Failed
 
 ORDERS: msgpack.Decoder[Order] = msgpack.Decoder(Order)
 REPORTS: msgpack.Decoder[Report] = msgpack.Decoder(Report)

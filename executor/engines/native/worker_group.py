@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from mixfleet.common.errors import InputError
@@ -11,6 +12,8 @@ from mixfleet.executor.engines.native.messages import (
     ARCHITECTURE,
     REPORTS,
     Assignment,
+    Copied,
+    Copy,
     Drop,
     Expect,
     Failed,
@@ -37,7 +40,7 @@ from mixfleet.planner.scheduling.scheduler import runs_ahead
 
 log = logging.getLogger(__name__)
 
-Outcome = Sampled | Received | Lost
+Outcome = Sampled | Received | Lost | Copied
 
 
 class WorkerGroup:
@@ -60,6 +63,7 @@ class WorkerGroup:
             (rank.id for rank in replica.ranks), step_deadline_s(replica, plan.fleet)
         )
         self._steps_in_flight = 0
+        self._copying: Counter[int] = Counter()  # the ranks that have yet to make each copy
         self.ahead = runs_ahead(replica, plan.fleet)
         self.busy_s = {rank.id: 0.0 for rank in replica.ranks}
         self.addresses: dict[str, Address] = {}  # at which its cards take KV transfers
@@ -74,7 +78,12 @@ class WorkerGroup:
         self.tell(step)
         self._steps_in_flight += 1
 
-    def tell(self, order: StepMessage | Ship | Expect | Drop) -> None:
+    def copy(self, order: Copy) -> None:
+        """Have every rank make a copy. One `Copied` is passed on, when the last has."""
+        self.tell(order)
+        self._copying[order.id] = len(self._devices)
+
+    def tell(self, order: StepMessage | Ship | Expect | Drop | Copy) -> None:
         framed = frame(order)
         for worker in self._workers.values():
             worker.send(framed)
@@ -134,6 +143,12 @@ class WorkerGroup:
                     on_outcome(card, report)
                 case Received() | Lost():
                     on_outcome(card, report)
+                case Copied(id):
+                    self._copying[id] -= 1
+                    if not self._copying[id]:
+                        del self._copying[id]
+                        watchdog.progressed()
+                        on_outcome(card, report)
                 case Heartbeat(busy_s):
                     self.busy_s[card] = busy_s
                 case Starting(activity, loaded):
@@ -158,7 +173,9 @@ class WorkerGroup:
         return f"the worker on {card} {await worker.wait()} (its log is {worker.log})"
 
     async def _watch(self) -> str:
-        while not (trouble := self._watchdog.tick(busy=self._steps_in_flight > 0)):
+        while not (
+            trouble := self._watchdog.tick(busy=bool(self._steps_in_flight or self._copying))
+        ):
             await asyncio.sleep(HEARTBEAT_S)
         return trouble
 

@@ -22,6 +22,7 @@ _METRICS = {
     "num_preemptions_total": "preemptions",
     "spec_decode_num_draft_tokens_total": "drafted_tokens",
     "spec_decode_num_accepted_tokens_total": "accepted_tokens",
+    "external_prefix_cache_hits_total": "connector_hit_tokens",
 }
 
 Body = Mapping[str, object]
@@ -67,6 +68,7 @@ class Gauges:
     preemptions: float = 0
     drafted_tokens: float = 0
     accepted_tokens: float = 0
+    connector_hit_tokens: float = 0  # from host memory, or on a decode replica from NIXL
 
 
 class _Logprobs(msgspec.Struct):

@@ -219,10 +219,28 @@ def _extras(plan: Plan, replica: Replica, site: Site) -> Options:
         yield "--enforce-eager", None
     if replica.speculation:
         yield "--speculative-config", _speculation(plan, replica.speculation, site)
+    if connectors := list(_kv_connectors(replica)):
+        transfer = connectors[0]
+        if len(connectors) > 1:
+            several = {"kv_connector_extra_config": {"connectors": connectors}}
+            transfer = transfer | {"kv_connector": "MultiConnector", **several}
+        yield "--kv-transfer-config", transfer
+
+
+def _kv_connectors(replica: Replica) -> Iterator[dict[str, object]]:
     if role := KV_ROLES.get(replica.role):
-        transfer = {"kv_connector": "NixlConnector", "kv_role": role}
         # A prompt that vLLM recomputed would look to us like one that was transferred.
-        yield "--kv-transfer-config", transfer | {"kv_load_failure_policy": "fail"}
+        yield {"kv_connector": "NixlConnector", "kv_role": role, "kv_load_failure_policy": "fail"}
+    if replica.host_kv_tokens:
+        settings = {
+            "cpu_bytes_to_use": sum(rank.memory.host_kv_bytes for rank in replica.ranks),
+            "offload_prompt_only": False,  # a session's next prompt holds this answer
+        }
+        yield {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": settings,
+        }
 
 
 def _speculation(plan: Plan, speculation: Speculation, site: Site) -> dict[str, object]:

@@ -128,6 +128,7 @@ class VllmReplica:
         now, first, requests = self._gauges, self._first_gauges, len(self._tasks)
         waiting = min(int(now.waiting) - self._others_waiting, requests)
         busy = requests or self._others_running
+        connector_hits = int(now.connector_hit_tokens - first.connector_hit_tokens)
         return ReplicaStatus(
             name=self._replica.name,
             state="ready" if self.up else "failed" if self._failure.done() else "loading",
@@ -143,6 +144,7 @@ class VllmReplica:
             hand_off_error=self._hand_off_error,
             drafted_tokens=int(now.drafted_tokens - first.drafted_tokens),
             accepted_tokens=int(now.accepted_tokens - first.accepted_tokens),
+            host_hit_tokens=connector_hits if self._replica.host_kv_tokens else 0,
             hand_offs=self._hand_offs,
             hand_off_s=self._hand_off_s,
             hand_off_failures=self._hand_off_failures,

@@ -49,9 +49,22 @@ def best_partition(
             suited = np.flatnonzero(table.depth_suits(len(stages)))
             points += suited[:: len(suited) // 48 + 1].tolist()
         candidates = [_best_cuts(table, template, point, counts) for point in points]
+        if table.sizes_host_tier_by_first_stage and not counts[0]:
+            found = {point: cuts for point, cuts in zip(points, candidates, strict=True) if cuts}
+            for point, cuts in found.items():
+                longest = int(np.diff(cuts).max())
+                candidates.append(_best_cuts(table, template, point, [longest, *counts[1:]]))
     allowed = (c for c in dict.fromkeys(candidates) if c and table.may_begin[list(c)].all())
+    if table.sizes_host_tier_by_first_stage:
+        allowed = (cuts for cuts in allowed if _first_caches_most(table, template, cuts))
     partitions = [_rated(table, template, cuts) for cuts in allowed]
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
+
+
+def _first_caches_most(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> bool:
+    layout = table.stages[stages_of(template)[0]].kv[0].layout
+    first, *others = (layout.block_bytes(*layers) for layers in pairwise(cuts))
+    return all(other <= first for other in others)
 
 
 def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> FloatArray:

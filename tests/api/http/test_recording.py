@@ -29,7 +29,8 @@ from mixfleet.executor.types import Generation
 async def request(recorder, prompt_tokens):
     async def pieces():
         yield SimpleNamespace(token_ids=[0] * 256)
-    passed_on = recorder.recorded(pieces(), Generation([0] * prompt_tokens, 256), time.perf_counter())
+    generation = Generation([0] * prompt_tokens, 256)
+    passed_on = recorder.recorded(pieces(), generation, time.perf_counter())
     assert [piece async for piece in passed_on]
 
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -63,7 +63,9 @@ def test_the_curve_of_a_trace_is_the_real_schedulers_hit_rate(seed):
         prompts.append(tuple(context))
     trace = trace_of(*prompts)
     curve, total = curve_of_traffic(traffic_of(trace)), 512 * sum(map(len, prompts))
-    real = {size: sum(scheduler_hits(trace.requests, size)) / total for size in (8192, 24000, 2**18)}
+    real = {
+        size: sum(scheduler_hits(trace.requests, size)) / total for size in (8192, 24000, 2**18)
+    }
     assert real[8192] + 0.15 < real[24000] < real[2**18]
     assert {size: curve.hit_rate(size) for size in real} == pytest.approx(real, abs=0.01)
 

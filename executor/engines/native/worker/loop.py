@@ -16,6 +16,7 @@ from mixfleet.common.threads import in_background
 from mixfleet.executor.engines.native.messages import (
     ORDERS,
     Assignment,
+    Copy,
     Failed,
     Heartbeat,
     Order,
@@ -97,6 +98,7 @@ def _failure_reported(channel: DriverChannel) -> Iterator[None]:
 def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> None:
     # Importing torch takes seconds, so it waits until the heartbeat has started.
     from mixfleet.executor.engines.native.kv_transfer.connector import KvConnector
+    from mixfleet.executor.engines.native.worker.host_copies import HostCopier
     from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
     from mixfleet.executor.model.devices import claim
 
@@ -135,6 +137,12 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
     with ExitStack() as stack:
         if connector:
             stack.enter_context(closing(connector))
+        copier = None
+        if replica.host_kv_tokens:
+            progress("taking host memory for KV", 1)
+            guard = partial(_failure_reported, channel)
+            copier = HostCopier(runner.cache, replica.host_kv_tokens, channel.send, guard)
+            stack.enter_context(closing(copier))
         take: Callable[[StepMessage], None] = run
         if assignment.ahead:
             take = stack.enter_context(_overlapped(runner, claim_card, channel))
@@ -143,7 +151,9 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
         for order in orders:
             if isinstance(order, StepMessage):
                 take(order)
-            if connector and not isinstance(order, Assignment | Ship):
+            if copier and isinstance(order, Copy):
+                copier.start(order)
+            if connector and not isinstance(order, Assignment | Ship | Copy):
                 connector.follow(order)
 
 
