@@ -121,6 +121,11 @@ class PlanOptions:
         return any(pin.role != "both" for pin in self.fleet.pins)
 
     @property
+    def may_join_phases(self) -> bool:
+        """Whether a plan may do without disaggregation."""
+        return self.disaggregate != "always" and not self.pins_a_phase
+
+    @property
     def formats(self) -> list[FormatChoice]:
         return [self.format_choice(*pair) for pair in product(self.weights, self.kv)]
 

@@ -1,14 +1,12 @@
 """From a fleet to a checked plan: solve, simulate the finalists, and explain the winner."""
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from mixfleet.common.errors import MixfleetError
+from mixfleet.common.threads import rare_collections
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.hardware_profiles.fleet_file.load import load_fleet
 from mixfleet.planner.calibration.evidence import likely_range
@@ -45,18 +43,7 @@ def plan(fleet: Fleet | str | Path, **flags: Unpack[PlanFlags]) -> Plan:
     return plan_for(make_options(fleet if isinstance(fleet, Fleet) else load_fleet(fleet), flags))
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Collects garbage less often: sweeps of millions of objects take a fifth of a large plan."""
-    usual = gc.get_threshold()
-    gc.set_threshold(200_000, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_rare_collections()
+@rare_collections()
 def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     """Makes and verifies a plan that its engine can serve.
 

@@ -3,6 +3,9 @@
 A replica at its limits has `microbatches` equal steps in flight, each with `decodes` requests
 and `prefill_tokens` of prompt. One such choice is an operating point. The hardware enters through
 a single number, the time for a step to come round again, and the rate only falls as it grows.
+
+Very long prompts need larger steps than a TPOT target allows, and so come in spells, with steps of
+decodes alone in between. A second number then enters: `lull`, such a step's share of a full one.
 """
 
 from collections.abc import Mapping
@@ -88,6 +91,8 @@ class BurstCurve:
             work = outputs / workload.output_tokens
         work = np.where(served, work, 0.0)
         times = np.array(traffic.arrivals_s) * traffic.recorded_requests_per_s
+        self._times, self._work_before = times, np.append(0, np.cumsum(work))
+        self._percentile = percentile
         self._capacities = max(traffic.intensity, 1) * _BURST_CAPACITIES
         # Lindley's recursion, for every capacity at once: the work that each request finds ahead.
         surplus = np.cumsum(work) - work - np.outer(self._capacities, times)
@@ -97,6 +102,12 @@ class BurstCurve:
     def load(self, wait: Amount) -> Amount:
         """The utilization at which the wait is at most so many mean gaps between arrivals."""
         return np.interp(wait, self._waits[::-1], 1 / self._capacities[::-1])
+
+    def peak(self, span: float) -> float:
+        """The work that comes in so many mean gaps after a request, over the mean, at the tail."""
+        ends = np.searchsorted(self._times, self._times + span, side="right")
+        following = self._work_before[ends] - self._work_before[1:]
+        return max(float(np.percentile(following, self._percentile)) / span, 1.0)
 
 
 @dataclass(frozen=True)
@@ -232,7 +243,7 @@ class ServingConfig:
 
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
         """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
-        if self.longest_round_trip_s == inf:
+        if self.longest_round_trip_s == inf or self.prefills_in_spells:
             return points
         slowest_s = np.full(len(points), self.longest_round_trip_s)
         rate = self.rate(points, np.arange(len(points)), slowest_s)
@@ -269,8 +280,15 @@ class ServingConfig:
         )
 
     @cached_property
+    def prefills_in_spells(self) -> bool:
+        """Whether long prompts must have a first token soon, beside the requests that decode."""
+        prompts = [prompt for prompt, _ in self.workload.requests]
+        long = np.percentile(prompts, self.targets.percentile) > _CHUNKS[-1]
+        return self.role == "both" and self.targets.ttft_s is not None and bool(long)
+
+    @cached_property
     def longest_round_trip_s(self) -> float:
-        """The most that the TPOT target allows a full step, so that it holds while queues drain."""
+        """The most that the TPOT target allows a full step, or with spells a step between them."""
         if self.targets.tpot_s is None or self.role == "prefill":
             return inf
         prompts, outputs = np.array(self.workload.requests, dtype=float).T
@@ -299,7 +317,9 @@ class ServingConfig:
         ratios = mean[order, None] + deviation[order, None] * scores
         return float(np.clip(np.percentile(ratios, self.targets.percentile), 1 / gain, 1))
 
-    def rate(self, points: OperatingPoints, index: Ints, round_trip_s: FloatArray) -> FloatArray:
+    def rate(
+        self, points: OperatingPoints, index: Ints, round_trip_s: FloatArray, lull: Amount = 1.0
+    ) -> FloatArray:
         """Requests a second at `points[index]`; zero where a target is missed."""
         workload, targets = self.workload, self.targets
         depth = points.microbatches[index]
@@ -307,8 +327,11 @@ class ServingConfig:
         latency_s = np.zeros_like(rate)
         if self.role != "prefill":
             decodes = points.decodes[index]
-            rate = littles_law_rate(depth, round_trip_s, decodes, self._steps_per_request)
-            latency_s += round_trip_s * self._steps_per_request
+            mean_trip_s = round_trip_s
+            if self.prefills_in_spells:
+                mean_trip_s = round_trip_s * (lull + (1 - lull) * self._held_up(points[index]))
+            rate = littles_law_rate(depth, mean_trip_s, decodes, self._steps_per_request)
+            latency_s += mean_trip_s * self._steps_per_request
             if targets.ttft_s is not None:
                 steady = rate / (1 + self._spare_places(depth * decodes, rate))
                 # A burst first fills the free places, which is as good as a request's stay to wait.
@@ -322,10 +345,61 @@ class ServingConfig:
                 allowed_s = targets.ttft_s - round_trip_s - self._pull_s
                 if self.batching_rule.async_scheduling and self.role == "both":
                     allowed_s -= round_trip_s / depth  # the next step was formed before it came
-                capacity *= self._utilization(capacity, allowed_s)
+                load = self._utilization(capacity, allowed_s)
+                if self.prefills_in_spells and targets.tpot_s:
+                    drag = self._drag(points[index])
+                    load = np.minimum(load, self._spell_load(capacity, round_trip_s, lull, drag))
+                capacity *= load
             rate = np.minimum(rate, capacity)
-        in_time = (round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
+        in_time = (lull * round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
         return np.asarray(rate * in_time)
+
+    def _drag(self, points: OperatingPoints) -> FloatArray:
+        """How long a prompt holds up a pipeline, over how long it occupies each stage.
+
+        Steps cannot overtake, so they all keep its pace until its last chunk has left.
+        """
+        chunks = np.maximum(self.workload.prefill_tokens / points.prefill_tokens, 1)
+        return np.asarray(1 + (points.microbatches - 1) / chunks)
+
+    def _held_up(self, points: OperatingPoints) -> FloatArray:
+        """The share of round trips that go at the pace of full steps, when every place is taken."""
+        needed = points.decodes * self.workload.prefill_tokens / self._steps_per_request
+        full_steps = np.minimum(needed / points.prefill_tokens, 1)
+        return np.asarray(full_steps / (full_steps + (1 - full_steps) / self._drag(points)))
+
+    def _spell_load(
+        self, capacity: FloatArray, trip_s: FloatArray, lull: Amount, drag: FloatArray
+    ) -> FloatArray:
+        """The share of the prefill capacity that can be used in spells, within the TPOT target.
+
+        The spells that one answer meets vary about their mean, and more so for a short answer.
+        """
+        overrun = trip_s / self.longest_round_trip_s
+        bearable = np.maximum(1 - lull * overrun, 0) / np.maximum(1 - lull, 1e-9)  # of the time
+        _, _, variance = self._prompt_spread
+        spells = capacity / drag * self._short_answer_steps * self.longest_round_trip_s
+        score = max(NormalDist().inv_cdf(self.targets.percentile / 100), 0)
+        spread = score * np.sqrt((1 + variance / drag**2) / spells)
+        # The root of: share + spread x sqrt(share) = bearable.
+        share = (np.sqrt(spread**2 + 4 * bearable) - spread) ** 2 / 4
+        tokens_peak, requests_peak = self._burst_peaks
+        load = np.minimum(share / drag, bearable / (tokens_peak + (drag - 1) * requests_peak))
+        return np.where(overrun > 1, load, 1.0)
+
+    @cached_property
+    def _burst_peaks(self) -> tuple[float, float]:
+        """How many times the usual prefill, and requests, bursts bring during one short answer."""
+        if self.replay_rate is None:
+            return 1.0, 1.0
+        span = self.replay_rate * self._short_answer_steps * self.longest_round_trip_s
+        return self._burst_curves["prefill"].peak(span), self._burst_curves["decode"].peak(span)
+
+    @cached_property
+    def _short_answer_steps(self) -> float:
+        outputs = [output for _, output in self.workload.requests if output > 1] or [2]
+        short = np.percentile(outputs, 100 - self._long_percentile) / self.workload.output_tokens
+        return max(float(short) * self._steps_per_request, 1)
 
     @cached_property
     def _pull_s(self) -> float:

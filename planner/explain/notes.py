@@ -36,6 +36,11 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     if options.objective == "latency":
         most = evaluator.held_rate(chosen)
         yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
+    if optimum.for_steady_arrivals:
+        yield (
+            "The solver's figures are for steady arrivals, as a placement that it found for those "
+            "held the bursts best."
+        )
     yield from _overruled_microbatches(options)
     yield from _changed_formats(optimum)
     yield from _phases(optimum, evaluator)

@@ -56,11 +56,15 @@ class HostTier:
 
     def store(self, hashes: Sequence[bytes]) -> None:
         """Keep a run of pages that the cards have cached. Those not yet here are copied."""
-        kept = [page for page in map(self._host.page_of, hashes) if page is not None]
-        self._host.share(kept)
-        new = [h for h in hashes if self._host.page_of(h) is None and h not in self._storing]
-        pages = self._cards.cached_prefix(new[: self._host.available])
-        if pages:
+        found = self._host.pages_of(hashes)
+        kept = [page for page in found if page is not None]
+        new: list[bytes] = []
+        if len(kept) < len(found):
+            pairs = zip(hashes, found, strict=True)
+            new = [each for each, page in pairs if page is None and each not in self._storing]
+        self._host.refresh(kept)
+        room = self._host.available - self._host.unused_among(kept) if new else 0
+        if pages := self._cards.cached_prefix(new[:room]):
             if not self._unsent or self._unsent[-1].direction != "store":
                 self._unsent.append(KvCopy(next(self._ids), "store"))
             copy, new = self._unsent[-1], new[: len(pages)]
@@ -68,7 +72,6 @@ class HostTier:
             copy.host_pages += self._host.allocate(len(pages))
             copy.hashes += new
             self._storing.update(dict.fromkeys(new, copy))
-        self._host.release(kept)  # as the most recently used
 
     def is_loading(self, page_hash: bytes) -> bool:
         return page_hash in self._loading

@@ -3,6 +3,7 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from hashlib import sha256
 
 from mixfleet.planner.plan.placement import PAGE_TOKENS
@@ -63,27 +64,32 @@ class PagePool:
         while self._evictable and len(self._evictable) > self.available:
             self._free.append(self._evict())
 
-    def page_of(self, page_hash: bytes) -> int | None:
-        return self._page_by_hash.get(page_hash)
+    def pages_of(self, hashes: Iterable[bytes]) -> list[int | None]:
+        return list(map(self._page_by_hash.get, hashes))
 
     def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages for these hashes, up to the first that is missing."""
-        pages = []
-        for page_hash in hashes:
-            if (page := self._page_by_hash.get(page_hash)) is None:
-                break
-            pages.append(page)
+        pages: list[int] = []
+        with suppress(KeyError):
+            pages.extend(map(self._page_by_hash.__getitem__, hashes))
         return pages
 
     def unused_among(self, pages: Iterable[int]) -> int:
         """How far `available` would fall if these pages were shared."""
-        return sum(not self._ref_counts[page] for page in pages)
+        return list(map(self._ref_counts.__getitem__, pages)).count(0)
 
     def share(self, pages: Iterable[int]) -> None:
         """Add a reference to each of these cached pages."""
+        ref_counts, evictable = self._ref_counts, self._evictable
         for page in pages:
-            self._evictable.pop(page, None)
-            self._ref_counts[page] += 1
+            if not ref_counts[page]:
+                del evictable[page]
+            ref_counts[page] += 1
+
+    def refresh(self, pages: Sequence[int]) -> None:
+        """Make these cached pages the last to be evicted, as if they had just been released."""
+        for page in filter(self._evictable.__contains__, reversed(pages)):
+            self._evictable.move_to_end(page)
 
     def allocate(self, count: int) -> list[int]:
         """Take pages to write in. `count` must not exceed `available`."""
@@ -120,11 +126,12 @@ class PagePool:
 
     def release(self, pages: Sequence[int]) -> None:
         """Give back a page table. Its tail is evicted first, being of no use without its head."""
+        ref_counts, hash_of, evictable = self._ref_counts, self._hash_of, self._evictable
         for page in reversed(pages):
-            self._ref_counts[page] -= 1
-            if self._ref_counts[page]:
+            ref_counts[page] = left = ref_counts[page] - 1
+            if left:
                 continue
-            if page_hash := self._hash_of[page]:
-                self._evictable[page] = page_hash
+            if page_hash := hash_of[page]:
+                evictable[page] = page_hash
             else:
                 self._free.append(page)

@@ -108,6 +108,9 @@ class Scheduler:
         self._in_flight: deque[Step] = deque()
         self._freed_ids: list[int] = []
         self._steps_issued = 0
+        # The first waiting request, if it did not fit. A long prefix is slow to look up again.
+        self._turned_away: Request | None = None
+        self._available_then = 0
         # Async scheduling counts steps in turns. A turn may pass empty, and is then not issued.
         self._turn = 0
         self._turns_in_flight: deque[int] = deque()
@@ -131,6 +134,10 @@ class Scheduler:
         return len(self._waiting)
 
     @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
     def kv_tokens_in_use(self) -> int:
         """The tokens in the pages that requests hold, without those only in the prefix cache."""
         return (self._pool.size - self._pool.available) * PAGE_TOKENS
@@ -138,6 +145,15 @@ class Scheduler:
     @property
     def host_tokens_cached(self) -> int:
         return self._host.cached_tokens if self._host else 0
+
+    @property
+    def undisturbed_decodes(self) -> int:
+        """How many more tokens every request will decode, before any is about to end."""
+        prefilling = self._prefilling or any(step.chunks for step in self._in_flight)
+        if prefilling or self._waiting or self._in_transfer:
+            return 0
+        left = (r.max_length - r.num_computed_tokens - 2 for r in self._running.values())
+        return min(left, default=0)
 
     def add(self, request: Request, *, hand_off: bool = False) -> None:
         """Queue a new request. Raises InputError if this replica could never finish it.
@@ -248,11 +264,33 @@ class Scheduler:
         """Take note that every rank has made a copy. A request that waited for it can now run."""
         assert self._host
         self._host.finish(copy)
+        self._turned_away = None
         request = self._loads.pop(copy, None)
         if request and not request.finish_reason:
             self.host_hit_tokens += copy.tokens
             self._running[request.id] = self._in_transfer.pop(request.id)
             self._prefilling.append(request)
+
+    def skip_decodes(self, count: int, token: int) -> list[Request]:
+        """Give every request up to `undisturbed_decodes` of one token, so a simulator saves steps.
+
+        Returns them, or none if that would take more pages than are free.
+        """
+        requests = list(self._running.values())
+        missing = [
+            pages_for(max(len(request.tokens), request.num_computed_tokens) + count)
+            - len(request.pages)
+            for request in requests
+        ]
+        pairs = [pair for pair in zip(requests, missing, strict=True) if pair[1] > 0]
+        if sum(self._cost(*pair) for pair in pairs) > self._pool.available:
+            return []
+        for pair in pairs:
+            self._allocate(*pair)
+        for request in requests:
+            request.tokens += [token] * count
+            request.num_computed_tokens += count
+        return requests
 
     def _next_turn(self) -> Step | None:
         """The next step under vLLM's async scheduling.
@@ -495,6 +533,8 @@ class Scheduler:
             return False
         if not (incoming or self._admissible):
             return False
+        if self._turned_away is request and self._pool.available <= self._available_then:
+            return False
         cached, hosted = [], 0
         if request.salt is not None or request.preemptions:
             reusable = (len(request.tokens) - 1) // PAGE_TOKENS  # the last token must give logits
@@ -510,7 +550,9 @@ class Scheduler:
         spare = self.running if self.rule.keeps_spare_pages else 0
         needed = missing + self._surcharge(request, len(cached) + missing)
         if needed + self._pool.unused_among(cached) + spare > self._pool.available:
+            self._turned_away, self._available_then = request, self._pool.available
             return False
+        self._turned_away = None
         self._pool.share(cached)
         loaded = slice(len(cached), len(cached) + hosted)
         request.pages_sent, request.pages_cached = 0, loaded.stop
@@ -559,6 +601,7 @@ class Scheduler:
             min(request.num_computed_tokens, len(request.tokens)) // PAGE_TOKENS,
         )
         if end > first:
+            self._turned_away = None
             _hash_pages(request, end)
             self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
             request.pages_cached = end
@@ -598,6 +641,7 @@ class Scheduler:
         self._free(request)
 
     def _free(self, request: Request) -> None:
+        self._turned_away = None
         if self._running.pop(request.id, None) is None:
             del self._in_transfer[request.id]
             self._pending.pop(request, None)

@@ -1,5 +1,6 @@
 """The steps that planning adds for a trace's own arrivals, before and after the search."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from mixfleet.planner.cost.queueing import BurstCurve
@@ -7,14 +8,15 @@ from mixfleet.planner.explain.infeasible import quick_placement
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import Bursts
 from mixfleet.planner.search.evaluate import LOAD_FACTOR, Evaluator, layout_of
-from mixfleet.planner.search.objectives import Optimum, finalists_of
+from mixfleet.planner.search.objectives import Optimum, baseline_solver, finalists_of
 from mixfleet.planner.simulator.arrivals import Poisson
 from mixfleet.planner.simulator.simulate import sample_for
-from mixfleet.planner.solver.solver import Solver
+from mixfleet.planner.solver.solver import Solver, SolverResult
 from mixfleet.planner.workload.traces import with_poisson_arrivals
 
 _WAITING_SHARE = 0.7  # of the TTFT target; the rest goes to the request's own prefill
 _ITERATIONS = 8
+_WORTH_CHANGING = 1.03
 _MAY_STILL_HOLD = 0.75  # of the recorded rate: a plan this near may hold it, without headroom
 
 
@@ -49,16 +51,29 @@ def against_steady(optimum: Optimum, evaluator: Evaluator) -> tuple[Optimum, Bur
     if not options.workload.has_bursts or not (traffic := options.workload.traffic):
         return optimum, None
     steady = replace(options, workload=with_poisson_arrivals(options.workload), replay_rate=None)
-    rivals = finalists_of(Solver(steady, chosen.cards if options.objective == "cost" else None))
-    under_steady = Evaluator(steady)
-    steady_rate = max(under_steady.held_rate(placement) for placement in [*rivals, chosen])
+    solver = Solver(steady, chosen.cards if options.objective == "cost" else None)
+    plain, (finalists, bound) = baseline_solver(solver), finalists_of(solver)
 
-    held = evaluator.held_rate(chosen)
-    for rival in rivals:
-        if evaluator.passes_at(rival, held / LOAD_FACTOR) and evaluator.held_rate(rival) > held:
-            held, bound = evaluator.held_rate(rival), max(rival.rate, rival.solution.bound)
-            optimum = replace(optimum, chosen=rival, bound=bound, together=None, split=None)
+    def best_of(incumbent: SolverResult, rivals: Iterable[SolverResult]) -> SolverResult:
+        """A rival is searched for its own rate only if it passes where the incumbent fails."""
+        for rival in filter(None, rivals):
+            held = evaluator.held_rate(incumbent) if incumbent else 0.0
+            if not held or evaluator.passes_at(rival, _WORTH_CHANGING * held / LOAD_FACTOR):
+                incumbent = rival if evaluator.held_rate(rival) > held else incumbent
+        return incumbent
 
+    baselines = {}
+    for name, found in optimum.baselines.items():  # they get the same second chance
+        kin = (each for each in finalists if plain is solver and solver.is_baseline(name, each))
+        baselines[name] = best_of(found, [plain.baseline(name), *kin])
+    best = best_of(chosen, [*finalists, *(baselines.values() if options.may_join_phases else ())])
+    optimum = replace(optimum, baselines=baselines)
+    if best is not chosen:
+        optimum = replace(optimum, chosen=best, bound=max(bound, best.rate), exhaustive=False)
+        optimum = replace(optimum, together=None, split=None, for_steady_arrivals=True)
+
+    held, under_steady = evaluator.held_rate(best), Evaluator(steady)
+    steady_rate = max(map(under_steady.held_rate, [*finalists[:1], best]))
     recorded = traffic.recorded_requests_per_s
     holds_recorded = held >= recorded or (
         held >= _MAY_STILL_HOLD * recorded and evaluator.passes_at(optimum.chosen, recorded)

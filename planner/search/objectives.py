@@ -42,10 +42,13 @@ class Optimum:
     split: SolverResult | None = None  # the best with them, if it was worth simulating
     rate: float | None = None  # that the user asked for
     cheapest: Status | None = None  # of the search for cheaper cards, if all are used instead
+    for_steady_arrivals: bool = False  # so are the solver's rate and bound, though there are bursts
 
     @property
     def family(self) -> str:
         how = "by trying every one" if self.exhaustive else "by a linear relaxation"
+        if self.for_steady_arrivals:
+            how += ", under steady arrivals"
         return (
             f"All packings of pipelines of up to {MAX_STAGES} stages, each stage inside a host, "
             f"at the solver's grid of batch limits (up to {MAX_DECODES} decodes a step), {how}."
@@ -69,11 +72,9 @@ def _most_requests(solver: Solver, evaluator: Evaluator) -> Optimum:
 
 def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     """The placement that holds most in simulation, or the solver's status if none holds any."""
-    options, plain = solver.options, solver
-    if options.pins_a_phase:  # baselines never split, so for them every pin serves both phases
-        plain = Solver(replace(options, fleet=with_whole_pins(options.fleet)))
+    options, plain = solver.options, baseline_solver(solver)
     simple = {name: plain.baseline(name) for name in CANNOT_RUN}
-    may_join = options.disaggregate != "always" and not options.pins_a_phase
+    may_join = options.may_join_phases
     solve_together = partial(solver.solve, ROLES["never"], Effort.FULL)
     together = solve_together(starts=simple.values()) if may_join else None
     roles = ROLES[options.disaggregate]
@@ -108,14 +109,23 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     return Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
 
 
-def finalists_of(solver: Solver) -> list[SolverResult]:
-    """The placements that the solver rates highest, with no baselines and no proof of a bound."""
+def finalists_of(solver: Solver) -> tuple[list[SolverResult], float]:
+    """The placements that the solver rates highest, with no simulation, and its bound."""
     options = solver.options
-    may_join = options.disaggregate != "always" and not options.pins_a_phase
-    widest = solver.solve(ROLES[options.disaggregate], Effort.FULL)
-    together = solver.solve(ROLES["never"], Effort.FULL) if may_join and widest.is_split else None
-    by_length = solver.solve_by_length(Effort.FULL) if may_join else None
-    return _worth_simulating([together, widest, by_length])
+    widest = solver.solve(ROLES[options.disaggregate], Effort.PROVEN)
+    joins = options.may_join_phases
+    together = solver.solve(ROLES["never"], Effort.FULL) if joins and widest.is_split else None
+    by_length = solver.solve_by_length(Effort.PROVEN) if joins else None
+    bound = max((p.solution.bound for p in (widest, by_length) if p), default=0.0)
+    return _worth_simulating([together, widest, by_length]), bound
+
+
+def baseline_solver(solver: Solver) -> Solver:
+    """Baselines never split, so for them every pin serves both phases."""
+    options = solver.options
+    if not options.pins_a_phase:
+        return solver
+    return Solver(replace(options, fleet=with_whole_pins(options.fleet)))
 
 
 def _worth_simulating(found: Iterable[SolverResult | None]) -> list[SolverResult]:

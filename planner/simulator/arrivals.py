@@ -8,6 +8,7 @@ from math import isqrt
 from random import Random
 
 from mixfleet.common.errors import InputError
+from mixfleet.planner.plan.placement import PAGE_TOKENS
 from mixfleet.planner.workload.sessions import Sessions, Turn, interleaved_turns
 from mixfleet.planner.workload.traces import Trace, TraceRequest, trace_of
 from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
@@ -17,6 +18,7 @@ Lengths = tuple[int, int]  # input and output
 _STRATIFIED_RUN = 256  # requests
 _MAX_SPAN_YEARS = 1000  # much later, a step is too short to move the clock
 _YEAR_S = 365 * 86400
+_BLOCK_PAGES = BLOCK_TOKENS // PAGE_TOKENS
 _MOST_OPEN_SESSIONS = 50_000
 _PAST_TURNS = 8  # drawn for each open session, so that hardly any has never been seen
 
@@ -184,6 +186,7 @@ class SyntheticPrompts:
     def __init__(self, prefix_hit_rate: float) -> None:
         self._shared_share = prefix_hit_rate
         self._block_tokens: dict[object, int] = {}
+        self._block_pages: dict[tuple[bytes, object], list[bytes]] = {}
         self._last_token = 0  # token 0 is the prefix that all share
 
     def _new_token(self) -> int:
@@ -196,6 +199,16 @@ class SyntheticPrompts:
 
     def common_prefix(self, length: int) -> list[int]:
         return [0] * round(length * self._shared_share)
+
+    def page_hashes(self, request: TraceRequest) -> list[bytes]:
+        """Stand-ins for the hashes of the pages of its blocks, which spare the scheduler's own."""
+        hashes: list[bytes] = []
+        for block in request.blocks:
+            if (key := (hashes[-1] if hashes else b"", block)) not in self._block_pages:
+                first = len(self._block_pages) * _BLOCK_PAGES
+                self._block_pages[key] = [n.to_bytes(8) for n in range(first, first + _BLOCK_PAGES)]
+            hashes += self._block_pages[key]
+        return hashes[: request.input_tokens // PAGE_TOKENS]
 
     def of(self, request: TraceRequest) -> list[int]:
         length = request.input_tokens

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import inf
 from random import Random
 
 from mixfleet.planner.engines.registry import capabilities_of
@@ -68,6 +69,7 @@ class SimulatedCluster:
         self._unsent: deque[TraceRequest] = deque()
         self._awaiting_first_token = 0  # requests, sent or not
         self._drain = True
+        self._arrivals_s: deque[float] = deque([0.0])  # those to come, if steps may be skipped
 
     def start_cached(self, past: Sequence[TraceRequest]) -> None:
         """Begin with the router and the prefix caches as these earlier requests left them."""
@@ -76,7 +78,7 @@ class SimulatedCluster:
             prompt = self._prompts.of(request)
             if route := self._router.route(prompt, request.output_tokens):
                 self._router.first_token(route)
-                self._replica(route.replica).preload(prompt)
+                self._replica(route.replica).preload(prompt, self._prompts.page_hashes(request))
                 routes.append(route)  # held for now, so that they spread by the replicas' shares
         for route in routes:
             self._router.release(route)
@@ -121,6 +123,15 @@ class SimulatedCluster:
         for request in timed:
             self._clock.at(request.arrival_s, self._arrive, request)
         self._clock.run()
+
+    def replay(self, requests: Sequence[TraceRequest]) -> None:
+        """Send requests at their times, which are in order. Lulls between them are skipped fast."""
+        self._arrivals_s = deque([*(request.arrival_s for request in requests), inf])
+        self.run(requests)
+
+    @property
+    def quiet_until_s(self) -> float:
+        return self._arrivals_s[0]
 
     def running_at_last_arrival(self) -> Counter[str]:
         """Requests between their first token and their last, by the replica that decodes them."""
@@ -191,6 +202,8 @@ class SimulatedCluster:
         return self.simulated[name]
 
     def _arrive(self, request: TraceRequest) -> None:
+        if len(self._arrivals_s) > 1:
+            self._arrivals_s.popleft()
         output, salt = request.output_tokens, self._prompts.salt(request)
         fits = request.input_tokens + output <= self._router.max_context
         prompt = self._prompts.of(request) if fits else None
@@ -202,6 +215,7 @@ class SimulatedCluster:
             simulated = self._replica(route.replica)
             hand_off = simulated.replica.role == "prefill" and output > 1
             sent = SimulatedRequest(record, prompt, output, salt)
+            sent.page_hashes = self._prompts.page_hashes(request)
             if hand_off and self._pulls_kv:
                 sent.times_s = []  # the client never sees the token that the prefill samples
             simulated.scheduler.add(sent, hand_off=hand_off)

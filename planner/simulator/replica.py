@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.kv_layout import TransferSize
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
 from mixfleet.planner.scheduling.host_tier import KvCopy
 from mixfleet.planner.scheduling.request import Request, Step, Work
@@ -19,6 +19,7 @@ from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.topology import NetworkChannel
 
 TOKEN = (0,)  # the only one that a simulated model says, or drafts
+_FEWEST_SKIPPED, _MOST_SKIPPED = 3, 128  # tokens of each request
 
 
 class SimulatedRequest(Request):
@@ -41,6 +42,10 @@ class ReplicaListener(Protocol):
     def chunk_issued(self, request: SimulatedRequest) -> None: ...
     def chunk_done(self, request: SimulatedRequest, end: int) -> None: ...
     def ended(self, record: RequestRecord) -> None: ...
+
+    @property
+    def quiet_until_s(self) -> float:
+        """A time before which no request will arrive. Steps up to then may be skipped."""
 
 
 class SimulatedReplica:
@@ -91,6 +96,9 @@ class SimulatedReplica:
             )
             for route, hop in zip(self.routes, self.replica_class.cost.hops, strict=True)
         ]
+        self._may_skip = replica.role == "both" and not replica.speculation
+        self._plain_steps = 0  # finished in a row, with no prefill and no request ending
+        self._skipped_s = 0.0  # in all, by which the steps that were then in flight end later
         self._policy, self._depth = None, 0
         if speculation := replica.speculation:
             if rule.adapts_drafts:
@@ -104,9 +112,9 @@ class SimulatedReplica:
         """Issue steps after this instant's other events, so that arrivals can share a step."""
         self._clock.at(self._clock.now_s, self._issue)
 
-    def preload(self, prefix: Sequence[int]) -> None:
+    def preload(self, prefix: Sequence[int], page_hashes: Sequence[bytes] = ()) -> None:
         """Put tokens in the prefix cache of an idle replica, in no time."""
-        self.scheduler.add(Request(-1, prefix, max_tokens=1))
+        self.scheduler.add(Request(-1, prefix, max_tokens=1, page_hashes=list(page_hashes)))
         while True:
             step, copies = self.scheduler.next_step(), self.scheduler.next_copies()
             for copy in copies:
@@ -202,11 +210,23 @@ class SimulatedReplica:
                 ready_s = free_s[stage]
             ready_s = free_s[stage] = ready_s + stages_s[stage]
             if hops[stage][3]:
-                self._clock.at(ready_s, self._cross_network, step, tokens, stages_s, stage)
+                self._later(ready_s, self._cross_network, step, tokens, stages_s, stage)
                 return
             ready_s = self._send(tokens, stage, ready_s)
         free_s[-1] = max(ready_s, free_s[-1]) + stages_s[-1]
-        self._clock.at(free_s[-1] + self.replica_class.cost.return_s, self._finish, step)
+        self._later(free_s[-1] + self.replica_class.cost.return_s, self._finish, step)
+
+    def _later(self, time_s: float, action: Callable[..., None], *arguments: object) -> None:
+        """Queue an event of a step in flight. Rounds that are skipped meanwhile put it off."""
+        self._clock.at(time_s, self._when_due, self._skipped_s, action, arguments)
+
+    def _when_due(
+        self, skipped_before_s: float, action: Callable[..., None], arguments: tuple[object, ...]
+    ) -> None:
+        if delay_s := self._skipped_s - skipped_before_s:
+            self._later(self._clock.now_s + delay_s, action, *arguments)
+        else:
+            action(*arguments)
 
     def _cross_network(self, step: Step, tokens: int, stages_s: list[float], stage: int) -> None:
         arrival_s = self._send(tokens, stage, self._clock.now_s)
@@ -236,10 +256,47 @@ class SimulatedReplica:
         for request, _ in gained:
             request.times_s.append(now_s)
             if request.finish_reason:
+                self._plain_steps = -1
                 self._listener.ended(request.record)
         for chunk in step.chunks:
             self._listener.chunk_done(chunk.request, chunk.start + len(chunk.tokens))  # type: ignore[arg-type]
         self._issue()
+        if self._may_skip:
+            self._plain_steps = 0 if step.chunks else self._plain_steps + 1
+            if self._plain_steps > 2 * scheduler.steps_in_flight > 0:
+                self._skip_ahead(step.decodes[0])  # type: ignore[arg-type]
+
+    def _skip_ahead(self, decoded: SimulatedRequest) -> None:
+        """Repeat the last round of decodes until just before a request comes or ends.
+
+        `decoded` has just had a token, one round after its last. Rounds slow as contexts grow.
+        """
+        now_s, self._plain_steps = self._clock.now_s, 0
+        round_s = now_s - decoded.times_s[-2:][0]
+        spare_s = self._listener.quiet_until_s - now_s
+        if not 0 < _FEWEST_SKIPPED * round_s < spare_s:
+            return
+        rounds = int(min(spare_s / round_s, self.scheduler.undisturbed_decodes, _MOST_SKIPPED))
+        recent = self.steps[-2 * self.replica.limits.microbatches :]
+        sizes = [StepSize(*size) for at_s, *size in recent if at_s > now_s - round_s * (1 - 1e-9)]
+        if rounds < _FEWEST_SKIPPED or not sizes or any(size.prefill_tokens for size in sizes):
+            return
+        grown = [
+            s._replace(decode_context=s.decode_context + s.decodes * rounds // 2) for s in sizes
+        ]
+        stages_s = self.replica_class.stages_s
+        slowing = sum(sum(stages_s(s, 0)) for s in grown) / sum(sum(stages_s(s, 0)) for s in sizes)
+        round_s *= slowing
+        rounds = int(min(spare_s / round_s, rounds))
+        requests: list[SimulatedRequest] = self.scheduler.skip_decodes(rounds, *TOKEN)  # type: ignore[assignment]
+        if requests:
+            offsets_s = [round_s * (index + 1) for index in range(rounds)]
+            for request in requests:
+                last_s = request.times_s[-1]
+                request.times_s += [last_s + offset_s for offset_s in offsets_s]
+            self.steps += [(now_s + offset_s, *size) for offset_s in offsets_s for size in grown]
+            self._skipped_s += rounds * round_s
+            self._free_s[:] = [free_s + rounds * round_s for free_s in self._free_s]
 
     def _verify(self, step: Step) -> list[tuple[int, ...]]:
         """A step's outputs: each request's accepted drafts, and the model's own token."""
@@ -310,6 +367,7 @@ class SimulatedKvTransfers:
         if record.decoder:
             prompt = sent.tokens[: sent.prompt_tokens]
             received = SimulatedRequest(record, prompt, record.output_tokens, sent.salt)
+            received.page_hashes = sent.page_hashes[: len(prompt) // PAGE_TOKENS]
             target.scheduler.expect(received)
             target.wake()
         self._transfers[record] = _Transfer(source, target, sent, received, None if received else 0)

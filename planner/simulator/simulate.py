@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from mixfleet.common.errors import InputError
+from mixfleet.common.threads import rare_collections
 from mixfleet.common.units import parse_duration
 from mixfleet.common.yaml import YamlNode
 from mixfleet.planner.plan.file import load_plan
@@ -94,7 +95,8 @@ def simulate(
     targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
     sample = FleetSample.of(plan)
     _check_size(sample, load)
-    return simulate_sample(sample, load, seed, targets)
+    with rare_collections():
+        return simulate_sample(sample, load, seed, targets)
 
 
 def _check_size(sample: FleetSample, load: Poisson | ClosedLoop | TraceReplay) -> None:
@@ -199,7 +201,7 @@ def _replay(sample: FleetSample, load: TraceReplay, rng: Random) -> SimulatedClu
         replicas = sample_for(sample, Poisson(workload_of(load.trace), load.rate))
         load = replace(load, rate=load.rate * sample.share_of(replicas))
     cluster = SimulatedCluster(sample, replicas, load.prefix_hit_rate, rng)
-    cluster.run(replayed(load, rng))
+    cluster.replay(replayed(load, rng))
     return cluster
 
 

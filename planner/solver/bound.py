@@ -59,6 +59,7 @@ class RelaxedReplicas:
     def __init__(self, table: StageCostTable, groups: list[int]) -> None:
         self._table, self._groups, self._units = table, groups, table.layers.units
         self.members = [member for group in groups for member in self._members(group)]
+        self.lull = table.lull[groups].min(axis=0)
         self._tabulate()
         slots = list(dict.fromkeys(member.slot for member in self.members))
         by_slot = [[i for i, m in enumerate(self.members) if m.slot == slot] for slot in slots]
@@ -116,7 +117,7 @@ class RelaxedReplicas:
         self.shortest_s = np.maximum(least_s, 1e-6)
         self.longest_s = np.minimum(
             round_trip_s(serial_s, slowest_s, 0.0, table.points.microbatches),
-            table.config.longest_round_trip_s,
+            table.config.longest_round_trip_s / self.lull,
         )
 
     def _least_hop_s(self, group: int) -> FloatArray:
@@ -278,10 +279,11 @@ class _Pricer:
         low_s, high_s = relaxed.shortest_s[point], relaxed.longest_s[point]
         floor, leaves = 1.0, []
         while len(point):
-            rate = config.rate(points, point, low_s)
+            lull = relaxed.lull[point]
+            rate = config.rate(points, point, low_s, lull)
             cost, units, cards = relaxed.cheapest(point, high_s, card_price, np.outer(rate, toll))
             returns = rate / cost
-            floor = max(floor, (config.rate(points, point, high_s) / cost).max())
+            floor = max(floor, (config.rate(points, point, high_s, lull) / cost).max())
             narrow = high_s <= low_s * _CELL_WIDTH
             done = np.flatnonzero((returns >= floor) & narrow)
             done = done[np.argsort(-returns[done], kind="stable")[:_COLUMNS_A_ROUND]]

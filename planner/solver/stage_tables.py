@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mixfleet.planner.cost.amounts import FloatArray
+from mixfleet.planner.cost.amounts import Amount, FloatArray
 from mixfleet.planner.cost.draft import DraftCost
 from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
@@ -111,6 +111,7 @@ class StageTable:
     draft: DraftCost | None  # charged if this is the last stage
     layer_s: FloatArray  # [kind, point]
     fixed_s: FloatArray  # [position, point]
+    lull: FloatArray  # [point]: a step's time without its prefill, over its time with it
     layer_bytes: FloatArray  # [row, kind, point]
     room_bytes: FloatArray  # [row, position, point], for layers
     wire_bytes_per_token: float
@@ -167,7 +168,8 @@ class StageCostTable:
         """A mask that leaves out the points that no placement could reach, or hold in memory."""
         fastest_s = np.min([self.layers.least(s.layer_s) for s in self.stages.values()], axis=0)
         every = np.arange(len(self.points))
-        rate = self.config.rate(self.points, every, fastest_s * self.layers.units)
+        least_lull = np.min([stage.lull for stage in self.stages.values()], axis=0)
+        rate = self.config.rate(self.points, every, fastest_s * self.layers.units, least_lull)
         least_bytes = np.min(
             [self.layers.mean(s.layer_bytes[: len(s.ranks)].sum(0)) for s in self.stages.values()],
             axis=0,
@@ -229,12 +231,27 @@ class StageCostTable:
             draft,
             _portable([cost.layer_s(kind, batch) for kind in range(len(cost.kinds))]),
             _portable([earlier_s, earlier_s, last_s, last_s]),
+            self._lull(cost, batch),
             layer_bytes,
             room_bytes,
             wire_bytes_per_token=cost.output_bytes(1) / efficiency,
             kv_transfer_bytes=np.array(kv_transfer_bytes) / efficiency,
             token_bytes=float(token_bytes),
         )
+
+    def _lull(self, cost: StageCost, batch: StepSize) -> FloatArray:
+        """That of a replica of this one stage. It is 1 unless prefills come in spells."""
+        if not self.config.prefills_in_spells:
+            return np.ones(len(self.points))
+        counts = cost.layer_counts((0, self.layers.count))
+
+        def step_s(size: StepSize) -> Amount:
+            layers_s = sum(count * cost.layer_s(kind, size) for kind, count in counts)
+            return layers_s + cost.fixed_s(size, last=True)
+
+        none, sampled = np.zeros(len(self.points)), batch.decodes + batch.drafts
+        decoding = batch._replace(prefill_tokens=none, prefill_pairs=none, sampled=sampled)
+        return _portable([np.minimum(step_s(decoding) / step_s(batch), 1)])[0]  # type: ignore[no-any-return]
 
     def host_cache_tokens(self, memory_bytes: float) -> set[float]:
         """For each group, the fleet's cache if all hosts offloaded as much as its own does."""
@@ -328,6 +345,11 @@ class StageCostTable:
         return self._stacked({g: stage.fixed_s for g, stage in self.stages.items()}, 1)
 
     @cached_property
+    def lull(self) -> FloatArray:
+        """[group, point]. A pipeline is credited with the greatest of its stages'."""
+        return self._stacked({g: stage.lull for g, stage in self.stages.items()}, 1)
+
+    @cached_property
     def memory_units(self) -> FloatArray:
         """[group, position, point]: the most units that fit in memory."""
         rooms = {
@@ -339,7 +361,7 @@ class StageCostTable:
     @cached_property
     def room_units(self) -> FloatArray:
         """The layer units that each stage can hold within both its memory and the targets' time."""
-        ceiling_s = self.config.longest_round_trip_s / self.points.microbatches
+        ceiling_s = self.config.longest_round_trip_s / self.lull[:, None] / self.points.microbatches
         in_time = np.floor((ceiling_s - self.fixed_s) / self.unit_s[:, None])
         return np.clip(in_time, 0, self.memory_units)
 

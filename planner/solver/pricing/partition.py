@@ -88,7 +88,8 @@ def _rated(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> Lay
     through_s = stage_s.sum(axis=0) + table.tokens * all_s + latency_s
     depth = table.points.microbatches
     trip_s = round_trip_s(through_s, stage_s.max(axis=0), table.tokens * slowest_s, depth)[usable]
-    rates = table.config.rate(table.points, usable, trip_s)
+    lull = table.lull[list(stages_of(template))].max(axis=0)[usable]
+    rates = table.config.rate(table.points, usable, trip_s, lull)
     if not rates.any():
         return None
     best = rates.argmax()

@@ -65,6 +65,11 @@ class _Templates:
         self.links_s = np.array([table.links_s(template) for template in templates])
         self.split = np.array([rule(s, table.layers.units) for s in templates]) if rule else None
 
+    def lull(self, template: Ints, point: Ints) -> FloatArray:
+        if not self.table.config.prefills_in_spells:
+            return np.ones(len(point))
+        return np.asarray(self.table.lull[self.groups[template], point[:, None]].max(axis=1))
+
     def best_rates(self) -> FloatArray:
         """Each template's best rate. A sample of points sets one that few others could beat."""
         bounds, best = self.rate_upper_bounds(), np.zeros(len(self.groups))
@@ -103,7 +108,8 @@ class _Templates:
         # Leaving out the slowest hop can only shorten it, so this is still a bound.
         least_s = round_trip_s(sum_s, balanced_s, 0.0, table.points.microbatches[point])
         rates = np.zeros((templates, len(points)))
-        rates[template, column] = table.config.rate(table.points, point, least_s * (1 - _TOLERANCE))
+        least_s, lull = least_s * (1 - _TOLERANCE), self.lull(template, point)
+        rates[template, column] = table.config.rate(table.points, point, least_s, lull)
         return rates
 
 
@@ -122,6 +128,7 @@ class _Bisection:
         self._unit_s = table.unit_s[groups, at]
         self._fixed_s = table.fixed_s[groups, where, at]
         self._room = table.room_units[groups, where, at]
+        self._lull = templates.lull(template, self.point)
         self._depth = table.points.microbatches[self.point]
         all_s, slowest_s, latency_s = templates.links_s[template].T
         self._hops_s = table.tokens[self.point] * all_s + latency_s
@@ -137,7 +144,7 @@ class _Bisection:
         self.low_s = round_trip_s(least_sum_s, balanced_s, self._slowest_hop_s, self._depth)
 
     def rates(self, trip_s: FloatArray) -> FloatArray:
-        return self._table.config.rate(self._table.points, self.point, trip_s)
+        return self._table.config.rate(self._table.points, self.point, trip_s, self._lull)
 
     def narrow(
         self, best: FloatArray, keep_within: float = 1.0, tolerance: float = _TOLERANCE

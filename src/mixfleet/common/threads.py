@@ -1,9 +1,10 @@
-"""Keeps blocking calls, and Python's garbage collector, out of the way of an event loop."""
+"""Keeps blocking calls, and Python's garbage collector, out of the way."""
 
 import asyncio
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from threading import Thread
 from typing import TypeVar
 
@@ -37,3 +38,14 @@ def collect_seldom() -> None:
     """Make garbage collection rare. Call it after the imports: what exists is never rescanned."""
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Collect garbage less often: sweeps of millions of objects take a fifth of a large plan."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
