@@ -49,16 +49,23 @@ def best_partition(
             suited = np.flatnonzero(table.depth_suits(len(stages)))
             points += suited[:: len(suited) // 48 + 1].tolist()
         candidates = [_best_cuts(table, template, point, counts) for point in points]
-        if table.sizes_host_tier_by_first_stage and not counts[0]:
-            found = {point: cuts for point, cuts in zip(points, candidates, strict=True) if cuts}
-            for point, cuts in found.items():
-                longest = int(np.diff(cuts).max())
-                candidates.append(_best_cuts(table, template, point, [longest, *counts[1:]]))
+        if table.sizes_host_tier_by_first_stage and not any(counts):
+            candidates += [each for cuts in candidates if cuts for each in _first_longest(cuts)]
     allowed = (c for c in dict.fromkeys(candidates) if c and table.may_begin[list(c)].all())
     if table.sizes_host_tier_by_first_stage:
         allowed = (cuts for cuts in allowed if _first_caches_most(table, template, cuts))
     partitions = [_rated(table, template, cuts) for cuts in allowed]
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
+
+
+def _first_longest(cuts: Cuts) -> list[Cuts]:
+    """Cuts near these whose first stage has the most layers: by a swap, and by an even split."""
+    held = np.diff(cuts).tolist()
+    longest = held.index(max(held))
+    held[0], held[longest] = held[longest], held[0]
+    each, spare = divmod(cuts[-1], len(held))
+    even = [each + int(stage < spare) for stage in range(len(held))]
+    return [(0, *accumulate(counts)) for counts in (held, even)]
 
 
 def _first_caches_most(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> bool:

@@ -4,8 +4,7 @@ from random import Random
 import pytest
 from vllm_plans import pin, vllm_plan
 
-from mixfleet.planner.cost.offload import HostCopyCost, host_tier_refusal, with_host_tier
-from mixfleet.planner.cost.pipeline import ReplicaCost
+from mixfleet.planner.cost.offload import host_tier_refusal, with_host_tier
 from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.workload.traces import TraceRequest
@@ -51,10 +50,8 @@ def test_no_memory_is_taken_for_a_tier_that_the_cards_outdo_or_for_a_decode_repl
 
 @pytest.mark.parametrize(("link", "loads"), [("pcie4", True), ("0.2 GB/s", False)])
 def test_a_prefix_is_loaded_only_over_a_link_that_beats_computing_it(link, loads):
-    plan = offloading(pin(("a/0", 36)), link=link)
-    (replica,) = plan.replicas
-    cost = ReplicaCost(plan.fleet, plan.model.architecture, plan.engine, replica)
-    assert HostCopyCost(plan.fleet, plan.engine, replica, cost).beats_computing(0, 4096) == loads
+    (replica,) = offloading(pin(("a/0", 36)), link=link).replicas
+    assert bool(replica.host_kv_tokens) == loads
 
 
 @pytest.mark.parametrize("engine", ["native", "vllm"])

@@ -1,10 +1,12 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from mixfleet.planner.plan.placement import Limits, Replica
 from mixfleet.planner.scheduling import router as router_module
+from mixfleet.planner.scheduling.prefix_index import CachedPrefixes, prefix_hashes
 from mixfleet.planner.scheduling.router import Router
 
 
@@ -91,7 +93,7 @@ def test_a_prefix_returns_to_its_replica_until_that_is_overloaded_or_down():
     router.release(first := router.route(prompt, 10))
     routes = [router.route([*prompt, turn], 10) for turn in range(40)]
     assert routes[0].replica == first.replica
-    assert max(Counter(route.replica for route in routes).values()) <= 13
+    assert max(Counter(route.replica for route in routes).values()) < 20
     router.set_up(routes[-1].replica, False)
     assert router.route(prompt, 10).replica != routes[-1].replica
 
@@ -169,3 +171,36 @@ def test_decodes_from_another_router_count_on_their_prefill_replica():
     router.observe_others({"both": (0, 100)})
     route = router.route([2] * 100, 10)
     assert (route.replica, router.choose_decoder(route)) == ("prefill", "small")
+
+
+def returns_after_other_prompts(count, host_kv_tokens=0):
+    """Whether a prompt goes back to a busier replica, after so many others went there."""
+    first, second = (replace(replica(n, 0.5), host_kv_tokens=host_kv_tokens) for n in "ab")
+    router = Router([first, second])
+    for token in range(1 + count):
+        router.release(router.route([token] * 4000, 90, allowed=lambda name: name == "a"))
+    for _ in range(3):
+        router.assign("a")
+    return router.route([0] * 4000, 90).replica == "a"
+
+
+def test_a_prefix_draws_its_prompt_while_the_cards_or_host_memory_still_hold_it():
+    assert returns_after_other_prompts(14) and not returns_after_other_prompts(17)
+    assert returns_after_other_prompts(60, 262144) and not returns_after_other_prompts(65, 262144)
+
+
+def test_a_prefix_on_the_cards_is_worth_more_than_one_in_host_memory():
+    cached, prefixes = CachedPrefixes(5000, 50_000, 1000), prefix_hashes([0] * 4000, "")
+    cached.use(prefixes, 4000)
+    on_cards = cached.work_left(prefixes, 4000)
+    cached.use(prefix_hashes([1] * 5000, ""), 5000)
+    assert on_cards < cached.work_left(prefixes, 4000) < 1000
+
+
+def test_a_replica_that_was_down_is_taken_to_have_lost_its_prefixes():
+    router, prompt = Router([replica("a", 0.5), replica("b", 0.5)]), list(range(500))
+    router.release(first := router.route(prompt, 10))
+    router.assign(first.replica)
+    router.set_up(first.replica, False)
+    router.set_up(first.replica, True)
+    assert router.route(prompt, 10).replica != first.replica

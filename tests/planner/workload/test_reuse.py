@@ -73,7 +73,8 @@ def test_the_curve_of_a_trace_is_the_real_schedulers_hit_rate(seed):
 @pytest.mark.parametrize("kv_tokens", [16_000, 48_000, 160_000])
 def test_the_curve_of_sessions_is_the_real_schedulers_hit_rate(kv_tokens):
     sessions = Sessions(turns=4, think_time_s=30, input_tokens=400, output_tokens=16)
-    past, turns = draw_turns(sessions, 400, 1.0, 0, kv_tokens, Random(0))
+    past, coming = draw_turns(sessions, 1.0, 0, kv_tokens, Random(0))
+    turns = list(islice(coming, 400))
     hits = scheduler_hits(past + turns, kv_tokens)[len(past) :]
     real = sum(hits) / sum(turn.input_tokens for turn in turns)
     assert curve_of_sessions(sessions, 1.0, 0).hit_rate(kv_tokens) == pytest.approx(real, abs=0.05)
