@@ -14,7 +14,7 @@ GATEWAY_EXTRA = (
     "transformers",
     "uvicorn",
 )
-SERVE_EXTRA = tuple(sorted((*GATEWAY_EXTRA, "filelock", "safetensors", "torch")))
+SERVE_EXTRA = tuple(sorted((*GATEWAY_EXTRA, "accelerate", "filelock", "safetensors", "torch")))
 
 
 def require_serve_extra(work: str, modules: Iterable[str] = SERVE_EXTRA) -> None:

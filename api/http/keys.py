@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mixfleet.common.errors import InputError
 from mixfleet.common.files import read_text
-from mixfleet.executor.engines.vllm.client import KEY_VARIABLE as VLLM_KEY_VARIABLE
+from mixfleet.executor.engines.vllm import KEY_VARIABLE as VLLM_KEY_VARIABLE
 
 KEY_VARIABLE = "MIXFLEET_API_KEY"
 # A table's row or heading, or NAME=KEY. Base64 has "=" only at its end.

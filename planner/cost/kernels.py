@@ -72,14 +72,14 @@ def _byte_s(card: CardType, efficiency: float) -> Amount:
 def _flop_s(speed: SpeedConstants, card: CardType, number_format: str, efficiency: float) -> Amount:
     """The time of a FLOP in a kernel that reaches this share of the chip's peak."""
     peak_flops = card.flops(number_format) or 0.0
-    throttled_s = _throttled_s(speed, card) * _ENERGY_PER_FLOP.get(number_format, 1.0)
+    power_s = throttled_s(speed, card) * _ENERGY_PER_FLOP.get(number_format, 1.0)
     if not _is_halved(card, number_format):
-        return 1 / (peak_flops * efficiency) + throttled_s
+        return 1 / (peak_flops * efficiency) + power_s
     halved_s = 1 / (peak_flops * capped_clock(card))
-    return maximum(1 / (2 * peak_flops * efficiency) + throttled_s, halved_s)
+    return maximum(1 / (2 * peak_flops * efficiency) + power_s, halved_s)
 
 
-def _throttled_s(speed: SpeedConstants, card: CardType) -> Amount:
+def throttled_s(speed: SpeedConstants, card: CardType) -> Amount:
     """What the power limit adds to a 16-bit FLOP: its energy, over the power left for it."""
     if card.device == "cpu":
         return speed.power_limit_s * 1e-15

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import httpx2
 import msgspec
 
+from mixfleet.executor.engines.vllm import KEY_VARIABLE
 from mixfleet.executor.types import Logprobs
 
-KEY_VARIABLE = "VLLM_API_KEY"
 _SAMPLE = re.compile(r"^vllm:(\w+)(?:\{.*\})? (\S+)$", re.MULTILINE)
 _METRICS = {
     "num_requests_running": "running",

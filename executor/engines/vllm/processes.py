@@ -11,7 +11,8 @@ from typing import Never
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.checkpoints import Checkpoints
-from mixfleet.executor.engines.vllm.client import KEY_VARIABLE, BrokenError, VllmClient
+from mixfleet.executor.engines.vllm import KEY_VARIABLE
+from mixfleet.executor.engines.vllm.client import BrokenError, VllmClient
 from mixfleet.executor.engines.vllm.commands import (
     PROGRAM_VARIABLE,
     Ports,

@@ -18,6 +18,7 @@ from mixfleet.hardware_profiles.cards import RATE_FORMATS
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.calibration.steps import TimedStep, fit_card
+from mixfleet.planner.cost.kernels import throttled_s
 from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.reader import read_architecture
@@ -165,7 +166,8 @@ def _with_peaks(card: CardType, bandwidth_bytes_s: float, flops: dict[str, float
         return float(f"{max(reached, min(implied, rated or implied)):.4g}")
 
     def peak_flops(name: str) -> float:
-        flop_s = max(1 / flops[name] - speed.power_limit_s * 1e-15, 0.5 / flops[name])
+        power_s = throttled_s(speed, replace(card, fp16_flops=card.fp16_flops or flops[name]))
+        flop_s = max(1 / flops[name] - power_s, 0.5 / flops[name])
         return peak(flops[name], 1 / (flop_s * speed.matmul_efficiency), card.flops(name))
 
     implied = bandwidth_bytes_s / speed.weight_efficiency

@@ -19,7 +19,7 @@ from deployments import (
     until,
 )
 
-from mixfleet.executor import deployment
+from mixfleet.executor.control import running_plan
 from mixfleet.executor.engines import request
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.planner.workload.workload import Workload
@@ -102,7 +102,7 @@ def test_many_choices_leave_slots_for_others_and_share_the_rest(tiny, form):
 
 
 def test_choices_that_grow_past_their_share_of_kv_give_way_and_lose_nothing(tiny, monkeypatch):
-    monkeypatch.setattr(deployment, "TICK_S", 0.001)
+    monkeypatch.setattr(running_plan, "TICK_S", 0.001)
 
     async def session(backend):
         asked = [replace(each, stop_token_ids=NEVER) for each in choices(prompts(20)[0], 6, 150)]
@@ -145,7 +145,7 @@ def test_a_list_of_prompts_does_not_fill_the_prefill_queue(tiny):
 
 
 def test_any_mix_of_requests_and_hang_ups_ends_with_nothing_held(tiny, monkeypatch):
-    monkeypatch.setattr(deployment, "TICK_S", 0.01)
+    monkeypatch.setattr(running_plan, "TICK_S", 0.01)
 
     async def session(backend):
         rng, kept = random.Random(0), {}

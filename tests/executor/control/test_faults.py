@@ -26,7 +26,7 @@ from deployments import (
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor import deployment
-from mixfleet.executor.control import dispatcher, replica_set, stragglers, supervisor
+from mixfleet.executor.control import dispatcher, replica_set, running_plan, stragglers, supervisor
 from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
 from mixfleet.executor.types import Generation, GenerationError, SamplingParams, UnavailableError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
@@ -63,7 +63,8 @@ class Hosts(ThreadLauncher):
 @pytest.fixture(autouse=True)
 def no_long_pauses(monkeypatch):
     monkeypatch.setattr(supervisor, "FIRST_PAUSE_S", 0.01)
-    monkeypatch.setattr(deployment, "TICK_S", 0.05)
+    for module in (deployment, running_plan):
+        monkeypatch.setattr(module, "TICK_S", 0.05)
 
 
 def states(backend):

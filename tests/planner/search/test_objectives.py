@@ -116,7 +116,7 @@ def test_always_splitting_needs_two_replicas():
 def test_formats_follow_the_cards():
     made = plan("hosts: [{cards: L4}]", weights="bf16,fp8", kv="bf16,fp8")
     assert (made.replicas[0].weights, made.replicas[0].kv) == ("fp8", "fp8")
-    with pytest.raises(InfeasibleError, match="no card has the formats"):
+    with pytest.raises(InfeasibleError, match="V100-PCIe-32GB lacks the formats"):
         plan("hosts: [{cards: V100-PCIe-32GB}]", weights="w8a8")
 
 
