@@ -34,7 +34,7 @@ families:
   gemma4_unified: {model_type: gemma4_unified, vision_config: {}}
   deepseek_v32: {model_type: deepseek_v32}
   deepseek_v4: {model_type: deepseek_v4}
-  kimi_linear: {model_type: kimi_linear, num_hidden_layers: 4, mla_use_nope: true,
+  kimi_linear: {model_type: kimi_linear, num_hidden_layers: 4, mla_use_nope: true, first_k_dense_replace: 1,
                 linear_attn_config: {num_heads: 32, head_dim: 128, short_conv_kernel_size: 4,
                                      kda_layers: [1, 2, 3], full_attn_layers: [4]}}
   minimax_m2: {model_type: minimax_m2, rotary_dim: 64, scoring_func: sigmoid, use_routing_bias: true}

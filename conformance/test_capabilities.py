@@ -21,7 +21,7 @@ QUICK = ("qwen3", "phi3", "gemma3_text", "gpt_oss", "glm4_moe_lite", "glm_moe_ds
 EVERY_FAMILY = [
     pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES
 ]
-# Back ends of a recurrent state, an indexer's keys and the like, beside the model's main one.
+# Back ends of a recurrent state, an indexer's keys and the like, beside the main one.
 AUXILIARY = ("GDN", "KDA", "MAMBA", "SHORT_CONV", "INDEXER", "SWA", "Compressor", "TAIL")
 
 
@@ -52,7 +52,8 @@ def judge(card, record_property):
                 with worker.current():
                     kernels += collect_layer_backends(worker.model)
         if kernels:
-            names = {each.backend for each in kernels if each.kind == "attention"}
+            text = (each for each in kernels if not all("vision" in m for m in each.modules))
+            names = {each.backend for each in text if each.kind == "attention"}
             main = {name for name in names if not any(part in name for part in AUXILIARY)}
             card_type = plan.fleet.cards[replica.ranks[0].id].type
             ours = capabilities_of(plan.engine).attention_backend(
@@ -85,6 +86,13 @@ def test_each_family_with_weights_that_vllm_converts(judge, family, weights):
     if specimen(family).architecture.quantization:
         pytest.skip("a quantized checkpoint is served as it is stored")
     judge(specimen(family), weights=weights)
+
+
+@pytest.mark.parametrize(
+    "family", ["glm_moe_dsa", pytest.param("glm5_next", marks=pytest.mark.slow)]
+)
+def test_sparse_attention_in_fp16_with_fp8_kv(judge, family):
+    judge(specimen(family), weights="fp16", kv="fp8")
 
 
 @pytest.mark.every_capability

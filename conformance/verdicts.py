@@ -27,8 +27,9 @@ REFUSALS = {
     "checkpoints in fp16": "float16 is not supported for quantization|Minimum capability: 80",
     "MXFP4 and MXFP8 needs": "Minimum capability: 80",
     "ModelOpt FP8 needs": "modelopt is not supported for the current GPU",
-    "KV only in fp8": "only supports fp8|planned in .*, and vLLM holds fp8",
-    "latent cache in|KV of sparse attention": "No valid attention backend.*kv_cache_dtype=int",
+    "KV only in fp8": "only supports fp8|planned in .*, and vLLM holds fp8"
+    "|No valid attention backend.*float16",
+    "latent cache in|KV of sparse attention": "No valid attention backend.*kv_cache_dtype=(int|fp8)",
     "unlike widths": "Diff-KV|does not support .* kv-cache",
     "whose fp8 KV needs": "FP8 KV cache is not supported by the Triton",
     "attention heads do not": "must be divisible by tensor parallel size",
@@ -51,6 +52,8 @@ UNJUDGED = (
     "Can't load image processor|requires the Torchvision library"  # files that a config lacks
     "|Transformers does not recognize|Validation error for field|Config' object has no attribute"
     "|Install a FlashInfer build|Humming is not installed"  # libraries that are mocked or missing
+    "|num_valid_pages"  # the signature of a mocked FlashInfer function
+    "|'Mock' object cannot be interpreted"  # a fused all-reduce that asks where its ranks are
 )
 
 

@@ -124,7 +124,8 @@ class VllmCapabilities(EngineCapabilities):
     def dtype_refusal(self, model: Architecture, formats: Formats, card: CardType) -> str | None:
         if formats.dtype != "fp16":
             return None
-        if model.family in _UNSTABLE_IN_FP16:
+        sparse_qwen = model.family.startswith("qwen4_exp") and _has_indexer(model)
+        if model.family in _UNSTABLE_IN_FP16 or sparse_qwen:
             reason = f"vLLM does not run the {model.family} family in fp16"
         elif _is_microscaled(model):
             reason = "vLLM does not run MXFP4 and MXFP8 checkpoints in fp16"
@@ -146,6 +147,16 @@ class VllmCapabilities(EngineCapabilities):
         kv = formats.kv
         if kv != "fp8" and model.has(CompressedAttention):
             return f"vLLM holds the {model.family} family's KV only in fp8"
+        backend = self.attention_backend(model, formats, card) or ""
+        if backend.endswith("SPARSE_SM120") and (kv, formats.dtype) != ("fp8", "bf16"):
+            return f"on {card.name} vLLM holds sparse attention's KV only in fp8, beside bf16"
+        large_blocks = model.family.startswith("minimax") and _has_indexer(model)
+        if (
+            large_blocks
+            and backend == "FLASHINFER"
+            and int(_cuda_capability(card) or 0) != kernels.BLACKWELL
+        ):
+            return f"on {card.name}, FlashInfer lacks this model's block size for fp8 KV"
         if kv == formats.dtype:
             return None
         if kv in FLOAT_FORMATS:
@@ -154,11 +165,14 @@ class VllmCapabilities(EngineCapabilities):
             return "mixfleet gives vLLM no quantized KV on a CPU"
         if kv != "fp8" and model.has(LatentAttention):
             return f"vLLM cannot hold a latent cache in {kv}"
-        if kv != "fp8" and any(each.cache_spec().indexer_values for each in model.distinct_layers):
+        if kv != "fp8" and _has_indexer(model):
             return f"vLLM cannot hold the KV of sparse attention in {kv}"
-        backend = self.attention_backend(model, formats, card) or ""
         if backend == "FLASH_ATTN_DIFFKV":
             return "vLLM's FlashAttention cannot quantize keys and values of unlike widths"
+        if backend == "TRITON_ATTN_DIFFKV" and kv != "fp8":
+            return "vLLM quantizes keys and values of unlike widths only to fp8"
+        if backend == "FLASHMLA_SPARSE" and formats.dtype != "bf16":
+            return "vLLM holds the KV of sparse attention in fp8 only while it computes in bf16"
         if kv == "fp8" and backend.startswith("TRITON"):
             subject = "this model gets vLLM's Triton attention, whose fp8 KV"
             return _too_old(card, kernels.ADA, subject)
@@ -222,6 +236,8 @@ class VllmCapabilities(EngineCapabilities):
         """The rules of vLLM's NIXL connector."""
         sender, receiver = source.formats, target.formats
         stateful = model.has(LinearAttention)
+        if sender.kv == "fp8" and len(kernels.head_sizes(model)) > 1:
+            return "NIXL cannot split the fp8 blocks of layers with unlike head sizes"
         if (sender.dtype, sender.kv) != (receiver.dtype, receiver.kv):
             return "vLLM needs the same activation and KV formats at both ends"
         if source.draft != target.draft:
@@ -232,8 +248,6 @@ class VllmCapabilities(EngineCapabilities):
             return "vLLM cannot send the state of linear attention from a pipeline"
         if source.stages > 1 and model.has(CompressedAttention):
             return "vLLM cannot send compressed KV from a pipeline"
-        if sender.kv == "fp8" and len(kernels.head_sizes(model)) > 1:
-            return "NIXL cannot split the fp8 blocks of layers with unlike head sizes"
         backends = {
             str(self.attention_backend(model, end.formats, card, end.tp))
             for end in (source, target)
@@ -255,6 +269,10 @@ def _too_old(card: CardType, least: float, subject: str) -> str | None:
     if (capability := _cuda_capability(card)) and capability < least:
         return f"{subject} needs compute capability {least}, and {card.name} has {capability}"
     return None
+
+
+def _has_indexer(model: Architecture) -> bool:
+    return any(layer.cache_spec().indexer_values for layer in model.distinct_layers)
 
 
 def _is_microscaled(model: Architecture) -> bool:

@@ -37,20 +37,24 @@ def attention_backend(model: Architecture, formats: Formats, capability: float, 
         return "FLASHINFER_MLA_SPARSE_DSV4" if major == _RTX_BLACKWELL else "FLASHMLA_SPARSE_DSV4"
     if latent := next((each for each in kinds if isinstance(each, LatentAttention)), None):
         if latent.indexer:
-            return _sparse_mla_backend(latent, major, fp8_kv, tp)
+            return _sparse_mla_backend(latent, formats, major, tp)
         if major == _HOPPER:
             return "FLASHMLA" if fp8_kv else "FLASH_ATTN_MLA"
         return "FLASHINFER_MLA" if major == _BLACKWELL else "TRITON_MLA"
     return _grouped_backend(model, formats, capability)
 
 
-def _sparse_mla_backend(attention: LatentAttention, major: int, fp8_kv: bool, tp: int) -> str:
+def _sparse_mla_backend(attention: LatentAttention, formats: Formats, major: int, tp: int) -> str:
+    fp8_kv = formats.kv == "fp8"
     if major == _RTX_BLACKWELL:
         return "FLASHINFER_MLA_SPARSE_SM120"
     if major == _BLACKWELL:
-        few_heads = attention.rope_dim and attention.heads // tp <= 16
-        return "FLASH_ATTN_MLA_SPARSE_FA4" if few_heads and not fp8_kv else "FLASHINFER_MLA_SPARSE"
-    if not attention.rope_dim:
+        if fp8_kv or not attention.rope_dim:
+            return "FLASHINFER_MLA_SPARSE"
+        if attention.heads // tp <= 16:
+            return "FLASH_ATTN_MLA_SPARSE_FA4"
+        return "FLASHMLA_SPARSE" if formats.dtype == "bf16" else "FLASHINFER_MLA_SPARSE"
+    if not attention.rope_dim and formats.dtype == "bf16":
         return "FLASHINFER_MLA_SPARSE_SM90"
     return "FLASHMLA_SPARSE" if fp8_kv else "FLASH_ATTN_MLA_SPARSE"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from mixfleet.executor.launch.local import network_environment
 from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.engines.vllm_kernels import has_sparse_mla
 from mixfleet.planner.models.architecture import LinearAttention, Model
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.sources import unnamed_quantization
@@ -183,7 +184,8 @@ def _formats(plan: Plan, replica: Replica) -> Options:
         yield "--quantization", "fp8_per_tensor"  # "fp8" is only for checkpoints stored so
     if stage.kv in KV_NAMES:
         yield "--kv-cache-dtype", KV_NAMES[stage.kv]
-    elif model.kv_format and stage.kv != "fp32":  # or it would follow the checkpoint
+    elif stage.kv != "fp32" and (model.kv_format or has_sparse_mla(model)):
+        # Or it would follow the checkpoint, or on a B200 prefer fp8.
         yield "--kv-cache-dtype", FLOAT_NAMES[stage.kv]
 
 
