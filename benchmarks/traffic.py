@@ -148,7 +148,7 @@ def held_rate(plan: mixfleet.Plan, trace: Path) -> float:
 
 
 def reuse(options: argparse.Namespace, scratch: Path) -> None:
-    """The agents' trace on plans that ignore its prefixes, that use them, and that offload."""
+    """The agents' trace on plans that ignore its prefixes, use them, and offload them."""
     blind = saved(scratch / "blind.jsonl", read_trace(options.agents).requests, blocks=False)
     heads = "Promised, ignoring reuse", "Held by that plan", "Planned for reuse", "With host memory"
     print_heads("Fleet", *heads, "Hit rates", "Gain on the promise", "Gain on what it holds")

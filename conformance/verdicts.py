@@ -29,7 +29,7 @@ REFUSALS = {
     "ModelOpt FP8 needs": "modelopt is not supported for the current GPU",
     "KV only in fp8": "only supports fp8|planned in .*, and vLLM holds fp8"
     "|No valid attention backend.*float16",
-    "latent cache in|KV of sparse attention": "No valid attention backend.*kv_cache_dtype=(int|fp8)",
+    "latent cache in|KV of sparse attention": "No valid attention backend.*cache_dtype=(int|fp8)",
     "unlike widths": "Diff-KV|does not support .* kv-cache",
     "whose fp8 KV needs": "FP8 KV cache is not supported by the Triton",
     "attention heads do not": "must be divisible by tensor parallel size",

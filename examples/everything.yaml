@@ -11,7 +11,9 @@ defaults:                          # flags of `mixfleet plan`; a flag on the com
   max_weight_share: 0.95
   # trace: requests.csv            # in place of the two lengths
   # arrivals: poisson              # in place of the trace's time stamps
-  # prefix_hit_rate: 0.3
+  # turns: 8                       # sessions, whose every turn resends those before
+  # think_time: 30 s
+  # prefix_hit_rate: 0.3           # one prefix, common to all
   # ttft: 5 s
   # tpot: 100 ms
   # percentile: 99
@@ -48,6 +50,7 @@ hosts:
     link: nvlink
     address: gpu01.example.com
     interface: eth1
+    kv_offload: 200 GiB            # of its own memory, for cached prefixes
 
   - name: bridged
     cards: 4x A100-PCIe-40GB

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
-from mixfleet.planner.plan.placement import PAGE_TOKENS
 from mixfleet.planner.scheduling.kv_pages import PagePool
 
 
@@ -26,10 +25,6 @@ class KvCopy:
     host_pages: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
 
-    @property
-    def tokens(self) -> int:
-        return len(self.pages) * PAGE_TOKENS
-
 
 class HostTier:
     """Says which pages to copy between the cards' pool and a pool in host memory.
@@ -39,10 +34,15 @@ class HostTier:
     """
 
     def __init__(
-        self, cards: PagePool, tokens: int, worth_loading: Callable[[int, int], bool] | None
+        self,
+        cards: PagePool,
+        tokens: int,
+        worth_loading: Callable[[int, int], bool] | None,
+        page_tokens: int,
     ) -> None:
         """`worth_loading(start, end)` says whether to load these positions or to compute them."""
-        self._cards, self._host = cards, PagePool(tokens // PAGE_TOKENS)
+        self._cards, self._host = cards, PagePool(tokens // page_tokens)
+        self._page_tokens = page_tokens
         self._worth_loading = worth_loading or (lambda start, end: True)
         self._ids = count()
         self._unsent: list[KvCopy] = []
@@ -52,7 +52,7 @@ class HostTier:
 
     @property
     def cached_tokens(self) -> int:
-        return self._host.cached_pages * PAGE_TOKENS
+        return self._host.cached_pages * self._page_tokens
 
     def store(self, hashes: Sequence[bytes]) -> None:
         """Keep a run of pages that the cards have cached. Those not yet here are copied."""
@@ -79,9 +79,8 @@ class HostTier:
     def loadable(self, hashes: Sequence[bytes], first: int) -> int:
         """How many pages of a prefix to load, from page `first` on: none if computing is faster."""
         found = len(self._host.cached_prefix(hashes[first:]))
-        if found and self._worth_loading(first * PAGE_TOKENS, (first + found) * PAGE_TOKENS):
-            return found
-        return 0
+        start, end = first * self._page_tokens, (first + found) * self._page_tokens
+        return found if found and self._worth_loading(start, end) else 0
 
     def load(self, hashes: list[bytes], pages: list[int]) -> KvCopy:
         """Fill newly allocated pages with those that `loadable` has just counted."""

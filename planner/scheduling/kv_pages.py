@@ -13,14 +13,20 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], pages: int, salt: str = "") -> None:
+def extend_hashes(
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    pages: int,
+    salt: str = "",
+    page_tokens: int = PAGE_TOKENS,
+) -> None:
     """Grow `hashes` to cover the first `pages` full pages of `tokens`.
 
     A hash covers its page and all before it. It is cryptographic, because a collision would
     give one user the cache of another's prompt.
     """
-    packed = array("q", tokens[len(hashes) * PAGE_TOKENS : pages * PAGE_TOKENS])
-    data, page_bytes = packed.tobytes(), packed.itemsize * PAGE_TOKENS
+    packed = array("q", tokens[len(hashes) * page_tokens : pages * page_tokens])
+    data, page_bytes = packed.tobytes(), packed.itemsize * page_tokens
     page_hash = hashes[-1] if hashes else sha256(salt.encode()).digest()
     for offset in range(0, len(data), page_bytes):
         page_hash = sha256(page_hash + data[offset : offset + page_bytes]).digest()

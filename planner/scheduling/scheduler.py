@@ -83,17 +83,25 @@ class Scheduler:
         hybrid: HybridPool | None = None,
         host_tokens: int = 0,
         worth_loading: Callable[[int, int], bool] | None = None,
+        page_tokens: int = PAGE_TOKENS,
     ) -> None:
         """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample.
 
         With `hybrid`, requests take as much of the pool as they would in vLLM. A prefix in host
         memory is loaded if `worth_loading(start, end)` says so of its positions, or is not given.
+        Workers have one size of page. A simulator may ask for a multiple, to have fewer to count.
         """
         self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
         self._hybrid = hybrid
-        self._pool = PagePool(hybrid.pages if hybrid else limits.kv_tokens // PAGE_TOKENS)
-        self._host = HostTier(self._pool, host_tokens, worth_loading) if host_tokens else None
+        self.page_tokens = page_tokens
+        pool_tokens = hybrid.pages * PAGE_TOKENS if hybrid else limits.kv_tokens
+        if hybrid and page_tokens > PAGE_TOKENS:
+            pool_tokens += page_tokens  # a request's surcharge is rounded up, as its pages are
+        self._pool = PagePool(self._pages_for(pool_tokens))
+        self._host = (
+            HostTier(self._pool, host_tokens, worth_loading, page_tokens) if host_tokens else None
+        )
         self._loads: dict[KvCopy, Request] = {}
         self.host_hit_tokens = 0  # loaded from host memory so far
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -140,7 +148,7 @@ class Scheduler:
     @property
     def kv_tokens_in_use(self) -> int:
         """The tokens in the pages that requests hold, without those only in the prefix cache."""
-        return (self._pool.size - self._pool.available) * PAGE_TOKENS
+        return (self._pool.size - self._pool.available) * self.page_tokens
 
     @property
     def host_tokens_cached(self) -> int:
@@ -267,7 +275,7 @@ class Scheduler:
         self._turned_away = None
         request = self._loads.pop(copy, None)
         if request and not request.finish_reason:
-            self.host_hit_tokens += copy.tokens
+            self.host_hit_tokens += len(copy.pages) * self.page_tokens
             self._running[request.id] = self._in_transfer.pop(request.id)
             self._prefilling.append(request)
 
@@ -278,7 +286,7 @@ class Scheduler:
         """
         requests = list(self._running.values())
         missing = [
-            pages_for(max(len(request.tokens), request.num_computed_tokens) + count)
+            self._pages_for(max(len(request.tokens), request.num_computed_tokens) + count)
             - len(request.pages)
             for request in requests
         ]
@@ -346,7 +354,7 @@ class Scheduler:
             at = request.num_computed_tokens
             positions.append(at)
             request.num_computed_tokens = at + 1
-            if not at % PAGE_TOKENS and request not in new_pages:
+            if not at % self.page_tokens and request not in new_pages:
                 new_pages[request] = _unsent_pages(request)
         if self._host:  # an answer is stored as it grows, since its end may be evicted at once
             for request in new_pages:
@@ -393,7 +401,10 @@ class Scheduler:
             elif not request.finish_reason:
                 kept = self._append_output(request, output, step.drafts.get(request, ()))
                 gained.append((request, kept))
-                if len(request.tokens) > len(request.pages) * PAGE_TOKENS and not request.hand_off:
+                if (
+                    len(request.tokens) > len(request.pages) * self.page_tokens
+                    and not request.hand_off
+                ):
                     outgrown.append(request)
         for request in outgrown:  # last, when the requests that ended have freed their pages
             self._ensure_pages(request)
@@ -447,11 +458,11 @@ class Scheduler:
         for request in decodes:
             drafts, known = self._drafts.pop(request, ()), len(request.tokens)
             count = min(len(drafts), budget, request.max_length - known - 1)
-            if (missing := pages_for(known + count) - len(request.pages)) > 0:
+            if (missing := self._pages_for(known + count) - len(request.pages)) > 0:
                 while missing and self._cost(request, missing) > self._pool.available:
                     missing -= 1
                 self._allocate(request, missing)
-                count = min(count, len(request.pages) * PAGE_TOKENS - known)
+                count = min(count, len(request.pages) * self.page_tokens - known)
                 new_pages[request] = _unsent_pages(request)
             elif request.pages_sent < len(request.pages):
                 new_pages[request] = _unsent_pages(request)
@@ -537,15 +548,17 @@ class Scheduler:
             return False
         cached, hosted = [], 0
         if request.salt is not None or request.preemptions:
-            reusable = (len(request.tokens) - 1) // PAGE_TOKENS  # the last token must give logits
+            reusable = (
+                len(request.tokens) - 1
+            ) // self.page_tokens  # the last token must give logits
             if len(request.page_hashes) < reusable:
-                _hash_pages(request, reusable)
+                self._hash_pages(request, reusable)
             cached = self._pool.cached_prefix(request.page_hashes[:reusable])
             if self._host and not incoming and len(cached) < reusable:
                 if self._host.is_loading(request.page_hashes[len(cached)]):
                     return False  # it will share what another request is loading
                 hosted = self._host.loadable(request.page_hashes[:reusable], len(cached))
-        missing = pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
+        missing = self._pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # Without a spare page for each running request, the newcomer may soon be preempted.
         spare = self.running if self.rule.keeps_spare_pages else 0
         needed = missing + self._surcharge(request, len(cached) + missing)
@@ -556,12 +569,12 @@ class Scheduler:
         self._pool.share(cached)
         loaded = slice(len(cached), len(cached) + hosted)
         request.pages_sent, request.pages_cached = 0, loaded.stop
-        request.num_computed_tokens = loaded.stop * PAGE_TOKENS
+        request.num_computed_tokens = loaded.stop * self.page_tokens
         request.pages = cached
         self._allocate(request, missing)
         if not request.preemptions:
             request.cached_tokens = request.num_computed_tokens
-            request.loaded_tokens = hosted * PAGE_TOKENS
+            request.loaded_tokens = hosted * self.page_tokens
         del self._waiting[request.id]
         if incoming:
             self._in_transfer[request.id] = request
@@ -577,8 +590,22 @@ class Scheduler:
             self._prefilling.append(request)
         return True
 
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def _hash_pages(self, request: Request, pages: int) -> None:
+        """Hash a request's first `pages` pages.
+
+        One that shares with nobody gets a salt of its own, to find its pages after a preemption.
+        """
+        salt = f"own {request.id}" if request.salt is None else str(request.salt)
+        extend_hashes(request.page_hashes, request.tokens, pages, salt, self.page_tokens)
+
     def _surcharge(self, request: Request, pages: int) -> int:
-        return self._hybrid.surcharge(pages, request.prompt_tokens) if self._hybrid else 0
+        if not self._hybrid:
+            return 0
+        held = pages_for(min(pages * self.page_tokens, request.max_length))
+        return self._pages_for(self._hybrid.surcharge(held, request.prompt_tokens) * PAGE_TOKENS)
 
     def _cost(self, request: Request, pages: int) -> int:
         """How much of the pool it takes to give a running request so many more pages."""
@@ -593,16 +620,18 @@ class Scheduler:
             self._set_surcharge(request, self._surcharge(request, len(request.pages) + pages))
         request.pages += self._pool.allocate(pages)
         if request.hand_off != "out":
-            request.fast_path_length = min(len(request.pages) * PAGE_TOKENS, request.max_length - 1)
+            request.fast_path_length = min(
+                len(request.pages) * self.page_tokens, request.max_length - 1
+            )
 
     def _cache_full_pages(self, request: Request) -> None:
         first, end = (
             request.pages_cached,
-            min(request.num_computed_tokens, len(request.tokens)) // PAGE_TOKENS,
+            min(request.num_computed_tokens, len(request.tokens)) // self.page_tokens,
         )
         if end > first:
             self._turned_away = None
-            _hash_pages(request, end)
+            self._hash_pages(request, end)
             self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
             request.pages_cached = end
             if self._host:
@@ -613,7 +642,7 @@ class Scheduler:
 
         The oldest always gets its pages, or else waits for a KV transfer or a load to end.
         """
-        missing = pages_for(len(request.tokens)) - len(request.pages)
+        missing = self._pages_for(len(request.tokens)) - len(request.pages)
         while request.pages and self._cost(request, missing) > self._pool.available:
             self._preempt(next(r for r in reversed(self._running.values()) if not r.hand_off))
         if request.pages:
@@ -663,15 +692,6 @@ def _append_token(request: Request, token: int) -> FinishReason | None:
     if token in request.stop_token_ids:
         return "stop"
     return "length" if len(request.tokens) == request.max_length else None
-
-
-def _hash_pages(request: Request, pages: int) -> None:
-    """Hash a request's first `pages` pages.
-
-    One that shares with nobody gets a salt of its own, to find its pages again after a preemption.
-    """
-    salt = f"own {request.id}" if request.salt is None else str(request.salt)
-    extend_hashes(request.page_hashes, request.tokens, pages, salt)
 
 
 def _unsent_pages(request: Request) -> list[int]:

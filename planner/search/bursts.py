@@ -66,7 +66,8 @@ def against_steady(optimum: Optimum, evaluator: Evaluator) -> tuple[Optimum, Bur
     for name, found in optimum.baselines.items():  # they get the same second chance
         kin = (each for each in finalists if plain is solver and solver.is_baseline(name, each))
         baselines[name] = best_of(found, [plain.baseline(name), *kin])
-    best = best_of(chosen, [*finalists, *(baselines.values() if options.may_join_phases else ())])
+    eligible = [each for each in baselines.values() if each and options.may_join_phases]
+    best = best_of(max([chosen, *eligible], key=evaluator.held_rate), finalists)
     optimum = replace(optimum, baselines=baselines)
     if best is not chosen:
         optimum = replace(optimum, chosen=best, bound=max(bound, best.rate), exhaustive=False)

@@ -18,7 +18,7 @@ Lengths = tuple[int, int]  # input and output
 _STRATIFIED_RUN = 256  # requests
 _MAX_SPAN_YEARS = 1000  # much later, a step is too short to move the clock
 _YEAR_S = 365 * 86400
-_BLOCK_PAGES = BLOCK_TOKENS // PAGE_TOKENS
+_PAGES_A_PROMPT = 64  # at least, in a usual one, however large pages are made
 _MOST_OPEN_SESSIONS = 50_000
 _PAST_TURNS = 8  # drawn for each open session, so that hardly any has never been seen
 
@@ -180,11 +180,19 @@ def _stratified(lengths: Sequence[Lengths]) -> list[Lengths]:
     ]
 
 
+def page_tokens_for(usual_prompt: float) -> int:
+    """The size of page to simulate: counting small ones would take most of a long prompt's time."""
+    page_tokens = PAGE_TOKENS
+    while page_tokens < BLOCK_TOKENS and 2 * page_tokens * _PAGES_A_PROMPT <= usual_prompt:
+        page_tokens *= 2
+    return page_tokens
+
+
 class SyntheticPrompts:
     """Token ids that are equal just where prompts are meant to share a prefix."""
 
-    def __init__(self, prefix_hit_rate: float) -> None:
-        self._shared_share = prefix_hit_rate
+    def __init__(self, prefix_hit_rate: float, page_tokens: int = PAGE_TOKENS) -> None:
+        self._shared_share, self._page_tokens = prefix_hit_rate, page_tokens
         self._block_tokens: dict[object, int] = {}
         self._block_pages: dict[tuple[bytes, object], list[bytes]] = {}
         self._last_token = 0  # token 0 is the prefix that all share
@@ -203,12 +211,13 @@ class SyntheticPrompts:
     def page_hashes(self, request: TraceRequest) -> list[bytes]:
         """Stand-ins for the hashes of the pages of its blocks, which spare the scheduler's own."""
         hashes: list[bytes] = []
+        pages = BLOCK_TOKENS // self._page_tokens
         for block in request.blocks:
             if (key := (hashes[-1] if hashes else b"", block)) not in self._block_pages:
-                first = len(self._block_pages) * _BLOCK_PAGES
-                self._block_pages[key] = [n.to_bytes(8) for n in range(first, first + _BLOCK_PAGES)]
+                first = len(self._block_pages) * pages
+                self._block_pages[key] = [n.to_bytes(8) for n in range(first, first + pages)]
             hashes += self._block_pages[key]
-        return hashes[: request.input_tokens // PAGE_TOKENS]
+        return hashes[: request.input_tokens // self._page_tokens]
 
     def of(self, request: TraceRequest) -> list[int]:
         length = request.input_tokens

@@ -7,7 +7,7 @@ from math import inf
 from random import Random
 
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.router import Route, Router
 from mixfleet.planner.simulator.arrivals import Lengths, SyntheticPrompts
 from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
@@ -35,7 +35,12 @@ class SimulatedCluster:
     """
 
     def __init__(
-        self, sample: FleetSample, replicas: Sequence[Replica], prefix_hit_rate: float, rng: Random
+        self,
+        sample: FleetSample,
+        replicas: Sequence[Replica],
+        prefix_hit_rate: float,
+        rng: Random,
+        page_tokens: int = PAGE_TOKENS,
     ) -> None:
         self.sample = sample
         self.kept = sample.kept(replicas)
@@ -65,7 +70,8 @@ class SimulatedCluster:
         )
         self._pulls_kv = capabilities_of(sample.engine).batching_rule.pulls_kv
         self._owed: dict[str | None, float] = defaultdict(float)  # requests to keep, by pool
-        self._prompts = SyntheticPrompts(prefix_hit_rate)
+        self._prompts = SyntheticPrompts(prefix_hit_rate, page_tokens)
+        self._page_tokens = page_tokens
         self._unsent: deque[TraceRequest] = deque()
         self._awaiting_first_token = 0  # requests, sent or not
         self._drain = True
@@ -197,7 +203,13 @@ class SimulatedCluster:
     def _replica(self, name: str) -> SimulatedReplica:
         if name not in self.simulated:
             self.simulated[name] = SimulatedReplica(
-                self.replicas[name], self.sample, self._clock, self.wires, self, self._rng
+                self.replicas[name],
+                self.sample,
+                self._clock,
+                self.wires,
+                self,
+                self._rng,
+                self._page_tokens,
             )
         return self.simulated[name]
 

@@ -62,6 +62,7 @@ class SimulatedReplica:
         shared_wires: Mapping[NetworkChannel, Wire],
         listener: ReplicaListener,
         rng: Random,
+        page_tokens: int = PAGE_TOKENS,
     ) -> None:
         self.replica = replica
         self.replica_class = sample.class_of[replica.name]
@@ -79,6 +80,7 @@ class SimulatedReplica:
             hybrid=self.replica_class.pool,
             host_tokens=replica.host_kv_tokens,
             worth_loading=copies.beats_computing if copies and rule.weighs_loads else None,
+            page_tokens=page_tokens,
         )
         self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
@@ -153,7 +155,7 @@ class SimulatedReplica:
             free_s = self._copies_free_s[copy.direction]
             for stage, token_s in enumerate(cost.stage_token_s):
                 start_s = max(self._clock.now_s, self._free_s[stage], free_s[stage])
-                free_s[stage] = start_s + copy.tokens * token_s
+                free_s[stage] = start_s + len(copy.pages) * self.scheduler.page_tokens * token_s
             self._clock.at(max(free_s), self._finish_copy, copy)
 
     def _finish_copy(self, copy: KvCopy) -> None:
@@ -367,7 +369,7 @@ class SimulatedKvTransfers:
         if record.decoder:
             prompt = sent.tokens[: sent.prompt_tokens]
             received = SimulatedRequest(record, prompt, record.output_tokens, sent.salt)
-            received.page_hashes = sent.page_hashes[: len(prompt) // PAGE_TOKENS]
+            received.page_hashes = sent.page_hashes.copy()
             target.scheduler.expect(received)
             target.wake()
         self._transfers[record] = _Transfer(source, target, sent, received, None if received else 0)

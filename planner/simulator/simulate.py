@@ -6,6 +6,7 @@ from itertools import accumulate, islice, pairwise
 from math import inf, sqrt
 from pathlib import Path
 from random import Random
+from statistics import median
 
 from mixfleet.common.errors import InputError
 from mixfleet.common.threads import rare_collections
@@ -26,6 +27,7 @@ from mixfleet.planner.simulator.arrivals import (
     draw_turns,
     draw_under_way,
     load_at,
+    page_tokens_for,
     poisson_times,
     replayed,
 )
@@ -151,7 +153,8 @@ def run_steady(
 ) -> SimulatedCluster:
     """Give the whole load to these replicas, with `running` requests already under way."""
     workload = load.workload
-    cluster = SimulatedCluster(sample, replicas, workload.prefix_hit_rate, rng)
+    page_tokens = page_tokens_for(workload.input_tokens) if workload.best_hit_rate else PAGE_TOKENS
+    cluster = SimulatedCluster(sample, replicas, workload.prefix_hit_rate, rng, page_tokens)
     count = load.requests or round(
         _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
     )
@@ -200,7 +203,8 @@ def _replay(sample: FleetSample, load: TraceReplay, rng: Random) -> SimulatedClu
     if load.rate:
         replicas = sample_for(sample, Poisson(workload_of(load.trace), load.rate))
         load = replace(load, rate=load.rate * sample.share_of(replicas))
-    cluster = SimulatedCluster(sample, replicas, load.prefix_hit_rate, rng)
+    page_tokens = page_tokens_for(median(request.input_tokens for request in load.trace.requests))
+    cluster = SimulatedCluster(sample, replicas, load.prefix_hit_rate, rng, page_tokens)
     cluster.replay(replayed(load, rng))
     return cluster
 

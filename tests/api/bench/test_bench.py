@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 from fastapi import FastAPI, Request
@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving import app_in_thread
 from typer.testing import CliRunner
+from vllm_plans import pin, vllm_plan
 
 from mixfleet.api.bench.answers import TimedAnswer, read_events
 from mixfleet.api.bench.endpoint import api_url
@@ -22,7 +23,7 @@ from mixfleet.api.cli.app import app
 from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.stage import Peaks
 from mixfleet.planner.plan.schema import Predicted
-from mixfleet.planner.workload.traces import TraceRequest
+from mixfleet.planner.workload.traces import Trace, TraceRequest, with_arrivals, workload_of
 from mixfleet.planner.workload.workload import BLOCK_TOKENS
 
 SMALL = ("--input-tokens", 40, "--output-tokens", 5, "--requests", 12)
@@ -274,3 +275,26 @@ def test_the_seed_fixes_the_arrivals():
     loads = [make_load(BenchFlags(rate=2, seed=seed), None) for seed in (0, 0, 1)]
     assert loads[0] == loads[1] != loads[2]
     assert loads[0].offered_requests_per_s == pytest.approx(2)
+
+
+@pytest.mark.slow
+def test_each_turn_of_a_session_resends_the_one_before_once_that_has_ended():
+    sessions = ("--turns", 3, "--think-time", "10ms", "--rate", 50, "--requests", 6)
+    with foreign() as server:
+        result = bench(server.url, *sessions, "--input-tokens", 400, "--output-tokens", 4)
+    assert result.exit_code == 0 and "2 of 3 turns" in result.stdout
+    assert server.most_running <= 2
+    sent = sorted((prompt.split() for prompt in server.prompts[1:]), key=lambda p: (p[:20], len(p)))
+    assert [len(prompt) for prompt in sent] == [400, 804, 1208] * 2
+    for first, second, third in (sent[:3], sent[3:]):
+        assert first == second[:400] and second == third[:804]
+    assert sent[0][:20] != sent[3][:20]
+
+
+def test_with_no_flags_a_plans_own_bursts_are_sent():
+    rows = [TraceRequest(100, 5, at_s) for at_s in (0, 0.1, 0.2, 30, 30.1, 60)]
+    trace = Trace("bursts.csv", tuple(rows), timed=True)
+    workload = with_arrivals(workload_of(trace), trace, None)
+    plan = replace(vllm_plan("Qwen3-8B", {"a": "L40S"}, pin(("a/0", 36))), workload=workload)
+    sent = make_load(BenchFlags(), plan).requests  # the plan's rate is ten times the trace's
+    assert [each.arrival_s for each in sent] == pytest.approx([r.arrival_s / 10 for r in rows])

@@ -1,9 +1,12 @@
+import json
 from dataclasses import replace
 
 import pytest
 from vllm_plans import pin, vllm_plan
 
+from mixfleet.api.export.containers import needs_of
 from mixfleet.executor.engines.vllm.commands import Ports, Site, command_for, nodes_of
+from mixfleet.planner.cost.offload import with_host_tier
 from mixfleet.planner.plan.placement import MTP, Speculation
 
 SITE = Site(listen="127.0.0.1", head="127.0.0.1", ports=Ports(8100, 8101, 8102), interface="eth1")
@@ -36,3 +39,17 @@ def test_an_mtp_head_comes_from_the_planned_revision():
     (command,) = commands(replace(plan, model=replace(plan.model, revision="abc")))
     config = '{"method": "mtp", "num_speculative_tokens": 2, "revision": "abc"}'
     assert ("--speculative-config", config) in command.arguments
+
+
+def test_host_memory_reaches_vllm_and_its_container():
+    plan = vllm_plan(
+        "Qwen3-8B", {"a": {"cards": "2x L40S", "kv_offload": "40 GiB"}}, pin(("a/0", 36))
+    )
+    replica = with_host_tier(plan.replicas[0], plan.fleet, plan.engine, plan.model.architecture)
+    (command,) = commands(replace(plan, replicas=(replica,)))
+    transfer = json.loads(next(a[1] for a in command.arguments if a[0] == "--kv-transfer-config"))
+    assert transfer["kv_connector"] == "OffloadingConnector"
+    assert 19.9 < transfer["kv_connector_extra_config"]["cpu_bytes_to_use"] / 2**30 <= 20
+    before, after = (needs_of(nodes_of(plan.fleet, each)) for each in (*plan.replicas, replica))
+    assert after.memory_gib - before.memory_gib == 20
+    assert after.shared_memory_gib - before.shared_memory_gib == 20
