@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Unpack
 
@@ -53,12 +54,22 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     try:
         return _plan_on_engine(with_own_float_kv(options), curves)
     except CannotServeError as error:
-        able = () if options.engine_named else filter(fits, on_other_engines(options))
-        if not (other := next(iter(able), None)):
+        if options.engine_named or not (other := _engine_to_try(options)):
             raise
         title = capabilities_of(other.engine).title
         note = f"This plan is for {title}, as no engine was named and {error.cause}."
-    return _plan_on_engine(replace(other, notes=(note, *other.notes)), curves)
+        why = f"Only {title} could serve it, as {error.cause}."
+    try:
+        return _plan_on_engine(replace(other, notes=(note, *other.notes)), curves)
+    except CannotServeError as error:
+        raise CannotServeError(f"{error}\n{why}", error.cause) from None
+
+
+def _engine_to_try(options: PlanOptions) -> PlanOptions | None:
+    """Another engine that fits the model, or else one that at least accepts it if ours does not."""
+    others = list(on_other_engines(options))
+    accepting = (each for each in others if engine_refusal(options) and not engine_refusal(each))
+    return next(chain(filter(fits, others), accepting), None)
 
 
 def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:

@@ -1,5 +1,6 @@
 """An export's files, and writing that loses no user's file."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import Inputs, OutputFile, OutputKind, writing
 from mixfleet.executor.engines.vllm.commands import VERSION
 
@@ -48,6 +50,16 @@ def write_files(folder: Path, files: Mapping[str, str], inputs: Inputs, *, force
                 draft.write_bytes(text.encode())
             for name in files:
                 Path(drafts, name).replace(folder / name)
+
+
+def require_same_model(folder: Path, model: str) -> None:
+    """Raise InputError if the folder has another model's plain scripts, whose names are alike."""
+    with suppress(ValueError, KeyError, TypeError):
+        if (earlier := json.loads(_text(folder / ROUTES))["model"]) != model:
+            raise InputError(
+                f"{folder} holds the scripts of {earlier}. Give --name, so that these get file "
+                "names and ports of their own, or --force to replace those."
+            )
 
 
 def _earlier_export(path: Path) -> OutputKind:

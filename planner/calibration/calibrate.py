@@ -230,7 +230,7 @@ def _check_rows(samples: Sequence[FitSample], path: Path, fresh: bool) -> None:
     if fresh and samples[0].device == "cpu":
         raise InputError(f"{path} measures CPUs, and --fresh starts from GPU kernels. Drop it.")
     misfits = [sample.measurement.origin for sample in samples if not sample.resolved.load]
-    advice = "Check tp, pp and the formats, or add a memory_utilization column."
+    advice = "Check the card, tp, pp and the formats. A table may give a memory_utilization too."
     if len(misfits) == len(samples):
         raise InputError(f"{misfits[0]}: no row's model is predicted to fit its cards. {advice}")
     if misfits:

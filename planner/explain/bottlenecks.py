@@ -83,7 +83,8 @@ def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot:
     options, inventory = solver.options, solver.inventory
     group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
     if not (able := [table for table in solver.tables() if group in table.stages]):
-        return str(formats_refusal(options, options.formats[0], host.slots[slot].type))
+        reason = formats_refusal(options, options.formats[0], host.slots[slot].type)
+        return str(reason or solver.tables()[0].refusal(((group,),)))
     if all(table.memory_units[group, MIDDLE, 0] < 1 for table in able):
         stage = able[0].stages[group]
         needed = format_bytes(able[0].layers.mean(stage.layer_bytes)[0, 0])

@@ -47,6 +47,8 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     yield from _unused_host_memory(options, chosen.replicas)
     if chosen.is_split and (library := capabilities_of(options.engine).kv_transfer_library):
         yield f"Its KV transfers need {library} on every host."
+    if options.model.architecture.vision_parameters:
+        yield "The plan is for text alone: it keeps no memory to encode images."
     yield from options.fleet.assumptions
     used = (card.type for card in options.fleet.cards.values() if card.id in chosen.cards)
     yield from accuracy_notes(options.engine, sorted(set(used), key=lambda card: card.name))

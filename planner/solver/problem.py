@@ -225,6 +225,24 @@ class Problem:
     draft: Architecture | None = None  # of the draft model, if one may be used
     max_weight_share: float = 1.0
 
+    def maker_refusal(self, host: Host, card: CardType) -> str | None:
+        """Why this card must stay idle beside another maker's, on the same host.
+
+        A host's torch, or its vLLM, is built for one maker: that of its pins, or of most memory.
+        """
+        gpus = [each for each in host.cards if each.type.device != "cpu"]
+        if self.engine.server == "none" or card.device == "cpu":
+            return None
+        if all(each.type.platform == card.platform for each in gpus):
+            return None
+        pinned = {id for pin in self.fleet.pins for stage in pin.stages for id in stage.cards}
+        free_bytes: Counter[str] = Counter()
+        for each in [each for each in gpus if each.id in pinned] or gpus:
+            free_bytes[each.type.platform] += each.free_bytes
+        if (chosen := max(sorted(free_bytes), key=free_bytes.__getitem__)) == card.platform:
+            return None
+        return f"a host's torch drives one maker's cards, and on {host.name} those are {chosen}"
+
 
 class Inventory:
     """Some of a fleet's cards, and the stages that they can form."""

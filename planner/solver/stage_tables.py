@@ -400,6 +400,7 @@ class StageCostTable:
         reasons = [engine.formats_refusal(model, formats, card) for card in types]
         reasons += [engine.tp_refusal(model, degree), engine.stage_refusal(types)]
         reasons.append(engine.mixing_refusal(model, formats, types))
+        reasons.append(self.problem.maker_refusal(group.host.hosts[0], types[0]))
         return next(filter(None, reasons), None)
 
     def _cannot_join(self, groups: frozenset[int]) -> str | None:

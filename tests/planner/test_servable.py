@@ -134,9 +134,14 @@ def test_every_flag_that_is_offered_leads_to_a_plan_that_is_served():
     cards, flags = ["RX 7900 XTX", "RTX 4090"], {"model": "Qwen/Qwen3-14B", "engine": "vllm"}
     offered = [shlex.split(line.partition(",")[0]) for line in remedies(asked(cards, **flags))]
     changes = [{words[0][2:]: words[1]} for words in offered if words[0].startswith("--")]
-    assert changes == [{"engine": "native"}, {"weights": "fp8"}]
+    assert changes == [{"weights": "fp8"}]
     for change in changes:
         servable(asked(cards, **flags | change))
+
+
+def test_a_model_that_only_vllm_has_gets_its_remedies_with_no_engine_named():
+    with pytest.raises(InfeasibleError, match=r"(?s)short.*--weights fp8.*Only vLLM could"):
+        plan_for(asked(["L40S"], model="gemma-3-27b-it"))
 
 
 def test_where_only_a_quantized_checkpoint_would_fit_it_says_so():

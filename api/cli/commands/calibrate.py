@@ -98,6 +98,7 @@ def command(
     if saved:
         (profile,) = calibration.profiles.values()
         saved.write(with_checksum(engine_to_yaml(profile)))
-        note(f"Saved the profile. Use it with --engine {output}")
+        first = "Check the warnings below, and then use" if calibration.warnings else "Use"
+        note(f"Saved the profile. {first} it with --engine {output}")
     document = calibration_document(calibration)
     print_result(as_json, document, calibration_report(calibration), calibration.warnings)

@@ -80,7 +80,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the files that run a plan under Kubernetes, Compose, systemd or Ray."""
-    from mixfleet.api.export.files import left_over, write_files
+    from mixfleet.api.export.files import left_over, require_same_model, write_files
     from mixfleet.api.export.names import checked_name, checked_namespace, default_name
     from mixfleet.planner.plan.file import load_plan
 
@@ -101,6 +101,8 @@ def command(
         note(f"warning: {warning}")
     files = export.files
     if output:
+        if to == ExportTarget.VLLM and not name and not force:
+            require_same_model(output, plan.model.source)
         write_files(output, files, {"the plan": plan_path}, force=force)
         note(f"Saved {len(files)} files{f' of {name}' if name else ''} in {output}")
         if stale := left_over(output, files, name):
@@ -154,6 +156,12 @@ def _require_vllm(plan: "Plan", to: ExportTarget) -> None:
         )
     if reason := capabilities_of(plan.engine).plan_refusal(plan):
         raise InputError(f"This plan cannot be exported: {reason}.")
+    if "auto_map" in plan.model.config:
+        note(
+            f"warning: {plan.model.source} comes with code of its own. If vLLM asks to run it, put "
+            "--trust-remote-code in MIXFLEET_VLLM_FLAGS. The gateway never runs it, and so needs a "
+            "tokenizer.json."
+        )
     if any(replica.role != "both" for replica in plan.replicas):
         note("warning: this plan splits prefill from decode, so vLLM needs NIXL on every host.")
 
@@ -162,7 +170,8 @@ def _with_revisions(plan: "Plan") -> "Plan":
     """Fix the plan's Hub models to a commit, so that every server loads the same, now and later."""
     from mixfleet.planner.models.hub import with_revision
 
-    draft = with_revision(plan.draft_model) if plan.draft_model else None
+    drafts = any(replica.uses_draft_model for replica in plan.replicas)
+    draft = with_revision(plan.draft_model) if plan.draft_model and drafts else None
     plan = replace(plan, model=with_revision(plan.model), draft_model=draft)
     for model in (plan.model, plan.draft_model):
         if model and not model.revision and not Path(model.source).is_absolute():

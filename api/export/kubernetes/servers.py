@@ -39,6 +39,7 @@ SERVER, WORKER = "server", "worker"  # components: pods that answer HTTP, and he
 ROLE = "llm-d.ai/role"  # which llm-d's endpoint picker reads
 LEADER_ADDRESS = "$(LWS_LEADER_ADDRESS)"
 # Kubernetes insists only that the Secret has the key, and vLLM takes an empty one for none.
+_MORE_FLAGS = " ${MIXFLEET_VLLM_FLAGS:-}"  # unquoted, so that the shell splits it at spaces
 _REQUIRE_KEY = f': "${{{SERVER_KEY}:?is empty in the Secret {SECRET}}}"\n'
 
 
@@ -139,7 +140,7 @@ def _start(pods: Sequence[Sequence[VllmCommand]], preamble: str) -> Document:
     def line(command: VllmCommand) -> str:
         variables = [f"{n}={v}" for n, v in command.environment.items() if n not in environment]
         words = [word for each in command.arguments if each not in arguments for word in each]
-        return f'{join(["env", *variables, "vllm"])} "$@" {join(words)}'.rstrip()
+        return f'{join(["env", *variables, "vllm"])} "$@" {join(words)}'.rstrip() + _MORE_FLAGS
 
     scripts = [side_by_side([*map(line, pod)]) for pod in pods]
     if len(scripts) > 1:
@@ -153,6 +154,7 @@ def _start(pods: Sequence[Sequence[VllmCommand]], preamble: str) -> Document:
             *({"name": name, "value": literal(value)} for name, value in environment.items()),
             *({"name": name, "valueFrom": pod_ip} for name in first.own_address),
             from_secret("HF_TOKEN", optional=True),
+            from_secret("MIXFLEET_VLLM_FLAGS", optional=True),
         ],
     }
 

@@ -12,7 +12,7 @@ from exports import HOST, KEYS, UUID
 from small_fleets import write_model
 from vllm_plans import CPU, pin, vllm_plan
 
-from mixfleet.api.export.files import write_files
+from mixfleet.api.export.files import require_same_model, write_files
 from mixfleet.api.export.scripts import export_scripts
 from mixfleet.common.errors import InputError
 from mixfleet.planner.engines.registry import capabilities_of
@@ -217,3 +217,11 @@ def test_the_gateways_script_finds_its_files_from_anywhere(export, fleet_wide, t
     urls = [each["url"] for each in json.loads(Path(routes).read_text())["replicas"]]
     ports = [int(url.rpartition(":")[2]) for url in urls]
     assert ports == ([9001, 9001, 9005] if name else [8100, 8100, 8101])
+
+
+def test_plain_scripts_do_not_replace_another_models(fleet_wide, tmp_path):
+    require_same_model(tmp_path, "org/other")
+    write_files(tmp_path, export_scripts(fleet_wide).files, {}, force=False)
+    require_same_model(tmp_path, fleet_wide.model.source)
+    with pytest.raises(InputError, match="Give --name"):
+        require_same_model(tmp_path, "org/other")

@@ -18,9 +18,14 @@ def box(*cards, **more):
     return fleet_from_document({"hosts": [{"name": "a", "cards": list(cards)}], **more})
 
 
+def two_makers():
+    hosts = [{"name": "a", "cards": "RX 7900 XTX"}, {"name": "b", "cards": "RTX 3090"}]
+    return fleet_from_document({"hosts": hosts})
+
+
 def test_vllm_never_spans_two_makers():
     with pytest.raises(InfeasibleError, match="one kind of device"):
-        plan(box("RX 7900 XTX", "RTX 3090"), engine="vllm", **FLAGS)
+        plan(two_makers(), engine="vllm", **FLAGS)
     made = plan(box("2x RTX 3090"), engine="vllm", **FLAGS)
     assert capabilities_of(made.engine).plan_refusal(made) is None
     assert "device" in capabilities_of(load_engine("vllm")).plan_refusal(
@@ -29,11 +34,20 @@ def test_vllm_never_spans_two_makers():
 
 
 def test_two_makers_share_a_native_pipeline_but_no_stage():
-    made = plan_from_document(plan_to_document(plan(box("RX 7900 XTX", "RTX 3090"), **FLAGS)))
+    made = plan_from_document(plan_to_document(plan(two_makers(), **FLAGS)))
     assert [len(stage.cards) for stage in made.replicas[0].stages] == [1, 1]
     assert [card.type.platform for card in made.fleet.cards.values()] == ["rocm", "cuda"]
     with pytest.raises(InputError, match="one device type"):
         plan(box("RX 7900 XTX", "RTX 3090", pin=[{"stages": [{"cards": "a/0,a/1"}]}]), **FLAGS)
+
+
+@pytest.mark.parametrize("engine", ["native", "vllm"])
+def test_a_host_serves_on_one_makers_cards(engine):
+    flags = FLAGS | {"model": "Qwen/Qwen3-0.6B", "engine": engine}
+    (idle,) = plan(box("RX 7900 XTX", "2x RTX 3090"), **flags).idle
+    assert idle.id == "a/0" and "one maker's cards" in idle.reason
+    pinned = box("RX 7900 XTX", "2x RTX 3090", pin=[{"stages": [{"cards": "a/0"}]}])
+    assert [card.id for card in plan(pinned, **flags).idle] == ["a/1", "a/2"]
 
 
 def test_a_slice_serves_alone_or_not_at_all():
