@@ -25,6 +25,7 @@ def cases(data: Path, scratch: Path) -> dict[str, list[str]]:
     """Each is a fleet file and its flags."""
     targets = ["--ttft", "5s", "--tpot", "100ms"]
     traced = ["--trace", str(data / "traces/azure_llm_2023_conv.csv"), *targets]
+    traced += ["--arrivals", "poisson"]  # benchmarks/traffic.py has its bursts
     desk = EXAMPLES / "support-desk.yaml"
     without_a10 = scratch / "without-a10.yaml"
     lines = desk.read_text().splitlines(keepends=True)

@@ -23,7 +23,12 @@ from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Formats, Speculation
 from mixfleet.planner.workload.sessions import DEFAULT_THINK_TIME_S, Sessions
-from mixfleet.planner.workload.traces import read_trace, with_arrivals, workload_of
+from mixfleet.planner.workload.traces import (
+    read_trace,
+    with_arrivals,
+    with_poisson_arrivals,
+    workload_of,
+)
 from mixfleet.planner.workload.workload import Slo, Workload, workload_of_sessions
 
 Objective = Literal["throughput", "latency", "cost"]
@@ -128,6 +133,9 @@ class PlanOptions:
     @property
     def formats(self) -> list[FormatChoice]:
         return [self.format_choice(*pair) for pair in product(self.weights, self.kv)]
+
+    def without_bursts(self) -> "PlanOptions":
+        return replace(self, workload=with_poisson_arrivals(self.workload), replay_rate=None)
 
     def format_choice(self, weights: str | None, kv: str | None) -> FormatChoice:
         own = self.model.architecture

@@ -20,7 +20,7 @@ from mixfleet.planner.explain.what_if import advise
 from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
 from mixfleet.planner.plan.schema import Baseline, Plan, Predicted, Price, SolverSummary
 from mixfleet.planner.plan.verify import faults
-from mixfleet.planner.search.bursts import against_steady, with_replay_rate
+from mixfleet.planner.search.bursts import bursts_of, with_replay_rate
 from mixfleet.planner.search.curve import curve
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import Optimum, optimize
@@ -78,7 +78,7 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
         raise cannot_run(options, reason)
     options = with_replay_rate(with_servers_at_hand(options))
     evaluator = Evaluator(options)
-    optimum, bursts = against_steady(optimize(options, evaluator), evaluator)
+    optimum = optimize(options, evaluator)
     chosen = optimum.chosen
     prediction = evaluator.prediction(chosen, optimum.rate)
     made = Plan(
@@ -94,7 +94,7 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
         replicas=prediction.replicas,
         idle=idle_cards(optimum.solver, chosen),
         predicted=prediction.predicted,
-        bursts=bursts,
+        bursts=bursts_of(optimum, evaluator),
         baselines=_baselines(optimum, evaluator, prediction.predicted),
         price=_price(options.fleet, chosen, prediction.predicted),
         advice=advise(options) if options.advise else None,

@@ -11,6 +11,8 @@ from mixfleet.api.reports.formatting import card_ranges, format_figure, format_m
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
 from mixfleet.planner.plan.schema import Advice, Plan
+from mixfleet.planner.simulator.occupancy import served_share
+from mixfleet.planner.workload.traffic import FEWEST_REPLAYED
 
 
 def plan_report(plan: Plan) -> RenderableType:
@@ -36,7 +38,7 @@ def bursts_summary(plan: Plan) -> str | None:
     if not bursts.holds_recorded:
         text = f"{recorded} is NOT held: the plan takes {100 * bursts.growth:.2g}% of that rate."
     elif bursts.growth < 1:
-        text = f"{recorded} is held, but with no room to grow."
+        text = f"{recorded} is held, but the plan promises {100 * bursts.growth:.2g}% of that rate."
     else:
         text = f"{recorded} is held, and can grow to {format_figure(bursts.growth)} times that."
     if bursts.steady_requests_per_s:
@@ -45,6 +47,10 @@ def bursts_summary(plan: Plan) -> str | None:
         text += (
             f" Its bursts cost {cost} against steady arrivals, at which {steady} requests/s hold."
         )
+    if (served := served_share(traffic, plan.replicas)) < 1:
+        text += f" These rates count the {1 - served:.1%} of requests that are too long to serve."
+    if len(traffic) < FEWEST_REPLAYED:
+        text += " So few requests say little of chance, so random arrivals must hold the rate too."
     if not traffic.is_whole:
         text += (
             f" It is judged by its busiest stretches: {len(traffic):,} of its "

@@ -42,7 +42,7 @@ KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
 WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
 LatencyTarget = Annotated[float, DURATION.within("a duration above zero", gt=0)]
 ThinkTime = Annotated[
-    float, DURATION.within("a duration of at most a day", ge=0, le=MAX_THINK_TIME_S)
+    float, DURATION.within("a duration of at most 86,400 s", ge=0, le=MAX_THINK_TIME_S)
 ]
 Percentile = Annotated[
     float, Spelling(expected="a figure out of 100, such as 99", limits={"gt": 1, "le": 100})

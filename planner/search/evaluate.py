@@ -27,7 +27,7 @@ from mixfleet.planner.simulator.metrics import (
     pooled_rate,
     served_rate,
 )
-from mixfleet.planner.simulator.occupancy import most_running, servable
+from mixfleet.planner.simulator.occupancy import most_running, servable, served_share
 from mixfleet.planner.simulator.sampling import FleetSample, ReplicaClass
 from mixfleet.planner.simulator.simulate import (
     run_steady,
@@ -37,6 +37,7 @@ from mixfleet.planner.simulator.simulate import (
     simulate_sample,
 )
 from mixfleet.planner.solver.solver import SolverResult
+from mixfleet.planner.workload.traffic import FEWEST_REPLAYED
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A percentile of a short run hangs on a few requests. So the tail is read at these multiples of
@@ -57,8 +58,7 @@ _STEP_DOWN = 0.95
 _SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
 _WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
 _BURST_DISCOUNT = 2.0  # about the saturated rate, over that at which bursts meet a TTFT target
-_MOST_HITS = 0.99
-_FEWEST_REPLAYED = 200  # requests: fewer say too little about chance, so Poisson load must hold too
+_MOST_HITS, _FEW_HITS = 0.99, 0.02  # of the prompt tokens
 # The further a placement is behind the leader, the shorter the runs that are precise enough.
 _EFFORT_ABOVE = {0.8: 1.0, 0.1: 0.5, 0.0: 0.15}  # by its share of the leader's rate
 
@@ -288,8 +288,8 @@ class ReplaySearch(CapacitySearch):
         assert workload.traffic
         self._traffic = workload.traffic
         # A replay ends before a slight overload shows, so the saturated rate is its ceiling. That
-        # is taken with every shared prefix cached, and the replay finds out how many are.
-        hopeful = replace(workload, prefix_hit_rate=min(workload.best_hit_rate, _MOST_HITS))
+        # is first taken with every shared prefix cached, until a replay finds out how many are.
+        hopeful = _with_common_prefix(workload, workload.best_hit_rate)
         steady_guess = guess * _BURST_DISCOUNT if targets.ttft_s else guess
         super().__init__(layout, hopeful, targets, steady_guess, effort)
         self._replayed = workload
@@ -300,12 +300,18 @@ class ReplaySearch(CapacitySearch):
 
     @cached_property
     def estimate(self) -> float:
-        few = len(self._traffic) < _FEWEST_REPLAYED
+        few = len(self._traffic) < FEWEST_REPLAYED
         most = super().estimate / LOAD_FACTOR if few else self._capacity
-        if not (ceiling := most / self._served_share / max(self._traffic.intensity, 1)):
+        if not most:
             return 0.0
+        peak = self._served_share * max(self._traffic.intensity, 1)  # over the mean rate
         first = next(iter(self._runs), self._first_probe)
-        return LOAD_FACTOR * highest_rate(lambda at: target_ratios(self._run(at)), first, ceiling)
+        rate = highest_rate(lambda at: target_ratios(self._run(at)), first, most / peak)
+        hit_rate = self._runs[min(self._runs, key=lambda at: abs(at - rate))].prefix_hit_rate
+        if rate and hit_rate < self._workload.prefix_hit_rate - _FEW_HITS:
+            achieved = _with_common_prefix(self._workload, hit_rate)
+            rate = min(rate, saturate(self._layout, achieved, rate * peak)[0] / peak)
+        return LOAD_FACTOR * rate
 
     def _run(self, rate: float) -> Simulation:
         if rate not in self._runs:
@@ -315,9 +321,12 @@ class ReplaySearch(CapacitySearch):
 
     @cached_property
     def _served_share(self) -> float:
-        longest = max(longest_request(replica.limits) for replica in self._layout.replicas)
-        lengths = np.add(self._traffic.input_tokens, self._traffic.output_tokens)
-        return float(np.mean(lengths <= longest))
+        return served_share(self._traffic, self._layout.replicas)
+
+
+def _with_common_prefix(workload: Workload, hit_rate: float) -> Workload:
+    """The workload's lengths, with one prefix in place of those that its traffic shares."""
+    return replace(workload, traffic=None, prefix_hit_rate=min(hit_rate, _MOST_HITS))
 
 
 def layout_of(options: PlanOptions, placement: SolverResult) -> FleetSample:

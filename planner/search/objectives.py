@@ -10,7 +10,7 @@ from mixfleet.planner.cost.queueing import MAX_DECODES
 from mixfleet.planner.explain.infeasible import least, out_of_reach, quick_rate, refusal
 from mixfleet.planner.explain.what_if import with_whole_pins
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.search.evaluate import Evaluator
+from mixfleet.planner.search.evaluate import LOAD_FACTOR, Evaluator
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.master import Status
@@ -25,6 +25,7 @@ _HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation
 _WORTH_SPLITTING = 1.03  # a smaller analytic gain does not pay for the KV transfers' risks
 _WORTH_SIMULATING = 0.8  # of the best analytic rate
 _LIVES_UP = 0.8  # of its analytic rate, that a placement holds in simulation
+_WORTH_CHANGING = 1.03  # for a placement that was solved for steady arrivals
 _TRIES = 5
 _ON_MISSED_TARGETS = 1.5  # times the rate is asked for next, where cards hold none in simulation
 
@@ -42,6 +43,7 @@ class Optimum:
     split: SolverResult | None = None  # the best with them, if it was worth simulating
     rate: float | None = None  # that the user asked for
     cheapest: Status | None = None  # of the search for cheaper cards, if all are used instead
+    steady_best: SolverResult | None = None  # by the solver's rate, were there no bursts
     for_steady_arrivals: bool = False  # so are the solver's rate and bound, though there are bursts
 
     @property
@@ -72,7 +74,7 @@ def _most_requests(solver: Solver, evaluator: Evaluator) -> Optimum:
 
 def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     """The placement that holds most in simulation, or the solver's status if none holds any."""
-    options, plain = solver.options, baseline_solver(solver)
+    options, plain = solver.options, _baseline_solver(solver)
     simple = {name: plain.baseline(name) for name in CANNOT_RUN}
     may_join = options.may_join_phases
     solve_together = partial(solver.solve, ROLES["never"], Effort.FULL)
@@ -106,10 +108,40 @@ def _best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     exhaustive = all(solution.exhaustive for solution in proven)
     if exhaustive:  # real hosts can share their NICs a little better than the packer assumes
         bound = max(bound, chosen.rate)
-    return Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
+    optimum = Optimum(solver, chosen, bound, exhaustive, baselines, together, split)
+    return _with_steady_rivals(optimum, evaluator) if options.workload.has_bursts else optimum
 
 
-def finalists_of(solver: Solver) -> tuple[list[SolverResult], float]:
+def _with_steady_rivals(optimum: Optimum, evaluator: Evaluator) -> Optimum:
+    """Solves for steady arrivals too, and takes any such placement that holds the bursts better.
+
+    The solver's model of bursts is rough. The baselines get the same second chance.
+    """
+    solver = Solver(optimum.solver.options.without_bursts(), optimum.solver.cards)
+    plain, (finalists, bound) = _baseline_solver(solver), _finalists_of(solver)
+
+    def best_of(incumbent: SolverResult, rivals: Iterable[SolverResult]) -> SolverResult:
+        """A rival is searched for its own rate only if it passes where the incumbent fails."""
+        for rival in filter(None, rivals):
+            held = evaluator.held_rate(incumbent) if incumbent else 0.0
+            if not held or evaluator.passes_at(rival, _WORTH_CHANGING * held / LOAD_FACTOR):
+                incumbent = rival if evaluator.held_rate(rival) > held else incumbent
+        return incumbent
+
+    baselines = {}
+    for name, found in optimum.baselines.items():
+        kin = (each for each in finalists if plain is solver and solver.is_baseline(name, each))
+        baselines[name] = best_of(found, [plain.baseline(name), *kin])
+    eligible = [each for each in baselines.values() if each and solver.options.may_join_phases]
+    best = best_of(max([optimum.chosen, *eligible], key=evaluator.held_rate), finalists)
+    optimum = replace(optimum, baselines=baselines, steady_best=next(iter(finalists), None))
+    if best is optimum.chosen:
+        return optimum
+    optimum = replace(optimum, chosen=best, bound=max(bound, best.rate), exhaustive=False)
+    return replace(optimum, together=None, split=None, for_steady_arrivals=True)
+
+
+def _finalists_of(solver: Solver) -> tuple[list[SolverResult], float]:
     """The placements that the solver rates highest, with no simulation, and its bound."""
     options = solver.options
     widest = solver.solve(ROLES[options.disaggregate], Effort.PROVEN)
@@ -120,7 +152,7 @@ def finalists_of(solver: Solver) -> tuple[list[SolverResult], float]:
     return _worth_simulating([together, widest, by_length]), bound
 
 
-def baseline_solver(solver: Solver) -> Solver:
+def _baseline_solver(solver: Solver) -> Solver:
     """Baselines never split, so for them every pin serves both phases."""
     options = solver.options
     if not options.pins_a_phase:
@@ -171,7 +203,8 @@ def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
             return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
         if latency_s == inf:
             break
-        needed = max(needed, optimum.chosen.rate) * _HEADROOM * options.rate / held
+        solved = needed if optimum.for_steady_arrivals else optimum.chosen.rate
+        needed = max(needed, solved) * _HEADROOM * options.rate / held
     raise out_of_reach(options, held)
 
 
@@ -194,7 +227,8 @@ def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:
             continue
         if (held := evaluator.held_rate(optimum.chosen)) >= options.rate:
             return replace(optimum, solver=solver)
-        needed = max(optimum.chosen.rate * options.rate / held, cheapest.rate) * 1.02
+        solved = cheapest.rate if optimum.for_steady_arrivals else optimum.chosen.rate
+        needed = max(solved * options.rate / held, cheapest.rate) * 1.02
     everything = _most_requests(solver, evaluator)
     if (held := evaluator.held_rate(everything.chosen)) < options.rate:
         raise out_of_reach(options, held)

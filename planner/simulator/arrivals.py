@@ -1,5 +1,6 @@
 """The kinds of load that a simulation takes, and the requests that are drawn for them."""
 
+import itertools
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -121,6 +122,14 @@ def draw_requests(workload: Workload, count: int, rng: Random) -> list[TraceRequ
         rng.shuffle(run)
         drawn += run
     return [TraceRequest(*lengths) for lengths in drawn]
+
+
+def in_laps(trace: Trace) -> Iterator[TraceRequest]:
+    """A trace's requests again and again, with no times. No lap shares a prefix with another."""
+    for lap in itertools.count():
+        for request in trace.requests:
+            blocks = tuple((lap, block) for block in request.blocks)
+            yield replace(request, arrival_s=0.0, blocks=blocks)
 
 
 def request_of(sessions: Sessions, turn: Turn) -> TraceRequest:

@@ -3,6 +3,7 @@
 There are limits because both commands keep the time of every token in memory.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -77,6 +78,10 @@ class LoadFlags:
             raise InputError("--think-time needs --turns, the requests in a session.")
         if not (self.input_tokens or self.output_tokens):
             return workload
+        if workload.traffic:
+            logging.getLogger(__name__).warning(
+                f"Other lengths leave out the bursts and shared prefixes of {workload.trace}."
+            )
         return Workload(
             self.input_tokens or workload.input_tokens,
             self.output_tokens or workload.output_tokens,

@@ -4,6 +4,8 @@ A simulation starts with that many under way. From an empty replica it would tak
 lifetimes to get there. The estimate sets only the start, which the measurement leaves out.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mixfleet.planner.cost.pipeline import round_trip_s
@@ -12,12 +14,19 @@ from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.simulator.sampling import ReplicaClass
+from mixfleet.planner.workload.traffic import Traffic
 from mixfleet.planner.workload.workload import Workload
 
 
 def servable(workload: Workload, *replicas: Replica) -> Workload | None:
     """The part of a workload that is short enough for one of these replicas."""
     return workload.between(0, max(longest_request(replica.limits) for replica in replicas))
+
+
+def served_share(traffic: Traffic, replicas: Sequence[Replica]) -> float:
+    """The share of its requests that one of these replicas has room for."""
+    longest = max(longest_request(replica.limits) for replica in replicas)
+    return float(np.mean(np.add(traffic.input_tokens, traffic.output_tokens) <= longest))
 
 
 def decode_steps(workload: Workload, replica: Replica) -> float:

@@ -26,6 +26,7 @@ from mixfleet.planner.simulator.arrivals import (
     draw_requests,
     draw_turns,
     draw_under_way,
+    in_laps,
     load_at,
     page_tokens_for,
     poisson_times,
@@ -36,7 +37,12 @@ from mixfleet.planner.simulator.limits import LoadFlags, check_drawn, check_repl
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.workload.traces import TraceRequest, workload_from_trace, workload_of
+from mixfleet.planner.workload.traces import (
+    TraceRequest,
+    trace_of,
+    workload_from_trace,
+    workload_of,
+)
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A fleet of more replicas is simulated by a few of each class, running at most so many requests.
@@ -158,12 +164,10 @@ def run_steady(
     count = load.requests or round(
         _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
     )
-    turns = _begin_sessions(cluster, load, sum(running[r.name] for r in replicas), rng)
+    related = _related_requests(cluster, load, sum(running[r.name] for r in replicas), rng)
 
     def draw(count: int) -> list[TraceRequest]:
-        return (
-            list(islice(turns, count)) if workload.sessions else draw_requests(workload, count, rng)
-        )
+        return list(islice(related, count)) if related else draw_requests(workload, count, rng)
 
     # Rounding the running total keeps it right when most replicas have less than one.
     totals = accumulate((running[replica.name] for replica in replicas), initial=0.0)
@@ -181,12 +185,15 @@ def run_steady(
     return cluster
 
 
-def _begin_sessions(
+def _related_requests(
     cluster: SimulatedCluster, load: Poisson | ClosedLoop, running: float, rng: Random
-) -> Iterator[TraceRequest]:
-    """Fill the caches as any sessions' past turns left them, and return the turns to come."""
-    if not (sessions := load.workload.sessions):
-        return iter(())
+) -> Iterator[TraceRequest] | None:
+    """The requests to come, if they share prefixes. Sessions' past turns fill the caches first."""
+    workload = load.workload
+    if workload.traffic and workload.reuses_prefixes:
+        return in_laps(trace_of(workload.traffic, ""))
+    if not (sessions := workload.sessions):
+        return None
     caching = (replica for replica in cluster.replicas.values() if replica.role != "decode")
     cache_tokens = sum(max(r.limits.kv_tokens, r.host_kv_tokens) for r in caching)
     if isinstance(load, Poisson):

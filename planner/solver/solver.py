@@ -96,7 +96,7 @@ class Solver:
     def __init__(
         self, options: PlanOptions, cards: Set[str] | None = None, session_rate: float | None = None
     ) -> None:
-        self.options, fleet = options, options.fleet
+        self.options, self.cards, fleet = options, cards, options.fleet
         model, draft = options.model.architecture, options.draft_architecture
         self.problem = Problem(fleet, model, options.engine, draft, options.max_weight_share)
         pinned = {card for pin in fleet.pins for stage in pin.stages for card in stage.cards}

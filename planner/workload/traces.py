@@ -6,6 +6,7 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count, islice
+from math import ceil
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -21,9 +22,10 @@ from mixfleet.common.tables import (
     without_remarks,
 )
 from mixfleet.planner.workload.traffic import MAX_KEPT_REQUESTS, Traffic, busiest_rows
-from mixfleet.planner.workload.workload import Workload
+from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 
 SAMPLED_LENGTHS = 2000
+_MOST_ROWS = 0.9  # that must agree on the size of a block
 # The headers that `serve --record-trace` writes, and that it wrote before it recorded prefixes.
 RECORDED_HEADER = "timestamp_s,input_tokens,output_tokens,hash_ids\n"
 LENGTHS_ONLY_HEADER = "timestamp_s,input_tokens,output_tokens\n"
@@ -90,6 +92,13 @@ def read_trace(path: str | Path) -> Trace:
 
     inputs, outputs = read_counts(column("input")), read_counts(column("output"))
     stamps = _stamps(*(column(role) if role in names else None for role in ("date", "time")))
+    ids = [_blocks(path, row, names["blocks"]) if "blocks" in names else () for row in rows]
+    ids_a_block = _ids_a_block(path, ids, inputs, outputs)
+    if ids_a_block > 1 and _is_like_mooncake(names):
+        raise InputError(
+            f"{path}: its times may be in milliseconds, as Mooncake's are, but its blocks are not "
+            "Mooncake's. Rename the column to timestamp_s or timestamp_ms."
+        )
     times = read_times(stamps, _time_unit_s(names)) if stamps else [0.0] * len(rows)
     kept = [index for index in range(len(rows)) if inputs[index] and outputs[index]]
     if not kept:
@@ -104,7 +113,7 @@ def read_trace(path: str | Path) -> Trace:
             inputs[index],
             outputs[index],
             round(times[index] - times[kept[0]], 9),  # a tinier span would overflow a rate
-            _blocks(path, rows[index], names["blocks"]) if "blocks" in names else (),
+            _joined(ids[index], ids_a_block),
         )
         for index in kept
     )
@@ -139,6 +148,10 @@ def with_arrivals(workload: Workload, trace: Trace, arrivals: str | None) -> Wor
         raise InputError(
             f"--arrivals trace needs time stamps that differ, and {trace.name} has none. "
             "Add a timestamp column, or use --arrivals poisson."
+        )
+    if arrivals is None and trace.timed and len(trace.requests) > 1:
+        logging.getLogger(__name__).warning(
+            f"{trace.name}: its time stamps are all equal, so arrivals are taken to be Poisson."
         )
     first = enumerate(trace.requests[:MAX_KEPT_REQUESTS])
     in_order = replace(trace, requests=tuple(replace(r, arrival_s=at) for at, r in first))
@@ -256,8 +269,42 @@ def _time_unit_s(names: dict[str, str]) -> float | None:
     match = _ROLES["time"].fullmatch(plain_name(names["time"]))
     if match and match["unit"]:
         return _UNITS_S[match["unit"]]
-    mooncake = [plain_name(names[role]) for role in ("time", "input")] == _MOONCAKE_NAMES
-    return _UNITS_S["ms"] if mooncake else None
+    return _UNITS_S["ms"] if _is_like_mooncake(names) else None
+
+
+def _is_like_mooncake(names: dict[str, str]) -> bool:
+    return [plain_name(names.get(role, "")) for role in ("time", "input")] == _MOONCAKE_NAMES
+
+
+def _ids_a_block(
+    path: Path, ids: Sequence[Sequence[Hashable]], inputs: Sequence[int], outputs: Sequence[int]
+) -> int:
+    """How many of a trace's ids stand for BLOCK_TOKENS tokens. Some engines hash smaller runs."""
+    named = [
+        (len(row), *lengths) for row, *lengths in zip(ids, inputs, outputs, strict=True) if row
+    ]
+    for times in (1 << power for power in range(BLOCK_TOKENS.bit_length())):
+        size = BLOCK_TOKENS // times
+        fitting = sum(count <= ceil((prompt + answer) / size) for count, prompt, answer in named)
+        if fitting < _MOST_ROWS * len(named):
+            continue
+        covering = sum(count >= prompt // size for count, prompt, _ in named)
+        if times == 1 or covering >= _MOST_ROWS * len(named):
+            return times
+        break
+    raise InputError(
+        f"{path}: its rows have more hash_ids than blocks of {BLOCK_TOKENS} tokens, and no smaller "
+        "power of two suits them either. Give an id for each block of a prompt."
+    )
+
+
+def _joined(ids: tuple[Hashable, ...], ids_a_block: int) -> tuple[Hashable, ...]:
+    """An id for each whole block. What is left over counts as shared with nothing."""
+    if ids_a_block == 1:
+        return ids
+    return tuple(
+        ids[end - ids_a_block : end] for end in range(ids_a_block, len(ids) + 1, ids_a_block)
+    )
 
 
 def _blocks(path: Path, row: Row, name: str) -> tuple[Hashable, ...]:

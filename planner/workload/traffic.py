@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+FEWEST_REPLAYED = 200  # requests: fewer say too little about chance, so Poisson load must hold too
 MAX_KEPT_REQUESTS = 3000
 _MAX_KEPT_OUTPUT_TOKENS = 1_500_000  # each is simulated in every replay
 _FEWEST_KEPT_REQUESTS = 300

@@ -140,6 +140,37 @@ def test_agents_hit_as_the_plan_says_and_a_prefix_hit_rate_gives_way(tmp_path):
 
 
 @pytest.mark.slow
+def test_prefixes_that_are_always_evicted_add_nothing_to_the_rate(tmp_path):
+    """Too many sessions for the cache take turns. With no targets, only capacity counts."""
+    rows = [(at, 4096, 4, [100 * (at % 60) + n for n in range(8)]) for at in range(300)]
+    made = plan("hosts: [{cards: A10}]", trace=saved(tmp_path, rows))
+    assert made.reuse.hit_rate < 0.01 and made.reuse.best_hit_rate == pytest.approx(0.8)
+    saturated = mixfleet.simulate(made, clients=16, requests=200).requests_per_s
+    assert 0.85 < made.predicted.requests_per_s / saturated < 0.97
+
+
+@pytest.mark.slow
+def test_a_short_trace_that_a_replay_holds_is_said_to_be_held(tmp_path):
+    trace = saved(tmp_path, [(at / 2, 1500, 4) for at in range(60)])
+    made = plan("hosts: [{cards: A10}]", trace=trace, ttft="800ms")
+    assert mixfleet.simulate(made, trace=trace).targets_met and made.bursts.holds_recorded
+    assert made.bursts.growth < 0.75 and "random arrivals must hold" in printed(made)
+
+
+@pytest.mark.slow
+def test_rows_that_are_too_long_count_alike_with_and_without_bursts(tmp_path):
+    short = list(bursty_rows(250))
+    rows = sorted([*short, *((at_s, 9000, 5) for at_s, *_ in short)])
+    flags = {"max_context": 4096, "ttft": "3s"}
+    alone, among = (
+        plan("hosts: [{cards: A10}]", trace=saved(tmp_path, each), **flags)
+        for each in (short, rows)
+    )
+    assert among.bursts.cost == pytest.approx(alone.bursts.cost, abs=0.08)
+    assert "50.0% of requests that are too long" in printed(among)
+
+
+@pytest.mark.slow
 def test_sessions_hold_and_host_memory_buys_what_the_advice_says():
     plain = plan(PAIR, advise=True, **SESSIONS, **TARGETS)
     roomy = plan(OFFLOADING, **SESSIONS, **TARGETS)

@@ -1,10 +1,12 @@
+import json
 from itertools import accumulate, combinations
 from random import Random
 
 import pytest
 
+from mixfleet.common.errors import InputError
 from mixfleet.planner.simulator.arrivals import Poisson, TraceReplay, load_at, replayed
-from mixfleet.planner.workload.traces import Trace, TraceRequest, trace_of, traffic_of
+from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace, trace_of, traffic_of
 from mixfleet.planner.workload.traffic import MAX_KEPT_REQUESTS
 from mixfleet.planner.workload.workload import Workload
 
@@ -63,3 +65,24 @@ def test_a_stretch_of_long_prompts_is_busy_too():
     assert (
         traffic_of(trace_with([1.0] * (len(prompts) - 1), prompts)).input_tokens.count(5000) == 40
     )
+
+
+@pytest.mark.parametrize("block", [16, 64, 512])
+def test_ids_of_smaller_blocks_give_the_same_reuse(tmp_path, block):
+    def row(at, time="timestamp_s"):
+        ids = [*range(1024 // block), *(1000 * (at + 1) + n for n in range(3072 // block))]
+        return json.dumps({time: at, "input_length": 4096, "output_length": 9, "hash_ids": ids})
+
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(row, range(50))))
+    assert traffic_of(read_trace(path)).shared_blocks == (0, *[2] * 49)
+    if block < 512:
+        path.write_text("\n".join(row(at, "timestamp") for at in range(50)))
+        with pytest.raises(InputError, match="timestamp_s or timestamp_ms"):
+            read_trace(path)
+
+
+def test_ids_of_no_one_size_of_block_are_refused(tmp_path):
+    row = {"input_tokens": 4000, "output_tokens": 9, "hash_ids": list(range(40))}
+    (path := tmp_path / "trace.jsonl").write_text(json.dumps(row))
+    with pytest.raises(InputError, match="more hash_ids than blocks"):
+        read_trace(path)
