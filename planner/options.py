@@ -22,13 +22,9 @@ from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import MTP, NGRAM, PAGE_TOKENS, Formats, Speculation
+from mixfleet.planner.workload.from_trace import with_arrivals, with_poisson_arrivals, workload_of
 from mixfleet.planner.workload.sessions import DEFAULT_THINK_TIME_S, Sessions
-from mixfleet.planner.workload.traces import (
-    read_trace,
-    with_arrivals,
-    with_poisson_arrivals,
-    workload_of,
-)
+from mixfleet.planner.workload.traces import read_trace
 from mixfleet.planner.workload.workload import Slo, Workload, workload_of_sessions
 
 Objective = Literal["throughput", "latency", "cost"]

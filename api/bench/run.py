@@ -22,7 +22,8 @@ from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay, arriving
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_sample
-from mixfleet.planner.workload.traces import Trace, workload_of
+from mixfleet.planner.workload.from_trace import workload_of
+from mixfleet.planner.workload.traces import Trace
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mixfleet.planner.cost.queueing import BurstCurve
+from mixfleet.planner.cost.burst_curve import BurstCurve
 from mixfleet.planner.explain.infeasible import quick_placement
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import Bursts

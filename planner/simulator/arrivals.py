@@ -10,8 +10,9 @@ from random import Random
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.plan.placement import PAGE_TOKENS
+from mixfleet.planner.workload.from_trace import trace_of
 from mixfleet.planner.workload.sessions import Sessions, Turn, interleaved_turns
-from mixfleet.planner.workload.traces import Trace, TraceRequest, trace_of
+from mixfleet.planner.workload.traces import Trace, TraceRequest
 from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 
 Lengths = tuple[int, int]  # input and output

@@ -11,12 +11,8 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.router import Route, Router
 from mixfleet.planner.simulator.arrivals import Lengths, SyntheticPrompts
 from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
-from mixfleet.planner.simulator.replica import (
-    TOKEN,
-    SimulatedKvTransfers,
-    SimulatedReplica,
-    SimulatedRequest,
-)
+from mixfleet.planner.simulator.kv_transfers import SimulatedKvTransfers
+from mixfleet.planner.simulator.replica import TOKEN, SimulatedReplica, SimulatedRequest
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.traces import TraceRequest

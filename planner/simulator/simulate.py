@@ -37,12 +37,8 @@ from mixfleet.planner.simulator.limits import LoadFlags, check_drawn, check_repl
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.workload.traces import (
-    TraceRequest,
-    trace_of,
-    workload_from_trace,
-    workload_of,
-)
+from mixfleet.planner.workload.from_trace import trace_of, workload_from_trace, workload_of
+from mixfleet.planner.workload.traces import TraceRequest
 from mixfleet.planner.workload.workload import Slo, Workload
 
 # A fleet of more replicas is simulated by a few of each class, running at most so many requests.

@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from mixfleet.planner.workload.from_trace import trace_of
 from mixfleet.planner.workload.sessions import Sessions
-from mixfleet.planner.workload.traces import trace_of
 from mixfleet.planner.workload.traffic import Traffic
 from mixfleet.planner.workload.workload import BLOCK_TOKENS, Workload
 

@@ -23,7 +23,8 @@ from mixfleet.api.cli.app import app
 from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.stage import Peaks
 from mixfleet.planner.plan.schema import Predicted
-from mixfleet.planner.workload.traces import Trace, TraceRequest, with_arrivals, workload_of
+from mixfleet.planner.workload.from_trace import with_arrivals, workload_of
+from mixfleet.planner.workload.traces import Trace, TraceRequest
 from mixfleet.planner.workload.workload import BLOCK_TOKENS
 
 SMALL = ("--input-tokens", 40, "--output-tokens", 5, "--requests", 12)

@@ -11,9 +11,10 @@ from mixfleet.planner.plan.placement import Limits
 from mixfleet.planner.scheduling.request import Request
 from mixfleet.planner.scheduling.scheduler import Scheduler
 from mixfleet.planner.simulator.arrivals import SyntheticPrompts, draw_turns
+from mixfleet.planner.workload.from_trace import traffic_of, workload_of
 from mixfleet.planner.workload.reuse import CachedWorkload, curve_of_sessions, curve_of_traffic
 from mixfleet.planner.workload.sessions import Sessions, interleaved_turns
-from mixfleet.planner.workload.traces import Trace, TraceRequest, traffic_of, workload_of
+from mixfleet.planner.workload.traces import Trace, TraceRequest
 
 
 def trace_of(*prompts):

@@ -6,7 +6,8 @@ from statistics import fmean
 import pytest
 
 from mixfleet.common.errors import InputError
-from mixfleet.planner.workload.traces import read_trace, workload_from_trace
+from mixfleet.planner.workload.from_trace import workload_from_trace
+from mixfleet.planner.workload.traces import read_trace
 
 EXPECTED = [(0, 374, 44), (1.5, 1200, 109), (62.25, 90, 7)]
 SPELLINGS = {

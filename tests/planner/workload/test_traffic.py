@@ -6,7 +6,8 @@ import pytest
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.simulator.arrivals import Poisson, TraceReplay, load_at, replayed
-from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace, trace_of, traffic_of
+from mixfleet.planner.workload.from_trace import trace_of, traffic_of
+from mixfleet.planner.workload.traces import Trace, TraceRequest, read_trace
 from mixfleet.planner.workload.traffic import MAX_KEPT_REQUESTS
 from mixfleet.planner.workload.workload import Workload
 
