@@ -33,7 +33,6 @@ from mixfleet.planner.options import make_options
 from mixfleet.planner.plan.schema import Plan, Predicted, SolverSummary
 from mixfleet.planner.plan.verify import faults
 from mixfleet.planner.solver.assignment import replica_of
-from mixfleet.planner.solver.pins import place_pins
 from mixfleet.planner.solver.solver import Solver
 
 TOLERANCE = 0.02
@@ -163,8 +162,7 @@ def drawn_plan(rng, source, card, draft_model):
         "output_tokens": rng.randint(16, 500),
     }
     options = make_options(fleet, {name: value for name, value in flags.items() if value})
-    solver = Solver(options)
-    (placed,) = place_pins(options, solver.problem, solver.transfers)
+    (placed,) = Solver(options).pinned
     replica = replica_of(placed, "r0")
     return Plan(
         model=options.model,

@@ -106,7 +106,7 @@ class Solver:
         memory_bytes = sum(fleet.cards[card].free_bytes for card in cards or fleet.cards)
         curve = _reuse_curve(options, cards, session_rate)
         self._levels = CacheLevels(self.problem, curve, memory_bytes)
-        self._pinned = place_pins(options, self.problem, self.transfers, self._levels)
+        self.pinned = place_pins(options, self.problem, self.transfers, self._levels)
         self._pool = ColumnPool(self.inventory, SearchSpace(), self.transfers)
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
@@ -147,7 +147,7 @@ class Solver:
         usual = np.percentile([sum(lengths) for lengths in workload.requests], 90)
         cut = max(DEFAULT_CONTEXT, 2 ** int(np.ceil(np.log2(usual))))
         short, long = workload.between(0, cut), workload.between(cut, options.max_context)
-        if not short or not long or options.max_context < 2 * cut or self._pinned:
+        if not short or not long or options.max_context < 2 * cut or self.pinned:
             return None
         shares = {part: len(part.requests) / len(workload.requests) for part in (short, long)}
         tables = self.tables("both", short, cut) + self.tables("both", long)
@@ -180,7 +180,7 @@ class Solver:
         effort: Effort,
         starts: Iterable[SolverResult] = (),
     ) -> SolverResult:
-        pinned, shares = [placed.column for placed in self._pinned], demand.shares
+        pinned, shares = [placed.column for placed in self.pinned], demand.shares
         demand = replace(demand, pinned=pinned, transfer_pools=len(self.transfers))
         packings = [start.solution.packing for start in starts if start]
         solution = ColumnGeneration(pool, tables, demand).solve(effort, packings)
@@ -201,9 +201,9 @@ class Solver:
 
     def _bind(self, solution: Solution, shares: Mapping[Workload, float]) -> SolverResult:
         chosen = bind(solution.packing)
-        served = {replica.column.demand_class for replica in [*self._pinned, *chosen]}
+        served = {replica.column.demand_class for replica in [*self.pinned, *chosen]}
         # Within the packer's tolerance, one side of a split may be left without the other.
-        placed = self._pinned + [p for p in chosen if p.column.demand_class.other_side in served]
+        placed = self.pinned + [p for p in chosen if p.column.demand_class.other_side in served]
         flows = Flows(self.problem, placed, shares)
         return SolverResult(solution, flows, [replica.column for replica in placed])
 
