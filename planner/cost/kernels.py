@@ -108,8 +108,16 @@ class MatmulCost:
         self._sharpness = speed.roofline_sharpness
         self._routing = 1.0 if card.device == "cpu" else speed.routing_exponent
         self._rooflines = [_roofline(group, engine, card, dtype) for group in groups]
+        self._known_s: dict[int, Amount] = {}  # the simulator asks for the same counts many times
 
     def seconds(self, tokens: Amount) -> Amount:
+        if type(tokens) is not int:
+            return self._seconds(tokens)
+        if (seconds := self._known_s.get(tokens)) is None:
+            seconds = self._known_s[tokens] = self._seconds(tokens)
+        return seconds
+
+    def _seconds(self, tokens: Amount) -> Amount:
         sharpness, total_s = self._sharpness, 0.0
         for reading_s, token_s, padding_s, missed in self._rooflines:
             touched = 1 - missed ** (tokens**self._routing if missed else tokens)

@@ -155,13 +155,9 @@ class Scheduler:
         return self._host.cached_tokens if self._host else 0
 
     @property
-    def undisturbed_decodes(self) -> int:
-        """How many more tokens every request will decode, before any is about to end."""
-        prefilling = self._prefilling or any(step.chunks for step in self._in_flight)
-        if prefilling or self._waiting or self._in_transfer:
-            return 0
-        left = (r.max_length - r.num_computed_tokens - 2 for r in self._running.values())
-        return min(left, default=0)
+    def has_backlog(self) -> bool:
+        """Whether a request that came now would queue behind others."""
+        return bool(self._waiting or self._prefilling)
 
     def add(self, request: Request, *, hand_off: bool = False) -> None:
         """Queue a new request. Raises InputError if this replica could never finish it.
@@ -279,12 +275,31 @@ class Scheduler:
             self._running[request.id] = self._in_transfer.pop(request.id)
             self._prefilling.append(request)
 
-    def skip_decodes(self, count: int, token: int) -> list[Request]:
-        """Give every request up to `undisturbed_decodes` of one token, so a simulator saves steps.
+    def repeatable_rounds(self, decodes: int, prefill_tokens: int) -> int:
+        """How often a round of steps could repeat, before a request or a prefill is about to end.
 
-        Returns them, or none if that would take more pages than are free.
+        The round must decode every request once, but for one that takes all its prefill tokens.
         """
-        requests = list(self._running.values())
+        prefilling = self._prefilling[0] if self._prefilling else None
+        chunks = (chunk for step in self._in_flight for chunk in step.chunks)
+        if self._in_transfer or any(chunk.request is not prefilling for chunk in chunks):
+            return 0
+        decoding = [request for request in self._running.values() if request is not prefilling]
+        if decodes != len(decoding) or bool(prefilling) != bool(prefill_tokens):
+            return 0
+        left = [request.max_length - request.num_computed_tokens - 2 for request in decoding]
+        if prefilling:
+            uncomputed = len(prefilling.tokens) - prefilling.num_computed_tokens
+            left.append(0 if self.rule.state_block_tokens else uncomputed // prefill_tokens - 1)
+        return min(left, default=0)
+
+    def skip_rounds(self, count: int, token: int, prefill_tokens: int) -> list[Request] | None:
+        """Advance by up to `repeatable_rounds` with no steps, which saves a simulator time.
+
+        Returns the requests that gained `count` of this token, or None if too few pages are free.
+        """
+        prefilling = self._prefilling[0] if self._prefilling else None
+        requests = [request for request in self._running.values() if request is not prefilling]
         missing = [
             self._pages_for(max(len(request.tokens), request.num_computed_tokens) + count)
             - len(request.pages)
@@ -292,12 +307,14 @@ class Scheduler:
         ]
         pairs = [pair for pair in zip(requests, missing, strict=True) if pair[1] > 0]
         if sum(self._cost(*pair) for pair in pairs) > self._pool.available:
-            return []
+            return None
         for pair in pairs:
             self._allocate(*pair)
         for request in requests:
             request.tokens += [token] * count
             request.num_computed_tokens += count
+        if prefilling:
+            prefilling.num_computed_tokens += count * prefill_tokens
         return requests
 
     def _next_turn(self) -> Step | None:

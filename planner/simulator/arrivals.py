@@ -205,6 +205,7 @@ class SyntheticPrompts:
         self._shared_share, self._page_tokens = prefix_hit_rate, page_tokens
         self._block_tokens: dict[object, int] = {}
         self._block_pages: dict[tuple[bytes, object], list[bytes]] = {}
+        self._common_pages: list[bytes] = []
         self._last_token = 0  # token 0 is the prefix that all share
 
     def _new_token(self) -> int:
@@ -219,7 +220,11 @@ class SyntheticPrompts:
         return [0] * round(length * self._shared_share)
 
     def page_hashes(self, request: TraceRequest) -> list[bytes]:
-        """Stand-ins for the hashes of the pages of its blocks, which spare the scheduler's own."""
+        """Stand-ins for the hashes of its shared pages, which spare the scheduler's own."""
+        if not request.blocks:
+            common = round(request.input_tokens * self._shared_share) // self._page_tokens
+            self._common_pages += [b"common %d" % n for n in range(len(self._common_pages), common)]
+            return self._common_pages[:common]
         hashes: list[bytes] = []
         pages = BLOCK_TOKENS // self._page_tokens
         for block in request.blocks:

@@ -71,7 +71,7 @@ class SimulatedCluster:
         self._unsent: deque[TraceRequest] = deque()
         self._awaiting_first_token = 0  # requests, sent or not
         self._drain = True
-        self._arrivals_s: deque[float] = deque([0.0])  # those to come, if steps may be skipped
+        self._arrivals_s: deque[float] = deque([0.0])  # those to come, as far as they are known
 
     def start_cached(self, past: Sequence[TraceRequest]) -> None:
         """Begin with the router and the prefix caches as these earlier requests left them."""
@@ -90,7 +90,7 @@ class SimulatedCluster:
         simulated, started = self._replica(replica), {}
         longest = max(prompt for (prompt, _), _ in requests)
         if prefix := self._prompts.common_prefix(longest):
-            simulated.preload(prefix)
+            simulated.preload(prefix, self._prompts.page_hashes(TraceRequest(longest, 1)))
         for (prompt, output), produced in requests:
             if (produced := max(produced, 1)) < output:
                 asked = TraceRequest(prompt, output)
@@ -99,6 +99,7 @@ class SimulatedCluster:
                 request = SimulatedRequest(
                     record, tokens, output - produced + 1, self._prompts.salt(asked)
                 )
+                request.page_hashes = self._prompts.page_hashes(asked)
                 simulated.scheduler.expect(request)
                 started[request.id] = record
         reserved = [request.id for request in simulated.scheduler.reservations()]
@@ -116,20 +117,18 @@ class SimulatedCluster:
         *,
         drain: bool = True,
     ) -> None:
-        """Send `timed` at their arrival times, and one of `in_turn` whenever a request ends.
+        """Send `timed` at their times, which are in order, and one of `in_turn` whenever a request ends.
 
         Without `drain`, stop as soon as every request has its first token.
         """
         self._unsent.extend(in_turn)
         self._awaiting_first_token, self._drain = len(timed) + len(in_turn), drain
+        # One replica's request may end at any time, and its client send the next to another.
+        thereafter_s = 0.0 if in_turn and len(self.replicas) > 1 else inf
+        self._arrivals_s = deque([*(request.arrival_s for request in timed), thereafter_s])
         for request in timed:
             self._clock.at(request.arrival_s, self._arrive, request)
         self._clock.run()
-
-    def replay(self, requests: Sequence[TraceRequest]) -> None:
-        """Send requests at their times, which are in order. Lulls between them are skipped fast."""
-        self._arrivals_s = deque([*(request.arrival_s for request in requests), inf])
-        self.run(requests)
 
     @property
     def quiet_until_s(self) -> float:

@@ -19,6 +19,7 @@ from mixfleet.planner.plan.schema import Predicted
 from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.events import RequestRecord
 from mixfleet.planner.topology import NetworkChannel
+from mixfleet.planner.simulator.replica import SimulatedReplica
 from mixfleet.planner.workload.workload import Slo, Workload
 
 WARM_UP_SHARE = 0.15  # of the arrivals
@@ -89,6 +90,16 @@ class _Window:
         """The logged steps that were issued in the window, as a StepSize of arrays."""
         table = np.array(log, dtype=np.float64).reshape(-1, 1 + len(StepSize._fields))
         return StepSize(*table[self.holds(table[:, 0]), 1:].T)
+
+    def steps(self, replica: SimulatedReplica) -> tuple[StepSize, FloatArray]:
+        """A replica's steps in the window, and how often each ran: skipped ones ran many times."""
+        run = self.sizes(replica.steps)
+        skipped = np.array(replica.skipped, dtype=np.float64).reshape(-1, 3 + len(run))
+        start_s, end_s, rounds, *sizes = skipped.T
+        inside_s = np.minimum(end_s, self.end_s) - np.maximum(start_s, self.start_s)
+        repeats = rounds * np.maximum(inside_s, 0) / np.maximum(end_s - start_s, 1e-12)
+        steps = StepSize(*map(np.append, run, sizes))
+        return steps, np.append(np.ones(len(run.decodes)), repeats)
 
 
 @dataclass(frozen=True)
@@ -194,11 +205,11 @@ def served_rate(cluster: SimulatedCluster, workload: Workload) -> float:
     """
     window = _window(cluster, steady=True)
     (simulated,) = cluster.simulated.values()
-    steps, wasted = window.sizes(simulated.steps), window.sizes(simulated.wasted)
-    prefill_tokens = steps.prefill_tokens.sum() - wasted.prefill_tokens.sum()
+    (steps, repeats), wasted = window.steps(simulated), window.sizes(simulated.wasted)
+    prefill_tokens = steps.prefill_tokens @ repeats - wasted.prefill_tokens.sum()
     prefilled = prefill_tokens / (workload.input_tokens * (1 - window.prefix_hit_rate))
     decoded = _tokens(cluster, window)[0] / workload.output_tokens
-    steps_s = sum(simulated.replica_class.cost.stages_s(steps))
+    steps_s = sum(simulated.replica_class.cost.stages_s(steps)) * repeats
     prefill_share = np.average(steps.prefill_tokens / steps.tokens, weights=steps_s)
     return float(prefill_share * prefilled + (1 - prefill_share) * decoded) / window.length_s
 
@@ -307,18 +318,18 @@ class _Utilization:
         self.card_s = {r.id: 0.0 for replica in cluster.replicas.values() for r in replica.ranks}
         self.link_s: dict[str, float] = defaultdict(float)
         for simulated in cluster.simulated.values():
-            steps, wasted = window.sizes(simulated.steps), window.sizes(simulated.wasted)
+            (steps, repeats), wasted = window.steps(simulated), window.sizes(simulated.wasted)
             cost, replica = simulated.replica_class.cost, simulated.replica
             times = 1 / cluster.kept[replica.name] if replica.role == "decode" else 1
             depth = replica.speculation.tokens if replica.speculation and steps.drafts.any() else 0
             stages_s = cost.stages_s(steps, depth)
             for stage, priced, step_s in zip(replica.stages, cost.stages, stages_s, strict=True):
-                useful = np.sum(priced.flops(steps)) - np.sum(priced.flops(wasted))
+                useful = np.sum(priced.flops(steps) * repeats) - np.sum(priced.flops(wasted))
                 self.flops += times * float(useful)
-                self.bytes_read += times * float(np.sum(priced.bytes_read(steps)))
-                self.card_s |= {rank.id: float(np.sum(step_s)) for rank in stage.cards}
+                self.bytes_read += times * float(np.sum(priced.bytes_read(steps) * repeats))
+                self.card_s |= {rank.id: float(np.sum(step_s * repeats)) for rank in stage.cards}
             for route, hop in zip(simulated.routes, cost.hops, strict=True):
-                wire_bytes = float(steps.tokens.sum()) * hop.wire_bytes_per_token
+                wire_bytes = float(steps.tokens @ repeats) * hop.wire_bytes_per_token
                 for channel in route.channels:
                     crowded_bytes = wire_bytes * cluster.wires[channel].crowding
                     self.link_s[_link_name(channel)] += crowded_bytes / channel.bandwidth_bytes_s

@@ -1,8 +1,10 @@
 """Simulated replicas, which run the real scheduler."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from math import inf
 from random import Random
 from typing import Protocol
 
@@ -18,7 +20,7 @@ from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.topology import NetworkChannel
 
 TOKEN = (0,)  # the only one that a simulated model says, or drafts
-_FEWEST_SKIPPED, _MOST_SKIPPED = 3, 128  # tokens of each request
+_FEWEST_SKIPPED, _MOST_SKIPPED = 3, 128  # rounds
 
 
 class SimulatedRequest(Request):
@@ -83,6 +85,7 @@ class SimulatedReplica:
         )
         self.steps: list[tuple[float, ...]] = []  # when issued, then the StepSize
         self.wasted: list[tuple[float, ...]] = []  # likewise: recomputation, and rejected drafts
+        self.skipped: list[tuple[float, ...]] = []  # from when, until when, how often, the StepSize
         self._clock, self._listener, self._rng = clock, listener, rng
         self._free_s = [0.0] * len(replica.stages)
         # When each stage's link to host memory is free, in each direction.
@@ -98,7 +101,8 @@ class SimulatedReplica:
             for route, hop in zip(self.routes, self.replica_class.cost.hops, strict=True)
         ]
         self._may_skip = replica.role == "both" and not replica.speculation
-        self._plain_steps = 0  # finished in a row, with no prefill and no request ending
+        # When the latest steps finished, since a request last came, started or ended.
+        self._steady_s: deque[float] = deque()
         self._skipped_s = 0.0  # in all, by which the steps that were then in flight end later
         self._policy, self._depth = None, 0
         if speculation := replica.speculation:
@@ -111,6 +115,7 @@ class SimulatedReplica:
 
     def wake(self) -> None:
         """Issue steps after this instant's other events, so that arrivals can share a step."""
+        self._steady_s.clear()
         self._clock.at(self._clock.now_s, self._issue)
 
     def preload(self, prefix: Sequence[int], page_hashes: Sequence[bytes] = ()) -> None:
@@ -257,47 +262,49 @@ class SimulatedReplica:
         for request, _ in gained:
             request.times_s.append(now_s)
             if request.finish_reason:
-                self._plain_steps = -1
+                self._steady_s.clear()
                 self._listener.ended(request.record)
         for chunk in step.chunks:
             self._listener.chunk_done(chunk.request, chunk.start + len(chunk.tokens))  # type: ignore[arg-type]
+            if chunk.fresh or chunk.sample:
+                self._steady_s.clear()
         self._issue()
         if self._may_skip:
-            self._plain_steps = 0 if step.chunks else self._plain_steps + 1
-            if self._plain_steps > 2 * scheduler.steps_in_flight > 0:
-                self._skip_ahead(step.decodes[0])  # type: ignore[arg-type]
+            self._steady_s.append(now_s)
+            if len(self._steady_s) > 2 * scheduler.steps_in_flight > 0:
+                self._skip_ahead()
 
-    def _skip_ahead(self, decoded: SimulatedRequest) -> None:
-        """Repeat the last round of decodes until just before a request comes or ends.
-
-        `decoded` has just had a token, one round after its last. Rounds slow as contexts grow.
-        """
-        now_s, self._plain_steps = self._clock.now_s, 0
-        round_s = now_s - decoded.times_s[-2:][0]
-        spare_s = self._listener.quiet_until_s - now_s
+    def _skip_ahead(self) -> None:
+        """Repeat the last round of steps until just before a request comes, starts or ends."""
+        scheduler, now_s = self.scheduler, self._clock.now_s
+        steps = 1 if scheduler.ahead else scheduler.steps_in_flight
+        round_s = now_s - self._steady_s[-1 - steps]
+        self._steady_s.clear()
+        spare_s = inf if scheduler.has_backlog else self._listener.quiet_until_s - now_s
         if not 0 < _FEWEST_SKIPPED * round_s < spare_s:
             return
-        rounds = int(min(spare_s / round_s, self.scheduler.undisturbed_decodes, _MOST_SKIPPED))
-        recent = self.steps[-2 * self.replica.limits.microbatches :]
-        sizes = [StepSize(*size) for at_s, *size in recent if at_s > now_s - round_s * (1 - 1e-9)]
-        if rounds < _FEWEST_SKIPPED or not sizes or any(size.prefill_tokens for size in sizes):
+        sizes = [StepSize(*size) for _, *size in self.steps[-steps:]]
+        decodes, prefill_tokens = (sum(size[field] for size in sizes) for field in (0, 2))
+        if prefill_tokens and any(shared for *_, shared in self._hops):
+            return  # other replicas must meet this traffic
+        repeatable = scheduler.repeatable_rounds(decodes, prefill_tokens)
+        if (rounds := int(min(spare_s / round_s, repeatable, _MOST_SKIPPED))) < _FEWEST_SKIPPED:
             return
-        grown = [
-            s._replace(decode_context=s.decode_context + s.decodes * rounds // 2) for s in sizes
-        ]
+        grown = [_after(size, rounds // 2, prefill_tokens) for size in sizes]
         stages_s = self.replica_class.stages_s
-        slowing = sum(sum(stages_s(s, 0)) for s in grown) / sum(sum(stages_s(s, 0)) for s in sizes)
-        round_s *= slowing
+        round_s *= sum(sum(stages_s(size, 0)) for size in grown)
+        round_s /= sum(sum(stages_s(size, 0)) for size in sizes)
         rounds = int(min(spare_s / round_s, rounds))
-        requests: list[SimulatedRequest] = self.scheduler.skip_decodes(rounds, *TOKEN)  # type: ignore[assignment]
-        if requests:
-            offsets_s = [round_s * (index + 1) for index in range(rounds)]
-            for request in requests:
-                last_s = request.times_s[-1]
-                request.times_s += [last_s + offset_s for offset_s in offsets_s]
-            self.steps += [(now_s + offset_s, *size) for offset_s in offsets_s for size in grown]
-            self._skipped_s += rounds * round_s
-            self._free_s[:] = [free_s + rounds * round_s for free_s in self._free_s]
+        if (decoded := scheduler.skip_rounds(rounds, *TOKEN, prefill_tokens)) is None:
+            return
+        offsets_s = [round_s * index for index in range(1, rounds + 1)]
+        for request in decoded:
+            assert isinstance(request, SimulatedRequest)
+            last_s = request.times_s[-1] if request.times_s else now_s
+            request.times_s += [last_s + offset_s for offset_s in offsets_s]
+        self.skipped += [(now_s, now_s + rounds * round_s, rounds, *size) for size in grown]
+        self._skipped_s += rounds * round_s
+        self._free_s[:] = [free_s + rounds * round_s for free_s in self._free_s]
 
     def _verify(self, step: Step) -> list[tuple[int, ...]]:
         """A step's outputs: each request's accepted drafts, and the model's own token."""
@@ -316,6 +323,14 @@ class SimulatedReplica:
         while accepted < drafts and self._rng.random() < self._acceptance:
             accepted += 1
         return accepted
+
+
+def _after(size: StepSize, rounds: int, prefill_tokens: int) -> StepSize:
+    """The step some rounds later, each of which lengthens the contexts that it reads."""
+    return size._replace(
+        decode_context=size.decode_context + size.decodes * rounds,
+        prefill_pairs=size.prefill_pairs + size.prefill_tokens * prefill_tokens * rounds,
+    )
 
 
 def _attention_pairs(start: int, end: int) -> float:

@@ -208,7 +208,7 @@ def _replay(sample: FleetSample, load: TraceReplay, rng: Random) -> SimulatedClu
         load = replace(load, rate=load.rate * sample.share_of(replicas))
     page_tokens = page_tokens_for(median(request.input_tokens for request in load.trace.requests))
     cluster = SimulatedCluster(sample, replicas, load.prefix_hit_rate, rng, page_tokens)
-    cluster.replay(replayed(load, rng))
+    cluster.run(replayed(load, rng))
     return cluster
 
 
