@@ -24,7 +24,7 @@ from servers import spread
 import mixfleet
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.options import make_options
-from mixfleet.planner.search.evaluate import ReplaySearch
+from mixfleet.planner.search.capacity import ReplaySearch
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.workload.traces import TraceRequest, read_trace
 

@@ -38,6 +38,9 @@ class CardType:
     pcie_lanes: int = 16
     pcie_p2p: bool = True  # whether its maker's driver allows peer-to-peer access over PCIe
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.bandwidth_bytes_s))  # quick, for fleets of 100,000 cards
+
     @property
     def platform(self) -> str:
         """The build of torch or vLLM that it takes. Files give this as `device`."""

@@ -31,6 +31,7 @@ Objective = Literal["throughput", "latency", "cost"]
 Disaggregate = Literal["auto", "never", "always"]
 
 DEFAULT_CONTEXT = 8192
+AUTO_TPOT_S = 0.1  # ten tokens a second, which is about as fast as people read
 MAX_MEAN_OUTPUT_TOKENS = 131_072  # planning simulates hundreds of answers, token by token
 ASSUMED_ACCEPTANCE = 0.6
 ASSUMED_MTP_ACCEPTANCE = 0.7  # the head was trained with the model, and sees its hidden state
@@ -61,7 +62,7 @@ class PlanFlags(TypedDict, total=False):
     prefix_hit_rate: float | None
     max_context: int | None
     ttft: float | str | None
-    tpot: float | str | None
+    tpot: float | str | None  # also "auto" or "none"
     percentile: float | None
     objective: Objective | None
     rate: float | None
@@ -85,6 +86,7 @@ class PlanOptions:
     workload: Workload
     max_context: int
     targets: Slo
+    auto_tpot: bool = False  # the TPOT target is ours, and gives way if the cards cannot reach it
     objective: Objective = "throughput"
     rate: float | None = None
     weights: tuple[str | None, ...] = (None,)  # None is the checkpoint's own
@@ -97,6 +99,7 @@ class PlanOptions:
     latency_s: float = inf  # the most that a mean request may take, for the latency objective
     replay_rate: float | None = None  # about what a trace's bursts are scaled to; None ignores them
     advise: bool = False
+    compare: bool = True  # with the baselines
     engine_named: bool = True  # or else it is the default, which gives way to one that can serve
     to_serve: bool = False  # at once, by `mixfleet serve`
     notes: tuple[str, ...] = ()
@@ -225,6 +228,9 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
             f"most {MAX_MEAN_OUTPUT_TOKENS:,}. Plan for shorter ones, with a --max-context that "
             "holds the longest."
         )
+    tpot = chosen.get("tpot", "auto")
+    auto_tpot = tpot == "auto" and not workload.has_one_token_answers
+    tpot_s = AUTO_TPOT_S if auto_tpot else None if isinstance(tpot, str) else tpot
     options = PlanOptions(
         fleet=fleet,
         model=model,
@@ -232,7 +238,8 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         engine_named="engine" in chosen,
         workload=workload,
         max_context=max_context,
-        targets=Slo(chosen.get("ttft"), chosen.get("tpot"), chosen.get("percentile", 99.0)),
+        targets=Slo(chosen.get("ttft"), tpot_s, chosen.get("percentile", 99.0)),
+        auto_tpot=auto_tpot,
         notes=notes,
         **{name: value for name, value in chosen.items() if name in _PASSED_ON},
     )

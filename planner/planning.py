@@ -1,12 +1,15 @@
 """From a fleet to a checked plan: solve, simulate the finalists, and explain the winner."""
 
+import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Unpack
 
-from mixfleet.common.errors import MixfleetError
+from mixfleet.common.errors import InfeasibleError, MixfleetError, TargetsMissedError
 from mixfleet.common.threads import rare_collections
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.hardware_profiles.fleet_file.load import load_fleet
@@ -16,14 +19,23 @@ from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_car
 from mixfleet.planner.explain.infeasible import CannotServeError, cannot_run, fits
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
 from mixfleet.planner.explain.reuse import reuse_of
+from mixfleet.planner.explain.targets import with_slower_tpot
 from mixfleet.planner.explain.what_if import advise
 from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
-from mixfleet.planner.plan.schema import Baseline, Plan, Predicted, Price, SolverSummary
+from mixfleet.planner.plan.schema import (
+    CANNOT_BE_SERVED,
+    Baseline,
+    Plan,
+    Predicted,
+    Price,
+    SolverSummary,
+)
 from mixfleet.planner.plan.verify import faults
 from mixfleet.planner.search.bursts import bursts_of, with_replay_rate
 from mixfleet.planner.search.curve import curve
 from mixfleet.planner.search.evaluate import Evaluator
-from mixfleet.planner.search.objectives import Optimum, optimize
+from mixfleet.planner.search.objectives import optimize
+from mixfleet.planner.search.throughput import Optimum
 from mixfleet.planner.servable import (
     engine_refusal,
     on_other_engines,
@@ -33,6 +45,8 @@ from mixfleet.planner.servable import (
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.master import Status
 from mixfleet.planner.solver.solver import SolverResult
+
+log = logging.getLogger(__name__)
 
 
 def plan(fleet: Fleet | str | Path, **flags: Unpack[PlanFlags]) -> Plan:
@@ -51,35 +65,67 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
     If no engine was named and only another than the default can serve the model on these cards,
     the plan is for that one. With `curves`, baselines are also simulated at lighter loads.
     """
-    try:
-        return _plan_on_engine(with_own_float_kv(options), curves)
-    except CannotServeError as error:
-        if options.engine_named or not (other := _engine_to_try(options)):
-            raise
-        title = capabilities_of(other.engine).title
-        note = f"This plan is for {title}, as no engine was named and {error.cause}."
-        why = f"Only {title} could serve it, as {error.cause}."
+    options = with_own_float_kv(options)
+    if options.engine_named:
+        return _plan_on_engine(options, curves)
+    other = None
+    if cause := engine_refusal(options):
+        other = next((e for e in on_other_engines(options) if not engine_refusal(e)), None)
+    if not other:
+        try:
+            return _plan_on_engine(options, curves)
+        except CannotServeError as error:
+            if not (other := next(filter(fits, on_other_engines(options)), None)):
+                raise
+            cause = error.cause
+    title = capabilities_of(other.engine).title
+    note = f"This plan is for {title}, as no engine was named and {cause}."
     try:
         return _plan_on_engine(replace(other, notes=(note, *other.notes)), curves)
     except CannotServeError as error:
+        why = f"Only {title} could serve it, as {cause}."
         raise CannotServeError(f"{error}\n{why}", error.cause) from None
-
-
-def _engine_to_try(options: PlanOptions) -> PlanOptions | None:
-    """Another engine that fits the model, or else one that at least accepts it if ours does not."""
-    others = list(on_other_engines(options))
-    accepting = (each for each in others if engine_refusal(options) and not engine_refusal(each))
-    return next(chain(filter(fits, others), accepting), None)
 
 
 def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     started = time.perf_counter()
     if reason := engine_refusal(options):
         raise cannot_run(options, reason)
-    options = with_replay_rate(with_servers_at_hand(options))
-    evaluator = Evaluator(options)
-    optimum = optimize(options, evaluator)
-    chosen = optimum.chosen
+    options = with_servers_at_hand(options)
+    with _solved(options) as (optimum, evaluator):
+        made = _plan_of(optimum, evaluator, curves)
+    if options.advise:
+        present = made.predicted.requests_per_s if options.objective == "throughput" else None
+        made = replace(made, advice=advise(options, _most_held, present))
+    return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
+
+
+@contextmanager
+def _solved(options: PlanOptions) -> Iterator[tuple[Optimum, Evaluator]]:
+    """Finds the best placement. A TPOT target of our own gives way until one meets it."""
+    for attempt in chain([options], with_slower_tpot(options)):
+        with Evaluator(paced := with_replay_rate(attempt)) as evaluator:
+            try:
+                optimum = optimize(paced, evaluator)
+            except TargetsMissedError:
+                if attempt.auto_tpot:
+                    continue
+                raise
+            yield optimum, evaluator
+            return
+
+
+def _most_held(options: PlanOptions) -> float:
+    """The requests a second of the plan for these options, or 0 if there is none."""
+    try:
+        with _solved(options) as (optimum, evaluator):
+            return evaluator.confirmed_rate(optimum.chosen)
+    except InfeasibleError:
+        return 0.0
+
+
+def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
+    options, chosen = optimum.solver.options, optimum.chosen
     prediction = evaluator.prediction(chosen, optimum.rate)
     made = Plan(
         model=options.model,
@@ -92,15 +138,14 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
         targets=options.targets,
         max_weight_share=options.max_weight_share,
         replicas=prediction.replicas,
-        idle=idle_cards(optimum.solver, chosen),
+        idle=idle_cards(optimum.solver, chosen, simplified=chosen.rate < optimum.best_rate),
         predicted=prediction.predicted,
         bursts=bursts_of(optimum, evaluator),
         baselines=_baselines(optimum, evaluator, prediction.predicted),
         price=_price(options.fleet, chosen, prediction.predicted),
-        advice=advise(options) if options.advise else None,
         bottlenecks=bottlenecks(chosen),
         notes=tuple(plan_notes(optimum, evaluator)),
-        solver=SolverSummary(chosen.rate, optimum.bound, 0.0, optimum.family),
+        solver=SolverSummary(chosen.rate, optimum.bound, 0.0, optimum.family, optimum.best_rate),
     )
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
@@ -108,14 +153,15 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     if options.objective != "latency":
         made = replace(made, likely_range=likely_range(made))
     if curves:
+        log.info("Simulating the baselines at lighter loads")
         made = _with_curves(made, optimum, evaluator)
     if note := unused_speculation(made, options):
         made = replace(made, notes=(note, *made.notes))
     if reason := capabilities_of(made.engine).plan_refusal(made):
         if made.engine.server != "none":
             raise MixfleetError(f"The solver made a plan that cannot be served: {reason}.")
-        made = replace(made, notes=(f"This plan cannot be served: {reason}.", *made.notes))
-    return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
+        made = replace(made, notes=(f"{CANNOT_BE_SERVED}: {reason}.", *made.notes))
+    return made
 
 
 def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> dict[str, Baseline]:
@@ -131,6 +177,8 @@ def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> 
         elif not placement:
             baselines[name] = Baseline(0.0, 0.0, reason=CANNOT_RUN[name] + within)
         elif rate := evaluator.held_rate(placement):
+            if placement.layout == optimum.chosen.layout:  # it has had the plan's full run
+                rate = evaluator.confirmed_rate(placement)
             baselines[name] = Baseline(rate * output_tokens, rate, describe(placement))
         else:
             reason = "in simulation it misses the targets at any rate"
@@ -153,4 +201,9 @@ def _price(fleet: Fleet, chosen: SolverResult, predicted: Predicted) -> Price | 
     if None in prices:
         return None
     per_hour = sum(sorted(filter(None, prices)))
-    return Price(per_hour, per_hour / (predicted.output_tokens_per_s * 3600) * 1e6)
+    per_s = per_hour / 3600
+    return Price(
+        per_hour,
+        1e6 * per_s / predicted.output_tokens_per_s,
+        1e3 * per_s / predicted.requests_per_s,
+    )

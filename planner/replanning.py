@@ -62,6 +62,7 @@ def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> It
         draft=plan.draft_model,
         disaggregate="auto" if any(r.hands_off_to for r in plan.replicas) else "never",
         max_weight_share=plan.max_weight_share,
+        compare=False,
     )
     yield options
     if plan.targets.given:

@@ -39,9 +39,15 @@ class Topology:
             self._graph.add_edge(("host", host.name), ("zone", host.zone), link=host.nic)
         for one, other in combinations(sorted({host.zone for host in hosts}), 2):
             self._graph.add_edge(("zone", one), ("zone", other), link=fleet.zone_link(one, other))
+        self._paths: dict[tuple[str, str], NetworkPath] = {}
 
     def between(self, source: Host, target: Host) -> NetworkPath:
         """The path out through one host's NIC, and in through the other's."""
+        if (key := (source.name, target.name)) not in self._paths:
+            self._paths[key] = self._path(source, target)
+        return self._paths[key]
+
+    def _path(self, source: Host, target: Host) -> NetworkPath:
         path = [("host", source.name), ("zone", source.zone)]
         if target.zone != source.zone:
             path.append(("zone", target.zone))

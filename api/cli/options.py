@@ -73,7 +73,7 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "prefix_hit_rate": (float, "F", _WORKLOAD, "The share of each prompt that is common to all."),
     "max_context": (int, "N", _WORKLOAD, "The longest request that must be servable."),
     "ttft": (str, "TIME", _GOAL, "Target for the time to first token, such as 5s."),
-    "tpot": (str, "TIME", _GOAL, "Target for the time per output token, such as 100ms."),
+    "tpot": (str, "TIME", _GOAL, "Target for the time per output token: auto, none or 50ms."),
     "percentile": (float, "P", _GOAL, "Of requests that must meet the targets. 99 by default."),
     "objective": (str, "GOAL", _GOAL, "throughput (the default), latency or cost."),
     "rate": (float, "N", _GOAL, "Requests a second to hold, for the cost and latency goals."),

@@ -1,12 +1,17 @@
 """Where commands write: results to standard output, everything else to standard error."""
 
 import json
+import logging
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 from rich.console import Console, RenderableType
+
+_QUIET_S = 2.0
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
@@ -34,3 +39,31 @@ def print_result(
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+class _Progress(logging.Handler):
+    """Prints each step of planning with the time so far, once that is long enough to wonder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._started = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (elapsed_s := time.monotonic() - self._started) >= _QUIET_S:
+            note(f"[{elapsed_s:3.0f} s] {record.getMessage()}")
+
+
+@contextmanager
+def planning_progress() -> Iterator[None]:
+    """Show the steps of a long solve as plain lines, which read the same in a log."""
+    log, handler = logging.getLogger("mixfleet.planner"), _Progress()
+    level, propagates = log.level, log.propagate
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagates

@@ -1,7 +1,9 @@
 """A plan on one screen."""
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -10,14 +12,37 @@ from rich.text import Text
 from mixfleet.api.reports.formatting import card_ranges, format_figure, format_ms
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
-from mixfleet.planner.plan.schema import Advice, Plan
+from mixfleet.planner.plan.schema import CANNOT_BE_SERVED, Advice, Plan, SolverSummary
 from mixfleet.planner.simulator.occupancy import served_share
 from mixfleet.planner.workload.traffic import FEWEST_REPLAYED
 
 
-def plan_report(plan: Plan) -> RenderableType:
+def plan_report(plan: Plan, *, verbose: bool = False) -> RenderableType:
+    """What stops the plan being served, and then the plan. `verbose` adds the solver's figures."""
     advice = _advice(plan.advice) if plan.advice else ()
-    return Group(*_heading(plan), "", ReplicaMaps(plan), "", _summary(plan), *advice)
+    blockers = (Text(note, "bold red") for note in _blockers(plan))
+    maps, summary = ReplicaMaps(plan), _summary(plan, verbose)
+    return Group(*blockers, *_heading(plan), "", maps, "", summary, *advice)
+
+
+def next_step(plan: Plan, saved: Path | None) -> Text:
+    """The command to run next, on the file that the plan was saved in."""
+    name = str(saved or "plan.json")
+    file = shlex.quote(f"./{name}" if name.startswith("-") else name)
+    hosts = {plan.fleet.cards[rank.id].host for replica in plan.replicas for rank in replica.ranks}
+    if _blockers(plan):
+        command = f"mixfleet simulate {file}"
+    elif len(hosts) == 1:
+        command = f"mixfleet serve {file}"
+    elif plan.engine.server == "vllm":
+        command = f"mixfleet export {file} --to compose -o deploy"
+    else:
+        command = f"mixfleet serve {file} --ray auto"
+    return Text.assemble(("Next: ", "bold"), "" if saved else f"add -o {file}, then ", command)
+
+
+def _blockers(plan: Plan) -> list[str]:
+    return [note for note in plan.notes if note.startswith(CANNOT_BE_SERVED)]
 
 
 def idle_by_reason(plan: Plan) -> dict[str, list[str]]:
@@ -105,25 +130,40 @@ def _heading(plan: Plan) -> Iterator[Text]:
     yield Text(" · ".join(parts), "dim")
 
 
-def _summary(plan: Plan) -> Table:
-    predicted, solver = plan.predicted, plan.solver
+def _predicted(plan: Plan) -> Text:
+    predicted = plan.predicted
+    rate = f"{format_figure(predicted.requests_per_s)} requests/s"
+    ttft = f"TTFT {format_ms(predicted.ttft_ms_p50)}, p99 {format_ms(predicted.ttft_ms_p99)}"
+    if plan.workload.has_one_token_answers:
+        return Text.assemble((rate, "bold"), f" · MFU {predicted.mfu:.0%}\n{ttft}")
+    return Text.assemble(
+        (f"{format_figure(predicted.output_tokens_per_s)} tokens/s", "bold"),
+        f" at {rate} · {format_figure(predicted.tokens_per_gpu_s)} a card"
+        f" · MFU {predicted.mfu:.0%}\n{ttft}"
+        f" · TPOT {format_ms(predicted.tpot_ms_p50)}, p99 {format_ms(predicted.tpot_ms_p99)}"
+        f" · ITL p99 {format_ms(predicted.itl_ms_p99)}",
+    )
+
+
+def _solver_figures(solver: SolverSummary) -> Text:
+    text = f"{format_figure(solver.objective)} requests/s by its own formulas, with no headroom"
+    if solver.best and solver.best > 1.005 * solver.objective:
+        text += f", and {format_figure(solver.best)} for the placement that it rates highest"
+    share = solver.objective / solver.bound if solver.bound else 1
+    text += f": {share:.0%} of the upper bound, {format_figure(solver.bound)}."
+    return Text(f"{text}\nThe bound covers: {solver.family}")
+
+
+def _summary(plan: Plan, verbose: bool) -> Table:
+    predicted, by_request = plan.predicted, plan.workload.has_one_token_answers
     table = Table.grid(padding=(0, 1))
     table.add_column(style="bold", no_wrap=True)
     table.add_column()
 
-    table.add_row(
-        "Predicted",
-        Text.assemble(
-            (f"{format_figure(predicted.output_tokens_per_s)} tokens/s", "bold"),
-            f" at {format_figure(predicted.requests_per_s)} requests/s"
-            f" · {format_figure(predicted.tokens_per_gpu_s)} a card · MFU {predicted.mfu:.0%}\n"
-            f"TTFT {format_ms(predicted.ttft_ms_p50)}, p99 {format_ms(predicted.ttft_ms_p99)}"
-            f" · TPOT {format_ms(predicted.tpot_ms_p50)}, p99 {format_ms(predicted.tpot_ms_p99)}"
-            f" · ITL p99 {format_ms(predicted.itl_ms_p99)}",
-        ),
-    )
+    table.add_row("Predicted", _predicted(plan))
     if likely := plan.likely_range:
-        text = f"{format_figure(likely.low)} to {format_figure(likely.high)} tokens/s"
+        unit = "requests/s" if by_request else "tokens/s"
+        text = f"{format_figure(likely.low)} to {format_figure(likely.high)} {unit}"
         if likely.unmeasured:
             text += f", with no measurement of {', '.join(likely.unmeasured)}"
         table.add_row("Likely", Text(text))
@@ -132,8 +172,10 @@ def _summary(plan: Plan) -> Table:
     if reuse := reuse_summary(plan):
         table.add_row("Prefixes", Text(reuse))
     if price := plan.price:
-        per_million = f"{price.per_million_output_tokens:.3g} for a million output tokens"
-        table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {per_million}")
+        each = f"{price.per_million_output_tokens:.3g} for a million output tokens"
+        if by_request and price.per_thousand_requests is not None:
+            each = f"{price.per_thousand_requests:.3g} for a thousand requests"
+        table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {each}")
     # A plan for latency is shown below its capacity, so a ratio of throughputs would mislead.
     if plan.baselines and plan.objective != "latency":
         ratios = [
@@ -145,25 +187,21 @@ def _summary(plan: Plan) -> Table:
             f"{name} cannot run: {b.reason}" for name, b in plan.baselines.items() if b.reason
         ]
         table.add_row("Baselines", "\n".join(filter(None, [" · ".join(ratios), *failed])))
-    share = solver.objective / solver.bound if solver.bound else 1
-    table.add_row(
-        "Solver",
-        f"{format_figure(solver.objective)} requests/s in its own model: "
-        f"{share:.0%} of the upper bound, {format_figure(solver.bound)}",
-    )
+    if verbose:
+        table.add_row("Solver", _solver_figures(plan.solver))
     for index, (reason, ids) in enumerate(idle_by_reason(plan).items()):
         types = Counter(plan.fleet.cards[card].type.name for card in ids)
         which = (
             card_ranges(ids) if len(ids) <= 4 else ", ".join(f"{n:,} {t}" for t, n in types.items())
         )
         table.add_row("" if index else "Idle", f"{which}: {reason}")
-    if plan.notes:
-        table.add_row("Notes", Text(" ".join(plan.notes), "dim"))
+    if notes := [note for note in plan.notes if note not in _blockers(plan)]:
+        table.add_row("Notes", Text(" ".join(notes), "dim"))
     return table
 
 
 def _advice(advice: Advice) -> Iterator[RenderableType]:
-    table = Table("What if", "Predicted throughput", box=None, pad_edge=False)
+    table = Table("What if", "Simulated throughput", box=None, pad_edge=False)
     for what_if in advice.what_ifs:
         extra = what_if.extra_price_per_hour
         table.add_row(

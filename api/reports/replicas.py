@@ -14,6 +14,7 @@ from mixfleet.planner.plan.schema import Plan
 
 _MOST_MAP_CELLS, _FEWEST_MAP_CELLS, _BAR_CELLS = 16, 6, 10
 _MOST_GROUPS, _MOST_ROWS = 6, 18  # shown in full; the JSON has the rest
+_MOST_RUNS = 4  # of replicas that get a group's KV
 _WHOLE_PLAN_ROWS = 24  # it is worth a few more to leave nothing out
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
 _PARTS = (("█", "weights", "blue"), ("▓", "KV", "green"), ("░", "workspace", "yellow"))
@@ -61,6 +62,8 @@ class ReplicaMaps:
         for group, rows in lines(shown, map_cells).items():
             yield _title(group)
             yield from rows
+            if targets := _kv_targets(group, self.plan):
+                yield Padding(Text(f"sends KV to {targets}"), (0, 0, 0, 2), expand=False)
             if group.bottleneck:
                 text = Text(f"bottleneck: {group.bottleneck}", "dim")
                 yield Padding(text, (0, 0, 0, 2), expand=False)
@@ -83,11 +86,21 @@ def _groups(plan: Plan) -> list[ReplicaGroup]:
     return groups + [ReplicaGroup([replica]) for replica in unplaced.values()]
 
 
+def _kv_targets(group: ReplicaGroup, plan: Plan) -> str:
+    """The decode replicas that a group feeds, as runs of neighbours in the plan."""
+    fed = {name for replica in group.replicas for name in replica.hands_off_to}
+    by_fed = groupby((replica.name for replica in plan.replicas), key=fed.__contains__)
+    runs = [span_of(list(names)) for is_fed, names in by_fed if is_fed]
+    if len(runs) > _MOST_RUNS:
+        return f"{', '.join(runs[:_MOST_RUNS])} and more, {len(fed):,} in all"
+    return ", ".join(runs)
+
+
 def _busiest(rows: dict[ReplicaGroup, list[Text]]) -> list[ReplicaGroup]:
     """Pick the groups to draw: as many as fit, and one of each role, in the plan's order."""
 
     def height(groups: Iterable[ReplicaGroup]) -> int:
-        return sum(2 + len(rows[group]) for group in groups)
+        return sum(2 + (group.first.role == "prefill") + len(rows[group]) for group in groups)
 
     if height(rows) <= _WHOLE_PLAN_ROWS:
         return list(rows)

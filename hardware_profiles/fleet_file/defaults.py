@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
+from mixfleet.common.units import format_duration, parse_duration
 from mixfleet.common.validation import (
     DURATION,
     Count,
@@ -18,6 +19,7 @@ from mixfleet.common.validation import (
     number,
     one_of,
     optional,
+    text_like,
     validate,
     whole,
 )
@@ -26,6 +28,7 @@ from mixfleet.common.yaml import YamlNode
 KV_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8", "int4")
 WEIGHT_FORMATS = (*KV_FORMATS, "w8a8")
 DURATION_KEYS = ("ttft", "tpot", "think_time")
+TPOT_WORDS = ("auto", "none")
 MAX_TURNS = 1000
 MAX_THINK_TIME_S = 86400
 MIN_RATE, MAX_RATE = 1e-6, 10**12  # requests a second: beyond them, a clock loses its precision
@@ -37,10 +40,27 @@ def _formats(node: YamlNode) -> list[YamlNode]:
     return list({word.text().casefold(): word for word in words}.values())
 
 
+def _duration_or_word(node: YamlNode) -> float | str:
+    if (word := node.text().strip().casefold()) in TPOT_WORDS:
+        return word
+    if word.isalpha() or (seconds := node.parse(parse_duration)) <= 0:
+        raise node.mismatch("a duration above zero, auto or none")
+    return seconds
+
+
 _FORMATS = replace(listed(","), read=_formats)
 KvFormat = Annotated[str, one_of("format", KV_FORMATS)]
 WeightFormat = Annotated[str, one_of("format", WEIGHT_FORMATS)]
 LatencyTarget = Annotated[float, DURATION.within("a duration above zero", gt=0)]
+TpotTarget = Annotated[
+    float | str,
+    replace(
+        DURATION,
+        read=_duration_or_word,
+        json=text_like("100 ms", *TPOT_WORDS),
+        write=lambda value: value if value in TPOT_WORDS else format_duration(value, exact=True),
+    ),
+]
 ThinkTime = Annotated[
     float, DURATION.within("a duration of at most 86,400 s", ge=0, le=MAX_THINK_TIME_S)
 ]
@@ -69,7 +89,7 @@ class Defaults(LocatedSection):
     prefix_hit_rate: Fraction | None = optional("The share of each prompt that is common to all.")
     max_context: Count | None = optional("The longest request that must be servable.")
     ttft: LatencyTarget | None = optional("The target for time to first token.")
-    tpot: LatencyTarget | None = optional("The target for time per output token.")
+    tpot: TpotTarget | None = optional("The target for time per output token, or auto or none.")
     percentile: Percentile | None = optional("At which the targets hold. By default 99.")
     objective: Objective | None = optional("What to optimise.")
     rate: Rate | None = optional("Requests a second to hold.")

@@ -7,8 +7,9 @@ its rules. A `*_refusal` method returns the reason against something as a clause
 each stage and pipeline that it tries, in `StageCostTable.refusal`, so a new kind goes in both.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -267,14 +268,23 @@ class EngineCapabilities:
         if drafting and not plan.draft_model:
             yield "it speculates with a model that it does not describe"
         yield self.model_refusal(plan.model, plan.draft_model if drafting else None)
+        accepted = set()  # a large fleet repeats a few replicas thousands of times
         for replica in plan.replicas:
-            reasons = filter(None, self._replica_refusals(plan, replica))
-            yield from (f"in replica {replica.name}, {each}" for each in reasons)
+            reasons = [self.layout_refusal(plan, replica)]
+            if replica.host_kv_tokens:
+                reasons.append(self.host_tier_refusal(replica, plan.fleet))
+            if (build := _build_of(plan.fleet, replica)) not in accepted:
+                reasons[:0] = own = list(filter(None, self._replica_refusals(plan, replica)))
+                if not own:
+                    accepted.add(build)
+            yield from (f"in replica {replica.name}, {each}" for each in reasons if each)
         model = plan.model.architecture
-        ends = {each.name: TransferEnd.of(plan.fleet, each) for each in plan.replicas}
+        split = (each for each in plan.replicas if each.role != "both")
+        ends = {each.name: TransferEnd.of(plan.fleet, each) for each in split}
+        transfer_refusal = cache(partial(self.kv_transfer_refusal, model))
         for source in plan.replicas:
             for target in source.hands_off_to:
-                if reason := self.kv_transfer_refusal(model, ends[source.name], ends[target]):
+                if reason := transfer_refusal(ends[source.name], ends[target]):
                     yield (
                         f"{source.name} hands off to {target}, but {reason}. "
                         "Plan with --disaggregate never"
@@ -288,9 +298,6 @@ class EngineCapabilities:
             yield self.stage_refusal([cards[rank.id].type for rank in stage.cards])
         for stage in replica.stages[1:]:
             yield self.cut_refusal(model, stage.layers[0])
-        yield self.layout_refusal(plan, replica)
-        if replica.host_kv_tokens:
-            yield self.host_tier_refusal(replica, plan.fleet)
         yield self.tp_refusal(model, max(len(stage.cards) for stage in replica.stages))
         if len(replica.stages) > 1:
             yield self.pipeline_refusal(model)
@@ -300,3 +307,11 @@ class EngineCapabilities:
             yield self.speculation_refusal(model, replica.speculation.draft)
         if plan.draft_model and replica.uses_draft_model:
             yield self.draft_refusal(plan.draft_model, len(replica.stages[0].cards))
+
+
+def _build_of(fleet: Fleet, replica: Replica) -> Hashable:
+    """What `_replica_refusals` reads of a replica: everything but where its cards are."""
+    return replica.speculation, *(
+        (s.layers, s.dtype, s.weights, s.kv, *(fleet.cards[rank.id].type for rank in s.cards))
+        for s in replica.stages
+    )

@@ -263,6 +263,11 @@ class HybridPool:
         """The pages that running requests can take."""
         return int((self.blocks - self.layout.reserved_blocks(self.limits)) * self._pages_per_block)
 
+    @property
+    def has_surcharges(self) -> bool:
+        """Whether any request takes more or less than its pages, as none does in a plain model."""
+        return [(g.kind, g.block_tokens) for g in self.layout.groups] != [("full", PAGE_TOKENS)]
+
     def surcharge(self, pages: int, prompt_tokens: int) -> int:
         """The further pages that a request takes. It is negative where all layers have windows."""
         if not pages:

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -16,21 +18,57 @@ from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.pricing.partition import stage_times_s
 from mixfleet.planner.solver.pricing.screen import screen
-from mixfleet.planner.solver.problem import HostClass, stages_of
+from mixfleet.planner.solver.problem import HostClass, Problem, stages_of
 from mixfleet.planner.solver.solver import Solver, SolverResult
 from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable
+from mixfleet.planner.topology import NetworkChannel, inside
 from mixfleet.planner.workload.workload import Slo
 
 
 def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
     """Says what limits the rate of each set of like replicas."""
-    alike: dict[Column, list[Replica]] = defaultdict(list)
-    for column, replica in zip(placement.columns, placement.replicas, strict=True):
-        alike[column].append(replica)
+    flows, replicas = placement.flows, placement.replicas
+    assert flows
+    alike: dict[Column, list[int]] = defaultdict(list)
+    for index, column in enumerate(placement.columns):
+        alike[column].append(index)
     return tuple(
-        Bottleneck(tuple(replica.name for replica in replicas), _bottleneck(column, replicas[0]))
-        for column, replicas in alike.items()
+        Bottleneck(
+            tuple(replicas[index].name for index in own),
+            _full_link(column, flows.full_channel(own[0])) or _bottleneck(column, replicas[own[0]]),
+        )
+        for column, own in alike.items()
     )
+
+
+def _full_link(column: Column, channel: NetworkChannel | None) -> str | None:
+    if not channel:
+        return None
+    load = "KV transfers" if column.demand_class.zone else "activations"
+    return f"{_channel_name(channel)}, which {load} fill"
+
+
+def _channel_name(channel: NetworkChannel) -> str:
+    speed = format_bandwidth(channel.bandwidth_bytes_s, bits=True)
+    (source_sort, source), (target_sort, target) = channel.source, channel.target
+    if source_sort == target_sort:
+        return f"the {speed} link from zone {source} to {target}"
+    return f"the {speed} NIC of {source if source_sort == 'host' else target}"
+
+
+def _narrowest_hop(problem: Problem, replica: Replica) -> str:
+    hops = []
+    for stages in pairwise(replica.stages):
+        source, target = (problem.fleet.cards[stage.cards[0].id] for stage in stages)
+        here, there = problem.fleet.host_of(source.id), problem.fleet.host_of(target.id)
+        if here is there:
+            bytes_s = inside(here, (source.index, target.index)).bandwidth_bytes_s
+            name = f"the {format_bandwidth(bytes_s)} link from {source.id} to {target.id}"
+            hops.append((bytes_s, name))
+        else:
+            channels = problem.topology.between(here, there).channels
+            hops += [(each.bandwidth_bytes_s, _channel_name(each)) for each in channels]
+    return min(hops, key=itemgetter(0))[1]
 
 
 def _bottleneck(column: Column, replica: Replica) -> str:
@@ -38,14 +76,11 @@ def _bottleneck(column: Column, replica: Replica) -> str:
     assert partition
     table, config = partition.table, partition.table.config
     point = table.points[partition.point]
-    if column.demand_class.zone and column.rate < partition.rate * 0.99:
-        return "the network, which carries the KV hand-offs"
     stage_s = stage_times_s(table, partition.template, partition.cuts)[:, partition.point]
     all_s, slowest_s, latency_s = table.links_s(partition.template)
     tokens = table.tokens[partition.point]
     if tokens * slowest_s >= stage_s.max() or tokens * all_s + latency_s >= stage_s.sum():
-        narrowest = min(hop.bandwidth_bytes_s for hop in table.inventory.hops(partition.template))
-        return f"the {format_bandwidth(narrowest, bits=True)} link between its stages"
+        return f"{_narrowest_hop(table.problem, replica)}, between its stages"
     slowest = int(stage_s.argmax())
     kind = int(table.layers.held(partition.cuts)[slowest].argmax())
     cost = table.stages[stages_of(partition.template)[slowest]].cost
@@ -66,20 +101,27 @@ def _bottleneck(column: Column, replica: Replica) -> str:
     return speed
 
 
-def idle_cards(solver: Solver, placement: SolverResult) -> tuple[IdleCard, ...]:
-    """The cards that the placement leaves out, in the fleet's order, each with its reason."""
+def idle_cards(
+    solver: Solver, placement: SolverResult, *, simplified: bool = False
+) -> tuple[IdleCard, ...]:
+    """The cards that the placement leaves out, in the fleet's order, each with its reason.
+
+    A `simplified` placement was preferred to one that the solver rates higher.
+    """
     idle = []
     for host in solver.inventory.classes:
         for slot in range(len(host.slots)):
             cards = [c for held in host.cards for c in held[slot] if c.id not in placement.cards]
             if cards:
-                reason = _idle_reason(solver, placement, host, slot)
+                reason = _idle_reason(solver, placement, host, slot, simplified)
                 idle += [IdleCard(card.id, reason) for card in cards]
     order = {card: index for index, card in enumerate(solver.options.fleet.cards)}
     return tuple(sorted(idle, key=lambda card: order[card.id]))
 
 
-def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot: int) -> str:
+def _idle_reason(
+    solver: Solver, placement: SolverResult, host: HostClass, slot: int, simplified: bool
+) -> str:
     options, inventory = solver.options, solver.inventory
     group = next(i for i, g in enumerate(inventory.groups) if g.host is host and g.slots == (slot,))
     if not (able := [table for table in solver.tables() if group in table.stages]):
@@ -106,6 +148,8 @@ def _idle_reason(solver: Solver, placement: SolverResult, host: HostClass, slot:
             return f"{alone}, and {options.engine.name}'s layout rules keep it out of every replica"
         return f"{alone}, and there is no unpinned replica that it could join"
     change, name = max(changes)
+    if simplified and change > 0.005:
+        return f"{alone}, and a longer pipeline would add too little to be worth its stages"
     if change <= -1:
         return f"{alone}, and any replica that took it would miss its latency or memory limits"
     if change < -0.005:
@@ -133,10 +177,13 @@ def _changes_with(
 def describe(placement: SolverResult) -> str:
     """Sums up a placement in a line, such as "6 x (TP2 L40S), 1 x (L4 > A10 x2)"."""
 
-    def layout(replica: Replica) -> str:
-        stages = (Counter(rank.type for rank in stage.cards) for stage in replica.stages)
+    def layout(column: Column) -> str:
+        groups = (column.table.inventory.groups[group] for group in stages_of(column.template))
+        stages = (Counter(card.type.name for card in group.cards) for group in groups)
         names = ["+".join(f"TP{n} {t}" if n > 1 else t for t, n in s.items()) for s in stages]
         return " > ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(names).items())
 
-    kinds = Counter(map(layout, placement.replicas))
+    kinds: Counter[str] = Counter()
+    for column, count in Counter(placement.columns).items():
+        kinds[layout(column)] += count
     return ", ".join(f"{count} x ({name})" for name, count in kinds.items())

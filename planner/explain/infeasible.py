@@ -3,14 +3,13 @@
 Every remedy is solved before it is offered.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil, inf
-from typing import Any
 
-from mixfleet.common.errors import InfeasibleError, InputError
-from mixfleet.common.units import format_duration
+from mixfleet.common.errors import InfeasibleError, TargetsMissedError
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.explain.targets import targets_missed
 from mixfleet.planner.explain.what_if import (
     host_kinds,
     with_checkpoint_in,
@@ -18,17 +17,14 @@ from mixfleet.planner.explain.what_if import (
     with_whole_pins,
 )
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.servable import card_refusals, engine_refusal, on_other_engines
-from mixfleet.planner.solver.column_generation import INFEASIBLE, Effort
 from mixfleet.planner.solver.master import MAX_NODES, Status
-from mixfleet.planner.solver.shortfall import fleet_shortfall
-from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
+from mixfleet.planner.solver.quick import quick_placement, quick_rate
+from mixfleet.planner.solver.shortfall import fleet_shortfall, least
+from mixfleet.planner.solver.solver import Solver
 from mixfleet.planner.workload.workload import Slo
 
 _MOST_HOSTS = 64
-_MOST_STRETCH = 4096.0
-_MARGINS = (1.04, 1.15, 1.4, 2.0, 4.0)
 
 
 class CannotServeError(InfeasibleError):
@@ -74,7 +70,7 @@ def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
         if status.found and (status := quick_placement(untimed).status) is Status.INFEASIBLE:
             return InfeasibleError(_cannot_split(untimed))
         if status.found:
-            return InfeasibleError(_targets_missed(options))
+            return TargetsMissedError("" if options.auto_tpot else targets_missed(options))
     return InfeasibleError(
         f"The solver stopped at its limit of {MAX_NODES} branch-and-bound nodes before it found a "
         f"placement on {options.fleet.name}. One may still exist: pin a replica, or plan for fewer "
@@ -84,32 +80,8 @@ def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
 
 def out_of_reach(options: PlanOptions, most: float) -> InfeasibleError:
     held = f"The whole fleet holds about {most:.3g} requests/s"
-    return InfeasibleError(f"{held}, and {options.rate:g} were asked for.")
-
-
-def quick_rate(options: PlanOptions, **changes: Any) -> float:
-    """The requests a second that a quick search finds, with these options changed."""
-    return quick_placement(replace(options, **changes)).rate
-
-
-def quick_placement(options: PlanOptions) -> SolverResult:
-    """The placement that a quick search finds, which is false if there is none."""
-    if engine_refusal(options):
-        return SolverResult(INFEASIBLE)
-    try:
-        return Solver(options).solve(ROLES[options.disaggregate], Effort.QUICK)
-    except (InfeasibleError, InputError):  # a pin
-        return SolverResult(INFEASIBLE)
-
-
-def least(works: Callable[[float], bool], low: float, high: float, ratio: float) -> float | None:
-    """The least value from `low` to `high` that works, to within `ratio`."""
-    if not works(high):
-        return None
-    while high > low * ratio:
-        middle = (low * high) ** 0.5
-        low, high = (low, middle) if works(middle) else (middle, high)
-    return high
+    remedy = " With --tpot none it may hold more." if options.auto_tpot else ""
+    return InfeasibleError(f"{held}, and {options.rate:g} were asked for.{remedy}")
 
 
 def _cannot_split(options: PlanOptions) -> str:
@@ -186,45 +158,3 @@ def _format_remedies(options: PlanOptions) -> Iterator[str]:
                 f"{options.engine.name} cannot make one as it loads"
             )
             return
-
-
-def _targets_missed(options: PlanOptions) -> str:
-    asked = options.targets
-
-    def nearest(ttft: bool, tpot: bool) -> str | None:
-        """Stretches these targets until the solver finds a placement and the simulator agrees."""
-
-        def stretched(targets: Slo, factor: float) -> Slo:
-            return targets.scaled(factor if ttft else 1, factor if tpot else 1)
-
-        def works(factor: float) -> bool:
-            return quick_rate(options, targets=stretched(asked, factor)) > 0
-
-        factor = least(works, 1, _MOST_STRETCH, 1.04)
-        for margin in _MARGINS if factor else ():
-            eased = replace(options, targets=stretched(asked, (factor or 1) * margin))
-            if (placement := quick_placement(eased)) and Evaluator(eased).held_rate(placement):
-                return _flags(stretched(eased.targets, 1.01))  # for rounding
-        return None
-
-    flags = [asked.ttft_s and nearest(True, False), asked.tpot_s and nearest(False, True)]
-    if not any(flags) and asked.ttft_s and asked.tpot_s:
-        flags = [nearest(True, True)]
-    lines = [f"No placement on {options.fleet.name} meets {_flags(asked)}."]
-    if any(flags):
-        lines += ["The nearest targets that can be met:", *(f"  {each}" for each in flags if each)]
-    if options.workload.has_bursts:
-        lines.append(
-            f"That is with the bursts of {options.workload.trace}, at any mean rate. If its time "
-            "stamps are coarser than its real arrivals, use --arrivals poisson."
-        )
-    return "\n".join(lines)
-
-
-def _flags(targets: Slo) -> str:
-    given = {"ttft": targets.ttft_s, "tpot": targets.tpot_s}
-    return " ".join(
-        f"--{flag} {format_duration(seconds).replace(' ', '')}"
-        for flag, seconds in given.items()
-        if seconds
-    )

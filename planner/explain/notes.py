@@ -8,13 +8,14 @@ from mixfleet.hardware_profiles.engines import accuracy_notes
 from mixfleet.planner.cost.offload import host_tier_refusal
 from mixfleet.planner.cost.speculation import WORTHWHILE_SPEEDUP, best_speedup
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.options import PlanOptions
+from mixfleet.planner.options import AUTO_TPOT_S, PlanOptions
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
-from mixfleet.planner.search.objectives import Optimum
+from mixfleet.planner.search.throughput import Optimum
 from mixfleet.planner.servable import refused_formats
 from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.problem import stages_of
 
 _MOST_REASONS = 2
 
@@ -23,18 +24,22 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     options, chosen = optimum.solver.options, optimum.chosen
     yield from options.notes
     yield from refused_formats(options)
+    if options.auto_tpot and (tpot_s := options.targets.tpot_s):
+        usual = format_duration(AUTO_TPOT_S)
+        why = "" if tpot_s == AUTO_TPOT_S else f", as these cards cannot reach {usual}"
+        yield f"The TPOT target is {format_duration(tpot_s)} by default{why}; --tpot none drops it."
     if options.objective == "cost" and options.fleet.hosts[0].cards[0].price_per_hour is None:
         yield "No card has a price, so the cheapest plan is the one with the fewest cards."
     if optimum.cheapest is Status.NODE_LIMIT:
         yield f"Fewer cards may do: the search for the cheapest {optimum.cheapest.value}."
     if options.objective == "cost" and options.rate:
-        held = evaluator.held_rate(chosen)
+        held = evaluator.confirmed_rate(chosen)
         yield (
             f"The figures are for full load, {held:.3g} requests/s. At the {options.rate:g} asked "
             f"for, latency is lower and a token costs {held / options.rate:,.1f} times as much."
         )
     if options.objective == "latency":
-        most = evaluator.held_rate(chosen)
+        most = evaluator.confirmed_rate(chosen)
         yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
     if optimum.for_steady_arrivals:
         yield (
@@ -43,7 +48,7 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
         )
     yield from _overruled_microbatches(options)
     yield from _changed_formats(optimum)
-    yield from _phases(optimum, evaluator)
+    yield from _phases(optimum)
     yield from _unused_host_memory(options, chosen.replicas)
     if chosen.is_split and (library := capabilities_of(options.engine).kv_transfer_library):
         yield f"Its KV transfers need {library} on every host."
@@ -68,10 +73,10 @@ def _overruled_microbatches(options: PlanOptions) -> Iterator[str]:
 def _changed_formats(optimum: Optimum) -> Iterator[str]:
     own, chosen = optimum.solver.problem.architecture.dtype, optimum.chosen
     changed: dict[str, set[str]] = defaultdict(set)
-    for column, replica in dict(zip(chosen.columns, chosen.replicas, strict=True)).items():
-        for stage in replica.stages:
-            if stage.dtype not in (own, column.table.config.formats.weights):
-                changed[stage.dtype] |= {rank.type for rank in stage.cards}
+    for column in dict.fromkeys(chosen.columns):
+        for stage in map(column.table.stages.__getitem__, stages_of(column.template)):
+            if (dtype := stage.formats.dtype) not in (own, column.table.config.formats.weights):
+                changed[dtype] |= {rank.card.name for rank in stage.ranks}
     for dtype, cards in changed.items():
         yield f"Stages on {', '.join(sorted(cards))} compute in {dtype}, for lack of fast {own}."
 
@@ -91,22 +96,21 @@ def _unused_host_memory(options: PlanOptions, replicas: Sequence[Replica]) -> It
         yield f"{name}{more} keeps no KV in host memory: {reason}."
 
 
-def _phases(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
+def _phases(optimum: Optimum) -> Iterator[str]:
     """Why the phases were split or kept together, where there was a choice."""
     options, chosen, together = optimum.solver.options, optimum.chosen, optimum.together
     if options.disaggregate != "auto" or not together or not optimum.solver.inventory.groups:
         return
-    if chosen is optimum.split:
-        if held := evaluator.held_rate(together):
-            gain = evaluator.held_rate(chosen) / held - 1
-            yield f"Splitting prefill from decode gains {gain:.0%}."
+    if chosen.is_split:
+        gain = chosen.rate / together.rate - 1
+        yield f"Splitting prefill from decode gains about {gain:.0%}, by the solver's formulas."
         return
-    if chosen.is_split or len(chosen.cards) == len(options.fleet.cards) == 1:
+    if len(chosen.cards) == len(options.fleet.cards) == 1:
         return
     reason = "splitting them would not serve more"
     if token_s := options.kv_transfer_token_s(chosen.replicas[0].kv):
         busy = format_duration(token_s * options.workload.input_tokens)
-        reason += f", when each hand-off keeps a NIC busy for {busy}"
+        reason += f", when each KV transfer keeps a NIC busy for {busy}"
     yield f"Prefill and decode stay together: {reason}."
 
 

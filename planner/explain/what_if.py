@@ -1,10 +1,13 @@
 """What each change to the options or the fleet would gain, and whether to tune or to buy."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
+from mixfleet.common.processes import in_parallel
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import FLOAT_FORMATS
@@ -13,8 +16,8 @@ from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.placement import NGRAM
 from mixfleet.planner.plan.schema import Advice, WhatIf
 from mixfleet.planner.servable import engine_refusal
-from mixfleet.planner.solver.column_generation import Effort
-from mixfleet.planner.solver.solver import ROLES, Solver
+
+log = logging.getLogger(__name__)
 
 _NETWORK_FACTOR = 4
 _MORE_OFFLOAD_GIB = 64  # for each card
@@ -95,13 +98,25 @@ class _Variation(NamedTuple):
     price_per_hour: float | None = None
 
 
-def advise(options: PlanOptions) -> Advice:
-    """Solves each variation by itself, for its gain in the most that the whole fleet can serve."""
-    present = _rate(options)
+def advise(
+    options: PlanOptions, most_held: Callable[[PlanOptions], float], present: float | None
+) -> Advice:
+    """Plans each variation by itself, for its gain in the most that the whole fleet can serve.
+
+    `most_held` plans for throughput, and `present` is what it gives now, if that is known.
+    """
+
+    def planned(name: str, varied: PlanOptions) -> float:
+        log.info("Planning with %s", name)
+        return most_held(replace(varied, objective="throughput", rate=None))
+
+    variations = list(_variations(options))
+    present = present or planned("the whole fleet", options)
+    rates = in_parallel([partial(planned, each.name, each.options) for each in variations])
     # The present plan is always still open, so no gain is below zero.
     what_ifs = [
-        WhatIf(name, kind, max(_rate(varied) / present - 1, 0), price_per_hour)
-        for name, kind, varied, price_per_hour in _variations(options)
+        WhatIf(each.name, each.kind, max(rate / present - 1, 0), each.price_per_hour)
+        for each, rate in zip(variations, rates, strict=True)
     ]
     what_ifs.sort(key=lambda what_if: -what_if.gain)
     if options.objective != "throughput":
@@ -109,10 +124,6 @@ def advise(options: PlanOptions) -> Advice:
         scope = f"These gains are in {base}, and not in this plan's {options.objective}."
         return Advice(tuple(what_ifs), scope)
     return Advice(tuple(what_ifs), _verdict(what_ifs))
-
-
-def _rate(options: PlanOptions) -> float:
-    return Solver(options).solve(ROLES[options.disaggregate], Effort.FULL).rate
 
 
 def _variations(options: PlanOptions) -> Iterator[_Variation]:

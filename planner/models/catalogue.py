@@ -35,7 +35,7 @@ CONFIG_KEYS = {
 def configs_by_id() -> dict[str, dict[str, Any]]:
     configs: dict[str, dict[str, Any]] = {}
     text = (files("mixfleet.planner.models") / "catalogue.yaml").read_text(encoding="utf-8")
-    for series in yaml.safe_load(text):
+    for series in yaml.load(text, yaml.CSafeLoader):
         for model in series.pop("models"):
             entry = {"dtype": "bfloat16", **series, **model}
             owner, names = entry.pop("owner"), entry.pop("names")

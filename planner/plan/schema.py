@@ -10,6 +10,8 @@ from mixfleet.planner.models.architecture import Model
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.workload.workload import Slo, Workload
 
+CANNOT_BE_SERVED = "This plan cannot be served"  # how such a note begins
+
 
 @dataclass(frozen=True)
 class Predicted:
@@ -66,6 +68,7 @@ class SolverSummary:
     bound: float
     seconds: float
     family: str  # the placements that `bound` covers
+    best: float | None = None  # of any placement that it found; the plan may be a simpler one
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class WhatIf:
 
     move: str
     kind: Literal["tuning", "hardware"]
-    gain: float  # as a share of the fleet's highest rate, under the solver's analytic model
+    gain: float  # as a share of the fleet's highest rate, simulated
     extra_price_per_hour: float | None = None
 
 
@@ -119,6 +122,7 @@ class Price:
 
     per_hour: float
     per_million_output_tokens: float
+    per_thousand_requests: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

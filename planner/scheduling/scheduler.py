@@ -93,10 +93,10 @@ class Scheduler:
         """
         self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
-        self._hybrid = hybrid
+        self._hybrid = hybrid if hybrid and hybrid.has_surcharges else None
         self.page_tokens = page_tokens
         pool_tokens = hybrid.pages * PAGE_TOKENS if hybrid else limits.kv_tokens
-        if hybrid and page_tokens > PAGE_TOKENS:
+        if self._hybrid and page_tokens > PAGE_TOKENS:
             pool_tokens += page_tokens  # a request's surcharge is rounded up, as its pages are
         self._pool = PagePool(self._pages_for(pool_tokens))
         self._host = (
@@ -406,15 +406,24 @@ class Scheduler:
         for pair in zip(step.sampled, outputs, strict=True):
             request, output = pair
             # The usual case is kept short: it runs for every token that is served or simulated.
-            if (
-                (known := len(request.tokens)) < request.fast_path_length
-                and len(output) == 1
-                and output[0] not in request.stop_token_ids
-            ):
+            known = len(request.tokens)
+            plain = len(output) == 1 and output[0] not in request.stop_token_ids
+            if plain and known < request.fast_path_length:
                 request.tokens.append(output[0])
                 if request.num_computed_tokens == known:  # else it is in the next step already
                     decoding.append(request)
                 gained.append(pair)
+            elif (
+                plain
+                and request.num_computed_tokens
+                == known
+                == request.fast_path_length
+                < request.max_length - 1
+            ):
+                request.tokens.append(output[0])  # the first of a new page
+                decoding.append(request)
+                gained.append(pair)
+                outgrown.append(request)
             elif not request.finish_reason:
                 kept = self._append_output(request, output, step.drafts.get(request, ()))
                 gained.append((request, kept))
@@ -626,6 +635,8 @@ class Scheduler:
 
     def _cost(self, request: Request, pages: int) -> int:
         """How much of the pool it takes to give a running request so many more pages."""
+        if not self._hybrid:
+            return pages
         return pages + self._surcharge(request, len(request.pages) + pages) - request.surcharge
 
     def _set_surcharge(self, request: Request, pages: int) -> None:

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from mixfleet.planner.cost.burst_curve import BurstCurve
-from mixfleet.planner.explain.infeasible import quick_placement
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import Bursts
-from mixfleet.planner.search.evaluate import LOAD_FACTOR, Evaluator, layout_of
-from mixfleet.planner.search.objectives import Optimum
+from mixfleet.planner.search.capacity import LOAD_FACTOR
+from mixfleet.planner.search.evaluate import Evaluator, layout_of
+from mixfleet.planner.search.throughput import Optimum
 from mixfleet.planner.simulator.arrivals import Poisson
 from mixfleet.planner.simulator.occupancy import served_share
 from mixfleet.planner.simulator.simulate import sample_for
+from mixfleet.planner.solver.quick import quick_placement
 
 _WAITING_SHARE = 0.7  # of the TTFT target; the rest goes to the request's own prefill
 _ITERATIONS = 8
@@ -44,11 +45,13 @@ def bursts_of(optimum: Optimum, evaluator: Evaluator) -> Bursts | None:
     if not options.workload.has_bursts or not (traffic := options.workload.traffic):
         return None
     steady = options.without_bursts()
-    placements = filter(None, (optimum.steady_best, chosen))
-    steady_rate = max(map(Evaluator(steady).held_rate, placements))
+    placements = list(filter(None, (optimum.steady_best, chosen)))
+    with Evaluator(steady) as in_steady_state:
+        in_steady_state.expect(placements[1:])
+        steady_rate = max(map(in_steady_state.held_rate, placements))
     if not steady.workload.traffic:  # a replay's rate also counts the requests that are too long
         steady_rate /= served_share(traffic, chosen.replicas)
-    held, recorded = evaluator.held_rate(chosen), traffic.recorded_requests_per_s
+    held, recorded = evaluator.confirmed_rate(chosen), traffic.recorded_requests_per_s
     # With no targets a replay may end before an overload shows, so capacity decides too.
     within_capacity = options.targets.given or held >= LOAD_FACTOR * recorded
     holds_recorded = within_capacity and evaluator.passes_at(chosen, recorded)

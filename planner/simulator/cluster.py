@@ -9,6 +9,7 @@ from random import Random
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.router import Route, Router
+from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.simulator.arrivals import Lengths, SyntheticPrompts
 from mixfleet.planner.simulator.events import Clock, RequestRecord, Wire
 from mixfleet.planner.simulator.kv_transfers import SimulatedKvTransfers
@@ -85,12 +86,18 @@ class SimulatedCluster:
         for route in routes:
             self._router.release(route)
 
+    def start_with_common_prefix(self, longest_prompt: int) -> None:
+        """Begin with the prefix that all prompts share in every cache, and known to the router."""
+        for name, replica in self.replicas.items():
+            request = TraceRequest(min(longest_prompt, longest_request(replica.limits) - 1), 1)
+            if prefix := self._prompts.common_prefix(request.input_tokens):
+                self._replica(name).preload(prefix, self._prompts.page_hashes(request))
+                if route := self._router.route(prefix, 1, allowed=name.__eq__):
+                    self._router.release(route)
+
     def start_under_way(self, replica: str, requests: Sequence[tuple[Lengths, int]]) -> None:
         """Begin with requests that have already produced so many tokens, as many as fit."""
         simulated, started = self._replica(replica), {}
-        longest = max(prompt for (prompt, _), _ in requests)
-        if prefix := self._prompts.common_prefix(longest):
-            simulated.preload(prefix, self._prompts.page_hashes(TraceRequest(longest, 1)))
         for (prompt, output), produced in requests:
             if (produced := max(produced, 1)) < output:
                 asked = TraceRequest(prompt, output)
@@ -117,7 +124,7 @@ class SimulatedCluster:
         *,
         drain: bool = True,
     ) -> None:
-        """Send `timed` at their times, which are in order, and one of `in_turn` whenever a request ends.
+        """Send `timed` in order, each at its time, and one of `in_turn` whenever a request ends.
 
         Without `drain`, stop as soon as every request has its first token.
         """

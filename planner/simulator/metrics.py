@@ -18,8 +18,8 @@ from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.plan.schema import Predicted
 from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.events import RequestRecord
-from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.simulator.replica import SimulatedReplica
+from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.workload import Slo, Workload
 
 WARM_UP_SHARE = 0.15  # of the arrivals

@@ -20,7 +20,7 @@ from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.topology import NetworkChannel
 
 TOKEN = (0,)  # the only one that a simulated model says, or drafts
-_FEWEST_SKIPPED, _MOST_SKIPPED = 3, 128  # rounds
+_FEWEST_SKIPPED, _MOST_SKIPPED = 3, 1024  # rounds
 
 
 class SimulatedRequest(Request):

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from math import ceil, log2
-from typing import Self
+from typing import Any, Self
 
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, Fleet
@@ -23,7 +23,9 @@ from mixfleet.planner.plan.placement import Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology, inside
+from mixfleet.planner.twins import card_twins, link_twins
 
+MAX_REPLICAS = 16  # a fleet of more is simulated by a few of each class
 _CONTEXT_GRID = 256  # tokens of mean context between exact prices
 # Roughly, for weighing a link's users: a cache's bytes for a layer over a hop's, for one request.
 _KV_WEIGHT = 0.3
@@ -85,6 +87,11 @@ class FleetSample:
         self._uses = {replica.name: list(self._channels(replica)) for replica in self.replicas}
         self.sharers = Counter(channel for uses in self._uses.values() for channel, _ in uses)
         self._traffic = self._traffic_of(self.replicas)
+        # A few replicas are all simulated, each with its own figures.
+        self._twins: dict[Any, Hashable] = {}
+        if len(self.replicas) > MAX_REPLICAS:
+            self._twins.update(card_twins(card.type for card in fleet.cards.values()))
+            self._twins.update(link_twins(link for h in fleet.hosts for link in (h.nic, h.link)))
         classes: dict[Hashable, ReplicaClass] = {}
         self.class_of: dict[str, ReplicaClass] = {}
         for replica in self.replicas:
@@ -260,20 +267,30 @@ class FleetSample:
             (replica.role, self.pool_of[replica.name], replica.speculation, replica.limits),
             replica.host_kv_tokens,
             tuple(map(self._stage_key, replica.stages)),
-            tuple(
-                (route.bandwidth_bytes_s, route.latency_s) for route in self.routes[replica.name]
-            ),
+            tuple(map(self._route_key, self.routes[replica.name])),
             round(2 * log2(min(budgets, default=1))),
         )
 
+    def _route_key(self, route: NetworkPath) -> Hashable:
+        if not (self._twins and route.channels):
+            return route.bandwidth_bytes_s, route.latency_s
+        ends = route.channels[0].source[1], route.channels[-1].target[1]
+        nics = (self._twins[self.fleet.hosts_by_name[host].nic] for host in ends)
+        return *nics, *route.channels[1:-1]
+
     def _stage_key(self, stage: Stage) -> Hashable:
-        cards = [self.fleet.cards[rank.id] for rank in stage.cards]
-        link = self.fleet.host_of(cards[0].id).link_among(card.index for card in cards)
+        cards, twins = [self.fleet.cards[rank.id] for rank in stage.cards], self._twins
+        host = self.fleet.host_of(cards[0].id)
+        links: Hashable = None
+        if len(cards) > 1 and host.topology:
+            links = host.link_among(card.index for card in cards)
+        elif len(cards) > 1:
+            links = twins.get(host.link, host.link)
         return (
             (stage.layers, stage.dtype, stage.weights, stage.kv),
-            tuple(card.type for card in cards),
-            tuple((rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards),
-            link if len(cards) > 1 else None,
+            tuple([twins.get(card.type, card.type) for card in cards]),
+            tuple([(rank.heads, rank.kv_heads, rank.mlp, rank.vocab) for rank in stage.cards]),
+            links,
         )
 
 

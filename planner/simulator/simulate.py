@@ -36,14 +36,12 @@ from mixfleet.planner.simulator.cluster import SimulatedCluster
 from mixfleet.planner.simulator.limits import LoadFlags, check_drawn, check_replayed
 from mixfleet.planner.simulator.metrics import Simulation, measure
 from mixfleet.planner.simulator.occupancy import decode_steps, most_running, running_at, servable
-from mixfleet.planner.simulator.sampling import FleetSample
+from mixfleet.planner.simulator.sampling import MAX_REPLICAS, FleetSample
 from mixfleet.planner.workload.from_trace import trace_of, workload_from_trace, workload_of
 from mixfleet.planner.workload.traces import TraceRequest
 from mixfleet.planner.workload.workload import Slo, Workload
 
-# A fleet of more replicas is simulated by a few of each class, running at most so many requests.
-MAX_REPLICAS = 16
-MAX_RUNNING = 1000
+MAX_RUNNING = 1000  # requests, in the sample of a large fleet
 # What a run of default length may cost, in units of one simulated token.
 EFFORT = 1_000_000
 _STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
@@ -160,6 +158,7 @@ def run_steady(
     count = load.requests or round(
         _default_requests(workload, replicas, running, effort) / min(cluster.kept.values())
     )
+    cluster.start_with_common_prefix(max(prompt for prompt, _ in workload.requests))
     related = _related_requests(cluster, load, sum(running[r.name] for r in replicas), rng)
 
     def draw(count: int) -> list[TraceRequest]:

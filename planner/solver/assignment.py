@@ -16,7 +16,7 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, R
 from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.master import Packing
 from mixfleet.planner.solver.pricing.partition import LayerPartition
-from mixfleet.planner.solver.problem import Counts, HostClass, Piece, Segment, stages_of
+from mixfleet.planner.solver.problem import Counts, HostClass, Piece, stages_of
 from mixfleet.planner.solver.stage_tables import positions
 
 _MOST_BLOCKS = 2**32  # where no layer caches tokens, nothing else limits a pool
@@ -28,15 +28,15 @@ class WantedPiece(NamedTuple):
 
     host: HostClass
     cards: Counts
-    load: float  # on the host's NIC
-    inward: bool
+    packed: Counts  # as the packing knows it
+    loads: tuple[float, float]  # on the host's NIC, outward and inward
 
 
 def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
     """Chooses a host for each piece, as an index into its class's hosts.
 
-    `cuts` is the packer's proof that the pieces fit. It knows nothing of NICs, so where there are
-    KV transfers they are spread instead, if the cards allow.
+    `cuts` is the packer's proof that the pieces fit. Where pieces would share a NIC, they are
+    spread instead, if the cards allow and that evens the load.
     """
     by_class: dict[HostClass, list[int]] = defaultdict(list)
     for index, piece in enumerate(wanted):
@@ -44,11 +44,19 @@ def assign_hosts(wanted: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]])
     hosts: dict[int, int] = {}
     for host, indices in by_class.items():
         pieces = [wanted[index] for index in indices]
-        loaded = any(piece.load for piece in pieces)
-        chosen = _spread(host, pieces) if loaded else None
-        chosen = chosen or _as_cut(pieces, [cut for cut in cuts if cut[0][0] is host])
+        chosen = _as_cut(pieces, [cut for cut in cuts if cut[0][0] is host])
+        crowding = _crowding(pieces, chosen)
+        if crowding and (spread := _spread(host, pieces)) and _crowding(pieces, spread) < crowding:
+            chosen = spread
         hosts.update(zip(indices, chosen, strict=True))
     return [hosts[index] for index in range(len(wanted))]
+
+
+def _crowding(pieces: Sequence[WantedPiece], hosts: Sequence[int]) -> float:
+    """A measure of the load on NICs that pieces share, which is least when that is even."""
+    loads = np.array([piece.loads for piece in pieces])
+    totals = np.array([np.bincount(hosts, direction) for direction in loads.T])
+    return round(float((totals**2).sum() - (loads**2).sum()), 4)
 
 
 def _as_cut(pieces: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> list[int]:
@@ -56,7 +64,7 @@ def _as_cut(pieces: Sequence[WantedPiece], cuts: Sequence[Sequence[Piece]]) -> l
     for index, cut in enumerate(cuts):
         for _, cards in cut:
             places[cards].append(index)
-    return [places[piece.cards].popleft() for piece in pieces]
+    return [places[piece.packed].popleft() for piece in pieces]
 
 
 def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
@@ -67,9 +75,10 @@ def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
     alike: dict[WantedPiece, list[int]] = defaultdict(list)
     for index, piece in enumerate(pieces):
         alike[piece].append(index)
-    for piece in sorted(alike, key=lambda p: (-sum(p.cards), -p.load)):
+    for piece in sorted(alike, key=lambda p: (-sum(p.cards), -max(p.loads))):
+        inward = piece.loads[1] > piece.loads[0]
 
-        def entry(index: int, inward: bool = piece.inward) -> tuple[float, int, int]:
+        def entry(index: int, inward: bool = inward) -> tuple[float, int, int]:
             return loads[index][inward], -sum(left[index]), index
 
         heap = sorted(map(entry, range(len(left))))
@@ -80,7 +89,7 @@ def _spread(host: HostClass, pieces: Sequence[WantedPiece]) -> list[int] | None:
                 return None
             chosen[index] = at = heap[0][2]
             left[at] = tuple(a - b for a, b in zip(left[at], piece.cards, strict=True))
-            loads[at][piece.inward] += piece.load
+            loads[at] = [a + b for a, b in zip(loads[at], piece.loads, strict=True)]
             heapq.heapreplace(heap, entry(at))
     return chosen
 
@@ -91,13 +100,15 @@ class Placed:
 
     column: Column
     stages: Sequence[Sequence[Card]]
+    resized: LayerPartition | None = None  # the column's partition, with other batch limits
 
 
 def bind(packing: Packing) -> list[Placed]:
     """Gives real cards to each replica of a packing."""
     counts = packing.counts
     columns = [c for c in sorted(counts, key=_order) for _ in range(round(counts[c]))]
-    wanted = [_wanted(column, segment) for column in columns for segment in column.template]
+    pieces = {column: _wanted(column) for column in counts}
+    wanted = [piece for column in columns for piece in pieces[column]]
     hosts = iter(assign_hosts(wanted, packing.hosts))
     unused: dict[tuple[HostClass, int], list[Iterator[Card]]] = {}
     placed = []
@@ -116,21 +127,19 @@ def _order(column: Column) -> tuple[int, float, object]:
     return role, -column.rate, column.template
 
 
-@lru_cache(maxsize=1024)
-def _wanted(column: Column, segment: Segment) -> WantedPiece:
-    """A segment's cards, and the share of its host's NIC that its KV transfers take."""
-    inventory, outward = column.table.inventory, column.demand_class.role == "prefill"
-    host, load = inventory.host_of(segment), 0.0
-    if column.demand_class.zone is not None:
-        nic = inventory.topology.nic(host.hosts[0], outward=outward)
-        alike = sum(len(other) for other in column.template if inventory.host_of(other) is host)
-        load = column.loads.get(nic, 0.0) * len(segment) / alike
-    return WantedPiece(host, inventory.counts(segment), load, inward=not outward and load > 0)
+def _wanted(column: Column) -> list[WantedPiece]:
+    counts = map(column.table.inventory.counts, column.template)
+    return [
+        WantedPiece(host, cards, packed, loads)
+        for cards, (host, packed), loads in zip(
+            counts, column.host_pieces, column.nic_loads, strict=True
+        )
+    ]
 
 
 def replica_of(placed: Placed, name: str) -> Replica:
     """Builds a plan's replica, with its shards, memory and limits. Its share is left at zero."""
-    partition = placed.column.partition
+    partition = placed.resized or placed.column.partition
     assert partition
     table, groups = partition.table, stages_of(partition.template)
     stages = []

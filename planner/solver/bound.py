@@ -16,14 +16,15 @@ from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.plan.placement import length
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, demand_classes
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
-from mixfleet.planner.solver.problem import SlotKey
-from mixfleet.planner.solver.stage_tables import LAST, MIDDLE, StageCostTable
+from mixfleet.planner.solver.problem import MAX_STAGES, SlotKey
+from mixfleet.planner.solver.stage_tables import FIRST, LAST, MIDDLE, StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
-from mixfleet.planner.topology import NetworkChannel
+from mixfleet.planner.topology import NetworkChannel, NetworkPath
 
 _HULL_STEPS = 4
 _NEVER = 1e30
 _CELL_WIDTH = 1.004  # round trips are told apart to this ratio, always in the bound's favour
+_QUARTERS = np.linspace(0, 1, 5)[:, None]  # of a range of round trips, in logarithms
 _CONVERGED = 1.003
 _MOST_ROUNDS = 30
 _COLUMNS_A_ROUND = 3
@@ -60,6 +61,7 @@ class RelaxedReplicas:
         self._table, self._groups, self._units = table, groups, table.layers.units
         self.members = [member for group in groups for member in self._members(group)]
         self.lull = table.lull[groups].min(axis=0)
+        self._least_stages, self._most_stages = _stage_range(table)
         self._tabulate()
         slots = list(dict.fromkeys(member.slot for member in self.members))
         by_slot = [[i for i, m in enumerate(self.members) if m.slot == slot] for slot in slots]
@@ -84,12 +86,15 @@ class RelaxedReplicas:
         # takes beyond the mean on any cards cancels, and no stage can save it.
         common_s = self._layer_s.min(axis=0)
         common_s -= layers.lower_line(common_s)[0]
-        columns = {}
+        columns, alone = {}, self._most_stages == 1
         for group in self._groups:
             stage = table.stages[group]
             unit_s, saving_s = layers.lower_line(stage.layer_s)
             unit_bytes, saving_bytes = layers.lower_line(stage.layer_bytes)
-            room = ((stage.room_bytes[:, MIDDLE] + saving_bytes) / unit_bytes).min(axis=0)
+            room_bytes = np.where(
+                alone, stage.room_bytes[:, FIRST | LAST], stage.room_bytes[:, MIDDLE]
+            )
+            room = ((room_bytes + saving_bytes) / unit_bytes).min(axis=0)
             columns[group] = (
                 unit_s,
                 stage.fixed_s[MIDDLE] - saving_s,
@@ -122,12 +127,14 @@ class RelaxedReplicas:
 
     def _least_hop_s(self, group: int) -> FloatArray:
         inventory = self._table.inventory
+        host = inventory.groups[group].host
+        near = (other for other in self._groups if inventory.groups[other].host is host)
         routes = [
-            inventory.route(group, other, same_host=same_host)
-            for other in self._groups
-            for same_host in (False, True)
-            if not same_host or inventory.fits_a_host((group, other))
+            inventory.route(group, other, same_host=True)
+            for other in near
+            if inventory.fits_a_host((group, other))
         ]
+        routes.append(NetworkPath(host.hosts[0].nic.bandwidth_bytes_s, host.hosts[0].nic.latency_s))
         sent_bytes = self._table.tokens * self._table.stages[group].wire_bytes_per_token
         bandwidth = max(route.bandwidth_bytes_s for route in routes)
         return sent_bytes / bandwidth + min(route.latency_s for route in routes)
@@ -143,6 +150,9 @@ class RelaxedReplicas:
         ceiling_s = trip_s / self._table.points.microbatches[point]
         room = np.floor((ceiling_s[:, None] - self._fixed_s[point]) / unit_s)
         room = np.maximum(np.minimum(self._room[point], room), 0)
+        # Where there can be only so many stages, a small one leaves the others too much.
+        others = (self._most_stages[point] - 1) * room.max(axis=1)
+        room[room + others[:, None] < self._units] = 0
         per_card = room * self._share_per_card
         supply = per_card[:, self._by_slot].max(axis=2) * self._stock
         cost = np.where(room > 0, card_price / np.maximum(per_card, 1e-9) + toll, _NEVER)
@@ -158,6 +168,8 @@ class RelaxedReplicas:
         feasible = (supply.sum(axis=1) >= self._units - 1e-6) & (fast.time_s <= allowed_s)
         fast, least = slow.where(slow.time_s <= allowed_s, fast), slow.cost
         for _ in range(_HULL_STEPS):
+            if not (feasible & (fast.cost > least * _CONVERGED)).any():
+                break
             saved_s = np.maximum(slow.time_s - fast.time_s, 1e-12)
             slope = np.maximum(fast.cost - slow.cost, 0) / saved_s  # the price of time
             corner = cover(cost + slope[:, None] * time_s)
@@ -168,7 +180,9 @@ class RelaxedReplicas:
         units = fast.units + np.clip(lean, 0, 1)[:, None] * (slow.units - fast.units)
         cards = units / np.maximum(per_card, 1e-9)
         rent = (cards * card_price).sum(axis=1)
+        stage_price = np.where(room > 0, card_price / self._share_per_card, _NEVER).min(axis=1)
         busy_rent = self._priced_work(card_price)[point] / ceiling_s
+        busy_rent = np.maximum(busy_rent, self._least_stages[point] * stage_price)
         cards *= np.maximum(busy_rent / np.maximum(rent, 1e-30), 1)[:, None]
         return np.where(feasible, np.maximum(least, busy_rent), np.inf), units, cards
 
@@ -190,6 +204,13 @@ class RelaxedReplicas:
         units = np.zeros_like(merit)
         units[row, member[row, order]] = np.clip(wanted, 0, offered)
         return units
+
+
+def _stage_range(table: StageCostTable) -> tuple[FloatArray, FloatArray]:
+    """[point]: the fewest and the most stages of a replica that runs at it."""
+    depths = np.arange(1.0, 2 if table.one_stage_only else MAX_STAGES + 1)[:, None]
+    suited = np.array([table.depth_suits(int(depth)) for depth in depths[:, 0]])
+    return np.where(suited, depths, MAX_STAGES).min(axis=0), (depths * suited).max(axis=0)
 
 
 def upper_bound(
@@ -226,9 +247,9 @@ def _pricers(table: StageCostTable, transfers: TransferPools) -> Iterator["_Pric
     for group in table.stages:
         zone = None if table.config.role == "both" else table.inventory.groups[group].host.zone
         for demand_class in demand_classes(table, [group], transfers):
-            members[zone, demand_class].append(group)
+            members[zone, table.pipeline_kind(group), demand_class].append(group)
     open_classes = defaultdict(list)
-    for (_, demand_class), groups in members.items():
+    for (*_, demand_class), groups in members.items():
         open_classes[tuple(groups)].append(demand_class)
     for alike, classes in open_classes.items():
         yield _Pricer(table, list(alike), classes)
@@ -289,9 +310,9 @@ class _Pricer:
             done = done[np.argsort(-returns[done], kind="stable")[:_COLUMNS_A_ROUND]]
             leaves += [(returns[i], rate[i], units[i], cards[i]) for i in done]
             wide = (returns >= floor) & ~narrow
-            middle_s = np.sqrt(low_s * high_s)[wide]
-            point = np.tile(point[wide], 2)
-            low_s, high_s = np.append(low_s[wide], middle_s), np.append(middle_s, high_s[wide])
+            edges_s = low_s[wide] * (high_s / low_s)[wide] ** _QUARTERS
+            point = np.tile(point[wide], len(edges_s) - 1)
+            low_s, high_s = edges_s[:-1].ravel(), edges_s[1:].ravel()
         return sorted(leaves, key=lambda leaf: -leaf[0])[:_COLUMNS_A_ROUND]
 
     def _column(

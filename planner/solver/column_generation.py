@@ -3,8 +3,9 @@
 All effort is counted in templates and nodes, never in seconds, so the result is deterministic.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from heapq import nlargest
@@ -18,15 +19,21 @@ from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable
 
+log = logging.getLogger(__name__)
+
 _MOST_TO_ENUMERATE = 2500  # templates, over all serving configs
-_MOST_TO_PACK = 150  # columns in one integer program
-_ENTERING = 80
+_MOST_TO_PACK = 64  # columns in one integer program
+_ENTERING = 60
 _EXPANSIONS_A_ROUND = 4
 _SMALL_FLEET = 48  # cards
 _SPREADS = 3
 _ROUNDS = 7
-_POLISH_ROUNDS = 4
-_RECUTS = 3
+_STALLED = 1.002  # two rounds that raise the linear program by less end the search
+_POLISH_ROUNDS = 3
+_RECUTS, _RECUTS_IF_LISTED = 2, 3
+_WORTH_RECUTTING = 0.01  # of a packing's value, that real layers took from it
+_MOST_TO_PACK_IN_A_ZONE = 48
+_MOST_ACROSS_ZONES = 20
 
 
 class Effort(Enum):
@@ -101,8 +108,36 @@ class ColumnGeneration:
         if packing.status.found and grow:
             packing = self._polish(packing)
         if exhaustive and self._demand.rate is None:
-            bound = packing.rate + max(packing.best_bound - packing.value, 0)
+            bound = self._listed_bound(packing)
         return Solution(packing, bound, exhaustive)
+
+    def simplest(self, best: Packing, rate: float) -> Packing:
+        """The packing with the fewest stages across hosts, of those that serve this rate."""
+        prices, most = self._relax(self._demand)[1], max(c.crossings for c in best.counts)
+        taken: Counter[object] = Counter()
+        columns = list(best.counts)
+        for column in self._ranked(prices):
+            kinds = [(column.crossings, column.demand_class, slot) for slot in column.cards]
+            if column.crossings <= most and min(map(taken.__getitem__, kinds)) < _SPREADS:
+                taken.update(kinds)
+                columns.append(column)
+        self._demand = replace(self._demand, rate=rate, counts_crossings=True)
+        return self._packed(list(dict.fromkeys(columns))[: 2 * _MOST_TO_PACK], best)
+
+    def bound(self) -> float:
+        """An upper bound on the rate, with no search for a packing beyond what that needs."""
+        if self._listed:
+            return self.solve(Effort.PROVEN).bound
+        return self._bound(self._demand)
+
+    def _listed_bound(self, packing: Packing) -> float:
+        """The integer program's own bound, without its rule of thumb on sharing a host's NIC."""
+        if any(any(piece[-2:]) for column in self._columns for _, piece in column.host_pieces):
+            master = MasterProblem(
+                self._inventory, self._demand, self._columns, integer=True, pooled_nics=True
+            )
+            packing = max(packing, master.pack(exactly=True), key=lambda each: each.best_bound)
+        return packing.rate + max(packing.best_bound - packing.value, 0)
 
     def _bound(self, demand: Demand) -> float:
         """Bounds the rate, and offers real templates near the relaxed replicas of the bound."""
@@ -132,21 +167,25 @@ class ColumnGeneration:
 
     def _generate(self, demand: Demand) -> None:
         """The pricing step: each round tries the neighbours of the columns that gain most."""
-        count = int(_EXPANSIONS_A_ROUND * self._effort_factor)
-        for _ in range(_ROUNDS):
-            prices = self._relax(demand)[1]
+        count, values = int(_EXPANSIONS_A_ROUND * self._effort_factor), [-inf, -inf]
+        for number in range(1, _ROUNDS + 1):
+            relaxed, prices = self._relax(demand)
+            log.info("  round %d: %s kinds of replica", number, f"{len(self._columns):,}")
+            if relaxed.value - values[-2] < (_STALLED - 1) * abs(relaxed.value):
+                return
+            values.append(relaxed.value)
             unexpanded = (column for column in self._columns if not self._pool.is_expanded(column))
             self._expand(nlargest(count, unexpanded, key=prices.gain))
 
     def _expand(self, columns: Sequence[Column]) -> None:
-        for column in columns:
-            self._pool.expand(column)
+        self._pool.expand(columns)
         for table in self._tables:  # the same cards may do better in another format or role
             self._pool.offer(table, [column.template for column in columns])
 
     def _polish(self, packing: Packing) -> Packing:
         """Packs again with columns near the chosen ones, for as long as that gains."""
         for _ in range(_POLISH_ROUNDS):
+            log.info("  packing them on the hosts")
             self._offer_around(packing)
             better, before = self._pack(packing), packing.value
             if better.status.found and better.value > before:
@@ -164,52 +203,92 @@ class ColumnGeneration:
         for table in self._tables:
             pool.offer(table, leftovers)
         self._expand(list(packing.counts))
-        for table, template in ((column.table, column.template) for column in packing.counts):
-            pool.offer(table, (canonical(template + leftover) for leftover in leftovers))
+        changed: dict[StageCostTable, list[PipelineTemplate]] = defaultdict(list)
+        for column in packing.counts:
+            changed[column.table] += (canonical(column.template + each) for each in leftovers)
             if +left:
-                pool.offer(table, pool.neighbourhood.neighbours(template, leave_zone=True))
+                far = column.demand_class.role == "both"
+                changed[column.table] += pool.neighbourhood.neighbours(
+                    column.template, leave_zone=far
+                )
         for one, other in combinations_with_replacement(packing.counts, 2):
-            pool.offer(one.table, [canonical(one.template + other.template)])
+            changed[one.table].append(canonical(one.template + other.template))
+        for table, templates in changed.items():
+            pool.offer(
+                table, templates, {c.demand_class.zone for c in packing.counts if len(c.zones) > 1}
+            )
 
     def _pack(self, hint: Packing | None) -> Packing:
-        """Packs, cuts the chosen templates on real layers, and packs again if that changed them."""
         relaxed, prices = self._relax(self._demand)
-        columns = self._candidates(prices, [*relaxed.counts, *(hint.counts if hint else ())])
-        for attempts_left in reversed(range(_RECUTS + 1)):
+        needed, ranked = [*relaxed.counts, *(hint.counts if hint else ())], self._ranked(prices)
+        if self._listed:
+            return self._packed(list(dict.fromkeys([*needed, *ranked])), hint)
+        most = int(_MOST_TO_PACK * self._effort_factor)
+        if self._zones_stand_apart:
+            needed += list(self._best_of_each_zone(ranked, needed, hint))
+            ranked, most = [c for c in ranked if len(c.zones) > 1], _MOST_ACROSS_ZONES
+        return self._packed(self._candidates(ranked, needed, most), hint)
+
+    @property
+    def _zones_stand_apart(self) -> bool:
+        """Whether the fleet's rate is the sum of its zones', but for replicas that span them."""
+        demand = self._demand
+        plain = demand.rate is None and demand.budget is None and not demand.pinned
+        return plain and len(demand.shares) == 1 and len(self._inventory.zones) > 1
+
+    def _best_of_each_zone(
+        self, ranked: Sequence[Column], needed: Sequence[Column], hint: Packing | None
+    ) -> Iterator[Column]:
+        """The columns of each zone's own packing. Branch and bound is far quicker on each alone."""
+        for zone in self._inventory.zones:
+            inside, also = ([c for c in some if c.zones == {zone}] for some in (ranked, needed))
+            columns = self._candidates(inside, also, _MOST_TO_PACK_IN_A_ZONE)
+            yield from self._packed(columns, hint).counts
+
+    def _packed(self, columns: list[Column], hint: Packing | None) -> Packing:
+        """Packs, cuts the chosen templates on real layers, and packs again if that lost much."""
+        recuts = _RECUTS_IF_LISTED if self._listed else _RECUTS
+        for attempt in range(_RECUTS_IF_LISTED + 1):
             master = MasterProblem(self._inventory, self._demand, columns, integer=True)
             if not (packing := master.pack(hint, exactly=self._listed)).status.found:
                 return packing
-            cut = {old: new for old in packing.counts if (new := self._cut(old))}
-            if all(old in cut and cut[old].rate > old.rate * 0.995 for old in packing.counts):
+            if all(column.partition for column in packing.counts):
+                return packing
+            cut = {old: self._cut(old) for old in packing.counts}
+            columns = list(dict.fromkeys(filter(None, (cut.get(c, c) for c in columns))))
+            real = [column for column in columns if column.partition]
+            master = MasterProblem(self._inventory, self._demand, real, integer=True)
+            hint = master.pack(hint, exactly=self._listed)
+            allowed = 1e-4 if self._listed else _WORTH_RECUTTING
+            near = hint.value >= packing.value - allowed * abs(packing.value)
+            if hint.status.found and hint.rate > 0 and (near or attempt >= recuts):
                 break
-            columns = [cut.get(c, c) for c in columns if c in cut or c not in packing.counts]
-            if attempts_left == 1:
-                columns = [column for column in columns if column.partition]
-        columns = list(dict.fromkeys([*cut.values(), *(hint.counts if hint else ())]))
-        master = MasterProblem(self._inventory, self._demand, columns, integer=True)
-        final = master.pack(exactly=True)
-        # It had only the chosen columns, so what is proven is what the wider packing proved.
-        status = packing.status if final.status is Status.OPTIMAL else final.status
-        return replace(final, status=status, best_bound=packing.best_bound)
+        # It had only the columns that were cut, so what is proven is what the wider packing proved.
+        assert hint
+        status = packing.status if hint.status is Status.OPTIMAL else hint.status
+        return replace(hint, status=status, best_bound=packing.best_bound)
 
-    def _candidates(self, prices: Prices, needed: Sequence[Column]) -> list[Column]:
-        """The columns that lose least at these prices, and for each slot, the best that use it."""
-        pool = sorted(self._columns, key=lambda c: prices.cost(c) - prices.revenue(c))
-        chosen = [*needed, *pool]
-        if self._listed:
-            return list(dict.fromkeys(chosen))
+    def _ranked(self, prices: Prices) -> list[Column]:
+        """The pool's columns, from those that lose least at these prices."""
+        return sorted(self._columns, key=lambda c: prices.cost(c) - prices.revenue(c))
+
+    def _candidates(
+        self, ranked: Sequence[Column], needed: Sequence[Column], most: int
+    ) -> list[Column]:
+        """The first of the ranked columns, and for each slot, the first that use it."""
         # Many differ only in how they spread the same cards over hosts. A few of those will do.
         seen: Counter[object] = Counter()
         varied = []
-        for column in pool:
+        for column in ranked:
             seen[cards := (column.demand_class, frozenset(column.cards.items()))] += 1
             if seen[cards] <= _SPREADS:
                 varied.append(column)
-        chosen, pool = [*needed, *varied[: int(_MOST_TO_PACK * self._effort_factor)]], varied
+        chosen = [*needed, *varied[:most]]
+        each = min(10, max(2, most // len(self._inventory.stock)))
         for slot in self._inventory.stock:
-            chosen += islice((column for column in pool if slot in column.cards), 10)
+            chosen += islice((column for column in varied if slot in column.cards), each)
         for side in (pinned.demand_class.other_side for pinned in self._demand.pinned):
-            chosen += islice((column for column in pool if column.demand_class == side), 10)
+            chosen += islice((column for column in varied if column.demand_class == side), 10)
         return list(dict.fromkeys(chosen))
 
     def _cut(self, column: Column) -> Column | None:

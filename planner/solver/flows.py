@@ -1,9 +1,10 @@
 """What placed replicas serve once they share real NICs, and where each sends its KV cache."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array, vstack
@@ -12,13 +13,25 @@ from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.offload import with_host_tier
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.solver.assignment import Placed, replica_of
-from mixfleet.planner.solver.columns import DemandClass
+from mixfleet.planner.solver.columns import Column, DemandClass, channel_traffic
+from mixfleet.planner.solver.pricing.partition import LayerPartition, resized
 from mixfleet.planner.solver.problem import Problem
-from mixfleet.planner.topology import Topology
+from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.workload import Workload
 
 # KV transfers stay inside cells of about this many replicas: enough to even out the load.
 _CELL_REPLICAS = 16
+_FULL, _OVERFULL = 0.98, 1 + 1e-9  # of the bandwidth that may be counted on
+
+
+class LimitsScale(NamedTuple):
+    """Factors on the batch limits that the solver chose."""
+
+    step_tokens: float = 1.0
+    sequences: float = 1.0
+
+
+AS_SOLVED = LimitsScale()
 
 
 class Flows:
@@ -27,13 +40,16 @@ class Flows:
     def __init__(
         self, problem: Problem, placed: Sequence[Placed], shares: Mapping[Workload, float]
     ) -> None:
-        self._problem, self._placed, self._shares = problem, placed, shares
+        self._problem, self.placed, self.shares = problem, placed, shares
         self._members: dict[DemandClass, list[int]] = defaultdict(list)
         for index, replica in enumerate(placed):
             self._members[replica.column.demand_class].append(index)
         self._rates = np.array([replica.column.rate for replica in placed])
-        loads = self._channel_loads(problem)
-        self._capacities = self._throttled(loads) if loads.sum(axis=1).max() > 1 else self._rates
+        self._channels: dict[NetworkChannel | None, int] = {None: 0}  # the rows of `_loads`
+        self._loads = loads = self._channel_loads(problem)
+        self._capacities = (
+            self._throttled(loads) if loads.sum(axis=1).max() > _OVERFULL else self._rates
+        )
         supply = {key: self._capacities[own].sum() for key, own in self._members.items()}
         self._served = {key: min(supply[key], supply.get(key.other_side, 0.0)) for key in supply}
         self.rate = float(min(self._total(part) / share for part, share in shares.items()))
@@ -44,18 +60,22 @@ class Flows:
 
     def _channel_loads(self, problem: Problem) -> coo_array:
         """[channel, replica]: the share of the channel that the replica takes at its full rate."""
-        fleet, topology = problem.fleet, Topology(problem.fleet)
-        rows: dict[Hashable, int] = {None: 0}
-        entries = [(0.0, 0, 0)]
-        for index, replica in enumerate(self._placed):
+        fleet, topology, rows = problem.fleet, problem.topology, self._channels
+        entries, seen = [(0.0, 0, 0)], set()
+        for index, replica in enumerate(self.placed):
             column = replica.column
-            hosts = [fleet.host_of(cards[0].id) for cards in replica.stages]
-            routes = [topology.between(a, b) if a is not b else None for a, b in pairwise(hosts)]
+            if column.keeps_to_own_nics and column not in seen:
+                seen.add(column)  # one of them is enough, to say which link limits them
+            elif column.keeps_to_own_nics:
+                continue
+            firsts = accumulate(map(len, column.template[:-1]), initial=0)
+            hosts = [fleet.host_of(replica.stages[stage][0].id) for stage in firsts]
+            traffic = channel_traffic(fleet, topology, column.demand_class, hosts, column.sends)
             entries += [
                 (column.rate * sent / c.bandwidth_bytes_s, rows.setdefault(c, len(rows)), index)
-                for c, sent in column.traffic_on(topology, hosts, routes).items()
+                for c, sent in traffic.items()
             ]
-        return _matrix(entries, len(self._placed))
+        return _matrix(entries, len(self.placed))
 
     def _throttled(self, loads: coo_array) -> FloatArray:
         """Each replica's rate on crowded channels, by a linear program for the most in all."""
@@ -67,7 +87,7 @@ class Flows:
             for side, sign in ((demand_class, 1), (demand_class.other_side, -1)):
                 balance += [(sign * self._rates[i], row, i) for i in self._members.get(side, [])]
         matched = _matrix(balance, len(self._rates))
-        arriving = [replica.column.demand_class.role != "decode" for replica in self._placed]
+        arriving = [replica.column.demand_class.role != "decode" for replica in self.placed]
         crowded = loads.tocsr()[loads.sum(axis=1) > 1]
         limits = np.append(np.ones(crowded.shape[0]), np.zeros(matched.shape[0]))
         busy = linprog(-self._rates * arriving, vstack([crowded, matched]), limits, bounds=(0, 1)).x
@@ -78,14 +98,29 @@ class Flows:
         np.minimum.at(spare, replica, room[channel])
         return np.asarray(self._rates * (busy + (1 - busy) * spare))
 
-    def replicas(self) -> list[Replica]:
+    def full_channel(self, replica: int) -> NetworkChannel | None:
+        """The channel of this replica that has no bandwidth to spare, if there is one."""
+        loads = self._loads.tocsc()
+        used = loads[:, [replica]].nonzero()[0]
+        demand = (loads @ np.ones(len(self._rates)))[used]
+        full = used[demand.argmax()] if len(used) and demand.max() > _FULL else 0
+        return list(self._channels)[full]
+
+    def replicas(self, scale: LimitsScale = AS_SOLVED) -> list[Replica]:
         """The plan's replicas, each with its share of the requests and its decode replicas."""
-        replicas = [replica_of(placed, f"r{index}") for index, placed in enumerate(self._placed)]
+        sized: dict[Column, LayerPartition | None] = {}
+        for column in {placed.column for placed in self.placed} if scale != AS_SOLVED else ():
+            assert column.partition
+            sized[column] = resized(column.partition, *scale)
+        replicas = [
+            replica_of(replace(placed, resized=sized.get(placed.column)), f"r{index}")
+            for index, placed in enumerate(self.placed)
+        ]
         problem = self._problem
         setting = problem.fleet, problem.engine, problem.architecture, problem.draft
         replicas = [with_host_tier(replica, *setting) for replica in replicas]
         for demand_class, own in self._members.items():
-            part = self._shares[demand_class.workload] * self._served[demand_class]
+            part = self.shares[demand_class.workload] * self._served[demand_class]
             part /= self._total(demand_class.workload) * self._capacities[own].sum() or 1
             decoders = self._members.get(demand_class._replace(role="decode"), [])
             cells = min(len(own), len(decoders), (len(own) + len(decoders)) // _CELL_REPLICAS) or 1

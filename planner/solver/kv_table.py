@@ -33,6 +33,10 @@ class KvTable:
         self._last_block_bytes = layout.block_bytes(0, layout.layers) - self._before[-1]
         self._blocks_by_stages: dict[int, FloatArray] = {}
 
+    def at(self, points: np.ndarray) -> "KvTable":
+        """The table for just the points of this mask."""
+        return KvTable(self.layout, self._config, self._points[points], self._step_tokens[points])
+
     def limits(self, point: int, stages: int) -> PoolLimits:
         return PoolLimits(self._config.max_context, self._step_tokens[point], stages)
 

@@ -3,19 +3,19 @@
 docs/solver.md has the formulation. Each constraint there is the method of the same name here.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import product
 from typing import Any
 
-import networkx as nx
 from ortools.linear_solver import pywraplp
 
 from mixfleet.common.errors import MixfleetError
 from mixfleet.planner.solver.columns import Column, DemandClass
-from mixfleet.planner.solver.problem import MAX_STAGES, Counts, HostClass, Inventory, Piece, SlotKey
+from mixfleet.planner.solver.host_packing import HostPacking
+from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, Piece, SlotKey
 from mixfleet.planner.topology import NetworkChannel
 from mixfleet.planner.workload.workload import Workload
 
@@ -29,6 +29,7 @@ _SCIP_SETTINGS = (
 _GAP = 3e-3
 # Each card costs this share of its part of the objective, so that one which adds nothing is idle.
 _CARD_PENALTY = 1e-4
+_RATE_REWARD = 10  # crossings that a whole rate is worth, so that a few percent only break ties
 _LIGHT_LOAD = 0.12  # of a channel. An unsplit replica that takes less is never throttled for it.
 
 
@@ -54,14 +55,15 @@ _STATUSES = {
 
 @dataclass(frozen=True)
 class Demand:
-    """Asks for the most requests a second, or with `rate` for the cheapest cards that serve it."""
+    """Asks for the most requests a second, or with `rate` for the cheapest way to serve that."""
 
     shares: Mapping[Workload, float]
     rate: float | None = None
     pinned: Sequence[Column] = ()
     most_stages: int = MAX_STAGES
-    nic_share: float = 1.0  # of a class's NICs, that its hosts are trusted to use together
     transfer_pools: int = 1  # how many, in each zone
+    budget: float | None = None  # the most that the cards may cost an hour
+    counts_crossings: bool = False  # with `rate`: stages across hosts are the cost, and not cards
 
 
 @dataclass(frozen=True)
@@ -70,18 +72,21 @@ class Prices:
 
     requests: Mapping[DemandClass, float]
     cards: Mapping[SlotKey, float]
-    channel_bytes: Mapping[NetworkChannel, float]
+    channel_bytes: Mapping[NetworkChannel, float]  # of those that have a price
 
     def cost(self, column: Column) -> float:
-        cards = sum(self.cards[slot] * count for slot, count in column.cards.items())
-        return cards + sum(
-            self.channel_bytes.get(nic, 0.0) * nic.bandwidth_bytes_s * share
-            for nic, share in column.stranded.items()
-        )
+        cost = 0.0
+        for slot, count in column.cards.items():
+            cost += self.cards[slot] * count
+        for nic, share in column.stranded.items() if self.channel_bytes else ():
+            cost += self.channel_bytes.get(nic, 0.0) * nic.bandwidth_bytes_s * share
+        return cost
 
     def revenue(self, column: Column) -> float:
-        tolls = sum(self.channel_bytes.get(c, 0.0) * sent for c, sent in column.traffic.items())
-        return column.rate * max(self.requests.get(column.demand_class, 0.0) - tolls, 0.0)
+        worth = self.requests.get(column.demand_class, 0.0)
+        for channel, toll in self.channel_bytes.items() if worth else ():
+            worth -= toll * column.traffic.get(channel, 0.0)
+        return column.rate * max(worth, 0.0)
 
     def gain(self, column: Column) -> float:
         """Its revenue over its cost. Above 1, the column would improve the program."""
@@ -100,12 +105,25 @@ class Packing:
     hosts: Sequence[Sequence[Piece]] = ()  # what each host in use is cut into
 
 
+def price_of(slot: SlotKey) -> float:
+    """A card's price an hour. Where cards have none, each counts as 1."""
+    price = slot[0].slots[slot[1]].price_per_hour
+    return 1.0 if price is None else price
+
+
 class MasterProblem:
     """A linear program to `relax`, or with `integer` a mixed-integer program to `pack`."""
 
     def __init__(
-        self, inventory: Inventory, demand: Demand, columns: Sequence[Column], *, integer: bool
+        self,
+        inventory: Inventory,
+        demand: Demand,
+        columns: Sequence[Column],
+        *,
+        integer: bool,
+        pooled_nics: bool = False,
     ) -> None:
+        """With `pooled_nics`, even the integer program does not look at each host's own NIC."""
         self._inventory, self._demand, self._columns = inventory, demand, columns
         self._integer = integer
         self._solver = pywraplp.Solver.CreateSolver("SCIP" if integer else "GLOP")
@@ -116,6 +134,9 @@ class MasterProblem:
         pinned_zones = filter(None, (column.demand_class.zone for column in demand.pinned))
         zones = dict.fromkeys([*inventory.zones, *pinned_zones])
         self._pools = list(product(zones, range(demand.transfer_pools)))
+        self._serving: dict[DemandClass, list[Column]] = defaultdict(list)
+        for column in usable:
+            self._serving[column.demand_class].append(column)
         self._add_variables()
         self._set_objective()
 
@@ -130,8 +151,11 @@ class MasterProblem:
         for column in usable:
             self._busy_within_count(column)
             self._channel_capacity(column)
+        if demand.budget is not None:
+            self._within_budget(demand.budget)
         if integer:
-            self._host_packing = HostPacking(self._solver, {c: self._count[c] for c in columns})
+            counts = {column: self._count[column] for column in columns}
+            self._host_packing = HostPacking(self._solver, counts, pooled_nics=pooled_nics)
             self._pins_have_partners()
 
     def _add_variables(self) -> None:
@@ -152,19 +176,30 @@ class MasterProblem:
                 self._busy[column] = solver.NumVar(0, infinity, f"busy[{index}]")
 
     def _set_objective(self) -> None:
-        """Maximizes the rate less the cards' cost. A rate that is demanded earns nothing."""
-        self._objective = self._solver.Objective()
+        """Maximizes the rate less the cost. A rate that is demanded earns little or nothing."""
+        demand, self._objective = self._demand, self._solver.Objective()
         self._objective.SetMaximization()
-        self._objective.SetCoefficient(self._rate, 1 if self._demand.rate is None else 0)
+        if demand.rate is None:
+            self._objective.SetCoefficient(self._rate, 1)
+        elif demand.counts_crossings:
+            self._objective.SetCoefficient(self._rate, _RATE_REWARD * self._unit / demand.rate)
         for column in self._columns:
             cost = sum(self._card_cost(slot) * cards for slot, cards in column.cards.items())
+            if demand.counts_crossings:
+                cost = column.crossings + cost / sum(self._inventory.stock.values())
             self._objective.SetCoefficient(self._count[column], -cost)
 
     def _card_cost(self, slot: SlotKey) -> float:
-        if self._demand.rate is None:
+        if self._demand.rate is None or self._demand.counts_crossings:
             return _CARD_PENALTY
-        price = slot[0].slots[slot[1]].price_per_hour
-        return 1.0 if price is None else price + _CARD_PENALTY
+        return price_of(slot) + _CARD_PENALTY
+
+    def _within_budget(self, budget: float) -> None:
+        """The replicas' cards cost no more than the budget."""
+        self._budget_row = self._at_most(budget, "within_budget")
+        for column in self._columns:
+            price = sum(price_of(slot) * cards for slot, cards in column.cards.items())
+            self._budget_row.SetCoefficient(self._count[column], price)
 
     def _card_stock(self) -> None:
         """The replicas take no more cards of a class than the fleet has."""
@@ -192,16 +227,17 @@ class MasterProblem:
     def _busy_within_count(self, column: Column) -> None:
         """No more of a column's replicas are at work than are placed."""
         if (busy := self._busy[column]) is not self._count[column]:
-            self._solver.Add(busy <= self._count[column], f"busy_within_count[{busy.name()}]")
+            row = self._at_most(0, f"busy_within_count[{busy.name()}]")
+            row.SetCoefficient(busy, 1)
+            row.SetCoefficient(self._count[column], -1)
 
     def _channel_capacity(self, column: Column) -> None:
         """No NIC or zone link carries more than its bandwidth. This adds one column's terms."""
         for channel, load in column.loads.items():
-            pooled = self._inventory.pooled(channel) > 1
-            caution = self._demand.nic_share if pooled and column.demand_class.zone else 1.0
-            self._channel_row(channel).SetCoefficient(self._busy[column], load / caution)
+            self._channel_row(channel).SetCoefficient(self._busy[column], load)
         for channel, share in column.stranded.items():
-            self._channel_row(channel).SetCoefficient(self._count[column], share)
+            row, count = self._channel_row(channel), self._count[column]
+            row.SetCoefficient(count, row.GetCoefficient(count) + share)
 
     def _pins_have_partners(self) -> None:
         """A replica that is pinned to one phase has at least one replica for the other."""
@@ -216,9 +252,8 @@ class MasterProblem:
         """A row of what a class's replicas serve, negated. The caller adds what is asked of it."""
         row = self._at_most(0, f"{name}[{len(self._demand_rows)}]")
         self._demand_rows[demand_class] = row
-        for column, busy in self._busy.items():
-            if column.demand_class == demand_class:
-                row.SetCoefficient(busy, -column.rate / self._unit)
+        for column in self._serving[demand_class]:
+            row.SetCoefficient(self._busy[column], -column.rate / self._unit)
         return row
 
     def _channel_row(self, channel: NetworkChannel) -> Any:
@@ -239,10 +274,13 @@ class MasterProblem:
                 raise MixfleetError(f"The linear program failed, with GLOP's status {status}.")
             return None
         scale, cards, channels = self._value_scale, self._card_rows, self._channel_rows
+        tolls = {channel: row.dual_value() for channel, row in channels.items()}
+        money = 0.0 if self._demand.budget is None else self._budget_row.dual_value()
+        own = {slot: self._card_cost(slot) + money * price_of(slot) for slot in cards}
         return self._packing(Status.OPTIMAL), Prices(
             {d: row.dual_value() * scale / self._unit for d, row in self._demand_rows.items()},
-            {s: (row.dual_value() + self._card_cost(s)) * scale for s, row in cards.items()},
-            {c: row.dual_value() * scale / c.bandwidth_bytes_s for c, row in channels.items()},
+            {s: (row.dual_value() + own[s]) * scale for s, row in cards.items()},
+            {c: toll * scale / c.bandwidth_bytes_s for c, toll in tolls.items() if toll},
         )
 
     def pack(self, hint: Packing | None = None, *, exactly: bool) -> Packing:
@@ -270,88 +308,3 @@ class MasterProblem:
     def most_penalty(self) -> float:
         """The most by which the objective's value can fall short of its rate."""
         return _CARD_PENALTY * self._unit * sum(self._inventory.stock.values())
-
-
-class HostPacking:
-    """The constraints that make counts by class real: each piece lands on a single host.
-
-    A class's hosts flow through a graph whose nodes are the cards that a host has left, and whose
-    edges cut one piece from them. Any whole flow is then a way to cut up real hosts.
-    """
-
-    def __init__(self, solver: Any, counts: Mapping[Column, Any]) -> None:
-        self._solver = solver
-        # For each class and piece: the replica counts that need it, and how many times.
-        self._users: dict[HostClass, dict[Counts, list[tuple[Any, int]]]] = defaultdict(dict)
-        for column, count in counts.items():
-            for (host, piece), times in column.pieces.items():
-                self._users[host].setdefault(piece, []).append((count, times))
-        self._graphs: dict[HostClass, nx.DiGraph[Counts]] = {}
-        for host in self._users:
-            if len(host.hosts) > 1:  # for a lone host, `_card_stock` already says it all
-                self._add_variables(host)
-                self._hosts_conserved(host)
-                self._pieces_supplied(host)
-
-    def _add_variables(self, host: HostClass) -> None:
-        """Builds a class's graph, with a variable on each edge for the hosts that take it."""
-        graph = self._graphs[host] = nx.DiGraph()
-        graph.add_node(host.counts)
-        unvisited = [host.counts]
-        while unvisited:
-            left = unvisited.pop()
-            for piece in self._users[host]:
-                after = tuple(have - cut for have, cut in zip(left, piece, strict=True))
-                if min(after) >= 0:
-                    if after not in graph:
-                        unvisited.append(after)
-                    name = f"hosts[{host.name},{left},{piece}]"
-                    hosts = self._solver.IntVar(0, len(host.hosts), name)
-                    graph.add_edge(left, after, piece=piece, hosts=hosts)
-
-    def _hosts_conserved(self, host: HostClass) -> None:
-        """No more hosts leave a node than reach it. They all start with every card."""
-        graph, solver = self._graphs[host], self._solver
-        for node in graph:
-            starting = len(host.hosts) if node == host.counts else 0
-            arriving = solver.Sum(edge["hosts"] for edge in graph.pred[node].values())
-            leaving = solver.Sum(edge["hosts"] for edge in graph.succ[node].values())
-            solver.Add(leaving <= arriving + starting, f"hosts_conserved[{host.name},{node}]")
-
-    def _pieces_supplied(self, host: HostClass) -> None:
-        """Each piece is cut from hosts at least as often as the replicas need it."""
-        edges, solver = self._graphs[host].edges.values(), self._solver
-        for piece, users in self._users[host].items():
-            needed = solver.Sum(count * times for count, times in users)
-            cut = solver.Sum(edge["hosts"] for edge in edges if edge["piece"] == piece)
-            solver.Add(needed <= cut, f"pieces_supplied[{host.name},{piece}]")
-
-    def solution(self) -> list[list[Piece]]:
-        """The pieces of each host that is cut."""
-        hosts = []
-        for host, pieces in self._users.items():
-            if host not in self._graphs:
-                needed = {
-                    (host, piece): sum(round(n.solution_value()) * times for n, times in users)
-                    for piece, users in pieces.items()
-                }
-                hosts.append(list(Counter(needed).elements()))
-        for host, graph in self._graphs.items():
-            flow = {ends: round(e["hosts"].solution_value()) for ends, e in graph.edges.items()}
-            while path := _path(flow, graph, host.counts):
-                alike = min(flow[edge] for edge in path)
-                for edge in path:
-                    flow[edge] -= alike
-                hosts += [[(host, graph.edges[edge]["piece"]) for edge in path]] * alike
-        return [pieces for pieces in hosts if pieces]
-
-
-def _path(
-    flow: Mapping[tuple[Counts, Counts], int], graph: "nx.DiGraph[Counts]", node: Counts
-) -> list[tuple[Counts, Counts]]:
-    """Follows edges that still have flow, from `node` as far as they go."""
-    path = []
-    while after := next((after for after in graph[node] if flow[node, after]), None):
-        path.append((node, after))
-        node = after
-    return path

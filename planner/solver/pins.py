@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, groupby, islice, product, takewhile
 from math import inf
 
-from mixfleet.common.errors import InfeasibleError, InputError
+from mixfleet.common.errors import InfeasibleError, InputError, TargetsMissedError
 from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.engines.registry import capabilities_of
@@ -26,7 +26,7 @@ from mixfleet.planner.solver.problem import (
     shardings,
     stages_of,
 )
-from mixfleet.planner.solver.shortfall import pin_shortfall
+from mixfleet.planner.solver.shortfall import missed_target, pin_shortfall
 from mixfleet.planner.solver.stage_tables import StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.workload.workload import Slo
@@ -91,7 +91,13 @@ def _place(options: PlanOptions, problem: Problem, pin: Pin, levels: CacheLevels
         return Placed(column, [[problem.fleet.cards[c] for c in s.cards] for s in pin.stages])
     untimed = [StageCostTable(problem, inventory, replace(t.config, targets=Slo())) for t in tables]
     if best(untimed):
-        raise InfeasibleError(f"{pin.origin}: this replica is too slow for the latency targets.")
+
+        def meets(targets: Slo) -> bool:
+            configs = dict.fromkeys(replace(table.config, targets=targets) for table in tables)
+            return bool(best([StageCostTable(problem, inventory, config) for config in configs]))
+
+        missed = "" if options.auto_tpot else missed_target(options.targets, meets)
+        raise TargetsMissedError(f"{pin.origin}: {missed}")
     table = next(table for table in untimed if table.engine_runs(templates[0]))
     raise InfeasibleError(f"{pin.origin}: {pin_shortfall(table, templates[0], pin)}")
 

@@ -6,12 +6,11 @@ the index of one. The solver counts hosts and cards, and never names them.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import cache, cached_property
 from itertools import chain, pairwise, product
-from math import isclose, prod
+from math import prod
 
-from mixfleet.hardware_profiles.cards import RATE_FORMATS
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
@@ -20,12 +19,11 @@ from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks, split_stage
 from mixfleet.planner.plan.placement import Shard
 from mixfleet.planner.topology import NetworkChannel, NetworkPath, Topology
+from mixfleet.planner.twins import card_twins, link_twins
 
 MAX_STAGES = 32
 MAX_TENSOR_PARALLEL = 16
 _MOST_MIXES = 64  # of one host's cards; beyond it, only the likely ones are tried
-_TWIN_TOLERANCE = 0.05
-_CONSTANT_TOLERANCE = 0.25  # of probed overheads, which are noisier and matter less
 
 Counts = tuple[int, ...]  # of cards, for each slot of one host
 Segment = tuple[int, ...]  # consecutive stages on one host, as indices into `Inventory.groups`
@@ -44,7 +42,7 @@ class CardClass:
 
 @dataclass(frozen=True, eq=False)
 class HostClass:
-    """Hosts with the same cards, links and zone."""
+    """Hosts with the same zone, and the same cards and links or their near twins."""
 
     slots: tuple[CardClass, ...]
     hosts: tuple[Host, ...]
@@ -96,28 +94,41 @@ class TpGroup:
 
 def host_classes(fleet: Fleet, cards: Collection[str]) -> list[HostClass]:
     """Classes of the hosts that have any of these cards, in an order that ignores their names."""
-    twins = _twins({fleet.cards[card].type for card in cards})
+    used = [host for host in fleet.hosts if any(card.id in cards for card in host.cards)]
+    twins = card_twins(fleet.cards[card].type for card in cards)
+    links = link_twins(link for host in used for link in _links(host))
+
+    @cache
+    def slot_of(card: CardType, reserved: int, price: float | None, *linked: int) -> CardClass:
+        return CardClass(twins[card], twins[card].memory_bytes - reserved, price, frozenset(linked))
+
     members: dict[object, list[tuple[Host, dict[CardClass, list[Card]]]]] = defaultdict(list)
-    for host in fleet.hosts:
+    for host in used:
         by_slot: dict[CardClass, list[Card]] = defaultdict(list)
         for card in host.cards:
             if card.id in cards:
-                linked = (i for i, group in enumerate(host.topology) if card.index in group.cards)
-                twin = twins[card.type]
-                free_bytes = twin.memory_bytes - card.reserved_bytes
-                slot = CardClass(twin, free_bytes, card.price_per_hour, frozenset(linked))
+                linked = [i for i, group in enumerate(host.topology) if card.index in group.cards]
+                slot = slot_of(card.type, card.reserved_bytes, card.price_per_hour, *linked)
                 by_slot[slot].append(card)
-        if by_slot:
-            contents = frozenset((slot, len(alike)) for slot, alike in by_slot.items())
-            links = tuple(group.link for group in host.topology)
-            key = contents, host.zone, host.nic, host.link, links, host.kv_offload_bytes_per_card
-            members[key].append((host, by_slot))
+        contents = frozenset((slot, len(alike)) for slot, alike in by_slot.items())
+        key = contents, host.zone, *map(links.get, _links(host)), host.kv_offload_bytes_per_card
+        members[key].append((host, by_slot))
     classes = []
     for alike in members.values():
+        alike.sort(key=lambda member: _weakest_first(member[0]))
         slots = tuple(sorted(alike[0][1], key=_slot_order))
         held = tuple(tuple(tuple(by_slot[slot]) for slot in slots) for _, by_slot in alike)
         classes.append(HostClass(slots, tuple(host for host, _ in alike), held))
     return sorted(classes, key=_class_order)
+
+
+def _links(host: Host) -> list[Link]:
+    return [host.nic, host.link, *(group.link for group in host.topology)]
+
+
+def _weakest_first(host: Host) -> tuple[float, ...]:
+    links = ((link.bandwidth_bytes_s, -link.latency_s) for link in _links(host))
+    return (*chain.from_iterable(links), *(card.type.bandwidth_bytes_s for card in host.cards))
 
 
 def _slot_order(slot: CardClass) -> tuple[float, int, str]:
@@ -130,37 +141,6 @@ def _class_order(host: HostClass) -> tuple[object, ...]:
     links = (sample.nic, sample.link, [group.link for group in sample.topology])
     slots = [*map(_slot_order, host.slots)]
     return host.zone, slots, host.counts, repr(links), sample.kv_offload_bytes_per_card
-
-
-def _twins(types: Collection[CardType]) -> dict[CardType, CardType]:
-    """Maps cards whose measured figures nearly agree to one type, with the least of each."""
-    figures = ["memory_bytes", "bandwidth_bytes_s"]
-    figures += [f"{name}_flops" for name in RATE_FORMATS]
-
-    def near(one: CardType, other: CardType) -> bool:
-        pairs = [(getattr(one, name) or 0, getattr(other, name) or 0) for name in figures]
-        own, others = dict(one.native_speed), dict(other.native_speed)
-        alike = _kind(one) == _kind(other) and all(
-            isclose(own[name], others[name], rel_tol=_CONSTANT_TOLERANCE) for name in own
-        )
-        return alike and all(abs(a - b) <= _TWIN_TOLERANCE * a for a, b in pairs)
-
-    clusters: list[list[CardType]] = []
-    for card in sorted(types, key=lambda card: (card.bandwidth_bytes_s, repr(card))):
-        if cluster := next((cluster for cluster in clusters if near(cluster[0], card)), None):
-            cluster.append(card)
-        else:
-            clusters.append([card])
-    twins: dict[CardType, CardType] = {}
-    for cluster in clusters:
-        present = [name for name in figures if getattr(cluster[0], name)]
-        least = {name: min(getattr(card, name) for card in cluster) for name in present}
-        twins |= dict.fromkeys(cluster, replace(cluster[0], **least))
-    return twins
-
-
-def _kind(card: CardType) -> object:
-    return card.name, card.platform, card.mig, card.power_limit_w, dict(card.native_speed).keys()
 
 
 def groups_of(host: HostClass, architecture: Architecture, *, even: bool) -> Iterator[TpGroup]:
@@ -225,6 +205,11 @@ class Problem:
     draft: Architecture | None = None  # of the draft model, if one may be used
     max_weight_share: float = 1.0
 
+    @cached_property
+    def topology(self) -> Topology:
+        """That of the real hosts."""
+        return Topology(self.fleet)
+
     def maker_refusal(self, host: Host, card: CardType) -> str | None:
         """Why this card must stay idle beside another maker's, on the same host.
 
@@ -258,7 +243,9 @@ class Inventory:
         self._class_sizes = {("host", host.name): len(host.hosts) for host in classes}
         # The search asks these for every template.
         self.counts, self.fits_a_host = cache(self._counts), cache(self._fits_a_host)
-        self.route = cache(self._route)
+        self.route, self.hops = cache(self._route), cache(self._hops)
+        self.cards, self.pieces = cache(self._cards), cache(self._pieces)
+        self.holds = cache(self._holds)
 
     @classmethod
     def of(cls, problem: Problem, cards: Collection[str]) -> "Inventory":
@@ -284,14 +271,14 @@ class Inventory:
             taken <= have for taken, have in zip(self.counts(segment), host.counts, strict=True)
         )
 
-    def cards(self, template: PipelineTemplate) -> Counter[SlotKey]:
-        groups = (self.groups[group] for group in stages_of(template))
-        return Counter((group.host, slot) for group in groups for slot in group.slots)
+    def _cards(self, template: PipelineTemplate) -> Counter[SlotKey]:
+        groups = [self.groups[group] for group in stages_of(template)]
+        return Counter([(group.host, slot) for group in groups for slot in group.slots])
 
-    def pieces(self, template: PipelineTemplate) -> Counter[Piece]:
+    def _pieces(self, template: PipelineTemplate) -> Counter[Piece]:
         return Counter((self.host_of(segment), self.counts(segment)) for segment in template)
 
-    def holds(self, template: PipelineTemplate) -> bool:
+    def _holds(self, template: PipelineTemplate) -> bool:
         """Whether it has a depth that is allowed, and there are cards for one replica of it."""
         if not 1 <= len(stages_of(template)) <= MAX_STAGES:
             return False
@@ -306,11 +293,13 @@ class Inventory:
         link = one.host.link_among((one.slots[0], other.slots[0]))
         return NetworkPath(link.bandwidth_bytes_s, link.latency_s)
 
-    def hops(self, template: PipelineTemplate) -> Iterator[NetworkPath]:
+    def _hops(self, template: PipelineTemplate) -> list[NetworkPath]:
         """The route from each stage to the next."""
         placed = [(group, host) for host, segment in enumerate(template) for group in segment]
-        for (source, here), (target, there) in pairwise(placed):
-            yield self.route(source, target, same_host=here == there)
+        return [
+            self.route(source, target, same_host=here == there)
+            for (source, here), (target, there) in pairwise(placed)
+        ]
 
     def return_s(self, template: PipelineTemplate) -> float:
         """The time for sampled tokens to get back to the first stage."""

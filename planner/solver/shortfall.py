@@ -1,14 +1,19 @@
-"""By how much a model does not fit."""
+"""By how much a model does not fit, or a replica misses its targets."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from math import isinf
 
-from mixfleet.common.units import format_bytes
+from mixfleet.common.units import format_bytes, format_duration
 from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import apportion
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable, positions
+from mixfleet.planner.workload.workload import Slo
+
+LONGEST_TARGET_S = 1e6
 
 
 def fleet_shortfall(table: StageCostTable) -> str:
@@ -83,3 +88,36 @@ def pin_shortfall(table: StageCostTable, template: PipelineTemplate, pin: Pin) -
         f"{table.points.kv_tokens[0]:,.0f} tokens of KV. "
         f"{remedy} a card to the replica, or lower its limits."
     )
+
+
+def missed_target(targets: Slo, meets: Callable[[Slo], bool]) -> str:
+    """Says which of the targets a replica misses, and the least that it could meet."""
+    asked = {name: s for name in ("ttft_s", "tpot_s") if (s := getattr(targets, name))}
+
+    def least_s(name: str, beside: Slo) -> float | None:
+        return least(
+            lambda s: meets(replace(beside, **{name: s})), asked[name], LONGEST_TARGET_S, 1.02
+        )
+
+    no_targets = Slo(percentile=targets.percentile)
+    figures = {name: least_s(name, targets) for name in asked}
+    joint = "or"
+    if not any(figures.values()):  # neither is enough by itself
+        figures, joint = {name: least_s(name, no_targets) for name in asked}, "and"
+    misses = (
+        f"the {name[:4].upper()} target of {format_duration(asked[name])} "
+        f"(it needs about {format_duration(seconds)})"
+        for name, seconds in figures.items()
+        if seconds
+    )
+    return f"this replica is too slow for {f' {joint} '.join(misses)}."
+
+
+def least(works: Callable[[float], bool], low: float, high: float, ratio: float) -> float | None:
+    """The least value from `low` to `high` that works, to within `ratio`."""
+    if not works(high):
+        return None
+    while high > low * ratio:
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if works(middle) else (middle, high)
+    return high

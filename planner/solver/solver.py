@@ -1,6 +1,6 @@
 """The solver's interface: a plan's options in, and replicas on real cards out."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -38,8 +38,6 @@ ROLES: Mapping[str, tuple[Role, ...]] = {
     "auto": ("both", "prefill", "decode"),
     "always": ("prefill", "decode"),
 }
-_NIC_SHARES = (0.7, 0.45)
-_WORTH_REPACKING = 0.93
 _USUAL_TPOT_S = 0.05  # to tell how many sessions are being answered at once
 _RATE_GUESSES, _NEAR_RATES = 3, 1.25
 
@@ -81,9 +79,20 @@ class SolverResult:
         """The most stages in a replica that the solver placed."""
         return max((len(stages_of(c.template)) for c in self.solution.packing.counts), default=0)
 
+    @property
+    def crossings(self) -> int:
+        """The stages that are on another host than the stage before, in all its replicas."""
+        return sum(column.crossings for column in self.columns)
+
     @cached_property
     def cards(self) -> set[str]:
-        return {rank.id for replica in self.replicas for rank in replica.ranks}
+        stages = (s for placed in (self.flows.placed if self.flows else ()) for s in placed.stages)
+        return {card.id for stage in stages for card in stage}
+
+    @cached_property
+    def layout(self) -> Hashable:
+        """What is equal for one solver's placements if their replicas are."""
+        return tuple((column.demand_class, column.partition) for column in self.columns)
 
 
 class Solver:
@@ -133,13 +142,48 @@ class Solver:
         effort: Effort,
         *,
         rate: float | None = None,
+        budget: float | None = None,
         starts: Iterable[SolverResult] = (),
         most_stages: int = MAX_STAGES,
     ) -> SolverResult:
         """Finds the most requests a second, or with `rate` the cheapest cards that serve it."""
-        tables = [table for role in roles for table in self.tables(role)]
-        demand = Demand({self.options.workload: 1.0}, rate, most_stages=most_stages)
-        return self._search(self._pool, tables, demand, effort, starts)
+        demand = Demand({self.options.workload: 1.0}, rate, most_stages=most_stages, budget=budget)
+        return self._search(self._pool, self._tables_for(roles), demand, effort, starts)
+
+    def bound(self, roles: Iterable[Role]) -> float:
+        """An upper bound on the requests a second, for less work than a solve."""
+        demand = self._with_pins(Demand({self.options.workload: 1.0}))
+        return ColumnGeneration(self._pool, self._tables_for(roles), demand).bound()
+
+    def simplest(self, best: SolverResult, share: float) -> SolverResult:
+        """The placement with fewest stages across hosts that serves this share of the best's."""
+        packing = best.solution.packing
+        if not any(column.crossings for column in packing.counts) or not best.flows:
+            return best
+        kinds = {(c.demand_class.role, c.demand_class.workload) for c in packing.counts}
+        kinds |= {("both", workload) for _, workload in kinds if self.options.may_join_phases}
+        tables = [table for kind, own in self._tables.items() if kind in kinds for table in own]
+        search = ColumnGeneration(self._pool, tables, self._with_pins(Demand(best.flows.shares)))
+        simpler = search.simplest(packing, share * packing.rate)
+        if not simpler.status.found:
+            return best
+        found = self._bind(replace(best.solution, packing=simpler), best.flows.shares)
+        return (
+            found if found.crossings < best.crossings and found.rate >= share * best.rate else best
+        )
+
+    def _tables_for(self, roles: Iterable[Role]) -> list[StageCostTable]:
+        """The tables of these roles, or only of unsplit replicas if two replicas cannot fit."""
+        roles, stock = list(roles), self.inventory.stock
+        if "both" in roles and not self.pinned:
+            free_bytes = sum(host.slots[slot].free_bytes * n for (host, slot), n in stock.items())
+            if all(free_bytes < 2 * table.least_weights_bytes for table in self.tables()):
+                roles = ["both"]
+        return [table for role in roles for table in self.tables(role)]
+
+    def _with_pins(self, demand: Demand) -> Demand:
+        pinned = [placed.column for placed in self.pinned]
+        return replace(demand, pinned=pinned, transfer_pools=len(self.transfers))
 
     def solve_by_length(self, effort: Effort) -> SolverResult | None:
         """Solves with only some replicas holding the rare long requests. None if there are none."""
@@ -180,24 +224,11 @@ class Solver:
         effort: Effort,
         starts: Iterable[SolverResult] = (),
     ) -> SolverResult:
-        pinned, shares = [placed.column for placed in self.pinned], demand.shares
-        demand = replace(demand, pinned=pinned, transfer_pools=len(self.transfers))
         packings = [start.solution.packing for start in starts if start]
-        solution = ColumnGeneration(pool, tables, demand).solve(effort, packings)
+        solution = ColumnGeneration(pool, tables, self._with_pins(demand)).solve(effort, packings)
         if solution.packing.rate <= 0:
             return SolverResult(solution)
-        best = packed = self._bind(solution, shares)
-        # The packer pools the NICs of a class. If real hosts cannot share them so evenly, it
-        # packs again with less of them.
-        for nic_share in _NIC_SHARES:
-            if packed.rate >= _WORTH_REPACKING * packed.solution.packing.rate:
-                break
-            cautious = ColumnGeneration(pool, tables, replace(demand, nic_share=nic_share))
-            if (again := cautious.solve(Effort.QUICK, packings).packing).rate <= 0:
-                break
-            packed = self._bind(replace(solution, packing=again), shares)
-            best = max(best, packed, key=lambda placement: placement.rate)
-        return best
+        return self._bind(solution, demand.shares)
 
     def _bind(self, solution: Solution, shares: Mapping[Workload, float]) -> SolverResult:
         chosen = bind(solution.packing)

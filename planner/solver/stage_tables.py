@@ -1,9 +1,10 @@
 """The time and memory of every possible stage, at every operating point of a serving config."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain, repeat
+from math import inf
 from statistics import median
 from typing import Any
 
@@ -118,6 +119,12 @@ class StageTable:
     kv_transfer_bytes: FloatArray  # [kind], on the wire for one request
     token_bytes: float  # that a cached token takes over all the model's layers and these ranks
 
+    def at(self, points: np.ndarray) -> "StageTable":
+        """The table for just the points of this mask."""
+        arrays = ("layer_s", "fixed_s", "lull", "layer_bytes", "room_bytes")
+        kept: dict[str, Any] = {name: getattr(self, name)[..., points] for name in arrays}
+        return replace(self, kv=tuple(each.at(points) for each in self.kv), **kept)
+
     def kv_excess_bytes(self, first: Any, end: Any, stages: int, point: Any) -> Any:
         """[..., row]: what these layers take beyond `layer_bytes`. See `KvTable.excess_bytes`."""
         is_rank = np.arange(len(self.layer_bytes)) < len(self.ranks)
@@ -141,7 +148,9 @@ class StageCostTable:
         inventory: Inventory,
         config: ServingConfig,
         cache_level: CacheLevel | None = None,
+        only: tuple[Collection[int], OperatingPoints] | None = None,
     ) -> None:
+        """With `only`, it has just those groups and those points."""
         self.problem, self.inventory, self.config = problem, inventory, config
         self.cache_level = cache_level
         self.layers = Layers(problem.architecture)
@@ -149,20 +158,18 @@ class StageCostTable:
         self._refusals = [self._stage_refusal(group) for group in inventory.groups]
         # The search asks these for every template.
         self._joined_refusal, self._transfer_end = cache(self._cannot_join), cache(self._end_of)
-        self._fill(config.points())
-        if self.stages and not (useful := self._useful_points()).all():
-            useful[0] = True  # the least demanding one explains why a model does not fit
-            self._fill(self.points[useful])
-
-    def _fill(self, points: OperatingPoints) -> None:
-        self.points = points
-        self.tokens: FloatArray = self.config.batch(points).tokens
+        groups, self.points = only or (range(len(inventory.groups)), config.points())
+        self.tokens: FloatArray = config.batch(self.points).tokens
         # Groups that the engine cannot run under this config are left out.
-        self.stages = {
-            index: self._tabulate(group)
-            for index, group in enumerate(self.inventory.groups)
+        self.stages: dict[int, StageTable] = {
+            index: self._tabulate(inventory.groups[index])
+            for index in sorted(set(groups))
             if not self._refusals[index]
         }
+        if self.stages and not only and not (useful := self._useful_points()).all():
+            useful[0] = True  # the least demanding one explains why a model does not fit
+            self.points, self.tokens = self.points[useful], self.tokens[useful]
+            self.stages = {group: stage.at(useful) for group, stage in self.stages.items()}
 
     def _useful_points(self) -> np.ndarray:
         """A mask that leaves out the points that no placement could reach, or hold in memory."""
@@ -179,7 +186,30 @@ class StageCostTable:
         fits = least_bytes * self.layers.units <= free_bytes
         per_card = 1 if self.config.batching_rule.microbatch_per_stage else 2
         shallow = self.points.microbatches <= per_card * sum(stock.values())
+        if self.one_stage_only:
+            shallow = self.points.microbatches == 1
         return np.asarray((rate > 0) & fits & (shallow | self.config.pins_microbatches))
+
+    @property
+    def one_stage_only(self) -> bool:
+        """Whether the engine allows no pipeline in this role."""
+        return not self._engine.starts_pipeline([2], self.config.role)
+
+    def pipeline_kind(self, group: int) -> object:
+        """What all the stages of a pipeline must have in common."""
+        stage = self.stages[group]
+        kind = len(stage.ranks), stage.formats, stage.ranks[0].card.platform
+        return kind if self._engine.uniform_layout else None
+
+    @cached_property
+    def least_weights_bytes(self) -> float:
+        """The least that one replica's layers take, over all its cards."""
+        kinds = self.layers.kinds
+        by_group = [
+            [sum(rank.layer_weights_bytes(kind) for rank in stage.ranks) for kind in kinds]
+            for stage in self.stages.values()
+        ]
+        return float(self.layers.before[-1] @ np.min(by_group, axis=0)) if by_group else inf
 
     def _tabulate(self, group: TpGroup) -> StageTable:
         problem, config, points = self.problem, self.config, self.points
@@ -411,8 +441,7 @@ class StageCostTable:
         stages = [self.stages[group] for group in sorted(groups)]
         if any(stage.ranks[0].card.mig for stage in stages):
             return "NCCL cannot join a MIG slice to other cards"
-        kinds = {(len(s.ranks), s.formats, s.ranks[0].card.platform) for s in stages}
-        if engine.uniform_layout and len(kinds) > 1:
+        if len(set(map(self.pipeline_kind, groups))) > 1:
             return "it needs one TP degree, device and format for all stages"
         types = [rank.card for stage in stages for rank in stage.ranks]
         return engine.pipeline_refusal(model) or engine.mixing_refusal(

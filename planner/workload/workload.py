@@ -57,6 +57,11 @@ class Workload:
         """Whether its requests arrive as a trace recorded them."""
         return self.traffic is not None and not self.traffic.poisson
 
+    @property
+    def has_one_token_answers(self) -> bool:
+        """Whether every answer ends with its prefill, as in classifying or scoring."""
+        return self.output_tokens <= 1
+
     def between(self, shortest: float, longest: float) -> "Workload | None":
         """Keep the requests longer than `shortest` and at most `longest`, if there are any."""
         kept = tuple(lengths for lengths in self.requests if shortest < sum(lengths) <= longest)

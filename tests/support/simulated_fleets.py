@@ -9,7 +9,7 @@ from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import Limits, Memory, Rank, Replica, Stage
 from mixfleet.planner.plan.schema import Plan, SolverSummary
-from mixfleet.planner.search.evaluate import CapacitySearch
+from mixfleet.planner.search.capacity import CapacitySearch
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.simulator.simulate import simulate_sample
 from mixfleet.planner.workload.workload import Slo

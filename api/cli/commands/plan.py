@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mixfleet.api.cli.options import Force, with_planning_flags
-from mixfleet.api.cli.output import JsonFlag, console, note
+from mixfleet.api.cli.output import JsonFlag, console, note, planning_progress
 from mixfleet.common.outputs import Inputs, OutputFile, check_outputs
 
 if TYPE_CHECKING:
     from mixfleet.planner.options import PlanOptions
 
-# On a page, unasked. Each what-if is a solve, and on a larger fleet they add up to minutes.
+# On a page, unasked. Each what-if is a plan, and on a larger fleet they add up to minutes.
 _MOST_CARDS_ADVISED = 64
 
 
@@ -27,13 +27,16 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Also draw the plan on one web page.")
     ] = None,
     force: Force = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also print the solver's own figure and bound.")
+    ] = False,
     as_json: JsonFlag = False,
     *,
     flags: dict[str, Any],
 ) -> None:
     """Find the best placement of a model on a fleet, and print it."""
     from mixfleet.api.pages.plan import PLAN_PAGE, plan_page
-    from mixfleet.api.reports.plan import plan_report
+    from mixfleet.api.reports.plan import next_step, plan_report
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
     from mixfleet.planner.options import make_options
     from mixfleet.planner.plan.file import PLAN_FILE, plan_to_json
@@ -48,12 +51,12 @@ def command(
     page = OutputFile(html, PLAN_PAGE, force) if html else None
     inputs = {"the fleet file": fleet, **_inputs(options, flags)}
     check_outputs([*filter(None, (saved, page))], inputs)
-    with console(stderr=True).status("Planning"):
+    with planning_progress():
         plan = plan_for(options, curves=html is not None)
     if as_json:
         sys.stdout.buffer.write(plan_to_json(plan).encode())
     else:
-        console().print(plan_report(plan))
+        console().print(plan_report(plan, verbose=verbose))
     if saved:
         saved.write(plan_to_json(plan))
         note(f"Saved {output}")
@@ -62,6 +65,8 @@ def command(
             text = plan_page(plan, curve_of(plan))
         page.write(text)
         note(f"Saved {html}")
+    if not as_json:
+        console().print(next_step(plan, output), soft_wrap=True)
 
 
 def _inputs(options: "PlanOptions", flags: dict[str, Any]) -> Inputs:

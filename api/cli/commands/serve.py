@@ -10,7 +10,7 @@ import typer
 from mixfleet.api.cli import http
 from mixfleet.api.cli.extras import require_serve_extra
 from mixfleet.api.cli.options import RayAddress, with_planning_flags
-from mixfleet.api.cli.output import console, note
+from mixfleet.api.cli.output import console, note, planning_progress
 from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -105,11 +105,12 @@ def _plan(path: Path, flags: dict[str, Any], speculate: str | None) -> "Plan":
         fleet = load_fleet(path)
         if "speculate" not in fleet.defaults:
             flags = {"speculate": speculate} | flags
-        options = replace(make_options(fleet, flags), to_serve=True)
+        options = replace(make_options(fleet, flags), to_serve=True, compare=not fleet.pins)
         if options.engine.server == "none":
             reason = capabilities_of(options.engine).model_refusal(options.model, None)
             raise InputError(f"This cannot be served: {reason}.")
-        planned = plan_for(options)
+        with planning_progress():
+            planned = plan_for(options)
         console(stderr=True).print(plan_report(planned))
         return planned
     if flags:

@@ -1,12 +1,12 @@
 """Chooses one template's layer ranges and operating point, with each layer costed by itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from mixfleet.planner.cost.amounts import FloatArray
+from mixfleet.planner.cost.amounts import Amount, FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.solver.pricing.screen import promising_points
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
@@ -58,6 +58,32 @@ def best_partition(
     return max(filter(None, partitions), key=lambda partition: partition.rate, default=None)
 
 
+def resized(partition: LayerPartition, tokens: float, sequences: float) -> LayerPartition | None:
+    """The partition with its limits on a step's tokens and on sequences multiplied by these.
+
+    Limits that the user pinned stay. The KV cache gets what the new workspace leaves. None if that
+    is too little, or if a pin with these limits would be refused.
+    """
+    table, template, cuts = partition.table, partition.template, partition.cuts
+    config, point = table.config, table.points[[partition.point]]
+    factors = {"max_batch_tokens": tokens, "max_sequences": sequences}
+    limits = {
+        name: np.maximum(np.round(getattr(point, name) * factor), 1)
+        for name, factor in factors.items()
+        if name not in config.limits
+    }
+    point = replace(point, held_sequences=np.ones(1), held_tokens=np.ones(1), **limits)
+    points = table.points
+    within = points.max_batch_tokens <= point.max_batch_tokens
+    within &= points.microbatches * points.decodes <= point.max_sequences
+    if not _rated(table, template, cuts, within & (points.microbatches == point.microbatches)):
+        return None
+    only = stages_of(template), point
+    single = StageCostTable(table.problem, table.inventory, config, table.cache_level, only)
+    fits = np.isfinite(stage_times_s(single, template, cuts)).all()
+    return replace(partition, table=single, point=0) if fits else None
+
+
 def _first_longest(cuts: Cuts) -> list[Cuts]:
     """Cuts near these whose first stage has the most layers: by a swap, and by an even split."""
     held = np.diff(cuts).tolist()
@@ -87,10 +113,13 @@ def stage_times_s(table: StageCostTable, template: PipelineTemplate, cuts: Cuts)
     return np.array(times)
 
 
-def _rated(table: StageCostTable, template: PipelineTemplate, cuts: Cuts) -> LayerPartition | None:
-    """Rate a template with these layer ranges, at its best operating point."""
+def _rated(
+    table: StageCostTable, template: PipelineTemplate, cuts: Cuts, among: Amount = True
+) -> LayerPartition | None:
+    """Rate a template with these layer ranges, at the best of the operating points in a mask."""
     stage_s = stage_times_s(table, template, cuts)
-    usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & table.depth_suits(len(stage_s)))
+    suited = table.depth_suits(len(stage_s)) & among
+    usable = np.flatnonzero(np.isfinite(stage_s).all(axis=0) & suited)
     all_s, slowest_s, latency_s = table.links_s(template)
     through_s = stage_s.sum(axis=0) + table.tokens * all_s + latency_s
     depth = table.points.microbatches

@@ -23,6 +23,10 @@ class InfeasibleError(MixfleetError):
     exit_code = 3
 
 
+class TargetsMissedError(InfeasibleError):
+    """The model fits, but too slowly for the latency targets."""
+
+
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """Suggest the nearest valid name, or else list them all, to follow "unknown NAME"."""
     by_folded = {choice.casefold(): choice for choice in valid}

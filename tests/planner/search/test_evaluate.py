@@ -17,7 +17,7 @@ from simulated_fleets import (
 
 from mixfleet.common.errors import InputError
 from mixfleet.planner.plan.placement import Speculation
-from mixfleet.planner.search.evaluate import (
+from mixfleet.planner.search.capacity import (
     LOAD_FACTOR,
     CapacitySearch,
     rate_at_slo,
