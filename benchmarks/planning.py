@@ -26,6 +26,7 @@ def cases(data: Path, scratch: Path) -> dict[str, list[str]]:
     targets = ["--ttft", "5s", "--tpot", "100ms"]
     traced = ["--trace", str(data / "traces/azure_llm_2023_conv.csv"), *targets]
     traced += ["--arrivals", "poisson"]  # benchmarks/traffic.py has its bursts
+    untimed = ["--tpot", "none"]
     desk = EXAMPLES / "support-desk.yaml"
     without_a10 = scratch / "without-a10.yaml"
     lines = desk.read_text().splitlines(keepends=True)
@@ -34,14 +35,14 @@ def cases(data: Path, scratch: Path) -> dict[str, list[str]]:
     weights = [*kv, "--weights", "bf16,fp8,w8a8"]
     stand_in = ["--model", str(data / "models/stand-in--GLM-5.3-Flash")]
     return {
-        "support-desk, no targets": [str(desk)],
+        "support-desk, no targets": [str(desk), *untimed],
         "support-desk": [str(desk), *traced],
         "support-desk, no A10": [str(without_a10), *traced],
         "support-desk, 8-bit KV": kv,
         "support-desk, + 8-bit weights": weights,
         "support-desk, + speculation": [*weights, "--speculate", "ngram", "--acceptance", "0.6"],
-        "odd-lot": [str(EXAMPLES / "odd-lot.yaml")],
-        "helix-24": [str(EXAMPLES / "helix-24.yaml")],
+        "odd-lot": [str(EXAMPLES / "odd-lot.yaml"), *untimed],
+        "helix-24": [str(EXAMPLES / "helix-24.yaml"), *untimed],
         "three-sites": [str(EXAMPLES / "three-sites.yaml"), *targets],
         "national": [
             str(EXAMPLES / "national.yaml"),

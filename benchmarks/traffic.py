@@ -143,7 +143,8 @@ def held_rate(plan: mixfleet.Plan, trace: Path) -> float:
     """The rate at which a plan's replicas hold a trace that they were not planned for."""
     workload = make_options(plan.fleet, {"trace": trace}).workload
     guess = plan.predicted.requests_per_s
-    confirmed = ReplaySearch(FleetSample.of(plan), workload, plan.targets, guess).confirmed
+    search = ReplaySearch(FleetSample.of(plan), workload, plan.targets, guess)
+    confirmed = search.confirmed(search.estimate)
     return confirmed.predicted.requests_per_s if confirmed else 0.0
 
 

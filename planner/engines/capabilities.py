@@ -7,7 +7,7 @@ its rules. A `*_refusal` method returns the reason against something as a clause
 each stage and pipeline that it tries, in `StageCostTable.refusal`, so a new kind goes in both.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf
@@ -126,14 +126,12 @@ class EngineCapabilities:
         """Whether it multiplies a dense matrix in fp8, int8, mxfp8 or fp4, where the card can."""
         return True
 
-    def starts_pipeline(self, stages_by_host: Sequence[int], role: str) -> bool:
-        """Whether it can start a replica of this role, with so many stages on each of its hosts.
+    def allows_pipeline(self, role: str) -> bool:
+        """Whether a replica of this role may have several stages.
 
-        An engine of uniform layouts is taken to start as many workers on every host, and to receive
-        a KV cache only without a pipeline, as vLLM does.
+        An engine of uniform layouts is taken to receive KV only without a pipeline, as vLLM does.
         """
-        pipelined_decode = role == "decode" and sum(stages_by_host) > 1
-        return not self.uniform_layout or (len(set(stages_by_host)) == 1 and not pipelined_decode)
+        return not (self.uniform_layout and role == "decode")
 
     def architecture_refusal(self, model: Architecture) -> str | None:
         return None

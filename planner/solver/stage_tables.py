@@ -193,7 +193,7 @@ class StageCostTable:
     @property
     def one_stage_only(self) -> bool:
         """Whether the engine allows no pipeline in this role."""
-        return not self._engine.starts_pipeline([2], self.config.role)
+        return not self._engine.allows_pipeline(self.config.role)
 
     def pipeline_kind(self, group: int) -> object:
         """What all the stages of a pipeline must have in common."""
@@ -415,9 +415,7 @@ class StageCostTable:
             return self._refusals[stages[0]]
         if reason := self._joined_refusal(frozenset(stages)):
             return reason
-        if self._engine.starts_pipeline([len(segment) for segment in template], self.config.role):
-            return None
-        return "it needs as many stages on each host, and only one stage in a decode replica"
+        return "it needs only one stage in a decode replica" if self.one_stage_only else None
 
     def _stage_refusal(self, group: TpGroup) -> str | None:
         engine, model, config = self._engine, self.problem.architecture, self.config

@@ -67,7 +67,8 @@ def run_of(fleet, replicas, load, seed=0, targets=NO_TARGETS):
 
 
 def plan_of(fleet, replicas, workload, targets=NO_TARGETS, guess=10):
-    prediction = CapacitySearch(layout_of(fleet, replicas), workload, targets, guess).confirmed
+    search = CapacitySearch(layout_of(fleet, replicas), workload, targets, guess)
+    prediction = search.confirmed(search.estimate)
     return Plan(
         model=MODEL,
         engine=ENGINE,

@@ -20,7 +20,12 @@ class Sceptic:
         self.cards = cards
 
     def held_rate(self, placement):
-        return placement.rate * (len(placement.cards) >= self.cards)
+        return placement.rate if len(placement.cards) >= self.cards else 0
+
+    confirmed_rate = held_rate
+
+    def expect(self, placements):
+        pass
 
 
 @pytest.fixture
@@ -37,9 +42,7 @@ def test_more_cards_are_tried_when_the_cheapest_miss_the_targets(flags):
 def test_missed_targets_are_not_blamed_on_a_rate_that_is_within_reach(
     flags, objective, monkeypatch
 ):
-    monkeypatch.setattr(
-        "mixfleet.planner.explain.infeasible.least", lambda *_: None
-    )  # of nearer targets
+    monkeypatch.setattr("mixfleet.planner.explain.targets.least", lambda *_: None)
     fleet = parse_fleet(HOSTS + "\ndefaults: {rate: 0.1}")
     with pytest.raises(InfeasibleError, match=r"No placement on fleet meets --tpot 1s\."):
         optimize(make_options(fleet, flags | {"objective": objective}), Sceptic(cards=3))
@@ -60,7 +63,9 @@ def test_a_search_that_ran_to_its_end_says_what_is_infeasible(flags):
 def test_a_cost_plan_says_that_the_search_for_cheaper_cards_stopped(flags, monkeypatch):
     def pack(self, *args, real=master.MasterProblem.pack, **keywords):
         stopped = master.Packing(master.Status.NODE_LIMIT, {})
-        return stopped if self._demand.rate else real(self, *args, **keywords)
+        return (
+            stopped if self._demand.rate or self._demand.budget else real(self, *args, **keywords)
+        )
 
     monkeypatch.setattr(master.MasterProblem, "pack", pack)
     options = make_options(parse_fleet(HOSTS), flags | {"objective": "cost", "rate": 0.1})

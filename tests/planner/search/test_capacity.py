@@ -103,7 +103,7 @@ def test_a_plan_meets_its_targets_on_other_seeds_and_not_at_much_more(
 
 def test_no_rate_holds_a_target_that_one_request_misses():
     search = CapacitySearch(layout_of(FLEET, unlike_replicas()), FIXED, Slo(tpot_s=1e-3), guess=1)
-    assert (search.estimate, search.confirmed) == (0, None)
+    assert (search.estimate, search.confirmed(search.estimate)) == (0, None)
 
 
 @pytest.mark.parametrize("threshold", [0.02, 0.3, 0.9, 2])
@@ -117,7 +117,7 @@ def test_a_sample_of_a_split_fleet_scales_to_the_whole(monkeypatch):
     replicas = [place(fleet, [card], limits()) for card in fleet.cards]
     layout = layout_of(fleet, split(replicas[:5], replicas[5:]))
     whole = CapacitySearch(layout, FIXED, NO_TARGETS, guess=300)
-    expected = whole.confirmed.simulation
+    expected = whole.confirmed(whole.estimate).simulation
     monkeypatch.setattr(simulation, "MAX_RUNNING", 40)
     sample = CapacitySearch(layout, FIXED, NO_TARGETS, guess=300)
     run = sample.at(whole.estimate).simulation
