@@ -2,8 +2,8 @@
 
     python benchmarks/adversary.py [--seeds FIRST END] [--tries N]
 
-The adversary changes the plan's cuts, TP degrees, roles and limits, or deals the cards anew. It gives
-each layout as pins, and climbs from any that the simulator rates higher. All rates are simulated.
+The adversary changes the plan's cuts, TP degrees, roles and limits, or deals the cards anew. It
+gives each layout as pins, and climbs from any that the simulator rates higher. Rates are simulated.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -103,7 +104,7 @@ def regroup(pins: list[Pin], rng: Random) -> None:
 def deal(pins: list[Pin], rng: Random) -> None:
     cards = sorted(cards_of(*pins))
     cuts = sorted({0, len(cards), *(rng.randrange(len(cards)) for _ in range(rng.randint(0, 3)))})
-    pins[:] = [pipeline(cards[a:b], rng) for a, b in zip(cuts, cuts[1:], strict=False)]
+    pins[:] = [pipeline(cards[a:b], rng) for a, b in pairwise(cuts)]
 
 
 CHANGES: list[Callable[[list[Pin], Random], None]] = [

@@ -99,7 +99,7 @@ class PlanOptions:
     latency_s: float = inf  # the most that a mean request may take, for the latency objective
     replay_rate: float | None = None  # about what a trace's bursts are scaled to; None ignores them
     advise: bool = False
-    compare: bool = True  # with the baselines
+    compare: bool = True  # with every baseline, and not just with those that could be the plan
     engine_named: bool = True  # or else it is the default, which gives way to one that can serve
     to_serve: bool = False  # at once, by `mixfleet serve`
     notes: tuple[str, ...] = ()

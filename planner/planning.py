@@ -169,7 +169,7 @@ def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> 
     within = " within the targets" if targets.given else ""
     if optimum.solver.options.objective == "latency":
         within = " at this latency"
-    output_tokens = predicted.output_tokens_per_s / predicted.requests_per_s
+    output_tokens = round(predicted.output_tokens_per_s / predicted.requests_per_s, 6)
     baselines = {}
     for name, placement in optimum.baselines.items():
         if placement.status is Status.NODE_LIMIT:

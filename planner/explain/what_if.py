@@ -108,7 +108,7 @@ def advise(
 
     def planned(name: str, varied: PlanOptions) -> float:
         log.info("Planning with %s", name)
-        return most_held(replace(varied, objective="throughput", rate=None))
+        return most_held(replace(varied, objective="throughput", rate=None, compare=False))
 
     variations = list(_variations(options))
     present = present or planned("the whole fleet", options)

@@ -47,6 +47,7 @@ _SESSION_RUNS = 3
 _OVERLOAD = 1.15  # of a guessed rate
 LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
 _PROBE_EFFORT = 0.5  # of a default run's
+_WELL_CLEAR = 0.7  # of a target
 _CONFIRMATIONS = 5
 _PROBE_SEED = 2**32  # none that a user is likely to check the plan with
 _STEP_DOWN = 0.95
@@ -207,6 +208,7 @@ class CapacitySearch:
         self._given, self._workload, self._targets, self._guess = layout, fitting, targets, guess
         # Under targets the given shares stay: they know which replicas must be spared.
         self._keep_shares = keep_shares or targets.given
+        self._worst_ratio = 0.0
 
     @cached_property
     def _saturation(self) -> tuple[float, dict[str, float]]:
@@ -268,8 +270,9 @@ class CapacitySearch:
         return LOAD_FACTOR * self._ceiling() >= rate
 
     @property
-    def held_back_by_targets(self) -> bool:
-        return self.estimate < LOAD_FACTOR * self._ceiling()
+    def far_within_targets(self) -> bool:
+        """Whether every run so far has kept well clear of the targets."""
+        return self._worst_ratio < _WELL_CLEAR
 
     @property
     def _served_share(self) -> float:
@@ -296,7 +299,8 @@ class CapacitySearch:
     def _slo_ratio(self, rate: float, seed: int = _PROBE_SEED) -> float:
         load = Poisson(self._workload, rate)
         run = run_until_settled(self.layout, load, Random(seed), _PROBE_EFFORT)
-        return slo_ratio(run, self._targets)
+        self._worst_ratio = max(self._worst_ratio, ratio := slo_ratio(run, self._targets))
+        return ratio
 
 
 class ReplaySearch(CapacitySearch):
@@ -324,7 +328,7 @@ class ReplaySearch(CapacitySearch):
         keep_shares = keep_shares or workload.reuses_prefixes
         super().__init__(layout, hopeful, targets, steady_guess, keep_shares=keep_shares)
         self._replayed = workload
-        self._first_probe = guess
+        self._first_probe, self._worst_ratio = guess, inf  # a replay is run up to its targets
         self._runs: dict[float, Simulation] = {}
 
     @cached_property

@@ -71,7 +71,7 @@ def judge(options: PlanOptions, placement: SolverResult) -> Verdict:
                 continue
             tried.add(replicas)
             search, wanted = search_of(options, layout, best.held), _WORTH_MOVING * best.held
-            promising = search.may_hold if first.held_back_by_targets else search.may_serve
+            promising = search.may_serve if first.far_within_targets else search.may_hold
             if promising(wanted) and search.estimate > wanted:
                 best, moves = Verdict(search.estimate, scale, search.layout.shares), [move]
                 break

@@ -68,9 +68,11 @@ def best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     """The placement that holds most in simulation, or the solver's status if none holds any."""
     options, unpinned = solver.options, _without_pins(solver)
     log.info("Placing the baselines")
-    baselines = {name: unpinned.baseline(name) for name in CANNOT_RUN if options.compare}
-    evaluator.expect(baselines.values())
-    baselines_compete = options.may_join_phases and unpinned is solver
+    baselines_compete = options.may_join_phases and not options.fleet.pins
+    names = CANNOT_RUN if options.compare or baselines_compete else ()
+    baselines = {name: unpinned.baseline(name) for name in names}
+    if options.compare:
+        evaluator.expect(baselines.values())
     log.info("Searching for placements")
     finalists = _finalists(solver, baselines.values() if baselines_compete else ())
     if not finalists.placements:
@@ -78,6 +80,9 @@ def best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
     log.info("Simulating the best placements")
     rivals = _judged(solver, finalists, evaluator)
     log.info("Simulating the baselines")
+    if not options.compare:  # then only those that could win
+        held = max(map(evaluator.held_rate, rivals))
+        baselines = {name: each for name, each in baselines.items() if each.rate > held}
     baselines = _strongest(unpinned, baselines, evaluator)
     log.info("Confirming the plan")
     if not (chosen := _choice(rivals, baselines.values() if baselines_compete else (), evaluator)):
@@ -204,7 +209,7 @@ def _with_steady_rivals(optimum: Optimum, evaluator: Evaluator) -> Optimum:
     log.info("Replaying the trace on them")
     baselines = {name: better(own, simple[name]) for name, own in optimum.baselines.items()}
     rivals = [optimum.chosen, *(better(optimum.chosen, each) for each in finalists.placements)]
-    compete = solver.options.may_join_phases and unpinned is solver
+    compete = solver.options.may_join_phases and not solver.options.fleet.pins
     best = _choice(rivals, baselines.values() if compete else (), evaluator)
     steady_best = next(iter(finalists.placements), None)
     optimum = replace(optimum, baselines=baselines, steady_best=steady_best)

@@ -168,8 +168,6 @@ class RelaxedReplicas:
         feasible = (supply.sum(axis=1) >= self._units - 1e-6) & (fast.time_s <= allowed_s)
         fast, least = slow.where(slow.time_s <= allowed_s, fast), slow.cost
         for _ in range(_HULL_STEPS):
-            if not (feasible & (fast.cost > least * _CONVERGED)).any():
-                break
             saved_s = np.maximum(slow.time_s - fast.time_s, 1e-12)
             slope = np.maximum(fast.cost - slow.cost, 0) / saved_s  # the price of time
             corner = cover(cost + slope[:, None] * time_s)
@@ -311,6 +309,7 @@ class _Pricer:
             leaves += [(returns[i], rate[i], units[i], cards[i]) for i in done]
             wide = (returns >= floor) & ~narrow
             edges_s = low_s[wide] * (high_s / low_s)[wide] ** _QUARTERS
+            edges_s[-1] = high_s[wide]  # to the last bit, or the best range could be lost
             point = np.tile(point[wide], len(edges_s) - 1)
             low_s, high_s = edges_s[:-1].ravel(), edges_s[1:].ravel()
         return sorted(leaves, key=lambda leaf: -leaf[0])[:_COLUMNS_A_ROUND]

@@ -47,7 +47,7 @@ def test_the_same_input_gives_the_same_plan(plan):
 
 
 def test_a_weak_card_is_left_out_with_its_reason(plan):
-    made = plan("hosts: [{name: h, cards: [big, snail, crumb]}]")
+    made = plan("hosts: [{name: h, cards: [big, snail, crumb]}]", tpot="none")
     reasons = {card.id: card.reason for card in made.idle}
     assert re.search(r"it would slow r0 by \d+%", reasons["h/1"])
     assert reasons["h/2"].startswith("one layer needs")

@@ -153,7 +153,7 @@ def test_where_only_a_quantized_checkpoint_would_fit_it_says_so():
 def test_advice_keeps_to_the_engine():
     def moves(card, engine):
         options = asked([card], model="Qwen/Qwen3-4B", engine=engine, disaggregate="never")
-        return {what_if.move for what_if in advise(options).what_ifs}
+        return {what_if.move for what_if in advise(options, lambda _: 1.0, 1.0).what_ifs}
 
     checkpoint = "a checkpoint already quantized to W8A8"
     assert {"8-bit KV", "8-bit weights", checkpoint} <= moves("A10", "vllm")

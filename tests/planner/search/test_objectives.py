@@ -104,7 +104,7 @@ network: {latency: 0.1 ms, bandwidth: %s}
     slow = plan(fleet % "1 Gbit/s", **flags)
     assert {replica.role for replica in slow.replicas} == {"both"}
     assert any(re.search(r"keeps a NIC busy for [23]\.\d+ s", note) for note in slow.notes)
-    forced = plan(fleet % "1 Gbit/s", disaggregate="always", **flags | {"tpot": None})
+    forced = plan(fleet % "1 Gbit/s", disaggregate="always", **flags | {"tpot": "none"})
     assert forced.predicted.requests_per_s < 0.42
 
 
