@@ -45,6 +45,7 @@ MAX_RUNNING = 1000  # requests, in the sample of a large fleet
 # What a run of default length may cost, in units of one simulated token.
 EFFORT = 1_000_000
 _STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
+_MOST_EFFORTS, _FEWEST_TURNOVERS = 2, 0.65
 _MAX_RUNS = 3
 _FEWEST_REQUESTS = 200
 
@@ -281,9 +282,15 @@ def _turnover_effort(
 def _default_requests(
     workload: Workload, replicas: Sequence[Replica], running: dict[str, float], effort: float
 ) -> float:
-    """How many requests the effort allows. At full effort, enough to replace all those running."""
+    """How many requests the effort allows. At full effort, enough to replace all those running.
+
+    Where thousands run at once, most of them will do.
+    """
     total = sum(running[replica.name] for replica in replicas)
     each = _turnover_effort(workload, replicas, running) / (total or 1)
     each += 2 * workload.input_tokens / PAGE_TOKENS
-    least = max(_FEWEST_REQUESTS * effort, total * (0.25 + effort))
+    turnovers = min(
+        0.25 + effort, max(_FEWEST_TURNOVERS, effort * _MOST_EFFORTS * EFFORT / each / (total or 1))
+    )
+    least = max(_FEWEST_REQUESTS * effort, total * turnovers)
     return max(least, effort * min(3000, EFFORT / each))

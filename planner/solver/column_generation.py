@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from heapq import nlargest
-from itertools import combinations_with_replacement, islice
+from itertools import chain, combinations_with_replacement, islice, zip_longest
 from math import inf
 
 from mixfleet.planner.solver.bound import upper_bound
 from mixfleet.planner.solver.columns import FEW_COLUMNS, Column, ColumnPool
 from mixfleet.planner.solver.master import Demand, MasterProblem, Packing, Prices, Status
 from mixfleet.planner.solver.pricing.neighbourhood import canonical
-from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
+from mixfleet.planner.solver.problem import MAX_STAGES, HostClass, PipelineTemplate, stages_of
 from mixfleet.planner.solver.stage_tables import StageCostTable
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ _STALLED = 1.002  # two rounds that raise the linear program by less end the sea
 _POLISH_ROUNDS = 3
 _RECUTS, _RECUTS_IF_LISTED = 2, 3
 _WORTH_RECUTTING = 0.01  # of a packing's value, that real layers took from it
+_FOR_EACH_SLOT = 8  # or as many as this, in a fleet of many classes
+_MOST_LISTED_TO_PACK = 1000  # of a baseline's
 _MOST_TO_PACK_IN_A_ZONE = 48
 _MOST_ACROSS_ZONES = 20
 
@@ -47,6 +49,7 @@ class Solution:
     packing: Packing  # every column in it has a partition
     bound: float = inf  # on the rate of every packing
     exhaustive: bool = False  # every template was tried, so the bound is the integer program's own
+    fractional_rate: float = 0.0  # of the columns that were found, were fractions of them allowed
 
 
 INFEASIBLE = Solution(Packing(Status.INFEASIBLE, {}))
@@ -61,6 +64,7 @@ class ColumnGeneration:
         self._active: dict[Column, None] = {}  # the columns in the linear program
         # A large fleet has more to gain from a longer search, and its owner will wait for one.
         self._effort_factor = 1 if sum(pool.inventory.stock.values()) <= _SMALL_FLEET else 1.5
+        self._fractional_rate = 0.0
         templates, self._listed = self._starting_templates()
         for table in self._tables:
             pool.offer(table, templates)
@@ -109,7 +113,7 @@ class ColumnGeneration:
             packing = self._polish(packing)
         if exhaustive and self._demand.rate is None:
             bound = self._listed_bound(packing)
-        return Solution(packing, bound, exhaustive)
+        return Solution(packing, bound, exhaustive, self._fractional_rate)
 
     def simplest(self, best: Packing, rate: float) -> Packing:
         """The packing with the fewest stages across hosts, of those that serve this rate."""
@@ -175,10 +179,18 @@ class ColumnGeneration:
                 return
             values.append(relaxed.value)
             unexpanded = (column for column in self._columns if not self._pool.is_expanded(column))
-            self._expand(nlargest(count, unexpanded, key=prices.gain))
+            self._expand(nlargest(count, unexpanded, key=prices.gain), self._cheapest_hosts(prices))
 
-    def _expand(self, columns: Sequence[Column]) -> None:
-        self._pool.expand(columns)
+    def _cheapest_hosts(self, prices: Prices) -> list[HostClass]:
+        """The classes of host: the cheapest with each type of card, then the next, and so on."""
+        by_type: dict[str, list[HostClass]] = defaultdict(list)
+        for host, slot in sorted(prices.cards, key=prices.cards.__getitem__):
+            by_type[host.slots[slot].type.name].append(host)
+        in_turns = chain.from_iterable(zip_longest(*by_type.values()))
+        return list(dict.fromkeys(filter(None, in_turns)))
+
+    def _expand(self, columns: Sequence[Column], spare: Sequence[HostClass]) -> None:
+        self._pool.expand(columns, spare)
         for table in self._tables:  # the same cards may do better in another format or role
             self._pool.offer(table, [column.template for column in columns])
 
@@ -202,14 +214,15 @@ class ColumnGeneration:
         leftovers = [template for template in pool.neighbourhood.using_up(+left) if template]
         for table in self._tables:
             pool.offer(table, leftovers)
-        self._expand(list(packing.counts))
+        spare = list(dict.fromkeys([*(host for host, _ in +left), *self._inventory.classes]))
+        self._expand(list(packing.counts), spare)
         changed: dict[StageCostTable, list[PipelineTemplate]] = defaultdict(list)
         for column in packing.counts:
             changed[column.table] += (canonical(column.template + each) for each in leftovers)
             if +left:
                 far = column.demand_class.role == "both"
                 changed[column.table] += pool.neighbourhood.neighbours(
-                    column.template, leave_zone=far
+                    column.template, spare, leave_zone=far
                 )
         for one, other in combinations_with_replacement(packing.counts, 2):
             changed[one.table].append(canonical(one.template + other.template))
@@ -220,10 +233,16 @@ class ColumnGeneration:
 
     def _pack(self, hint: Packing | None) -> Packing:
         relaxed, prices = self._relax(self._demand)
+        self._fractional_rate = relaxed.rate
         needed, ranked = [*relaxed.counts, *(hint.counts if hint else ())], self._ranked(prices)
         if self._listed:
-            return self._packed(list(dict.fromkeys([*needed, *ranked])), hint)
-        most = int(_MOST_TO_PACK * self._effort_factor)
+            most = len(ranked) if self._pool.space.templates is None else _MOST_LISTED_TO_PACK
+            return self._packed(
+                list(dict.fromkeys([*needed, *self._with_each_slot(ranked, most)])), hint
+            )
+        most = max(
+            int(_MOST_TO_PACK * self._effort_factor), _FOR_EACH_SLOT * len(self._inventory.stock)
+        )
         if self._zones_stand_apart:
             needed += list(self._best_of_each_zone(ranked, needed, hint))
             ranked, most = [c for c in ranked if len(c.zones) > 1], _MOST_ACROSS_ZONES
@@ -283,13 +302,16 @@ class ColumnGeneration:
             seen[cards := (column.demand_class, frozenset(column.cards.items()))] += 1
             if seen[cards] <= _SPREADS:
                 varied.append(column)
-        chosen = [*needed, *varied[:most]]
-        each = min(10, max(2, most // len(self._inventory.stock)))
-        for slot in self._inventory.stock:
-            chosen += islice((column for column in varied if slot in column.cards), each)
+        chosen = [*needed, *self._with_each_slot(varied, most)]
         for side in (pinned.demand_class.other_side for pinned in self._demand.pinned):
             chosen += islice((column for column in varied if column.demand_class == side), 10)
         return list(dict.fromkeys(chosen))
+
+    def _with_each_slot(self, ranked: Sequence[Column], most: int) -> Iterator[Column]:
+        yield from ranked[:most]
+        each = min(10, max(2, most // max(len(self._inventory.stock), 1)))
+        for slot in self._inventory.stock:
+            yield from islice((column for column in ranked if slot in column.cards), each)
 
     def _cut(self, column: Column) -> Column | None:
         self._active.pop(column, None)

@@ -16,6 +16,7 @@ from mixfleet.planner.solver.pricing.neighbourhood import Neighbourhood
 from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.pricing.screen import SplitRule, screen
 from mixfleet.planner.solver.problem import (
+    HostClass,
     Inventory,
     Piece,
     PipelineTemplate,
@@ -355,7 +356,7 @@ class ColumnPool:
     def is_expanded(self, column: Column) -> bool:
         return (column.table, column.template) in self._expanded
 
-    def expand(self, columns: Iterable[Column]) -> None:
+    def expand(self, columns: Iterable[Column], spare: Sequence[HostClass]) -> None:
         """Offers each column's neighbours to the pool, once, in as few batches as it can."""
         by_table = defaultdict(list)
         for column in columns:
@@ -363,7 +364,7 @@ class ColumnPool:
                 self._expanded.add((column.table, column.template))
                 by_table[column.table].append(column)
         for table, own in by_table.items():
-            near = (self.neighbourhood.neighbours(column.template) for column in own)
+            near = (self.neighbourhood.neighbours(column.template, spare) for column in own)
             self.offer(table, chain.from_iterable(near), {c.demand_class.zone for c in own})
 
     def cut(self, column: Column) -> Column | None:

@@ -7,12 +7,14 @@ from math import ceil, floor
 
 from mixfleet.planner.solver.problem import (
     MAX_STAGES,
+    HostClass,
     Inventory,
     PipelineTemplate,
     Segment,
     SlotKey,
 )
 
+_MOST_SPARE = 6
 _DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32)
 
 
@@ -93,12 +95,20 @@ class Neighbourhood:
                     yield self.chain([taken[0], *sorted(taken[2:depth]), taken[1]])
 
     def neighbours(
-        self, template: PipelineTemplate, *, leave_zone: bool = False
+        self,
+        template: PipelineTemplate,
+        spare: Sequence[HostClass],
+        *,
+        leave_zone: bool = False,
     ) -> Iterator[PipelineTemplate]:
-        """Templates one edit away: a host's segment added, dropped, moved, merged or changed."""
+        """Templates one edit away: a host's segment added, dropped, moved, merged or changed.
+
+        New segments are on the first few `spare` classes of host, so that the work has a limit.
+        """
         inventory = self._inventory
         zones = {inventory.host_of(segment).zone for segment in template}
-        fresh = [s for s in self._segments if leave_zone or inventory.host_of(s).zone in zones]
+        near = [host for host in spare if leave_zone or host.zone in zones][:_MOST_SPARE]
+        fresh = [segment for segment in self._segments if inventory.host_of(segment) in near]
         for segment in fresh:
             yield canonical((*template[:-1], segment, template[-1]))
             yield canonical((*template, segment))
