@@ -1,6 +1,6 @@
 """Plans the benchmark fleets, and prints each against its baselines, its bound and its targets.
 
-    python benchmarks/planning.py DATA_FOLDER [--only NAME ...] [--seeds N]
+    python benchmarks/planning.py DATA_FOLDER [--only NAME ...] [--seeds N] [--gaps]
 
 DATA_FOLDER holds traces/azure_llm_2023_conv.csv and models/stand-in--GLM-5.3-Flash. Times are
 measured, on the real command. Throughputs and latencies are simulated.
@@ -16,6 +16,9 @@ import time
 from pathlib import Path
 
 import mixfleet
+from mixfleet.planner.options import make_options
+from mixfleet.planner.solver.column_generation import Effort
+from mixfleet.planner.solver.solver import ROLES, Solver
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 COMMAND = Path(sys.executable).with_name("mixfleet")
@@ -35,6 +38,7 @@ def cases(data: Path, scratch: Path) -> dict[str, list[str]]:
     weights = [*kv, "--weights", "bf16,fp8,w8a8"]
     stand_in = ["--model", str(data / "models/stand-in--GLM-5.3-Flash")]
     return {
+        "support-desk, by default": [str(desk)],
         "support-desk, no targets": [str(desk), *untimed],
         "support-desk": [str(desk), *traced],
         "support-desk, no A10": [str(without_a10), *traced],
@@ -88,15 +92,50 @@ def seeds_within_targets(saved: Path, seeds: int) -> str:
     return f"{met}/{seeds}"
 
 
+def gap_parts(arguments: list[str]) -> tuple[float, float, float]:
+    """The solver's best rate, that of fractions of the replicas that it found, and its bound."""
+    fleet, *words = arguments
+    flags = {
+        name[2:].replace("-", "_"): value
+        for name, value in zip(words[::2], words[1::2], strict=True)
+    }
+    engine = {"engine": "vllm"} if "national" in fleet else {}
+    options = make_options(mixfleet.load_fleet(fleet), flags | engine)
+    best = Solver(options).solve(ROLES["auto"], Effort.PROVEN)
+    return best.rate, best.solution.fractional_rate, best.solution.bound
+
+
+def print_gaps(chosen: dict[str, list[str]]) -> None:
+    print(
+        "| Case | Gap | Lost to whole replicas | Between real and relaxed ones |\n"
+        + "|---" * 4
+        + "|"
+    )
+    for name, arguments in chosen.items():
+        best, fractional, bound = gap_parts(arguments)
+        parts = (bound - best, fractional - best, bound - fractional)
+        print(
+            f"| {name} | " + " | ".join(f"{part / bound:.1%}" for part in parts) + " |", flush=True
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="cases whose names hold these")
     parser.add_argument("--seeds", type=int, default=10, help="fresh seeds for each plan")
+    parser.add_argument("--gaps", action="store_true", help="only divide each gap by its causes")
     options = parser.parse_args()
+    if options.gaps:
+        with tempfile.TemporaryDirectory() as folder:
+            every = cases(options.data, Path(folder))
+            print_gaps(
+                {n: a for n, a in every.items() if any(p in n for p in options.only or [""])}
+            )
+        return
 
     heads = ["Case", "Simulated tokens/s", "obvious", "per_type", "by_memory", "Gap to bound"]
-    heads += ["Seeds held", "Measured s", "Measured GiB", "Lines"]
+    heads += ["Given up for fewer stages", "Seeds held", "Measured s", "Measured GiB", "Lines"]
     print("| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
     documents = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +152,9 @@ def main() -> None:
             row += [
                 f"{tokens / baseline:.2f}x" if baseline else "cannot run" for baseline in baselines
             ]
-            row.append(f"{1 - document['solver']['objective'] / document['solver']['bound']:.1%}")
+            solver = document["solver"]
+            row.append(f"{1 - solver['best'] / solver['bound']:.1%}")
+            row.append(f"{1 - solver['objective'] / solver['best']:.1%}")
             row.append(seeds_within_targets(saved, options.seeds) if options.seeds else "")
             print(
                 "| " + " | ".join([*row, f"{seconds:.1f}", f"{gib:.2f}", str(lines)]) + " |",
@@ -123,7 +164,10 @@ def main() -> None:
     if "support-desk" in documents:
         plain, obvious = documents["support-desk"]
         for name, (tokens, _) in documents.items():
-            if name.startswith("support-desk, ") and "no targets" not in name:
+            if name.startswith("support-desk, ") and name.split(", ")[1] not in (
+                "by default",
+                "no targets",
+            ):
                 ratios = (
                     f"{tokens / plain:.2f}x the 16-bit plan, {tokens / obvious:.2f}x its obvious"
                 )

@@ -95,7 +95,7 @@ def cpu_fleet(
 ) -> dict[str, object]:
     """One host, named local, that serves in float32."""
     return {
-        "defaults": {"model": SMOLLM, "weights": "fp32", "kv": "fp32", **defaults},
+        "defaults": {"model": SMOLLM, "weights": "fp32", "kv": "fp32", "tpot": "none", **defaults},
         "hosts": [{"name": "local", "cards": [{"type": "cpu", **card} for card in cards]}],
         "pin": pins,
     }

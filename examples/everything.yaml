@@ -15,7 +15,7 @@ defaults:                          # flags of `mixfleet plan`; a flag on the com
   # think_time: 30 s
   # prefix_hit_rate: 0.3           # one prefix, common to all
   # ttft: 5 s
-  # tpot: 100 ms
+  # tpot: 50 ms                    # by default auto; none for batch jobs
   # percentile: 99
   # objective: cost
   # rate: 4

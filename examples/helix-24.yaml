@@ -1,5 +1,5 @@
 # The single cluster of the Helix paper (ASPLOS 2025): one card a host, 1 GB/s links.
-# Benchmark: Llama-2-70B, 750 tokens in, 240 out, no latency target.
+# Benchmark: Llama-2-70B, 750 tokens in, 240 out, with --tpot none.
 name: helix-24
 defaults: {model: meta-llama/Llama-2-70b-hf, input_tokens: 750, output_tokens: 240}
 network: {bandwidth: 1 GB/s, latency: 1 ms}

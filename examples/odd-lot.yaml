@@ -1,5 +1,5 @@
 # Seven cards of five kinds. No host holds a 70B model at 16 bits; together they do.
-# Benchmark: Llama-3.1-70B, 1,024 tokens in, 256 out, no latency target.
+# Benchmark: Llama-3.1-70B, 1,024 tokens in, 256 out, with --tpot none.
 name: odd-lot
 defaults: {model: meta-llama/Llama-3.1-70B, input_tokens: 1024, output_tokens: 256}
 network: {bandwidth: 2.5 Gbit/s, latency: 0.3 ms}
