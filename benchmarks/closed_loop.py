@@ -92,7 +92,7 @@ def plan(fleet: dict[str, Any], first_layers: int | None) -> Any:
     with TemporaryDirectory() as folder:
         path = Path(folder, "fleet.yaml")
         pin = {"stages": stages, "limits": limits}
-        path.write_text(json.dumps(fleet | {"defaults": defaults, "pin": [pin]}))
+        path.write_text(json.dumps(fleet | {"defaults": defaults | {"tpot": "none"}, "pin": [pin]}))
         return mixfleet("plan", path)
 
 

@@ -42,7 +42,7 @@ def one_replica(model: str = SMOLLM, **defaults: int) -> mixfleet.Plan:
         "hosts": [{"name": "null", "cards": ["H100-SXM"]}],
         "pin": [{"limits": limits, "stages": [{"cards": ["null/0"]}]}],
     }
-    return mixfleet.plan(fleet_from_document(fleet))
+    return mixfleet.plan(fleet_from_document(fleet), tpot="none")
 
 
 def cpu_s(process: psutil.Process) -> float:

@@ -170,7 +170,7 @@ def write_fleet(folder: Path) -> Path:
     limits = {"max_sequences": 8, "max_batch_tokens": 64, "kv_tokens": 1536}
     layouts = [("prefill", [0]), ("decode", [1, 2]), ("decode", [3])]
     fleet = {
-        "defaults": {"model": str(folder), "input_tokens": 84, "output_tokens": 28},
+        "defaults": {"model": str(folder), "input_tokens": 84, "output_tokens": 28, "tpot": "none"},
         "hosts": [{"name": "box", "cards": [{"type": "cpu", "memory": "1 GiB", "threads": 1}] * 4}],
         "pin": [
             {"role": role, "limits": limits, "stages": [{"cards": [f"box/{n}"]} for n in cards]}

@@ -85,7 +85,12 @@ def test_a_pipeline_with_drafts_holds(model, draft):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fleet", "flags"),
-    [("odd-lot", {}), ("helix-24", {}), ("support-desk", TARGETS), ("three-sites", TARGETS)],
+    [
+        ("odd-lot", {"tpot": "none"}),
+        ("helix-24", {"tpot": "none"}),
+        ("support-desk", TARGETS),
+        ("three-sites", TARGETS),
+    ],
 )
 def test_a_benchmark_fleet_holds(fleet, flags):
     assert_holds(mixfleet.plan(EXAMPLES / f"{fleet}.yaml", engine="vllm", **flags))

@@ -229,7 +229,11 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
             "holds the longest."
         )
     tpot = chosen.get("tpot", "auto")
-    auto_tpot = tpot == "auto" and not workload.has_one_token_answers
+    if workload.has_one_token_answers:
+        if not isinstance(tpot, str):
+            notes += ("Answers of one token have no TPOT, so that target is not used.",)
+        tpot = "none"
+    auto_tpot = tpot == "auto"
     tpot_s = AUTO_TPOT_S if auto_tpot else None if isinstance(tpot, str) else tpot
     options = PlanOptions(
         fleet=fleet,
@@ -256,7 +260,7 @@ def _checked(flags: Mapping[str, object]) -> dict[str, object]:
                 f"Unknown flag '{name}'. {suggestion(name, PlanFlags.__annotations__)}"
             )
         if value is not None:
-            seconds = name in DURATION_KEYS and not isinstance(value, str)
+            seconds = name in DURATION_KEYS and not isinstance(value, str | bool)
             text = f"{value:.9f} s" if seconds else value
             nodes[name] = YamlNode.from_data(text, f"--{name.replace('_', '-')}", name)
     return read_defaults(YamlNode(nodes, "flags"), folder=None)

@@ -90,15 +90,14 @@ def _bottleneck(column: Column, replica: Replica) -> str:
         return speed
     if config.limits.keys() - {"microbatches"}:
         return f"{speed}, within the pinned limits"
-    if partition.round_trip_s > 0.9 * config.longest_round_trip_s:
-        return f"{speed}; the TPOT target caps the batch"
     kv, stages = table.stages[stages_of(partition.template)[0]].kv[0], len(replica.stages)
     needed = kv.layout.kv_tokens(
         kv.blocks(stages)[partition.point], kv.limits(partition.point, stages)
     )
-    if replica.limits.kv_tokens < 1.2 * needed:
-        return f"{speed}; KV memory caps the batch"
-    return speed
+    spare = replica.limits.kv_tokens / needed
+    if partition.round_trip_s > 0.9 * config.longest_round_trip_s and spare > 1.1:
+        return f"{speed}; the TPOT target caps the batch"
+    return f"{speed}; KV memory caps the batch" if spare < 1.2 else speed
 
 
 def idle_cards(
@@ -135,6 +134,8 @@ def _idle_reason(
     if options.objective == "cost":
         how = "without it" if options.fleet.pins else "for less"
         return f"the other cards hold {options.rate:g} requests/s {how}"
+    if options.disaggregate == "always":
+        return "with --disaggregate always it could serve only one phase, and would add nothing"
     alone = "too small to serve alone"
     untimed = replace(able[0].config, targets=Slo(), latency_s=np.inf)
     if screen(StageCostTable(solver.problem, inventory, untimed), [((group,),)])[0] > 0:

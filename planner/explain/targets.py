@@ -62,8 +62,8 @@ def _as_printed(seconds: float | None) -> float | None:
     return seconds and parse_duration(format_duration(seconds))
 
 
-def targets_missed(options: PlanOptions) -> str:
-    """Says that no placement meets the targets, and gives the nearest that one does."""
+def targets_missed(options: PlanOptions, cause: str = "") -> str:
+    """Says that no placement meets the targets, or gives the `cause`, and the nearest that work."""
     log.info("Searching for the nearest targets")
     asked = options.targets
     each_alone = [
@@ -72,7 +72,8 @@ def targets_missed(options: PlanOptions) -> str:
     ]
     if not (found := list(filter(None, each_alone))) and asked.ttft_s and asked.tpot_s:
         found = list(filter(None, [nearest_targets(options, ttft=True, tpot=True)]))
-    lines = [f"No placement on {options.fleet.name} meets {_flags(asked)}."]
+    pinned = " that keeps the pins" if options.fleet.pins else ""
+    lines = [cause or f"No placement on {options.fleet.name}{pinned} meets {_flags(asked)}."]
     if found:
         lines += ["The nearest targets that can be met:", *(f"  {_flags(each)}" for each in found)]
     if options.workload.has_bursts:

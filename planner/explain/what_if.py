@@ -106,18 +106,16 @@ def advise(
     `most_held` plans for throughput, and `present` is what it gives now, if that is known.
     """
 
-    def planned(name: str, varied: PlanOptions) -> float:
-        log.info("Planning with %s", name)
+    def planned(varied: PlanOptions) -> float:
         return most_held(replace(varied, objective="throughput", rate=None, compare=False))
 
-    variations = list(_variations(options))
-    present = present or planned("the whole fleet", options)
-    rates = in_parallel([partial(planned, each.name, each.options) for each in variations])
-    # The present plan is always still open, so no gain is below zero.
-    what_ifs = [
-        WhatIf(each.name, each.kind, max(rate / present - 1, 0), each.price_per_hour)
-        for each, rate in zip(variations, rates, strict=True)
-    ]
+    variations, present, what_ifs = list(_variations(options)), present or planned(options), []
+    log.info("Planning %d changes, for advice", len(variations))
+    rates = in_parallel([partial(planned, each.options) for each in variations])
+    for each, rate in zip(variations, rates, strict=True):
+        log.info("  planned with %s", each.name)
+        gain = max(rate / present - 1, 0)  # the present plan is always still open
+        what_ifs.append(WhatIf(each.name, each.kind, gain, each.price_per_hour))
     what_ifs.sort(key=lambda what_if: -what_if.gain)
     if options.objective != "throughput":
         base = f"the most that the whole fleet could serve, {present:.3g} requests/s"

@@ -48,9 +48,8 @@ _OVERLOAD = 1.15  # of a guessed rate
 LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
 _PROBE_EFFORT = 0.5  # of a default run's
 _WELL_CLEAR = 0.7  # of a target
-_CONFIRMATIONS = 5
 _PROBE_SEED = 2**32  # none that a user is likely to check the plan with
-_STEP_DOWN = 0.95
+_STEPS_DOWN = (0.97, 0.94, 0.88, 0.8, 0.7, 0.5)  # of the rate, after each full run that misses
 _SLOW_TO_SHOW = 0.8  # of capacity: below this load, a short run sees the queues for itself
 _WAITING_SHARE = 0.7  # of the TTFT target, to queue in; with more, small fleets miss on some seeds
 _BURST_DISCOUNT = 2.0  # about the saturated rate, over that at which bursts meet a TTFT target
@@ -232,18 +231,19 @@ class CapacitySearch:
 
     def confirmed(self, rate: float) -> Prediction | None:
         """A full run at this rate, or as far below as it must be to be stable and on target."""
-        for attempt in range(_CONFIRMATIONS if rate else 0):
+        for fall in _STEPS_DOWN if rate else ():
             prediction = self.at(rate)
             run = prediction.simulation
             if run.stable and run.targets_met is not False:
                 return prediction
-            rate *= _STEP_DOWN ** (attempt + 1)
+            rate *= fall
             if not run.stable:
                 rate = min(rate, LOAD_FACTOR * run.requests_per_s)
         return None
 
-    def at(self, rate: float) -> Prediction:
-        layout, run = self.layout, self._run(rate)
+    def at(self, rate: float, run: Simulation | None = None) -> Prediction:
+        """The figures at this rate, from a full run: the one given, if it was already made."""
+        layout, run = self.layout, run or self._run(rate)
         tokens_per_s = rate * self._served_share * self._workload.output_tokens
         # With stable queues, what is offered is served. The run's own count has sampling noise.
         predicted = replace(

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from mixfleet.common.processes import Forked
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.capacity import CapacitySearch, Prediction, ReplaySearch
+from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.solver.flows import AS_SOLVED, LimitsScale
 from mixfleet.planner.solver.solver import SolverResult
@@ -20,21 +21,22 @@ WELL_TUNED = 0.87
 # More places let a queue drain, and the limit on a step's tokens then sets TPOT by itself.
 _MOVES = (
     LimitsScale(0.8, 1.25),
-    LimitsScale(1.25, 1.25),
+    LimitsScale(1.15, 1.15),
     LimitsScale(0.5, 1.5),
     LimitsScale(2, 1.5),
 )
 _MOST_MOVES = 3
 _MOST_TUNED = 1000  # replicas: more take seconds to lay out again for each move
-_WORTH_MOVING = 1.03
+_WORTH_MOVING = 1.02
 
 
 class Verdict(NamedTuple):
-    """What short runs say of a placement. It depends on nothing but that placement."""
+    """What simulation says of a placement. It depends on nothing but that placement."""
 
     held: float  # requests a second, within the targets; 0 if none
     scale: LimitsScale  # of the limits that hold it
     shares: Mapping[str, float]
+    run: Simulation | None = None  # the full one at that rate, unless the targets are far off
 
 
 def layout_of(
@@ -56,13 +58,13 @@ def search_of(
 def judge(options: PlanOptions, placement: SolverResult) -> Verdict:
     """Finds the rate that a placement holds. If that falls short, it climbs to better limits."""
     first = search_of(options, layout_of(options, placement), placement.rate)
-    best = Verdict(first.estimate, AS_SOLVED, first.layout.shares)
+    best = _verdict_of(first, AS_SOLVED)
     # A latency plan's limits are what keeps a request quick.
     if options.objective == "latency" or len(placement.columns) > _MOST_TUNED:
         return best
     tried, moves = {tuple(first.layout.given)}, list(_MOVES)
     for _ in range(_MOST_MOVES):
-        if not 0 < best.held < WELL_TUNED * placement.rate:
+        if not 0 < best.held < max(WELL_TUNED * placement.rate, first.estimate / _WORTH_MOVING):
             break
         for move in moves:
             scale = LimitsScale(*(a * b for a, b in zip(best.scale, move, strict=True)))
@@ -72,18 +74,29 @@ def judge(options: PlanOptions, placement: SolverResult) -> Verdict:
             tried.add(replicas)
             search, wanted = search_of(options, layout, best.held), _WORTH_MOVING * best.held
             promising = search.may_serve if first.far_within_targets else search.may_hold
-            if promising(wanted) and search.estimate > wanted:
-                best, moves = Verdict(search.estimate, scale, search.layout.shares), [move]
+            if not (promising(wanted) and search.estimate > wanted):
+                continue
+            if (verdict := _verdict_of(search, scale)).held > wanted:
+                best, moves = verdict, [move]
                 break
         else:
             break
     return best
 
 
+def _verdict_of(search: CapacitySearch, scale: LimitsScale) -> Verdict:
+    held, shares = search.estimate, search.layout.shares
+    if search.far_within_targets:
+        return Verdict(held, scale, shares)
+    if not (confirmed := search.confirmed(held)):
+        return Verdict(0.0, scale, shares)
+    return Verdict(confirmed.predicted.requests_per_s, scale, shares, confirmed.simulation)
+
+
 class Evaluator:
     """Judges each placement once, on another core if it is told of it in time.
 
-    A placement must also pass a full run before it becomes the plan, which can lower its rate.
+    One that is far within its targets is spared the full run, unless it is to become the plan.
     """
 
     def __init__(self, options: PlanOptions) -> None:
@@ -106,13 +119,14 @@ class Evaluator:
             self._verdict(placement).start()
 
     def held_rate(self, placement: SolverResult) -> float:
-        """The requests a second that it holds within the targets, by short runs; 0 if none."""
+        """The requests a second that it holds within the targets; 0 if none."""
         return self._verdict(placement).result.held if placement else 0.0
 
     def confirmed_rate(self, placement: SolverResult) -> float:
         """The held rate, lowered if need be until a full run agrees."""
         if (key := placement.layout) not in self._confirmed:
-            self._confirmed[key] = self._tuned(placement).confirmed(self.held_rate(placement))
+            search, (held, *_, run) = self._tuned(placement), self._verdict(placement).result
+            self._confirmed[key] = search.at(held, run) if run else search.confirmed(held)
         prediction = self._confirmed[key]
         return prediction.predicted.requests_per_s if prediction else 0.0
 

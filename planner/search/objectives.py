@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from math import inf
 
-from mixfleet.common.errors import InputError
+from mixfleet.common.errors import InputError, TargetsMissedError
 from mixfleet.planner.explain.infeasible import out_of_reach, refusal
+from mixfleet.planner.explain.targets import targets_missed
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.throughput import Optimum, best_held
@@ -31,11 +32,21 @@ _LEAST_HEADROOM = 0.93  # cards with less than this of the rate, by the solver, 
 
 def optimize(options: PlanOptions, evaluator: Evaluator) -> Optimum:
     """Finds the best placement for the options' objective, or raises InfeasibleError."""
+    if options.fleet.pins and not options.auto_tpot:
+        _check_pins(options)
     if options.objective == "cost":
         return _least_cost(options, evaluator)
     if options.objective == "latency":
         return _least_latency(options, evaluator)
     return _most_requests(Solver(options), evaluator)
+
+
+def _check_pins(options: PlanOptions) -> None:
+    """Raises if a pin misses a target, with the nearest targets that hold in simulation too."""
+    try:
+        Solver(options)
+    except TargetsMissedError as error:
+        raise TargetsMissedError(targets_missed(options, cause=str(error))) from None
 
 
 def _most_requests(solver: Solver, evaluator: Evaluator) -> Optimum:

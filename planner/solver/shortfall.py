@@ -106,7 +106,7 @@ def missed_target(targets: Slo, meets: Callable[[Slo], bool]) -> str:
         figures, joint = {name: least_s(name, no_targets) for name in asked}, "and"
     misses = (
         f"the {name[:4].upper()} target of {format_duration(asked[name])} "
-        f"(it needs about {format_duration(seconds)})"
+        f"(it needs at least {format_duration(seconds)})"
         for name, seconds in figures.items()
         if seconds
     )

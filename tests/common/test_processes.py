@@ -6,8 +6,9 @@ import sys
 SCRIPT = """
 import os
 from mixfleet.common import processes
-from mixfleet.common.processes import Forked, in_parallel
+from mixfleet.common.processes import Forked
 
+in_parallel = lambda calls: list(processes.in_parallel(calls))
 os.sched_getaffinity = lambda _: {0, 1}
 parent = os.getpid()
 results = in_parallel([lambda n=n: (n, os.getpid() != parent) for n in range(5)])

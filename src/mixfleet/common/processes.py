@@ -1,11 +1,12 @@
 """Runs pure computations on other cores. Their results do not depend on how many there are."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
@@ -61,20 +62,20 @@ class Forked(Generic[Result]):
     def _run(self, receiver: Connection, sender: Connection) -> None:
         receiver.close()
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        logging.disable(logging.INFO)  # its progress would be mixed up with its parent's
         os.nice(_NICENESS)
         with suppress(Exception):
             sender.send(self._call())
 
 
-def in_parallel(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+def in_parallel(calls: Sequence[Callable[[], Result]]) -> Iterator[Result]:
     """The calls' results, in order, with as many running at once as there are cores."""
-    forks, cores, results = [Forked(call) for call in calls], usable_cores(), []
+    forks, cores = [Forked(call) for call in calls], usable_cores()
     try:
         for index, fork in enumerate(forks):
             for ahead in forks[index : index + cores + 1]:  # one more, as they end out of order
                 ahead.start()
-            results.append(fork.result)
+            yield fork.result
     finally:
         for fork in forks:
             fork.cancel()
-    return results

@@ -101,10 +101,24 @@ def test_a_refused_pin_names_the_target_and_what_it_needs(flag, asked):
     fleet = "hosts: [{name: h, cards: L4}]\npin: [{stages: [{cards: h/0}]}]"
     with pytest.raises(InfeasibleError, match=f"{flag.upper()} target of {asked}") as refused:
         plan(fleet, **SMALL, **{flag: asked})
-    figure, unit = re.search(r"needs about (\S+) (m?s)\)", str(refused.value)).groups()
-    assert solver_of(
-        fleet, **SMALL, **{"tpot": "none", flag: f"{1.02 * float(figure)} {unit}"}
-    ).pinned
+    cause, *_, nearest = str(refused.value).splitlines()
+    assert re.search(r"it needs at least [\d.]+ m?s", cause)
+    assert plan(fleet, **SMALL, **dict(re.findall(r"--(\w+) (\S+)", nearest))).replicas
+
+
+def test_a_baseline_scores_the_same_when_it_becomes_the_plan():
+    fleet = "hosts: [{name: h, cards: 2x A10}]\n"
+    flags = {"model": SMALL["model"], "engine": "vllm", "ttft": "2s", "tpot": "50ms"}
+    pins = (f"{{stages: [{{cards: h/{n}}}], limits: {{max_batch_tokens: 128}}}}" for n in (0, 1))
+    solved, by_hand = plan(fleet, **flags), plan(f"{fleet}pin: [{', '.join(pins)}]", **flags)
+    assert solved.baselines == by_hand.baselines
+    assert by_hand.predicted.requests_per_s <= 1.03 * solved.predicted.requests_per_s
+
+
+def test_a_tpot_target_does_not_hold_back_answers_of_one_token():
+    flags = SMALL | {"output_tokens": 1}
+    timed, untimed = (plan("hosts: [{cards: A10}]", **flags, tpot=each) for each in ("5ms", "none"))
+    assert timed.predicted == untimed.predicted
 
 
 def test_a_baseline_scores_the_same_whatever_else_is_tried():
