@@ -57,7 +57,7 @@ def require_same_model(folder: Path, model: str) -> None:
     with suppress(ValueError, KeyError, TypeError):
         if (earlier := json.loads(_text(folder / ROUTES))["model"]) != model:
             raise InputError(
-                f"{folder} holds the scripts of {earlier}. Give --name, so that these get file "
+                f"{folder / ROUTES} is for {earlier}. Give --name, so that these get file "
                 "names and ports of their own, or --force to replace those."
             )
 

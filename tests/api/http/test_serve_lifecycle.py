@@ -93,7 +93,7 @@ def test_a_missing_corpus(tmp_path, plan):
 def test_cards_that_are_not_here(tmp_path):
     fleet = tmp_path / "fleet.yaml"
     fleet.write_text(
-        "hosts: [{name: big, cards: [H200, MI300X]}]\n"
+        "hosts: [{name: big, cards: [H200, H200]}]\n"
         "pin: [{stages: [{cards: [big/0]}, {cards: [big/1]}]}]\n"
     )
     message = refusal(tmp_path, fleet, "--model", "Qwen/Qwen3-32B")

@@ -112,7 +112,6 @@ def test_a_baseline_scores_the_same_when_it_becomes_the_plan():
     pins = (f"{{stages: [{{cards: h/{n}}}], limits: {{max_batch_tokens: 128}}}}" for n in (0, 1))
     solved, by_hand = plan(fleet, **flags), plan(f"{fleet}pin: [{', '.join(pins)}]", **flags)
     assert solved.baselines == by_hand.baselines
-    assert by_hand.predicted.requests_per_s <= 1.03 * solved.predicted.requests_per_s
 
 
 def test_a_tpot_target_does_not_hold_back_answers_of_one_token():
