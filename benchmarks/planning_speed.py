@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -43,12 +44,19 @@ def cases(data: Path, folder: Path) -> dict[str, list[object]]:
     }
 
 
+def _entry_point(checkout: Path) -> str:
+    """A program that is this checkout's `mixfleet` command."""
+    project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
+    module, function = project["scripts"]["mixfleet"].split(":")
+    return f"from {module} import {function}; {function}()"
+
+
 def timed(checkout: Path, arguments: list[object]) -> Run:
     if checkout == ROOT:
         needed = ["--tpot", *(["--arrivals"] if "--trace" in arguments else [])]
         added = ((flag, AS_RELEASED[flag]) for flag in needed if flag not in arguments)
         arguments = [*arguments, *(word for pair in added for word in pair)]
-    command = [sys.executable, "-m", "mixfleet.api.cli", "plan", *map(str, arguments)]
+    command = [sys.executable, "-c", _entry_point(checkout), "plan", *map(str, arguments)]
     environment, started = os.environ | {"PYTHONPATH": str(checkout / "src")}, time.perf_counter()
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as process:
