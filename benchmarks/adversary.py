@@ -154,13 +154,14 @@ class Contest:
 
 
 def contest(seed: int, scratch: Path, tries: int) -> Contest | None:
-    """The outcome on one seeded fleet, or None if it has no plan."""
+    """The outcome on one seeded fleet, or None if it has no plan or no other layout runs."""
     document = seeded_fleet(seed, scratch)
     try:
         plan = mixfleet.plan(fleet_from_document(document))
     except mixfleet.InfeasibleError:
         return None
-    found = list(rivals(document, plan, Random(seed), tries))
+    if not (found := list(rivals(document, plan, Random(seed), tries))):
+        return None
     change, best = max(found, key=lambda pair: pair[1].predicted.requests_per_s)
     workload, solver, rate = plan.workload, plan.solver, plan.predicted.requests_per_s
     setting = f"{len(plan.fleet.cards)} cards, {plan.engine.name}, {workload.input_tokens:,.0f} in"

@@ -21,7 +21,7 @@ MODEL = "Qwen/Qwen3-8B"
 TARGETS = {"ttft": "3s", "tpot": "80ms"}
 SESSIONS = {"turns": 6, "think_time": "40s", "input_tokens": 700, "output_tokens": 20}
 PAIR = "hosts: [{name: a, cards: 2x A10}]"
-OFFLOADING = "hosts: [{name: a, cards: 2x A10, kv_offload: 200 GiB}]"
+OFFLOADING = "hosts: [{name: a, cards: 2x A10, kv_offload: 128 GiB}]"  # what the advice adds
 
 
 def plan(fleet, **flags):
@@ -179,7 +179,7 @@ def test_sessions_hold_and_host_memory_buys_what_the_advice_says():
     assert roomy.reuse.host_hit_rate > 0.2 and not plain.reuse.host_hit_rate
     gain = roomy.predicted.requests_per_s / plain.predicted.requests_per_s - 1
     (advised,) = (each.gain for each in plain.advice.what_ifs if "kv_offload" in each.move)
-    assert gain > 0.3 and advised == pytest.approx(gain, rel=0.15)
+    assert gain > 0.3 and advised == pytest.approx(gain, abs=0.03)
     assert plan_from_document(plan_to_document(roomy)).workload == roomy.workload
 
 

@@ -65,7 +65,7 @@ def test_a_result_tells_infeasible_from_stopped(solver_of, monkeypatch):
 def test_every_variable_and_constraint_is_named_as_the_manual_names_it(solver_of):
     solver = solver_of("{count: 2, cards: 2x L4}")
     columns = [pair(solver), pair(solver, "decode")]
-    model = master_of(solver, columns, pinned=[pair(solver, "prefill")])._solver
+    model = master_of(solver, columns, pinned=[pair(solver, "prefill")], budget=10)._solver
     variables = [variable.name() for variable in model.variables()]
     assert len(set(variables)) == len(variables)
 
