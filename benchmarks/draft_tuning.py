@@ -19,8 +19,8 @@ from mixfleet.common.outputs import OutputFile
 from mixfleet.executor.tools.tune_draft.tune import HELD_OUT_PROMPTS, Schedule, tune_draft
 from mixfleet.executor.tools.validate.sample import SampleRun
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
+from mixfleet.planner.entry import plan
 from mixfleet.planner.models.sources import load_model
-from mixfleet.planner.planning import plan
 from mixfleet.planner.workload.prompts import read_prompts
 
 SYSTEM = "You are the support agent of an online shop."

@@ -28,6 +28,7 @@ from mixfleet.api.http import server
 from mixfleet.api.http.port import claim
 from mixfleet.common.threads import collect_seldom
 from mixfleet.executor.deployment import Deployment
+from mixfleet.executor.joint_deployment import JointDeployment
 from mixfleet.executor.types import Generation
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 
@@ -84,13 +85,12 @@ async def steps(plan: mixfleet.Plan, rounds: int) -> None:
 
 
 def serve(plan: mixfleet.Plan, claimed: socket.socket, ready: Event) -> None:
-    backend = Deployment(plan, NullLauncher())
+    backend = JointDeployment(plan, NullLauncher())
     options = server.ServerOptions(
         name=SMOLLM,
         api_keys=(),
         max_queue=None,
         drain_s=0,
-        recorder=None,
         reload=lambda: backend.move_to(plan),
     )
     asyncio.run(server.serve(backend, claimed, options, ready.set))

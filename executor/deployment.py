@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from typing import Self
@@ -21,6 +21,7 @@ from mixfleet.executor.engines.registry import engine_for
 from mixfleet.executor.launch.base import Launcher
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.process import in_process
+from mixfleet.planner.plan.placement import cards_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.replanning import replan
 
@@ -44,50 +45,62 @@ class Deployment(RunningPlan):
         corpus: Iterable[Sequence[int]] | None = None,
     ) -> None:
         self._wanted = plan  # which is not the one in force while a host is gone
-        self._missing: frozenset[str] = frozenset()  # the hosts that `plan` does without
+        self.missing_hosts: frozenset[str] = frozenset()  # the hosts that `plan` does without
         self._launcher = launcher or LocalLauncher()
         drafts = None if corpus is None else Corpus(corpus, plan.model.architecture.vocab)
         super().__init__(plan, engine_for(plan, self._launcher, drafts))
-        self._changing = asyncio.Lock()
+        self.changing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        plan = self.plan
         try:
-            self._engine.require_runnable(plan)
-            await self._engine.find_cards(plan)
-            self.checkpoint = await self._engine.fetch(plan)
-            with _progress_bar(sum(len(replica.ranks) for replica in plan.replicas)) as on_loaded:
-                await self._replicas.start(plan, on_loaded)
+            await self.prepare()
+            with progress_bar(len(self.plan.cards_in_use)) as on_loaded:
+                await self.start(on_loaded)
         except BaseException:
             await self.__aexit__()
             raise
-        self._tasks = [asyncio.create_task(each()) for each in (self._tick, self._follow_hosts)]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         try:
-            await super().__aexit__()
+            await self.stop()
         finally:
             await self._launcher.close()
 
-    async def move_to(self, plan: Plan) -> None:
-        """Replace the replicas that differ, in turn, and drop no request.
+    async def prepare(self) -> None:
+        """Check the plan and the cards, and fetch the weights."""
+        self._engine.require_runnable(self.plan)
+        await self._engine.find_cards(self.plan)
+        self.checkpoint = await self._engine.fetch(self.plan)
 
-        If one of the new replicas cannot start, this goes back to the old plan and raises.
-        """
-        self._require_same_model(plan)
-        self._engine.require_runnable(plan)
-        async with self._changing:
-            missing = self._missing & plan.fleet.hosts_by_name.keys()
-            before, target = self.plan, await _without(plan, missing)
-            try:
-                await self._roll(target, insist=False)
-            except MixfleetError:
-                await self._roll(before, insist=True)
-                raise
-            self._wanted, self._missing = plan, missing
+    async def start(self, on_loaded: OnLoaded) -> None:
+        await self._replicas.start(self.plan, on_loaded)
+        self._tasks = [asyncio.create_task(each()) for each in (self._tick, self._follow_hosts)]
 
-    async def _roll(self, plan: Plan, *, insist: bool) -> None:
+    async def stop(self) -> None:
+        """End its requests and replicas, and leave the launcher to others."""
+        await super().__aexit__()
+
+    @property
+    def cards_held(self) -> set[str]:
+        return {rank.id for each in self._replicas.supervisors for rank in each.replica.ranks}
+
+    async def on_live_hosts(self, plan: Plan) -> Plan:
+        return await _without(plan, self.missing_hosts & plan.fleet.hosts_by_name.keys())
+
+    def want(self, plan: Plan) -> None:
+        """Take this as the plan to return to whenever all its hosts are there."""
+        self._wanted = plan
+        self.missing_hosts &= frozenset(plan.fleet.hosts_by_name)
+
+    async def vacate(self, cards: Set[str], plan: Plan) -> None:
+        """Stop the replicas on these cards, ahead of a `roll`. Requests may wait until that."""
+        self._rolling = True
+        leaving = [each for each in self._replicas.supervisors if cards_of(each.replica) & cards]
+        await self._replicas.retire(leaving, plan)
+
+    async def roll(self, plan: Plan, *, insist: bool) -> None:
+        """Replace the replicas that differ, in turn. Hold `changing` meanwhile."""
         self.max_context = min(context_of(self.plan), context_of(plan))
         self._rolling = True
         try:
@@ -100,12 +113,12 @@ class Deployment(RunningPlan):
         liveness = HostLiveness()
         while True:
             await asyncio.sleep(TICK_S)
-            async with self._changing:
+            async with self.changing:
                 try:
                     fleet = self._wanted.fleet
                     absent = fleet.hosts_by_name.keys() - await self._launcher.alive_hosts(fleet)
-                    missing = liveness.settled(absent, self._missing, time.monotonic())
-                    if missing != self._missing:
+                    missing = liveness.settled(absent, self.missing_hosts, time.monotonic())
+                    if missing != self.missing_hosts:
                         await self._do_without(missing)
                 except MixfleetError as error:
                     log.error("The plan stays as it is: %s", error)
@@ -115,23 +128,25 @@ class Deployment(RunningPlan):
 
         A loss starts from the plan in force, and a return from the one that was wanted.
         """
-        before, self._missing = self._missing, missing
+        before, self.missing_hosts = self.missing_hosts, missing
         for hosts, change in ((missing - before, "Gone"), (before - missing, "Back")):
             if hosts:
                 log.warning("%s: host %s.", change, ", ".join(sorted(hosts)))
         basis = self._wanted if before - missing else self.plan
-        await self._roll(await _without(basis, missing), insist=True)
+        await self.roll(await _without(basis, missing), insist=True)
         names = ", ".join(replica.name for replica in self.plan.replicas)
         log.warning("The replicas are now %s.", names)
+        if self.plan.dropped_targets:
+            log.warning("They cannot meet the latency targets, which are dropped for now.")
 
 
 async def _without(plan: Plan, hosts: frozenset[str]) -> Plan:
-    in_use = {plan.fleet.cards[r.id].host for replica in plan.replicas for r in replica.ranks}
+    in_use = {host for replica in plan.replicas for host in replica.hosts}
     return await in_process(partial(replan, plan, hosts)) if hosts & in_use else plan
 
 
 @contextmanager
-def _progress_bar(cards: int) -> Iterator[OnLoaded]:
+def progress_bar(cards: int) -> Iterator[OnLoaded]:
     columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         bar = progress.add_task(f"Loading {cards} card{'s' if cards > 1 else ''}", total=cards)

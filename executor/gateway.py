@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Self
 
 from mixfleet.executor.control.replica_set import context_of
-from mixfleet.executor.control.running_plan import RunningPlan
+from mixfleet.executor.control.running_plan import RunningModels, RunningPlan, all_of
 from mixfleet.executor.engines.vllm.remote import RemoteEngine
 from mixfleet.executor.engines.vllm.replica import POLL_S
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, Plan
 
 FIRST_CONTACT_S = 2.0  # for servers that are up to be found so, before requests are refused
 
@@ -39,8 +39,7 @@ class Gateway(RunningPlan):
 
     async def move_to(self, plan: Plan, urls: Mapping[str, str]) -> None:
         """Route by a new plan, or to new URLs. Servers that it lacks finish their requests."""
-        self._remote.require_runnable(plan)
-        self._require_same_model(plan)
+        self.require_movable(plan)
         leaving = self._replicas.switch_to(plan, renewed=self._remote.locate(plan, urls))
         self.plan, self.max_context = plan, context_of(plan)
         self._rolling = True
@@ -59,3 +58,39 @@ class Gateway(RunningPlan):
         while True:
             await asyncio.sleep(POLL_S)
             self._dispatcher.observe_others(self.status())
+
+
+class JointGateway(RunningModels[Gateway]):
+    """A `Gateway` for each of a plan's models. `tokenizers` has their folders, by model."""
+
+    def __init__(
+        self,
+        plan: AnyPlan,
+        urls: Mapping[str, str],
+        key: str | None,
+        tokenizers: Mapping[str, Path],
+    ) -> None:
+        gateways = [Gateway(each, urls, key, tokenizers[each.served_name]) for each in plan.models]
+        super().__init__(plan, gateways)
+
+    async def __aenter__(self) -> Self:
+        async def enter(gateway: Gateway) -> None:
+            await gateway.__aenter__()
+
+        try:
+            await all_of(map(enter, self.backends))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*(each.__aexit__() for each in self.backends))
+
+    async def move_to(self, plan: AnyPlan, urls: Mapping[str, str]) -> None:
+        """Route by a new plan, if every model can."""
+        pairs = list(zip(self.backends, self._in_own_order(plan), strict=True))
+        for gateway, own in pairs:
+            gateway.require_movable(own)
+        self._whole = plan
+        await all_of(gateway.move_to(own, urls) for gateway, own in pairs)

@@ -1,6 +1,6 @@
 """A fleet as plain data: hosts, their cards, and the links between them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from operator import attrgetter
@@ -188,6 +188,12 @@ class Pin:
     kv: str | None = None
     speculation: Mapping[str, str | float] | None = None
     origin: str = field(default="", compare=False)  # file:line, for messages
+    model: str | None = None  # the name of an entry of `models`
+    is_running: bool = False  # so what it leaves out of its formats is the checkpoint's own
+
+    @property
+    def cards(self) -> tuple[str, ...]:
+        return tuple(card for stage in self.stages for card in stage.cards)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,11 +205,15 @@ class Fleet:
     zone_links: tuple[ZoneLink, ...] = ()
     pins: tuple[Pin, ...] = ()
     defaults: Mapping[str, object] = field(default_factory=dict)  # flags of `plan`, parsed
+    models: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # likewise, by name
+    current: tuple[Pin, ...] = ()  # what runs today
+    taken: frozenset[str] = frozenset()  # cards of its hosts that are other models'
     assumptions: tuple[str, ...] = field(default=(), compare=False)  # what the file left out
 
     @cached_property
     def cards(self) -> dict[str, Card]:
-        return {card.id: card for host in self.hosts for card in host.cards}
+        """Its cards by id, without those that are taken."""
+        return {c.id: c for host in self.hosts for c in host.cards if c.id not in self.taken}
 
     @cached_property
     def hosts_by_name(self) -> dict[str, Host]:
@@ -211,6 +221,28 @@ class Fleet:
 
     def host_of(self, card_id: str) -> Host:
         return self.hosts_by_name[self.cards[card_id].host]
+
+    def price_of(self, cards: Iterable[str]) -> float | None:
+        """The price of these cards for an hour. None unless each has one."""
+        prices = [self.cards[card].price_per_hour for card in cards]
+        return None if None in prices else sum(sorted(filter(None, prices)), 0.0)
+
+    def cost_of(self, cards: Collection[str]) -> float:
+        """What the cost objective counts: the cards' price, or without one their number."""
+        price = self.price_of(cards)
+        return len(cards) if price is None else price
+
+    def only(self, cards: Set[str]) -> "Fleet":
+        """The fleet with these cards alone, and so without the hosts that have none of them."""
+        hosts = tuple(host for host in self.hosts if any(c.id in cards for c in host.cards))
+        zones = {host.zone for host in hosts}
+        return replace(
+            self,
+            hosts=hosts,
+            zone_links=tuple(link for link in self.zone_links if zones.issuperset(link.between)),
+            current=(),
+            taken=frozenset(c.id for host in hosts for c in host.cards if c.id not in cards),
+        )
 
     def zone_link(self, zone: str, other: str) -> Link | None:
         return next((z.link for z in self.zone_links if set(z.between) == {zone, other}), None)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from mixfleet.common.errors import InputError, suggestion
 from mixfleet.common.yaml import YamlNode
 from mixfleet.hardware_profiles.engines import EngineProfile, load_engine
-from mixfleet.hardware_profiles.fleet import CardType, Fleet, Role
+from mixfleet.hardware_profiles.fleet import CardType, Fleet, Pin, Role
 from mixfleet.hardware_profiles.fleet_file.defaults import DURATION_KEYS, read_defaults
 from mixfleet.planner.cost.kv_pool import kv_layout
 from mixfleet.planner.cost.memory import ModelShard
@@ -38,7 +38,7 @@ ASSUMED_MTP_ACCEPTANCE = 0.7  # the head was trained with the model, and sees it
 DRAFT_TOKENS = (1, 2, 4)
 MTP_DRAFT_TOKENS = (1, 2, 3)  # a head is trained for one token a module, and fades beyond
 _PASSED_ON = {"objective", "rate", "weights", "kv", "speculate", "acceptance", "disaggregate"}
-_PASSED_ON |= {"max_weight_share", "advise"}
+_PASSED_ON |= {"max_weight_share", "advise", "survive"}
 # A flag wins over the defaults that describe the workload in another way.
 _OVERRULES = {
     "input_tokens": ("trace", "arrivals"),
@@ -66,6 +66,7 @@ class PlanFlags(TypedDict, total=False):
     percentile: float | None
     objective: Objective | None
     rate: float | None
+    survive: int | None
     weights: Sequence[str] | str | None
     kv: Sequence[str] | str | None
     speculate: str | Path | None
@@ -81,6 +82,7 @@ class PlanOptions:
     """Everything that a plan is made from, with the defaults filled in."""
 
     fleet: Fleet
+    name: str = ""  # if it is one of the fleet file's `models`
     model: Model
     engine: EngineProfile
     workload: Workload
@@ -89,6 +91,8 @@ class PlanOptions:
     auto_tpot: bool = False  # the TPOT target is ours, and gives way if the cards cannot reach it
     objective: Objective = "throughput"
     rate: float | None = None
+    survive: int = 0
+    running: tuple[Pin, ...] = ()  # replicas to keep, where that costs little
     weights: tuple[str | None, ...] = (None,)  # None is the checkpoint's own
     kv: tuple[str | None, ...] = (None,)
     speculate: str | None = None
@@ -200,9 +204,7 @@ def suits_mtp_head(model: Architecture, tokens: int) -> bool:
 def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
     """Checks the flags, and completes them from the fleet file's `defaults`."""
     given = _checked(flags)
-    overruled = {name for flag in given for name in _OVERRULES.get(flag, ())}
-    defaults = {name: value for name, value in fleet.defaults.items() if name not in overruled}
-    chosen: dict[str, Any] = defaults | given
+    chosen: dict[str, Any] = overlaid(fleet.defaults, given)
     if "model" not in chosen:
         raise InputError(
             "Which model? Give --model, or 'model' under 'defaults' in the fleet file."
@@ -218,6 +220,10 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
             raise InputError(
                 f"{pin.origin}: a {pin.role} replica needs split phases, but disaggregate is never."
             )
+    if chosen.get("survive"):
+        _check_survivable(fleet, chosen)
+        chosen["disaggregate"] = "never"
+
     model = load_model(chosen["model"])
     workload, max_context, notes = _within_context(_workload(chosen), fleet, model, chosen)
     if chosen.get("prefix_hit_rate") and not workload.prefix_hit_rate:
@@ -244,11 +250,31 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         max_context=max_context,
         targets=Slo(chosen.get("ttft"), tpot_s, chosen.get("percentile", 99.0)),
         auto_tpot=auto_tpot,
+        running=fleet.current,
         notes=notes,
         **{name: value for name, value in chosen.items() if name in _PASSED_ON},
     )
     _check_formats(options)
     return _with_draft(options)
+
+
+def overlaid(defaults: Mapping[str, object], given: Mapping[str, object]) -> dict[str, object]:
+    """The flags that were given, and the defaults that they do not overrule."""
+    overruled = {name for flag in given for name in _OVERRULES.get(flag, ())}
+    return {name: value for name, value in defaults.items() if name not in overruled} | dict(given)
+
+
+def _check_survivable(fleet: Fleet, chosen: Mapping[str, Any]) -> None:
+    if (count := chosen["survive"]) >= len(fleet.hosts):
+        raise InputError(
+            f"--survive {count} needs at least {count + 1} hosts, "
+            f"and {fleet.name} has {len(fleet.hosts)}."
+        )
+    if chosen.get("disaggregate") == "always" or any(pin.role != "both" for pin in fleet.pins):
+        raise InputError(
+            "--survive keeps prefill and decode together. Drop --disaggregate always, and pin no "
+            "replica to a single phase."
+        )
 
 
 def _checked(flags: Mapping[str, object]) -> dict[str, object]:
@@ -297,7 +323,9 @@ def _within_context(
 ) -> tuple[Workload, int, tuple[str, ...]]:
     """The part of the workload that is served, the context limit, and notes on them."""
     most = model.architecture.max_context
-    max_context = chosen.get("max_context") or min(max(DEFAULT_CONTEXT, workload.longest), most)
+    today = (pin.limits.get("max_context", 0) for pin in fleet.current)  # which clients count on
+    usual = min(max(DEFAULT_CONTEXT, workload.longest, *today), most)
+    max_context = chosen.get("max_context") or usual
     if max_context > most:
         raise InputError(f"--max-context is {max_context:,}, but the model's limit is {most:,}.")
     if max_context < PAGE_TOKENS:

@@ -6,22 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Unpack
 
 from mixfleet.common.errors import InfeasibleError, MixfleetError, TargetsMissedError
 from mixfleet.common.threads import rare_collections
 from mixfleet.hardware_profiles.fleet import Fleet
-from mixfleet.hardware_profiles.fleet_file.load import load_fleet
 from mixfleet.planner.calibration.evidence import likely_range
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.bottlenecks import bottlenecks, describe, idle_cards
-from mixfleet.planner.explain.infeasible import CannotServeError, cannot_run, fits
+from mixfleet.planner.explain.infeasible import (
+    CannotServeError,
+    OutOfReachError,
+    cannot_run,
+    fits,
+    out_of_reach,
+)
 from mixfleet.planner.explain.notes import plan_notes, unused_speculation
 from mixfleet.planner.explain.reuse import reuse_of
+from mixfleet.planner.explain.spare import worst_loss
 from mixfleet.planner.explain.targets import with_slower_tpot
 from mixfleet.planner.explain.what_if import advise
-from mixfleet.planner.options import PlanFlags, PlanOptions, make_options
+from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.plan.schema import (
     CANNOT_BE_SERVED,
     Baseline,
@@ -35,7 +39,8 @@ from mixfleet.planner.search.bursts import bursts_of, with_replay_rate
 from mixfleet.planner.search.curve import curve
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import optimize
-from mixfleet.planner.search.throughput import Optimum
+from mixfleet.planner.search.running import restarting_least, running_placement, transition
+from mixfleet.planner.search.throughput import Optimum, best_held
 from mixfleet.planner.servable import (
     engine_refusal,
     on_other_engines,
@@ -44,18 +49,9 @@ from mixfleet.planner.servable import (
 )
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.master import Status
-from mixfleet.planner.solver.solver import SolverResult
+from mixfleet.planner.solver.solver import Solver, SolverResult
 
 log = logging.getLogger(__name__)
-
-
-def plan(fleet: Fleet | str | Path, **flags: Unpack[PlanFlags]) -> Plan:
-    """The best placement of a model on a fleet or a fleet file, with its simulated figures.
-
-    The keywords are the flags of `mixfleet plan`. Raises InputError for a bad one, and
-    InfeasibleError if nothing fits or meets the targets.
-    """
-    return plan_for(make_options(fleet if isinstance(fleet, Fleet) else load_fleet(fleet), flags))
 
 
 @rare_collections()
@@ -78,13 +74,27 @@ def plan_for(options: PlanOptions, *, curves: bool = False) -> Plan:
             if not (other := next(filter(fits, on_other_engines(options)), None)):
                 raise
             cause = error.cause
-    title = capabilities_of(other.engine).title
-    note = f"This plan is for {title}, as no engine was named and {cause}."
     try:
-        return _plan_on_engine(replace(other, notes=(note, *other.notes)), curves)
+        return _plan_on_engine(_in_place_of_default(other, cause), curves)
     except CannotServeError as error:
-        why = f"Only {title} could serve it, as {cause}."
+        why = f"Only {capabilities_of(other.engine).title} could serve it, as {cause}."
         raise CannotServeError(f"{error}\n{why}", error.cause) from None
+
+
+def on_able_engine(options: PlanOptions) -> PlanOptions:
+    """The options as they are planned for: on the default engine, unless only another can serve."""
+    options = with_own_float_kv(options)
+    if not (options.engine_named or fits(options)):
+        cause = engine_refusal(options) or f"it does not fit with the {options.engine.name} engine"
+        if other := next(filter(fits, on_other_engines(options)), None):
+            options = _in_place_of_default(other, cause)
+    return with_servers_at_hand(options)
+
+
+def _in_place_of_default(options: PlanOptions, cause: str | None) -> PlanOptions:
+    title = capabilities_of(options.engine).title
+    note = f"This plan is for {title}, as no engine was named and {cause}."
+    return replace(options, notes=(note, *options.notes))
 
 
 def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
@@ -92,12 +102,32 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     if reason := engine_refusal(options):
         raise cannot_run(options, reason)
     options = with_servers_at_hand(options)
-    with _solved(options) as (optimum, evaluator):
-        made = _plan_of(optimum, evaluator, curves)
-    if options.advise:
-        present = made.predicted.requests_per_s if options.objective == "throughput" else None
-        made = replace(made, advice=advise(options, _most_held, present))
+    try:
+        with _solved(options) as (optimum, evaluator):
+            made = _plan_of(restarting_least(optimum, evaluator), evaluator, curves)
+    except OutOfReachError as error:
+        if not options.compare:
+            raise
+        raise out_of_reach(options, error.held, most_held) from None
+    made = with_advice(made, options)
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
+
+
+def plan_if_any(options: PlanOptions) -> Plan | None:
+    """The plan for the most requests. None if there is none, with no search for the reason."""
+    with Evaluator(paced := with_replay_rate(options)) as evaluator:
+        try:
+            optimum = best_held(Solver(paced), evaluator)
+        except InfeasibleError:  # a pin
+            return None
+        return None if isinstance(optimum, Status) else _plan_of(optimum, evaluator, curves=False)
+
+
+def with_advice(made: Plan, options: PlanOptions) -> Plan:
+    if not options.advise:
+        return made
+    present = made.predicted.requests_per_s if options.objective == "throughput" else None
+    return replace(made, advice=advise(options, most_held, present))
 
 
 @contextmanager
@@ -115,7 +145,7 @@ def _solved(options: PlanOptions) -> Iterator[tuple[Optimum, Evaluator]]:
             return
 
 
-def _most_held(options: PlanOptions) -> float:
+def most_held(options: PlanOptions) -> float:
     """The requests a second of the plan for these options, or 0 if there is none."""
     try:
         with _solved(options) as (optimum, evaluator):
@@ -127,7 +157,9 @@ def _most_held(options: PlanOptions) -> float:
 def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
     options, chosen = optimum.solver.options, optimum.chosen
     prediction = evaluator.prediction(chosen, optimum.rate)
+    placed_by = optimum.with_kept or optimum.solver
     made = Plan(
+        name=options.name or None,
         model=options.model,
         draft_model=options.draft,
         engine=options.engine,
@@ -135,12 +167,14 @@ def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
         workload=options.workload,
         objective=options.objective,
         rate=None if options.objective == "throughput" else options.rate,
+        survive=options.survive,
         targets=options.targets,
         max_weight_share=options.max_weight_share,
         replicas=prediction.replicas,
-        idle=idle_cards(optimum.solver, chosen, simplified=chosen.rate < optimum.best_rate),
+        idle=idle_cards(placed_by, chosen, simplified=chosen.rate < optimum.best_rate),
         predicted=prediction.predicted,
         bursts=bursts_of(optimum, evaluator),
+        worst_loss=worst_loss(optimum, evaluator, prediction.replicas),
         baselines=_baselines(optimum, evaluator, prediction.predicted),
         price=_price(options.fleet, chosen, prediction.predicted),
         bottlenecks=bottlenecks(chosen),
@@ -155,6 +189,8 @@ def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
     if curves:
         log.info("Simulating the baselines at lighter loads")
         made = _with_curves(made, optimum, evaluator)
+    if options.fleet.current:
+        made = with_current(made, options)
     if note := unused_speculation(made, options):
         made = replace(made, notes=(note, *made.notes))
     if reason := capabilities_of(made.engine).plan_refusal(made):
@@ -186,6 +222,27 @@ def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> 
     return baselines
 
 
+def with_current(made: Plan, options: PlanOptions) -> Plan:
+    """Adds the baseline of what runs today, and the way from there."""
+    log.info("Simulating what runs today")
+    options = replace(options, fleet=replace(options.fleet, taken=frozenset()))
+    pins, model = options.fleet.current, options.model.architecture
+    price = options.fleet.price_of(card for pin in pins for card in pin.cards)
+    try:
+        placement = running_placement(options, pins)
+    except InfeasibleError as error:
+        baseline = Baseline(0.0, 0.0, reason=str(error).rstrip("."))
+    else:
+        rate = Evaluator(options).confirmed_rate(placement) if placement else 0.0
+        reason = "in simulation it misses the targets at any rate"
+        if options.survive and not placement:
+            reason = "it does not survive such a loss"
+        tokens = made.predicted.output_tokens_per_s / made.predicted.requests_per_s
+        baseline = Baseline(rate * tokens, rate, describe(placement), None if rate else reason)
+    baselines = {"current": replace(baseline, price_per_hour=price), **made.baselines}
+    return replace(made, baselines=baselines, transition=transition(pins, made.replicas, model))
+
+
 def _with_curves(made: Plan, optimum: Optimum, evaluator: Evaluator) -> Plan:
     baselines = dict(made.baselines)
     for name, placement in optimum.baselines.items():
@@ -197,10 +254,8 @@ def _with_curves(made: Plan, optimum: Optimum, evaluator: Evaluator) -> Plan:
 
 
 def _price(fleet: Fleet, chosen: SolverResult, predicted: Predicted) -> Price | None:
-    prices = [card.price_per_hour for card in fleet.cards.values() if card.id in chosen.cards]
-    if None in prices:
+    if (per_hour := fleet.price_of(chosen.cards)) is None:
         return None
-    per_hour = sum(sorted(filter(None, prices)))
     per_s = per_hour / 3600
     return Price(
         per_hour,

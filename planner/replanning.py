@@ -1,55 +1,50 @@
 """A plan for the hosts that are left, which keeps every replica that has lost nothing."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 
 from mixfleet.common.errors import InfeasibleError, InputError
-from mixfleet.hardware_profiles.fleet import Fleet, Pin, PinnedStage
+from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.plan.placement import Replica, length
+from mixfleet.planner.plan.placement import Replica, cards_of, replica_name
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.planning import plan_for
+from mixfleet.planner.search.running import pin_of
 from mixfleet.planner.workload.workload import Slo
-
-
-def cards_of(replica: Replica) -> frozenset[str]:
-    return frozenset(rank.id for rank in replica.ranks)
-
-
-def workers_of(replica: Replica) -> Replica:
-    """A replica without its name and routing, and so equal to any with the same workers."""
-    return replace(replica, name="", share=0.0, hands_off_to=())
 
 
 def replan(plan: Plan, gone: Collection[str]) -> Plan:
     """Plans without the `gone` hosts. Raises InfeasibleError if the others cannot hold the model.
 
-    Only formats and drafts that the plan already uses are chosen from, so that answers stay of the
-    same quality. Its latency targets are dropped if nothing can meet them.
+    Its latency targets are dropped if nothing can meet them.
     """
     fleet = plan.fleet
     kept = [r for r in plan.replicas if not any(fleet.cards[c].host in gone for c in cards_of(r))]
-    hosts = tuple(host for host in fleet.hosts if host.name not in gone)
-    if not hosts:
+    if all(host.name in gone for host in fleet.hosts):
         raise InfeasibleError("No host is left.")
-    zones = {host.zone for host in hosts}
-    links = tuple(link for link in fleet.zone_links if zones.issuperset(link.between))
-    survivors = replace(fleet, hosts=hosts, zone_links=links)
+    survivors = fleet.only({id for id, card in fleet.cards.items() if card.host not in gone})
     for options in _options_to_try(plan, survivors, kept):
         try:
-            return _keeping(plan_for(options), kept, taken={r.name for r in plan.replicas})
+            new = _keeping(plan_for(options), kept, taken={r.name for r in plan.replicas})
+            dropped = plan.targets if new.targets != plan.targets else plan.dropped_targets
+            return replace(new, rate=plan.rate if plan.name else None, dropped_targets=dropped)
         except (InfeasibleError, InputError) as error:
             refusal = error
     raise InfeasibleError(str(refusal))
 
 
-def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
-    """The options to plan with, from the most faithful to the most lenient."""
+def options_of(plan: Plan, fleet: Fleet) -> PlanOptions:
+    """Options that ask for the most of the plan's model, under its targets, on a fleet.
+
+    Only formats and drafts that the plan already uses are chosen from, so that answers stay of the
+    same quality.
+    """
     own = plan.model.architecture
     drafting = next((r.speculation for r in plan.replicas if r.speculation), None)
-    options = PlanOptions(
-        fleet=replace(survivors, pins=tuple(map(_pin, kept))),
+    return PlanOptions(
+        fleet=fleet,
+        name=plan.name or "",
         model=plan.model,
         engine=plan.engine,
         workload=plan.workload,
@@ -64,7 +59,12 @@ def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> It
         max_weight_share=plan.max_weight_share,
         compare=False,
     )
-    yield options
+
+
+def _options_to_try(plan: Plan, survivors: Fleet, kept: Sequence[Replica]) -> Iterator[PlanOptions]:
+    """The options to plan with, from the most faithful to the most lenient."""
+    pins = tuple(pin_of(replica, plan.model.architecture) for replica in kept)
+    yield (options := options_of(plan, replace(survivors, pins=pins)))
     if plan.targets.given:
         yield replace(options, targets=Slo(), notes=("The latency targets cannot be met.",))
 
@@ -74,23 +74,10 @@ def _format(name: str, own: str) -> str | None:
     return None if name == own else name
 
 
-def _pin(replica: Replica) -> Pin:
-    return Pin(
-        stages=tuple(
-            PinnedStage(tuple(rank.id for rank in stage.cards), length(stage.layers))
-            for stage in replica.stages
-        ),
-        role=replica.role,
-        limits=asdict(replica.limits),
-        speculation=asdict(replica.speculation) if replica.speculation else None,
-        origin=f"replica {replica.name}",
-    )
-
-
 def _keeping(plan: Plan, kept: Sequence[Replica], taken: Collection[str]) -> Plan:
     """Puts the kept replicas back under their old names, since a pin cannot fix the shards."""
     originals = {cards_of(replica): replica for replica in kept}
-    fresh = (name for number in count() if (name := f"r{number}") not in taken)
+    fresh = (name for number in count() if (name := replica_name(plan.name, number)) not in taken)
     chosen = {
         new.name: originals.get(cards_of(new)) or replace(new, name=next(fresh))
         for new in plan.replicas

@@ -14,7 +14,7 @@ from mixfleet.api.bench.answers import TimedAnswer, message_in, read_events
 from mixfleet.api.bench.load import BenchPrompts
 from mixfleet.common.errors import InputError, MixfleetError, suggestion
 from mixfleet.planner.plan.file import plan_from_document
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, JointPlan, Plan, model_plan
 from mixfleet.planner.workload.traces import TraceRequest
 
 CONNECT_S = 10
@@ -58,6 +58,8 @@ class Endpoint:
         """The useful FLOPs since `mixfleet serve` started, or None if it does not say."""
         try:
             status = _document(await _get(self.web, _beside(self.url, "status")))
+            if "models" in status:
+                status = {each["name"]: each for each in status["models"]}[self.model]
             return float(sum(replica["useful_flops"] for replica in status["replicas"]))
         except (MixfleetError, LookupError, TypeError):  # it died, or a proxy hides the route
             return None
@@ -77,19 +79,29 @@ async def connect(
     url: str, api_key: str | None = None, model: str | None = None
 ) -> AsyncIterator[Endpoint]:
     """Yields the endpoint once it has answered one short request, which also warms it up."""
-    url = api_url(url)
+    async with _client(url := api_url(url), api_key) as web:
+        model = await _choose_model(web, url, model)
+        yield await _first_that_answers(Endpoint(web, url, model, await _plan_of(web, url, model)))
+
+
+async def planned_models(url: str, api_key: str | None) -> list[str]:
+    """The models of an endpoint that serves a plan for several. Any other has none."""
+    async with _client(url := api_url(url), api_key) as web:
+        plan = await _plan(web, url)
+    return [each.served_name for each in plan.models] if isinstance(plan, JointPlan) else []
+
+
+def _client(url: str, api_key: str | None) -> httpx2.AsyncClient:
     if api_key and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("The API key must be printable ASCII, without spaces.")
-    async with httpx2.AsyncClient(
+    return httpx2.AsyncClient(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         # The key goes to this URL alone. A proxy reads plain HTTP, and only tunnels HTTPS.
         trust_env=not api_key or url.startswith("https://"),
         follow_redirects=False,
         timeout=httpx2.Timeout(SILENCE_S, connect=CONNECT_S),
         limits=httpx2.Limits(max_connections=None),  # or requests would queue here
-    ) as web:
-        model = await _choose_model(web, url, model)
-        yield await _first_that_answers(Endpoint(web, url, model, await _plan(web, url)))
+    )
 
 
 def api_url(typed: str) -> str:
@@ -135,9 +147,14 @@ async def _choose_model(web: httpx2.AsyncClient, url: str, wanted: str | None) -
     return names[0]
 
 
-async def _plan(web: httpx2.AsyncClient, url: str) -> Plan | None:
+async def _plan_of(web: httpx2.AsyncClient, url: str, model: str) -> Plan | None:
+    plan = await _plan(web, url)
+    return model_plan(plan, model) if isinstance(plan, JointPlan) else plan
+
+
+async def _plan(web: httpx2.AsyncClient, url: str) -> AnyPlan | None:
     match document := _document(await _get(web, _beside(url, "plan"))):
-        case {"format": int(), "replicas": list()}:
+        case {"format": int(), "replicas": list()} | {"format": int(), "models": list()}:
             try:
                 return plan_from_document(document)
             except InputError as error:

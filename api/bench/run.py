@@ -14,8 +14,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mixfleet.api.bench.answers import TimedAnswer
-from mixfleet.api.bench.endpoint import Endpoint, connect
+from mixfleet.api.bench.endpoint import Endpoint, connect, planned_models
 from mixfleet.api.bench.load import BenchFlags, BenchLoad, make_load
+from mixfleet.common.errors import InputError
 from mixfleet.planner.cost.stage import Peaks, peaks_of
 from mixfleet.planner.plan.schema import Plan, Predicted
 from mixfleet.planner.simulator.arrivals import AllAtOnce, TraceReplay, arriving_at
@@ -111,12 +112,28 @@ class Bench:
         return bool(self.plan and any(replica.speculation for replica in self.plan.replicas))
 
 
-async def bench(url: str, api_key: str | None, model: str | None, flags: BenchFlags) -> Bench:
+async def bench_all(
+    url: str, api_key: str | None, model: str | None, flags: BenchFlags
+) -> list[Bench]:
+    """Load the model that is named, or else all of the endpoint's plan at once."""
+    names = [] if model else await planned_models(url, api_key)
+    if len(names) < 2:
+        return [await bench(url, api_key, model, flags)]
+    if not flags.leave_the_load_to_the_plan:
+        raise InputError(f"That load is for one model: give --model, one of {', '.join(names)}.")
+    runs = (bench(url, api_key, name, flags, quiet=bool(at)) for at, name in enumerate(names))
+    return await asyncio.gather(*runs)
+
+
+async def bench(
+    url: str, api_key: str | None, model: str | None, flags: BenchFlags, *, quiet: bool = False
+) -> Bench:
+    """Load one model. A terminal shows only one progress bar, so any others must be `quiet`."""
     async with connect(url, api_key, model) as endpoint:
         plan = endpoint.plan
         load = make_load(flags, plan)
         before = await endpoint.useful_flops() if plan else None
-        with _progress_bar(len(load.requests)) as on_answer:
+        with _progress_bar(len(load.requests), quiet=quiet) as on_answer:
             start_s = perf_counter()
             answers = await send(endpoint, load, on_answer)
             end_s = perf_counter()
@@ -189,9 +206,10 @@ def _simulate(plan: Plan, load: BenchLoad, sent_s: Sequence[float] = ()) -> Simu
 
 
 @contextmanager
-def _progress_bar(requests: int) -> Iterator[Callable[[TimedAnswer], None]]:
+def _progress_bar(requests: int, *, quiet: bool) -> Iterator[Callable[[TimedAnswer], None]]:
     columns = ("Requests", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, "{task.description}", console=Console(stderr=True)) as progress:
+    console = Console(stderr=True)
+    with Progress(*columns, "{task.description}", console=console, disable=quiet) as progress:
         bar, failed = progress.add_task("", total=requests), 0
 
         def on_answer(answer: TimedAnswer) -> None:

@@ -9,13 +9,14 @@ import typer
 from typer.core import TyperCommand
 
 from mixfleet.api.cli.output import note
-from mixfleet.common.errors import MixfleetError
+from mixfleet.common.errors import InputError, MixfleetError
 
 # In the order of --help. Each is a module in `commands`, with a function named `command`.
 _COMMANDS = (
     "probe",
     "doctor",
     "plan",
+    "diff",
     "serve",
     "gateway",
     "fetch",
@@ -32,7 +33,7 @@ _COMMANDS = (
 )
 
 
-class _PlainSwitches(TyperCommand):
+class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         """Clear each switch's metavar, or the help would show <bool> as if it took a value."""
         parameters = super().get_params(ctx)
@@ -40,6 +41,16 @@ class _PlainSwitches(TyperCommand):
             if getattr(parameter, "is_flag", False):
                 parameter.metavar = ""
         return parameters
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second --model, which would otherwise take the place of the first."""
+        *_, typed = self.make_parser(ctx).parse_args(list(args))
+        if sum(parameter.name == "model" for parameter in typed) > 1:
+            raise InputError(
+                "--model is given twice, and takes one. To serve several models, list them under "
+                "'models' in the fleet file."
+            )
+        return super().parse_args(ctx, args)
 
 
 app = typer.Typer(
@@ -51,7 +62,7 @@ app = typer.Typer(
 )
 for name in _COMMANDS:
     module = import_module(f"mixfleet.api.cli.commands.{name.replace('-', '_')}")
-    app.command(name, cls=_PlainSwitches)(module.command)
+    app.command(name, cls=_Command)(module.command)
 
 
 def _print_version(asked: bool) -> None:

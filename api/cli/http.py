@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mixfleet.api.cli.output import note
+from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
+    from mixfleet.api.http.recording import TraceRecorder
     from mixfleet.api.http.server import ServerOptions
-    from mixfleet.executor.control.running_plan import RunningPlan
+    from mixfleet.executor.control.running_plan import RunningModels, RunningPlan
+    from mixfleet.planner.plan.schema import AnyPlan
 
 DEFAULT_HOST, DEFAULT_PORT, DEFAULT_DRAIN_S = "127.0.0.1", 8000, 25
 
@@ -61,7 +64,30 @@ def prepare_process() -> Callable[[], bool]:
     return lambda: bool(hang_ups)
 
 
-def run(backend: "RunningPlan", claimed: socket.socket, options: "ServerOptions") -> None:
+def endpoint_name(plan: "AnyPlan", given: str | None) -> str | None:
+    if given and len(plan.models) > 1:
+        raise InputError("--served-model-name is for one model. Each of 'models' has its 'name'.")
+    return given
+
+
+def recorders(plan: "AnyPlan", path: Path | None) -> dict[str, "TraceRecorder"]:
+    """A recorder for each model. Of several, each has its name in its file's: trace.chat.csv."""
+    from mixfleet.api.export.names import file_stem
+    from mixfleet.api.http.recording import TraceRecorder
+
+    if not path:
+        return {}
+    names = [each.served_name for each in plan.models]
+    if len(names) == 1:
+        return {names[0]: TraceRecorder(path)}
+    return {
+        n: TraceRecorder(path.parent / f"{path.stem}.{file_stem(n)}{path.suffix}") for n in names
+    }
+
+
+def run(
+    models: "RunningModels[RunningPlan]", claimed: socket.socket, options: "ServerOptions"
+) -> None:
     """Serve until a signal ends it."""
     import asyncio
 
@@ -69,8 +95,9 @@ def run(backend: "RunningPlan", claimed: socket.socket, options: "ServerOptions"
     from mixfleet.api.http.server import serve
 
     def ready() -> None:
-        note(f"Serving {options.name} at {url_of(claimed)}/v1 (Ctrl-C stops it)")
+        names = options.name or ", ".join(each.served_name for each in models.plan.models)
+        note(f"Serving {names} at {url_of(claimed)}/v1 (Ctrl-C stops it)")
 
-    asyncio.run(serve(backend, claimed, options, ready))
+    asyncio.run(serve(models, claimed, options, ready))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the event loop restored Python's
     signal.signal(signal.SIGHUP, signal.SIG_IGN)

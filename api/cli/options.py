@@ -20,6 +20,11 @@ RayAddress = Annotated[
     typer.Option("--ray", metavar="ADDRESS", help="Serve on this Ray cluster, not this machine."),
 ]
 
+ModelName = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME", help="Of a plan's several models, this one."),
+]
+
 # The load of `simulate` and `bench`.
 TraceFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Replay this CSV or JSON Lines trace.")
@@ -63,7 +68,7 @@ _WORKLOAD, _GOAL, _CHOICES = "Workload", "Goal", "Choices left to the solver"
 
 # Each has its type, metavar, help panel and help.
 _FLAGS: dict[str, tuple[type, str, str, str]] = {
-    "model": (str, "MODEL", _WORKLOAD, "A Hugging Face id, a folder or a config.json."),
+    "model": (str, "MODEL", _WORKLOAD, "A Hub id, a folder, a config.json or one of `models`."),
     "input_tokens": (int, "N", _WORKLOAD, "Prompt length. 1,024 by default."),
     "output_tokens": (int, "N", _WORKLOAD, "Answer length. 256 by default."),
     "trace": (str, "FILE", _WORKLOAD, "Plan for the requests of a CSV or JSON Lines trace."),
@@ -77,6 +82,7 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "percentile": (float, "P", _GOAL, "Of requests that must meet the targets. 99 by default."),
     "objective": (str, "GOAL", _GOAL, "throughput (the default), latency or cost."),
     "rate": (float, "N", _GOAL, "Requests a second to hold, for the cost and latency goals."),
+    "survive": (int, "N", _GOAL, "Hold the rate and the targets with any N hosts lost."),
     "weights": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8, int4 and w8a8."),
     "kv": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8 and int4."),
     "speculate": (str, "DRAFT", _CHOICES, "Allow speculation: ngram, mtp or a draft model."),

@@ -4,12 +4,14 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.rule import Rule
+from rich.text import Text
 
 _QUIET_S = 2.0
 
@@ -35,6 +37,25 @@ def print_result(
         console().print(report)
     for warning in warnings:
         note(f"warning: {warning}")
+
+
+class Result(NamedTuple):
+    """What a command found for one model."""
+
+    document: Mapping[str, object]
+    report: RenderableType
+    warnings: Iterable[str] = ()
+
+
+def print_results(as_json: bool, results: Mapping[str, Result], *, named: bool = False) -> None:
+    """Print one model's result as it is, and those of several under their names."""
+    if len(results) == 1 and not named:
+        print_result(as_json, *next(iter(results.values())))
+        return
+    document = {"models": [{"name": name, **each.document} for name, each in results.items()]}
+    reports = (part for name, each in results.items() for part in (Rule(Text(name)), each.report))
+    warnings = [f"{name}: {warning}" for name, each in results.items() for warning in each.warnings]
+    print_result(as_json, document, Group(*reports), warnings)
 
 
 def note(message: str) -> None:

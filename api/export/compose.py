@@ -29,7 +29,7 @@ from mixfleet.api.export.names import file_stem, replica_label
 from mixfleet.api.export.supervise import LOADING_S, STOP_S
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import VllmNode, stated_devices
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 READY_FILE = "/dev/shm/mixfleet-ready"  # a container starts with an empty /dev/shm
 OPTIONAL_VARIABLES = ("HF_TOKEN", "MIXFLEET_HOST_IP", "MIXFLEET_VLLM_FLAGS")
@@ -40,7 +40,7 @@ _CHECK_HEALTH = (  # not with urllib, which would ask any proxy
 
 
 def export_compose(
-    plan: Plan, name: str, port: int | None = None, given_images: Sequence[str] = ()
+    plan: AnyPlan, name: str, port: int | None = None, given_images: Sequence[str] = ()
 ) -> Export:
     layout, images, files = HostLayout(plan, name, port), images_for(plan, given_images), {}
     for host in layout.hosts:
@@ -62,9 +62,12 @@ def export_compose(
 def _server(layout: HostLayout, nodes: Sequence[VllmNode], images: Mapping[str, str]) -> Document:
     """The container with a replica's nodes on one host."""
     first, needs = nodes[0], needs_of(nodes)
+    plan = layout.plans[first.replica.name]
     platform = first.cards[0].type.platform
     cache = {"type": "bind", "source": WEIGHT_CACHE, "target": WEIGHT_CACHE}
-    service: Document = _service(layout, images[platform], needs, [layout.supervisor_file]) | {
+    service: Document = _service(
+        layout, plan, images[platform], needs, [layout.supervisor_file]
+    ) | {
         **_start(layout, nodes),
         "shm_size": f"{needs.shared_memory_gib}g",
         "ulimits": {"memlock": -1},
@@ -115,7 +118,7 @@ def _devices_within(nodes: Sequence[VllmNode], node: VllmNode) -> list[str]:
 
 def _gateway(layout: HostLayout, image: str) -> Document:
     names, port = [layout.plan_file, layout.routes_file], layout.first_port
-    service: Document = _service(layout, image, GATEWAY_NEEDS, names) | {
+    service: Document = _service(layout, layout.plan, image, GATEWAY_NEEDS, names) | {
         "entrypoint": ["mixfleet"],
         "command": layout.gateway_arguments,
         "environment": _required(gateway.CLIENT_KEY, gateway.SERVER_KEY) | {"HF_TOKEN": None},
@@ -128,9 +131,11 @@ def _gateway(layout: HostLayout, image: str) -> Document:
     return service
 
 
-def _service(layout: HostLayout, image: str, needs: Needs, files: list[str]) -> Document:
+def _service(
+    layout: HostLayout, plan: AnyPlan, image: str, needs: Needs, files: list[str]
+) -> Document:
     mounts = {f"./{name}": f"{FOLDER}/{name}" for name in files}
-    mounts |= {literal(folder): literal(folder) for folder in model_folders(layout.plan).values()}
+    mounts |= {literal(folder): literal(folder) for folder in model_folders(plan).values()}
     reservations = {"cpus": str(needs.cpus), "memory": f"{needs.memory_gib}g"}
     return {
         "image": literal(image),

@@ -13,7 +13,7 @@ from mixfleet.api.export import gateway
 from mixfleet.api.export.files import text_of
 from mixfleet.common.errors import InputError
 from mixfleet.executor.engines.vllm.commands import VERSION, VllmNode, location
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 NVIDIA_IMAGE = f"vllm/vllm-openai:v{VERSION}"
 GATEWAY = "gateway"  # its key among the images, beside the platforms
@@ -48,7 +48,7 @@ def needs_of(nodes: Sequence[VllmNode]) -> Needs:
     return Needs(cpus, memory_gib + offloaded_gib, 2 * len(cards) + offloaded_gib)
 
 
-def images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:
+def images_for(plan: AnyPlan, given: Sequence[str]) -> dict[str, str]:
     """The image with vLLM for each platform in the plan, and the gateway's.
 
     Each one given is DEVICE=NAME or gateway=NAME, or a bare name if the plan has one platform.
@@ -78,13 +78,15 @@ def images_for(plan: Plan, given: Sequence[str]) -> dict[str, str]:
     return images
 
 
-def model_folders(plan: Plan) -> dict[str, str]:
+def model_folders(plan: AnyPlan) -> dict[str, str]:
     """The hosts' folders to mount, by "model" and "draft". A model on the Hub has none."""
     folders = {}
-    for name, model in (("draft", plan.draft_model), ("model", plan.model)):
-        if model and (folder := PurePosixPath(location(model))).is_absolute():
-            in_hub_cache = folder.match("models--*/snapshots/*")  # whose files are links to blobs
-            folders[str(folder.parents[1] if in_hub_cache else folder)] = name
+    for index, each in enumerate(plan.models):
+        for name, model in (("draft", each.draft_model), ("model", each.model)):
+            if model and (folder := PurePosixPath(location(model))).is_absolute():
+                if folder.match("models--*/snapshots/*"):  # whose files are links to blobs
+                    folder = folder.parents[1]
+                folders[str(folder)] = f"{name}-{index}" if index else name
     return {name: folder for folder, name in folders.items()}
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from mixfleet.common.outputs import with_checksum
 from mixfleet.planner.plan.file import plan_to_json
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, JointPlan
 
 CLIENT_KEY = "MIXFLEET_API_KEY"
 SERVER_KEY = "VLLM_API_KEY"
@@ -57,24 +57,32 @@ def docker_files() -> dict[str, str]:
     return {name: with_checksum(text) for name, text in files.items()}
 
 
-def plan_text(plan: Plan) -> str:
+def plan_text(plan: AnyPlan) -> str:
     return with_checksum(plan_to_json(plan), is_json=True)
 
 
-def routes_text(plan: Plan, urls: Mapping[str, str]) -> str:
+def routed_models(plan: AnyPlan) -> str:
+    """What a routes file says that it is for."""
+    return ", ".join(sorted(each.model.source for each in plan.models))
+
+
+def routes_text(plan: AnyPlan, urls: Mapping[str, str]) -> str:
     """routes.json: each replica's URL, and what another load balancer would have to know."""
+    several = isinstance(plan, JointPlan)
     replicas = [
         {
             "name": replica.name,
+            **({"model": each.served_name} if several else {}),
             "url": urls[replica.name],
             "role": replica.role,
             "share": replica.share,
             "hands_off_to": replica.hands_off_to,
             "max_context": replica.limits.max_context,
         }
-        for replica in plan.replicas
+        for each in plan.models
+        for replica in each.replicas
     ]
-    text = json.dumps({"model": plan.model.source, "replicas": replicas}, indent=2) + "\n"
+    text = json.dumps({"model": routed_models(plan), "replicas": replicas}, indent=2) + "\n"
     return with_checksum(text, is_json=True)
 
 

@@ -26,7 +26,7 @@ from mixfleet.executor.engines.vllm.commands import (
 from mixfleet.executor.engines.watchdog import step_deadline_s
 from mixfleet.hardware_profiles.fleet import Host
 from mixfleet.hardware_profiles.fleet_file.hosts import is_address
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, Plan, plans_by_replica
 
 WEIGHT_CACHE = "/var/cache/mixfleet"  # on every host, for every model and target
 UNNAMED_PORTS = (8100, 29600, 5600)  # in the order of `Ports`; each further replica adds 1
@@ -44,7 +44,7 @@ class HostLayout:
     name is a folder of plain scripts.
     """
 
-    plan: Plan
+    plan: AnyPlan
     name: str | None = None
     chosen_port: int | None = None
 
@@ -56,6 +56,11 @@ class HostLayout:
     @cached_property
     def replicas(self) -> dict[str, list[VllmNode]]:
         return {each.name: nodes_of(self.plan.fleet, each) for each in self.plan.replicas}
+
+    @cached_property
+    def plans(self) -> dict[str, Plan]:
+        """That of each replica's model."""
+        return plans_by_replica(self.plan)
 
     @cached_property
     def nodes_by_host(self) -> dict[str, list[VllmNode]]:
@@ -124,7 +129,7 @@ class HostLayout:
             devices=stated_devices(node) if devices is None else devices,
             interface=node.host.interface,
         )
-        return command_for(self.plan, node, site)
+        return command_for(self.plans[node.replica.name], node, site)
 
     def file_name(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name else name

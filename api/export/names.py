@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.engines.vllm.commands import location
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, JointPlan
 
 # A label has 63 characters. A StatefulSet adds 11 to its name, and a LeaderWorkerSet two more.
 LONGEST_OBJECT_NAME = 50
@@ -19,10 +19,12 @@ def digest(*parts: object, length: int = 8) -> str:
     return sha256(repr(parts).encode()).hexdigest()[:length]
 
 
-def default_name(plan: Plan) -> str:
+def default_name(plan: AnyPlan) -> str:
     """Name a deployment after its fleet and its model, with a hash of what that leaves out."""
-    suffix = digest(plan.fleet.name, plan.model.source, length=6)
-    fleet, model = _slug(plan.fleet.name), _slug(PurePosixPath(location(plan.model)).name)
+    first, several = plan.models[0].model, isinstance(plan, JointPlan)
+    suffix = digest(plan.fleet.name, "models" if several else first.source, length=6)
+    model = "models" if several else _slug(PurePosixPath(location(first)).name)
+    fleet = _slug(plan.fleet.name)
     if not fleet[:1].isalpha():
         fleet = f"fleet-{fleet}"
     room = LONGEST_NAME - len(suffix) - 2
@@ -50,8 +52,10 @@ def checked_namespace(name: str) -> str:
 
 
 def replica_label(replica: str) -> str:
-    """A replica's name as the planner gives it, such as r0. Any other becomes one of that form."""
-    return replica if re.fullmatch(r"r[0-9]{1,7}", replica) else f"r{digest(replica)}"
+    """A replica's name as r0, or chat.r0 as chat-r0. Any other gets a hash in its place."""
+    if re.fullmatch(r"([a-z][-a-z0-9]{0,19}\.)?r[0-9]{1,7}", replica):
+        return replica.replace(".", "-")
+    return f"r{digest(replica)}"
 
 
 def object_name(name: str, *parts: object) -> str:

@@ -12,7 +12,7 @@ from mixfleet.api.export.systemd import systemd_join
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.launch.ray.matching import resource_of
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 HEAD_PORT = 6379
 SCRIPT = """\
@@ -44,12 +44,12 @@ WantedBy=multi-user.target
 """
 
 
-def export_ray(plan: Plan) -> Export:
+def export_ray(plan: AnyPlan) -> Export:
     head, *others = plan.fleet.hosts
     return Export(ray_files(plan), unreachable_hosts([head] if others else []))
 
 
-def ray_files(plan: Plan) -> dict[str, str]:
+def ray_files(plan: AnyPlan) -> dict[str, str]:
     """Each file's text, by name. The first host is the head, and idle hosts join as spares."""
     head, files = plan.fleet.hosts[0], {}
     for host in plan.fleet.hosts:

@@ -4,18 +4,19 @@ from pathlib import Path
 
 import httpx2
 
+from mixfleet.api.export.gateway import routed_models
 from mixfleet.common.errors import suggestion
 from mixfleet.common.files import read_text
 from mixfleet.common.yaml import YamlNode, fold_key, parse_yaml
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 
-def read_routes(path: Path, plan: Plan) -> dict[str, str]:
+def read_routes(path: Path, plan: AnyPlan) -> dict[str, str]:
     """The URL of each of the plan's replicas, by name. Raises InputError for another plan's."""
     document = _fields(parse_yaml(read_text(path), str(path)), "a routes file", "replicas")
-    if (model := document.get("model")) and model.text() != plan.model.source:
+    if (model := document.get("model")) and model.text() != routed_models(plan):
         raise model.error(
-            f"these routes are for {model.text()}, and the plan is for {plan.model.source}. "
+            f"these routes are for {model.text()}, and the plan is for {routed_models(plan)}. "
             "Export the plan again."
         )
     names, urls = [replica.name for replica in plan.replicas], dict[str, str]()

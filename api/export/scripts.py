@@ -9,7 +9,7 @@ from mixfleet.api.export.hosts import HostLayout, node_label, node_title
 from mixfleet.api.export.names import file_stem
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import PROGRAM_VARIABLE, VllmNode
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 _RESOLVE = "import socket, sys; print(socket.gethostbyname(sys.argv[1]))"
 # Left to itself, Gloo takes the interface of the machine's own name, which is often loopback.
@@ -33,7 +33,7 @@ case "$listen $*" in
 esac"""
 
 
-def export_scripts(plan: Plan, name: str | None = None, port: int | None = None) -> Export:
+def export_scripts(plan: AnyPlan, name: str | None = None, port: int | None = None) -> Export:
     layout, scripts = HostLayout(plan, name, port), {}
     for nodes in layout.replicas.values():
         for node in nodes:
@@ -43,7 +43,7 @@ def export_scripts(plan: Plan, name: str | None = None, port: int | None = None)
     return Export(files | layout.gateway_files(), layout.warnings())
 
 
-def server_urls(plan: Plan) -> dict[str, str]:
+def server_urls(plan: AnyPlan) -> dict[str, str]:
     """Where scripts with no name serve each replica, by the replica's name."""
     return HostLayout(plan).server_urls
 

@@ -20,7 +20,7 @@ from mixfleet.api.export.supervise import STOP_S
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import VllmNode
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 SERVICE = """\
 [Unit]
@@ -44,7 +44,7 @@ RestartSec=5
 KillMode=mixed"""
 
 
-def export_systemd(plan: Plan, name: str, port: int | None = None) -> Export:
+def export_systemd(plan: AnyPlan, name: str, port: int | None = None) -> Export:
     layout, units = HostLayout(plan, name, port), {}
     for host in layout.hosts:
         units[_target_name(layout, host)] = _target(layout, host)

@@ -2,39 +2,32 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mixfleet.api.http.admission import AdmissionQueue, Place
+from mixfleet.api.http.admission import Place
 from mixfleet.api.http.connection import BodyReader, RequireKey, Stream, tenant_of, while_connected
 from mixfleet.api.http.dashboard import dashboard
 from mixfleet.api.http.errors import error_response
-from mixfleet.api.http.metrics import CONTENT_TYPE, Metrics
+from mixfleet.api.http.metrics import CONTENT_TYPE, exposition
 from mixfleet.api.http.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from mixfleet.api.http.openai.responses import ChatReply, CompletionReply, Reply
-from mixfleet.api.http.openai.serving import Prepared, ServedModel, Submission
-from mixfleet.api.http.preprocessing import Preprocessor
-from mixfleet.api.http.recording import TraceRecorder
+from mixfleet.api.http.openai.serving import Prepared, Submission
+from mixfleet.api.http.service import Service, service_for, service_named
 from mixfleet.api.http.text.detokenizer import Detokenizer, choice, merged
 from mixfleet.common.errors import MixfleetError
-from mixfleet.executor.types import Backend, UnavailableError
+from mixfleet.executor.types import UnavailableError
 from mixfleet.planner.plan.file import plan_to_document
+from mixfleet.planner.plan.schema import AnyPlan
 
 
 def create_app(
-    backend: Backend,
-    model: ServedModel,
-    preprocessor: Preprocessor,
-    metrics: Metrics,
-    queue: AdmissionQueue,
-    api_keys: Sequence[str] = (),
-    recorder: TraceRecorder | None = None,
+    services: Sequence[Service], plan_in_force: Callable[[], AnyPlan], api_keys: Sequence[str] = ()
 ) -> FastAPI:
     """Make the ASGI app. Every route is a coroutine, as the backend belongs to the event loop."""
     app = FastAPI(openapi_url=None)
@@ -43,33 +36,36 @@ def create_app(
     # Starlette logs a traceback only for what reaches the handler of `Exception`.
     for kind in (MixfleetError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
-    app.include_router(dashboard(backend, metrics, queue, model.name))
+    app.include_router(dashboard(services))
     created, bodies = int(time.time()), BodyReader()
 
-    def listing() -> dict[str, object]:
+    def listing(service: Service) -> dict[str, object]:
         return {
-            "id": model.name,
+            "id": service.model.name,
             "object": "model",
             "created": created,
             "owned_by": "mixfleet",
-            "max_model_len": backend.max_context,
+            "max_model_len": service.backend.max_context,
         }
 
     async def admit(
         http: Request, form: type[GenerationRequest], while_open: ExitStack
-    ) -> tuple[Prepared, Place]:
+    ) -> tuple[Service, Prepared, Place]:
         async with bodies.read(http) as body:
-            place = while_open.enter_context(queue.enter())
-            submission = Submission(body, form, tenant_of(http), backend.max_context, queue.limit)
-            request = await while_connected(http.receive, preprocessor.prepare(submission))
+            tenant = tenant_of(http)
+            service = await service_for(services, body, tenant)
+            place = while_open.enter_context(service.queue.enter())
+            limits = service.backend.max_context, service.queue.limit
+            preparing = service.preprocessor.prepare(Submission(body, form, tenant, *limits))
+            request = await while_connected(http.receive, preparing)
         place.hold(len(request.generations))
-        return request, place
+        return service, request, place
 
     async def answer(http: Request, form: type[GenerationRequest], kind: type[Reply]) -> Response:
         arrived_s = time.perf_counter()
         with ExitStack() as while_open:
-            request, place = await admit(http, form, while_open)
-            choices = []
+            service, request, place = await admit(http, form, while_open)
+            backend, model, choices = service.backend, service.model, []
             for index, generation in enumerate(request.generations):
                 if index:  # the backend checks every token of each prompt
                     await asyncio.sleep(0)
@@ -77,9 +73,9 @@ def create_app(
                 after = generation.prompt if kind is CompletionReply else ()
                 detokenizer = Detokenizer(model.tokenizer, after)
                 pieces = choice(index, backend.generate(generation), detokenizer, request.stop)
-                if recorder:
+                for recorder in filter(None, (service.recorder, service.recent)):
                     pieces = recorder.recorded(pieces, generation, arrived_s)
-                pieces = metrics.timed(pieces, len(generation.prompt), arrived_s)
+                pieces = service.metrics.timed(pieces, len(generation.prompt), arrived_s)
                 choices.append(place.until_first(pieces))
             reply = kind(model, request)
             if request.stream:
@@ -101,17 +97,18 @@ def create_app(
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [listing()]})
+        return JSONResponse({"object": "list", "data": [*map(listing, services)]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        model.check_name(name)
-        return JSONResponse(listing())
+        return JSONResponse(listing(service_named(services, name)))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        queue.require_open()
-        if not any(replica.state == "ready" for replica in backend.status()):
+    async def health(model: str | None = None) -> Response:
+        """Whether any model is served, or the one that is named."""
+        services[0].queue.require_open()
+        asked = services if model is None else [service_named(services, model)]
+        if not any(service.ready for service in asked):
             raise UnavailableError("No replica is ready. /status has the cause.")
         return JSONResponse({"status": "ok"})
 
@@ -121,17 +118,19 @@ def create_app(
         return JSONResponse({"status": "ok"})
 
     @app.get("/plan")
-    async def show_plan() -> Response:
-        return JSONResponse(plan_to_document(backend.plan))
+    async def show_plan(model: str | None = None) -> Response:
+        plan = plan_in_force() if model is None else service_named(services, model).backend.plan
+        return JSONResponse(plan_to_document(plan))
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE)
+        return Response(exposition(*(each.metrics for each in services)), media_type=CONTENT_TYPE)
 
     @app.get("/status")
-    async def status() -> Response:
-        line = {name: getattr(queue, name) for name in ("waiting", "limit", "refused", "draining")}
-        return JSONResponse({"replicas": [*map(asdict, backend.status())], "queue": line})
+    async def status(model: str | None = None) -> Response:
+        if model is not None or len(services) == 1:
+            return JSONResponse(service_named(services, model).status())
+        return JSONResponse({"models": [{"name": s.model.name, **s.status()} for s in services]})
 
     return app
 

@@ -1,39 +1,49 @@
 """The dashboard's routes. The page at / needs no key, and so holds no data."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import cache, partial
 from time import monotonic
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from mixfleet.api.http.admission import AdmissionQueue
-from mixfleet.api.http.metrics import Metrics
-from mixfleet.api.pages.dashboard import live, shell
+from mixfleet.api.http.metrics import exposition
+from mixfleet.api.http.service import Service
+from mixfleet.api.pages.dashboard import ModelView, live, shell
 from mixfleet.api.pages.expectations import Expectations, expectations_of
 from mixfleet.api.pages.readings import History, read
 from mixfleet.executor.launch.process import in_process
-from mixfleet.executor.types import Backend
 from mixfleet.planner.plan.schema import Plan
 
 _HEADERS = {"Cache-Control": "no-store", "X-Frame-Options": "DENY"}
 
 
-def dashboard(
-    backend: Backend, metrics: Metrics, queue: AdmissionQueue, model_name: str
-) -> APIRouter:
-    router, history, page = APIRouter(), History(monotonic()), cache(shell)
-    simulating = asyncio.Lock()
-    known: tuple[Plan, Expectations] | None = None
+class _Panel:
+    """One model's part of the dashboard."""
 
-    async def plan_in_force() -> tuple[Plan, Expectations]:
+    def __init__(self, service: Service) -> None:
+        self._service, self._history = service, History(monotonic())
+        self._simulating = asyncio.Lock()
+        self._known: tuple[Plan, Expectations] | None = None
+
+    async def view(self) -> ModelView:
+        service, (plan, expected) = self._service, await self._plan_in_force()
+        span = self._history.add(read(exposition(service.metrics).decode(), monotonic()))
+        statuses, trend = service.backend.status(), self._history.trend()
+        return ModelView(service.model.name, plan, expected, statuses, service.queue, span, trend)
+
+    async def _plan_in_force(self) -> tuple[Plan, Expectations]:
         """A short simulation, once for each plan, and only if someone looks."""
-        nonlocal known
-        async with simulating:
-            while not known or known[0] is not backend.plan:
-                plan = backend.plan
-                known = plan, await in_process(partial(expectations_of, plan))
-            return known
+        async with self._simulating:
+            while not self._known or self._known[0] is not self._service.backend.plan:
+                plan = self._service.backend.plan
+                self._known = plan, await in_process(partial(expectations_of, plan))
+            return self._known
+
+
+def dashboard(services: Sequence[Service]) -> APIRouter:
+    router, page, panels = APIRouter(), cache(shell), [_Panel(each) for each in services]
 
     @router.get("/")
     async def show_page() -> Response:
@@ -41,9 +51,7 @@ def dashboard(
 
     @router.get("/dashboard")
     async def show_figures() -> Response:
-        plan, expected = await plan_in_force()
-        span = history.add(read(metrics.render().decode(), monotonic()))
-        figures = live(model_name, plan, expected, backend.status(), queue, span, history.trend())
-        return HTMLResponse(figures, headers=_HEADERS)
+        views = await asyncio.gather(*(panel.view() for panel in panels))
+        return HTMLResponse(live(views), headers=_HEADERS)
 
     return router

@@ -131,17 +131,14 @@ class Metrics(Collector):
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
         self._ended = dict.fromkeys(_OUTCOMES, 0)
         self._start_window()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
         self._ttft = self._histogram("time_to_first_token_seconds", "With the wait in the queue.")
         self._itl = self._histogram("inter_token_latency_seconds", "Each gap between two tokens.")
         self._tpot = self._histogram(
             "request_time_per_output_token_seconds", "A finished request's mean gap."
         )
         self._latency = self._histogram("e2e_request_latency_seconds", "Of finished requests.")
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     async def keep_sampling(self) -> None:
         """Sample regularly, or the window would reach back to the last scrape, however long ago."""
@@ -244,7 +241,7 @@ class Metrics(Collector):
         return MetricsSample(perf_counter(), self._output_tokens, self._backend.status())
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        labels, registry = ["model_name"], self._registry
+        labels, registry = ["model_name"], self.registry
         family = Histogram(PREFIX + name, text, labels, registry=registry, buckets=_BUCKETS_S)
         return family.labels(self._model_name)
 
@@ -262,3 +259,22 @@ class Metrics(Collector):
         else:
             family.add_metric([self._model_name], values)
         return family
+
+
+class _Joined(Collector):
+    """Several models' metrics. A family must be listed once, with the samples of them all."""
+
+    def __init__(self, models: Sequence[Metrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        for family, *others in zip(
+            *(each.registry.collect() for each in self._models), strict=True
+        ):
+            family.samples += (sample for other in others for sample in other.samples)
+            yield family
+
+
+def exposition(*models: Metrics) -> bytes:
+    """The text of /metrics."""
+    return generate_latest(_Joined(models))

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from mixfleet.api.http.errors import RequestError
+from mixfleet.api.http.openai.protocol import model_in
 from mixfleet.api.http.openai.serving import Prepared, ServedModel, Submission
 from mixfleet.api.http.sandbox import OverrunError, Sandbox
 
@@ -21,6 +22,10 @@ BODY_CPU_S = 20.0
 GRAMMAR_CPU_S = 0.5  # a worker compiles it again, and its replica waits meanwhile
 
 Result = TypeVar("Result")
+
+
+def _model_in(body: bytes, _: ServedModel) -> str | None:
+    return model_in(body)
 
 
 class _Lane:
@@ -44,8 +49,18 @@ class Preprocessor:
         self._small_bodies = _Lane(sandbox, 0.25)
         self._large_bodies = _Lane(sandbox, 1.0, reuse=False)
         self._slow_bodies = _Lane(sandbox, BODY_CPU_S, reuse=False)
+        self._names = _Lane(sandbox, BODY_CPU_S, reuse=False)
         self._grammars = _Lane(sandbox, 0.05)
         self._slow_grammars = _Lane(sandbox, GRAMMAR_CPU_S)
+
+    async def model_named(self, body: bytes, tenant: str) -> str | None:
+        """The model that a body asks for, which need not be this one."""
+        if len(body) <= SMALL_BODY_BYTES:
+            return model_in(body)
+        try:
+            return await self._names.run(partial(_model_in, body), tenant)
+        except OverrunError:
+            raise RequestError("Reading this request took too much time or memory.") from None
 
     async def prepare(self, submission: Submission) -> Prepared:
         """Turn a body into generations. Raises RequestError if it is invalid, or over a limit."""

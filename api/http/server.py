@@ -5,9 +5,9 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,14 @@ from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.http.openai.serving import ServedModel, sampling_defaults
 from mixfleet.api.http.preprocessing import Preprocessor
-from mixfleet.api.http.recording import TraceRecorder
+from mixfleet.api.http.recording import RecentTraffic, TraceRecorder
 from mixfleet.api.http.sandbox import Sandbox
+from mixfleet.api.http.service import Service
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.common.threads import collect_seldom, unblocked
 from mixfleet.executor.checkpoints import fetch_tokenizer
-from mixfleet.executor.control.running_plan import RunningPlan
+from mixfleet.executor.control.running_plan import RunningModels, RunningPlan
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import Prompt, transcript_ids
@@ -35,12 +36,13 @@ MOST_OPEN_FILES = 2**16
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    name: str
+    name: str | None = None  # in place of the model's own, if there is only one
     api_keys: Sequence[str]
     max_queue: int | None
     drain_s: float
-    recorder: TraceRecorder | None
-    reload: Callable[[], Awaitable[None]]  # moves to a new plan, at SIGHUP
+    recorders: Mapping[str, TraceRecorder] = field(default_factory=dict)  # by model
+    reload: Callable[[], Awaitable[object]]  # moves to a new plan, at SIGHUP
+    adapt: Callable[[Sequence[Service]], Coroutine[None, None, None]] | None = None  # runs beside
     hung_up_early: Callable[[], bool] = lambda: False  # whether one came before `serve` was called
 
 
@@ -50,28 +52,32 @@ def corpus_of(transcripts: Sequence[Prompt], plan: Plan) -> list[list[int]]:
 
 
 async def serve(
-    backend: RunningPlan, claimed: socket.socket, options: ServerOptions, ready: Callable[[], None]
+    models: RunningModels[RunningPlan],
+    claimed: socket.socket,
+    options: ServerOptions,
+    ready: Callable[[], None],
 ) -> None:
     """Serve the plan until SIGINT or SIGTERM has come and every worker is gone."""
     _allow_many_connections()
-    queue = AdmissionQueue(options.max_queue or default_limit(backend.plan))
     listens, hung_up, terminated = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run() -> None:
         # The workers end before the HTTP server does, which can then tell its clients why.
-        async with AsyncExitStack() as http, backend:
-            model, preprocessor = await _load_model(options.name, backend, http)
-            metrics, keys = Metrics(backend, queue, options.name), options.api_keys
-            app = create_app(backend, model, preprocessor, metrics, queue, keys, options.recorder)
+        async with AsyncExitStack() as http, models:
+            services = [await _service(backend, options, http) for backend in models.backends]
+            app = create_app(services, lambda: models.plan, options.api_keys)
             await http.enter_async_context(listening(app, claimed))
             collect_seldom()  # or each full collection stalls every stream to scan the libraries
             listens.set()
             ready()
             async with asyncio.TaskGroup() as group:
-                chores = (metrics.keep_sampling(), _follow(options.reload, hung_up))
+                chores = [each.metrics.keep_sampling() for each in services]
+                chores.append(_follow(options.reload, hung_up))
+                if options.adapt:
+                    chores.append(options.adapt(services))
                 tasks = [group.create_task(chore) for chore in chores]
                 await terminated.wait()
-                await _drain(queue, options.drain_s)
+                await _drain([each.queue for each in services], options.drain_s)
                 for task in tasks:
                     task.cancel()
             stopping.set()
@@ -104,6 +110,16 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_OPEN_FILES)), hard))
 
 
+async def _service(backend: RunningPlan, options: ServerOptions, until: AsyncExitStack) -> Service:
+    name = options.name or backend.plan.served_name
+    queue = AdmissionQueue(options.max_queue or default_limit(backend.plan))
+    model, preprocessor = await _load_model(name, backend, until)
+    recorder = options.recorders.get(backend.plan.served_name)
+    recent = RecentTraffic() if options.adapt else None
+    metrics = Metrics(backend, queue, name)
+    return Service(backend, model, preprocessor, metrics, queue, recorder, recent)
+
+
 async def _load_model(
     name: str, backend: RunningPlan, until: AsyncExitStack
 ) -> tuple[ServedModel, Preprocessor]:
@@ -127,14 +143,14 @@ async def _load_model(
     return model, Preprocessor(sandbox)
 
 
-async def _drain(queue: AdmissionQueue, within_s: float) -> None:
+async def _drain(queues: Sequence[AdmissionQueue], within_s: float) -> None:
     log.warning("Draining: open requests have %g s to finish. Another signal ends them.", within_s)
     with suppress(TimeoutError):
         async with asyncio.timeout(within_s):
-            await queue.drain()
+            await asyncio.gather(*(queue.drain() for queue in queues))
 
 
-async def _follow(reload: Callable[[], Awaitable[None]], hung_up: asyncio.Event) -> None:
+async def _follow(reload: Callable[[], Awaitable[object]], hung_up: asyncio.Event) -> None:
     """Move to a new plan at each SIGHUP. One that comes during a move is obeyed after it."""
     while await hung_up.wait():
         hung_up.clear()

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 from mixfleet.api.http.admission import AdmissionQueue
@@ -20,30 +21,49 @@ def shell() -> str:
     return render("dashboard.html", script=script, digest=digest)
 
 
-def live(
-    model_name: str,
-    plan: Plan,
-    expected: Expectations,
-    statuses: Sequence[ReplicaStatus],
-    queue: AdmissionQueue,
-    span: MetricsSpan,
-    trend: Trend,
-) -> str:
+@dataclass(frozen=True)
+class ModelView:
+    """What is known of one model just now."""
+
+    name: str
+    plan: Plan
+    expected: Expectations
+    statuses: Sequence[ReplicaStatus]
+    queue: AdmissionQueue
+    span: MetricsSpan
+    trend: Trend
+
+    @property
+    def ready(self) -> int:
+        return sum(status.state == "ready" for status in self.statuses)
+
+
+def live(views: Sequence[ModelView]) -> str:
+    """Each model's figures. Where there are several, a table of them all comes first."""
+    if len(views) == 1:
+        return _figures(views[0], "")
+    parts = (_figures(view, f"-{index}") for index, view in enumerate(views))
+    return render("models.html", views=views) + "".join(parts)
+
+
+def _figures(view: ModelView, id_suffix: str) -> str:
+    plan = view.plan
     placed = {replica.name: replica for replica in plan.replicas}
-    troubled_first = sorted(statuses, key=lambda status: status.state == "ready")
-    rates = (rate for line in trend for _, rate in line)
+    troubled_first = sorted(view.statuses, key=lambda status: status.state == "ready")
+    rates = (rate for line in view.trend for _, rate in line)
     return render(
         "live.html",
-        model_name=model_name,
+        model_name=view.name,
         plan=plan,
-        expected=expected,
+        expected=view.expected,
         replicas=[(s, placed.get(s.name), _condition(s)) for s in troubled_first],
-        ready=sum(status.state == "ready" for status in statuses),
-        queue=queue,
-        span=span,
-        trend=trend,
+        ready=view.ready,
+        queue=view.queue,
+        span=view.span,
+        trend=view.trend,
         axis=linear_axis([plan.predicted.output_tokens_per_s, *rates]),
         colours=colours_of(plan.fleet),
+        id_suffix=id_suffix,
     )
 
 

@@ -3,21 +3,34 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from math import log10
 from pathlib import Path
 
 from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.rendering import colours_of, render
-from mixfleet.api.reports.plan import bursts_summary, idle_by_reason, reuse_summary
+from mixfleet.api.reports.formatting import card_counts
+from mixfleet.api.reports.joint import baseline_words, shortfalls
+from mixfleet.api.reports.plan import (
+    bursts_summary,
+    idle_by_reason,
+    loss_summary,
+    reuse_summary,
+    transition_summary,
+)
 from mixfleet.api.reports.replicas import ReplicaGroup
 from mixfleet.common.outputs import OutputKind
+from mixfleet.common.processes import in_parallel
 from mixfleet.hardware_profiles.fleet import Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.explain.purchases import purchase_words
 from mixfleet.planner.plan.placement import Memory, Rank, Replica, length
-from mixfleet.planner.plan.schema import Plan, Predicted
+from mixfleet.planner.plan.schema import AnyPlan, Plan, Predicted
+from mixfleet.planner.search.curve import curve_of
 
 _BASELINES = {
+    "current": "What runs today",
     "obvious": "Replicas of like cards inside one host, by tensor parallelism",
     "per_type": "Even pipelines, each of one type of card",
     "by_memory": "Pipelines of any cards, with layers in proportion to memory",
@@ -25,14 +38,50 @@ _BASELINES = {
 _MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
+def page_of(plan: AnyPlan) -> str:
+    """The page of a plan for one model or for several. Its curves are simulated now."""
+    if isinstance(plan, Plan):
+        return plan_page(plan, curve_of(plan))
+    curves = in_parallel([partial(curve_of, each) for each in plan.models])
+    sections = [
+        (_section(each, curve, f"-{index}"))
+        for index, (each, curve) in enumerate(zip(plan.models, curves, strict=True))
+    ]
+    return render(
+        "joint.html",
+        plan=plan,
+        sections=sections,
+        shortfalls=shortfalls(plan),
+        baselines=list(baseline_words(plan)),
+        purchase_words=purchase_words,
+        card_counts=card_counts,
+        colours=colours_of(plan.fleet),
+        zones=_zones(plan),
+        thickness_px=_thickness_px,
+        idle=idle_by_reason(plan),
+        id_suffix="",
+    )
+
+
 def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
     """The page's HTML. `curve` is the plan's own, and baselines are drawn if they have theirs."""
+    section = _section(plan, curve, "")
+    return render(
+        "plan.html", plan=plan, model_name=_short_name(plan.model.source), section=section
+    )
+
+
+def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str) -> str:
+    """All that a page says of one model. Where it has several, each has an `id_suffix`."""
     curves = {name: each.curve for name, each in plan.baselines.items() if each.curve}
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
     # The curves are of the 99th percentile, which a target for another does not bound.
     tpot_s, ttft_s = (targets.tpot_s, targets.ttft_s) if targets.percentile == 99 else (None, None)
     return render(
-        "plan.html",
+        "model.html",
+        id_suffix=id_suffix,
+        loss=loss_summary(plan),
+        moves=transition_summary(plan),
         plan=plan,
         model_name=_short_name(plan.model.source),
         bursts=bursts_summary(plan),
@@ -90,7 +139,7 @@ class _Zone:
         return sum(len(tile.hosts) * len(tile.users) for tile in self.tiles)
 
 
-def _zones(plan: Plan) -> list[_Zone]:
+def _zones(plan: AnyPlan) -> list[_Zone]:
     fleet = plan.fleet
     named = len(fleet.hosts) <= _MOST_NAMED_HOSTS
     user_of = {

@@ -1,5 +1,6 @@
 """The tables, figures and short names that reports and pages are made of."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -7,6 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mixfleet.common.units import format_duration
+from mixfleet.hardware_profiles.fleet import Fleet
 
 
 def facts_table(facts: Iterable[tuple[str, str | Text]]) -> Table:
@@ -42,6 +44,12 @@ def counted(count: int, noun: str) -> str:
 def span_of(names: Sequence[str]) -> str:
     """A short name for replicas in a row: "r0", or "r0-r5 (6)"."""
     return names[0] if len(names) == 1 else f"{names[0]}-{names[-1]} ({len(names):,})"
+
+
+def card_counts(fleet: Fleet, ids: Iterable[str]) -> str:
+    """How many of each type these cards are, such as "4 L40S, 2 A10"."""
+    types = Counter(fleet.cards[card].type.name for card in ids)
+    return ", ".join(f"{count:,} {name}" for name, count in types.items())
 
 
 def card_ranges(ids: Sequence[str]) -> str:

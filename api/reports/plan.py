@@ -1,51 +1,114 @@
 """A plan on one screen."""
 
 import shlex
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.formatting import card_ranges, format_figure, format_ms
+from mixfleet.api.reports.formatting import card_counts, card_ranges, format_figure, format_ms
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
-from mixfleet.planner.plan.schema import CANNOT_BE_SERVED, Advice, Plan, SolverSummary
+from mixfleet.planner.plan.schema import CANNOT_BE_SERVED, Advice, AnyPlan, Plan, SolverSummary
 from mixfleet.planner.simulator.occupancy import served_share
 from mixfleet.planner.workload.traffic import FEWEST_REPLAYED
 
+_MOST_NAMED = 6  # replicas or sets of cards, in a row of the summary
 
-def plan_report(plan: Plan, *, verbose: bool = False) -> RenderableType:
-    """What stops the plan being served, and then the plan. `verbose` adds the solver's figures."""
+
+def plan_report(
+    plan: Plan, *, verbose: bool = False, in_joint_plan: Collection[str] | None = None
+) -> RenderableType:
+    """What stops the plan being served, and then the plan. `verbose` adds the solver's figures.
+
+    `in_joint_plan` has the notes that the report for several models gives, with the idle cards.
+    """
     advice = _advice(plan.advice) if plan.advice else ()
-    blockers = (Text(note, "bold red") for note in _blockers(plan))
+    if in_joint_plan is not None:
+        own = replace(plan, idle=(), notes=tuple(n for n in plan.notes if n not in in_joint_plan))
+        return Group(*_heading(plan), ReplicaMaps(plan), _summary(own, verbose), *advice)
+    first = (Text(note, "bold red") for note in blockers(plan))
     maps, summary = ReplicaMaps(plan), _summary(plan, verbose)
-    return Group(*blockers, *_heading(plan), "", maps, "", summary, *advice)
+    return Group(*first, *_heading(plan), "", maps, "", summary, *advice)
 
 
-def next_step(plan: Plan, saved: Path | None) -> Text:
+def next_step(plan: AnyPlan, saved: Path | None) -> Text:
     """The command to run next, on the file that the plan was saved in."""
     name = str(saved or "plan.json")
     file = shlex.quote(f"./{name}" if name.startswith("-") else name)
-    hosts = {plan.fleet.cards[rank.id].host for replica in plan.replicas for rank in replica.ranks}
-    if _blockers(plan):
+    hosts = {host for replica in plan.replicas for host in replica.hosts}
+    if blockers(plan):
         command = f"mixfleet simulate {file}"
     elif len(hosts) == 1:
         command = f"mixfleet serve {file}"
-    elif plan.engine.server == "vllm":
+    elif all(each.engine.server == "vllm" for each in plan.models):
         command = f"mixfleet export {file} --to compose -o deploy"
     else:
         command = f"mixfleet serve {file} --ray auto"
     return Text.assemble(("Next: ", "bold"), "" if saved else f"add -o {file}, then ", command)
 
 
-def _blockers(plan: Plan) -> list[str]:
-    return [note for note in plan.notes if note.startswith(CANNOT_BE_SERVED)]
+def blockers(plan: AnyPlan) -> list[str]:
+    """The notes that say why it cannot be served."""
+    notes = (note for each in plan.models for note in each.notes)
+    return list(dict.fromkeys(note for note in notes if note.startswith(CANNOT_BE_SERVED)))
 
 
-def idle_by_reason(plan: Plan) -> dict[str, list[str]]:
+def loss_summary(plan: Plan) -> str | None:
+    """What is left after the worst loss of hosts."""
+    if not (loss := plan.worst_loss):
+        return None
+    hosts, left = " and ".join(loss.hosts), format_figure(loss.requests_per_s)
+    if plan.survive:
+        any_hosts = "any host" if plan.survive == 1 else f"any {plan.survive} hosts"
+        intact = format_figure(loss.intact_requests_per_s)
+        return f"{left} requests/s hold without {any_hosts}, at worst {hosts}; {intact} with all"
+    if not loss.max_context:
+        return f"without {hosts}, no replica is left"
+    if not loss.requests_per_s:
+        return f"without {hosts}, the replicas that are left miss the targets"
+    text = f"without {hosts}, about {left} requests/s are left"
+    text += f" ({loss.requests_per_s / loss.intact_requests_per_s:.0%})"
+    if loss.max_context < max(replica.limits.max_context for replica in plan.replicas):
+        text += f", of up to {loss.max_context:,} tokens"
+    return text
+
+
+def transition_summary(plan: Plan) -> str | None:
+    """What today's deployment holds, and the replicas to keep, stop and start."""
+    if not (moves := plan.transition):
+        return None
+    lines = []
+    if (today := plan.baselines.get("current")) and not today.reason:
+        price = "" if today.price_per_hour is None else f", for {today.price_per_hour:,.2f} an hour"
+        lines.append(f"holds {format_figure(today.requests_per_s)} requests/s{price}")
+    stopped = [card_ranges(cards) for cards in moves.stop]
+    for verb, names in (("keep", moves.keep), ("stop", stopped), ("start", moves.start)):
+        if more := names[_MOST_NAMED:]:
+            lines.append(f"{verb} {', '.join(names[:_MOST_NAMED])} and {len(more):,} more")
+        elif names:
+            lines.append(f"{verb} {', '.join(names)}")
+    return " · ".join(lines)
+
+
+def summary_table() -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column()
+    return table
+
+
+def add_idle_rows(table: Table, plan: AnyPlan) -> None:
+    for index, (reason, ids) in enumerate(idle_by_reason(plan).items()):
+        which = card_ranges(ids) if len(ids) <= 4 else card_counts(plan.fleet, ids)
+        table.add_row("" if index else "Idle", f"{which}: {reason}")
+
+
+def idle_by_reason(plan: AnyPlan) -> dict[str, list[str]]:
     """The ids of the cards that the plan leaves idle, by the reason for it."""
     idle = defaultdict(list)
     for card in plan.idle:
@@ -107,6 +170,7 @@ def reuse_summary(plan: Plan) -> str | None:
 def _heading(plan: Plan) -> Iterator[Text]:
     workload, targets, cards = plan.workload, plan.targets, len(plan.fleet.cards)
     yield Text.assemble(
+        (f"{plan.name}: " if plan.name not in (None, plan.model.source) else "", "bold cyan"),
         (plan.model.source, "bold"),
         " on ",
         (plan.fleet.name, "bold"),
@@ -156,10 +220,7 @@ def _solver_figures(solver: SolverSummary) -> Text:
 
 def _summary(plan: Plan, verbose: bool) -> Table:
     predicted, by_request = plan.predicted, plan.workload.has_one_token_answers
-    table = Table.grid(padding=(0, 1))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column()
-
+    table = summary_table()
     table.add_row("Predicted", _predicted(plan))
     if likely := plan.likely_range:
         unit = "requests/s" if by_request else "tokens/s"
@@ -187,15 +248,14 @@ def _summary(plan: Plan, verbose: bool) -> Table:
             f"{name} cannot run: {b.reason}" for name, b in plan.baselines.items() if b.reason
         ]
         table.add_row("Baselines", "\n".join(filter(None, [" · ".join(ratios), *failed])))
+    if moves := transition_summary(plan):
+        table.add_row("Current", Text(moves))
+    if loss := loss_summary(plan):
+        table.add_row("Host loss", Text(loss))
     if verbose:
         table.add_row("Solver", _solver_figures(plan.solver))
-    for index, (reason, ids) in enumerate(idle_by_reason(plan).items()):
-        types = Counter(plan.fleet.cards[card].type.name for card in ids)
-        which = (
-            card_ranges(ids) if len(ids) <= 4 else ", ".join(f"{n:,} {t}" for t, n in types.items())
-        )
-        table.add_row("" if index else "Idle", f"{which}: {reason}")
-    if notes := [note for note in plan.notes if note not in _blockers(plan)]:
+    add_idle_rows(table, plan)
+    if notes := [note for note in plan.notes if note not in blockers(plan)]:
         table.add_row("Notes", Text(" ".join(notes), "dim"))
     return table
 

@@ -85,9 +85,9 @@ class Dispatcher:
         for request in self._fair_share.over_share():
             request.interrupt("its request is over its share of the KV cache", suspect=False)
 
-    def give_up_on_the_stranded(self) -> None:
+    def give_up_on_the_stranded(self, *, between_plans: bool = False) -> None:
         """Fail the requests that no replica could take for too long. Call it regularly."""
-        hopeful = any(each.loading for each in self._supervisors.values())
+        hopeful = between_plans or any(each.loading for each in self._supervisors.values())
         limit_s = LONGEST_WAIT_S if hopeful else HOPELESS_WAIT_S
         for request, since_s in list(self._waiting.items()):
             if self.can_take(request.least_context):

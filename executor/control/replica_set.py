@@ -8,9 +8,8 @@ from dataclasses import replace
 from mixfleet.executor.control.dispatcher import LONGEST_WAIT_S, Dispatcher
 from mixfleet.executor.control.supervisor import Supervisor
 from mixfleet.executor.engines.base import Engine, OnLoaded
-from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.placement import Replica, cards_of, workers_of
 from mixfleet.planner.plan.schema import Plan
-from mixfleet.planner.replanning import cards_of, workers_of
 from mixfleet.planner.scheduling.scheduler import longest_request
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.control.dispatcher import Dispatcher
@@ -16,7 +16,7 @@ from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
 from mixfleet.planner.engines.registry import capabilities_of
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, IdleCard, JointPlan, Plan
 
 TICK_S = 2.0
 
@@ -77,13 +77,13 @@ class RunningPlan(ABC):
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self._dispatcher.give_up_on_the_stranded()
+            self._dispatcher.give_up_on_the_stranded(between_plans=self._rolling)
             self._dispatcher.keep_shares_fair()
             self._speeds = {} if self._rolling else self._stragglers.speeds(self.status(), TICK_S)
             self._dispatcher.set_speeds(self._speeds)
 
-    def _require_same_model(self, new: Plan) -> None:
-        """Refuse another model or engine: open requests go on from one plan to the next."""
+    def require_movable(self, new: Plan) -> None:
+        """Refuse a plan that cannot run, or of another model or engine: open requests go on."""
         for what, was, now in (
             ("model", self.plan.model.source, new.model.source),
             ("revision", self.plan.model.revision, new.model.revision),
@@ -93,3 +93,51 @@ class RunningPlan(ABC):
                 raise InputError(
                     f"The new plan's {what} is {now}, not {was}. That takes a restart."
                 )
+        self._engine.require_runnable(new)
+
+
+Model = TypeVar("Model", bound=RunningPlan, covariant=True)
+
+
+class RunningModels(ABC, Generic[Model]):
+    """A `RunningPlan` for each of a plan's models. Use it with `async with`."""
+
+    def __init__(self, plan: AnyPlan, backends: Sequence[Model]) -> None:
+        self._whole, self.backends = plan, backends
+
+    @abstractmethod
+    async def __aenter__(self) -> Self: ...
+
+    @abstractmethod
+    async def __aexit__(self, *_: object) -> None: ...
+
+    @property
+    def plan(self) -> AnyPlan:
+        """The one in force, in which any model may be doing without a host."""
+        plans = tuple(each.plan for each in self.backends)
+        if not isinstance(self._whole, JointPlan):
+            return plans[0]
+        whole = replace(self._whole, models=plans)
+        reasons, in_use = {card.id: card.reason for card in whole.idle}, whole.cards_in_use
+        idle = (card for card in whole.fleet.cards if card not in in_use)
+        changed = "its model has been planned again"
+        return replace(whole, idle=tuple(IdleCard(c, reasons.get(c, changed)) for c in idle))
+
+    def _in_own_order(self, new: AnyPlan) -> list[Plan]:
+        """The new plan of each backend. Raises InputError unless they are the same models."""
+        names, plans = [each.plan.name for each in self.backends], {p.name: p for p in new.models}
+        if plans.keys() != set(names):
+            was, now = (", ".join(p.served_name for p in e.models) for e in (self.plan, new))
+            raise InputError(f"The new plan's models are {now}, not {was}. That takes a restart.")
+        return [plans[name] for name in names]
+
+
+async def all_of(calls: Iterable[Awaitable[None]]) -> None:
+    """Await them all at once. At the first failure, the others are cancelled and waited for."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -153,6 +153,7 @@ class LocalLauncher:
         self._machine = Machine(LOOPBACK)
         self._folder = TemporaryDirectory(prefix="mixfleet-")
         self._meetings = count()
+        self._known: set[str] = set()  # the cards of all the models that share the machine
 
     async def alive_hosts(self, fleet: Fleet) -> set[str]:
         return set(fleet.hosts_by_name)
@@ -160,7 +161,8 @@ class LocalLauncher:
     async def find_cards(self, plan: Plan) -> Mapping[str, str]:
         cards = plan.fleet.cards
         ranks = {cards[rank.id]: rank for replica in plan.replicas for rank in replica.ranks}
-        return await self._machine.find_cards(ranks, set(cards))
+        self._known |= cards.keys() if plan.name else set()
+        return await self._machine.find_cards(ranks, self._known | cards.keys())
 
     def selector(self, card: str) -> str:
         return self._machine.devices[card].selector

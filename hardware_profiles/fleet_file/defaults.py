@@ -13,6 +13,7 @@ from mixfleet.common.validation import (
     Flag,
     Fraction,
     LocatedSection,
+    Name,
     Spelling,
     Text,
     listed,
@@ -30,6 +31,7 @@ WEIGHT_FORMATS = (*KV_FORMATS, "w8a8")
 DURATION_KEYS = ("ttft", "tpot", "think_time")
 TPOT_WORDS = ("auto", "none")
 MAX_TURNS = 1000
+MAX_SURVIVED = 16  # hosts
 MAX_THINK_TIME_S = 86400
 MIN_RATE, MAX_RATE = 1e-6, 10**12  # requests a second: beyond them, a clock loses its precision
 
@@ -93,6 +95,9 @@ class Defaults(LocatedSection):
     percentile: Percentile | None = optional("At which the targets hold. By default 99.")
     objective: Objective | None = optional("What to optimise.")
     rate: Rate | None = optional("Requests a second to hold.")
+    survive: Annotated[int, whole(MAX_SURVIVED, least=0)] | None = optional(
+        "Hosts that may be lost, with the rate and the targets still held."
+    )
     weights: Annotated[tuple[WeightFormat, ...], _FORMATS] = optional("Formats to choose from.", ())
     kv: Annotated[tuple[KvFormat, ...], _FORMATS] = optional("KV formats to choose from.", ())
     speculate: Text | None = optional("For speculative decoding: ngram, mtp, or a draft model.")
@@ -114,6 +119,14 @@ class Defaults(LocatedSection):
         if self.engine:  # a folder called "vllm" beside the fleet file is not an engine profile
             flags["engine"] = resolve_path(self.engine, folder, os.path.isfile)
         return flags
+
+
+@dataclass(kw_only=True)
+class ModelEntry(Defaults):
+    """One of several models on the fleet. Its keys win over those of `defaults`."""
+
+    what = "a model"
+    name: Name | None = optional("The name in requests, pins and reports. By default, the model's.")
 
 
 def read_defaults(node: YamlNode, folder: Path | None) -> dict[str, object]:

@@ -13,7 +13,7 @@ from typing import Any
 from mixfleet.common.validation import adapter
 from mixfleet.hardware_profiles.cards import RATE_FORMATS, CardTypeEntry, Rates, fold_name
 from mixfleet.hardware_profiles.fleet import Card, CardType, Fleet, Host, Link, Pin, card_without_id
-from mixfleet.hardware_profiles.fleet_file.defaults import Defaults
+from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, ModelEntry
 from mixfleet.hardware_profiles.fleet_file.schema import (
     CardEntry,
     FleetFile,
@@ -38,14 +38,17 @@ def fleet_to_document(fleet: Fleet) -> dict[str, Any]:
     type_keys = _type_keys([host for host, _ in runs])
     network = Counter(host.nic for host, _ in runs).most_common(1)[0][0]
     flags: Any = fleet.defaults
+    models: Any = fleet.models
     file = FleetFile(
         name=fleet.name,
         defaults=Defaults(**flags) if flags else None,
+        models=tuple(ModelEntry(name=name, **own) for name, own in models.items()),
         network=LinkEntry.of(network),
         card_types={key: _card_type(card, key) for card, key in type_keys.items()},
         hosts=tuple(_host(host, count, network, type_keys) for host, count in runs),
         links=tuple(ZoneLinkEntry.of(zone.link, between=zone.between) for zone in fleet.zone_links),
         pin=tuple(map(_pin, fleet.pins)),
+        current=tuple(map(_pin, fleet.current)),
     )
     return dict(adapter(FleetFile).dump_python(file, mode="json", exclude_defaults=True))
 
@@ -141,6 +144,7 @@ def _card(card: Card, count: int, type_keys: Mapping[CardType, str]) -> CardEntr
 def _pin(pin: Pin) -> PinEntry:
     speculation: Any = pin.speculation
     return PinEntry(
+        model=pin.model,
         role=pin.role,
         limits=LimitsEntry(**pin.limits) if pin.limits else None,
         weights=pin.weights,

@@ -1,6 +1,6 @@
 """Loads a fleet file: validates it, checks its parts against each other, and fills in defaults."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,6 +15,7 @@ from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, resolve_dra
 from mixfleet.hardware_profiles.fleet_file.hosts import HostReader
 from mixfleet.hardware_profiles.fleet_file.schema import (
     FLEET_FORMAT,
+    MAX_MODELS,
     FleetFile,
     PinEntry,
     StageEntry,
@@ -25,8 +26,10 @@ from mixfleet.hardware_profiles.links import DEFAULT_NETWORK
 MAX_FILE_BYTES = 16 * 2**20
 
 
-def load_fleet(path: str | Path) -> Fleet:
-    """Read a fleet file. Any mistake in it raises InputError, with its line."""
+def load_fleet(path: str | Path | Mapping[str, object]) -> Fleet:
+    """Read a fleet file, or a mapping with its keys. Any mistake in it raises InputError."""
+    if isinstance(path, Mapping):
+        return fleet_from_document(path)
     node = parse_yaml(read_text(path, MAX_FILE_BYTES), str(path))
     return _fleet(node, Path(path).stem, Path(path).parent)
 
@@ -62,19 +65,24 @@ def _fleet(node: YamlNode, default_name: str, folder: Path | None) -> Fleet:
     assumptions = reader.assumptions()
     if len(reader.hosts) > 1:
         assumptions += _network_assumptions(file, network, zones)
-    pinned_at: dict[str, str] = {}
+    models = _models(file, folder)
     return Fleet(
         name=file.name or default_name,
         hosts=tuple(reader.hosts.values()),
         zone_links=tuple(_zone_links(file.links, zones, network)),
-        pins=tuple(_pin(entry, reader.hosts, pinned_at, folder) for entry in file.pin),
+        pins=tuple(_pins(file.pin, reader.hosts, models, folder)),
+        current=tuple(
+            replace(pin, is_running=True)
+            for pin in _pins(file.current, reader.hosts, models, folder)
+        ),
+        models=models,
         defaults=file.defaults.flags(folder) if file.defaults else {},
         assumptions=tuple(assumptions),
     )
 
 
 def _check_kind(entries: Mapping[str, YamlNode]) -> None:
-    if {"format", "replicas"} <= entries.keys():
+    if "format" in entries and ("replicas" in entries or "headroom" in entries):
         raise entries["format"].error("this is a saved plan, and a fleet file is needed.")
     for key, entry in entries.items():
         if key.casefold() == "format" and entry.value is not None:
@@ -84,6 +92,10 @@ def _check_kind(entries: Mapping[str, YamlNode]) -> None:
 def _refuse_misplaced(entries: Mapping[str, YamlNode]) -> None:
     """Catch mistakes of shape, for which "unknown key" would not name the cause."""
     for key, entry in entries.items():
+        if fold_key(key) == "models" and entry.is_mapping:
+            for name, own in entry.entries().items():
+                if own.is_mapping:
+                    raise own.error(f"'models' is a list: begin this one with '- name: {name}'.")
         if fold_key(key) in (flag.name for flag in fields(Defaults)):
             raise entry.error(f"'{key}' belongs under 'defaults'.")
     hosts = entries.get("hosts")
@@ -91,6 +103,22 @@ def _refuse_misplaced(entries: Mapping[str, YamlNode]) -> None:
     for name, entry in named.items():
         if entry.is_mapping and "cards" in entry.entries() and name.casefold() != "topology":
             raise entry.error(f"'hosts' is a list: begin this one with '- name: {name}'.")
+
+
+def _models(file: FleetFile, folder: Path | None) -> dict[str, dict[str, object]]:
+    """The flags of each entry of `models`, by its name."""
+    if len(file.models) > MAX_MODELS:
+        raise file.at("models").error(f"a fleet may have up to {MAX_MODELS} models.")
+    models: dict[str, dict[str, object]] = {}
+    for entry in file.models:
+        if not (source := entry.model or (file.defaults and file.defaults.model)):
+            raise entry.at().error("this entry of 'models' needs a 'model'.")
+        if (name := entry.name or source) in models:
+            raise entry.at("name").error(f"two models are called '{name}'. Give each a 'name'.")
+        if not name.isprintable():
+            raise entry.at("name").error("a model's name must be printable, and on one line.")
+        models[name] = {key: value for key, value in entry.flags(folder).items() if key != "name"}
+    return models
 
 
 def _zone_links(
@@ -124,6 +152,26 @@ def _network_assumptions(file: FleetFile, network: Link, zones: Sequence[str]) -
         yield f"A zone link has no latency: assumed {latency}."
     if len(file.links) < len(zones) * (len(zones) - 1) // 2:
         yield "Zones with no link between them are limited only by their hosts' NICs."
+
+
+def _pins(
+    entries: Sequence[PinEntry],
+    hosts: Mapping[str, Host],
+    models: Collection[str],
+    folder: Path | None,
+) -> Iterator[Pin]:
+    pinned_at: dict[str, str] = {}
+    for entry in entries:
+        if entry.model and not models:
+            raise entry.at("model").error("'model' names an entry of 'models', and there is none.")
+        if entry.model and entry.model not in models:
+            raise entry.at("model").error(
+                f"'models' has no '{entry.model}'. {suggestion(entry.model, models)}"
+            )
+        if not entry.model and len(models) > 1:
+            raise entry.at().error(f"say which 'model' this replica serves: {', '.join(models)}.")
+        model = entry.model or next(iter(models), None)
+        yield replace(_pin(entry, hosts, pinned_at, folder), model=model)
 
 
 def _pin(

@@ -39,11 +39,17 @@ from mixfleet.hardware_profiles.cards import (
     fold_name,
 )
 from mixfleet.hardware_profiles.fleet import Role
-from mixfleet.hardware_profiles.fleet_file.defaults import Defaults, KvFormat, WeightFormat
+from mixfleet.hardware_profiles.fleet_file.defaults import (
+    Defaults,
+    KvFormat,
+    ModelEntry,
+    WeightFormat,
+)
 from mixfleet.hardware_profiles.instruction_sets import INSTRUCTION_SETS
 from mixfleet.hardware_profiles.links import CardLinkEntry, LinkEntry, link_profiles
 
 FLEET_FORMAT = 1
+MAX_MODELS = 32
 MAX_MICROBATCHES = 1024
 MAX_DRAFT_TOKENS = 128
 CARD_SEPARATOR = r",|\s\+\s"  # as in "2x A10 + 1x L4"
@@ -207,6 +213,7 @@ class PinEntry(LocatedSection):
     """A replica that the user places."""
 
     what = "a pin"
+    model: Name | None = optional("With `models`, the name of the one that it serves.")
 
     role: Annotated[Role, one_of("role", get_args(Role))] | None = optional("The phases it serves.")
     limits: LimitsEntry | None = optional("Batch limits. The solver fills in the rest.")
@@ -225,11 +232,13 @@ class FleetFile(LocatedSection):
     format: Annotated[int, whole(FLEET_FORMAT)] = optional("The version of this format.", 1)
     name: Name | None = optional("The fleet's name. By default, the file's.")
     defaults: Defaults | None = optional("Flags of `mixfleet plan`. The command line's win.")
+    models: Several[ModelEntry] = optional("Several models that share the fleet.", ())
     network: LinkEntry | None = optional("Each host's NIC. By default 10 Gbit/s and 0.2 ms.")
     card_types: CardTypes | None = optional("Your own types of card, by name.")
     hosts: Several[HostEntry] = required("The machines, and the cards in each.")
     links: Several[ZoneLinkEntry] = optional("Links between zones.", ())
     pin: Several[PinEntry] = optional("Replicas that you place. The solver places the rest.", ())
+    current: Several[PinEntry] = optional("The replicas that run today, written as pins.", ())
 
 
 class _ForEditors(GenerateJsonSchema):

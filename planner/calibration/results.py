@@ -16,7 +16,7 @@ from mixfleet.planner.calibration.measurements import Measurement, find_model, m
 from mixfleet.planner.calibration.plan_runs import PlanRun
 from mixfleet.planner.plan.file import plan_from_document
 from mixfleet.planner.plan.placement import Replica
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import Plan, model_plan
 from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.simulator.arrivals import (
     AllAtOnce,
@@ -175,7 +175,7 @@ def _run(
         )
     plan = served.plan
     if not plan and document.get("plan"):
-        plan = plan_from_document(document["plan"])
+        plan = model_plan(plan_from_document(document["plan"]), None)
     if plan:
         if served.layout or served.model:
             flag = next(iter(served.layout or ["model"])).replace("_", "-")

@@ -3,12 +3,13 @@
 Every remedy is solved before it is offered.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil, inf
 
 from mixfleet.common.errors import InfeasibleError, TargetsMissedError
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.explain.purchases import MOST_HOSTS, Shortfall, purchase_words, purchases
 from mixfleet.planner.explain.targets import targets_missed
 from mixfleet.planner.explain.what_if import (
     host_kinds,
@@ -24,7 +25,7 @@ from mixfleet.planner.solver.shortfall import fleet_shortfall, least
 from mixfleet.planner.solver.solver import Solver
 from mixfleet.planner.workload.workload import Slo
 
-_MOST_HOSTS = 64
+_MOST_HOSTS, _MOST_SPARE_HOSTS = 64, 4
 
 
 class CannotServeError(InfeasibleError):
@@ -57,13 +58,17 @@ def fits(options: PlanOptions) -> bool:
 def _unconstrained(options: PlanOptions) -> PlanOptions:
     """The options without latency targets, and with both phases on every replica."""
     fleet = with_whole_pins(options.fleet)
-    return replace(options, targets=Slo(), latency_s=inf, disaggregate="never", fleet=fleet)
+    return replace(
+        options, targets=Slo(), latency_s=inf, disaggregate="never", fleet=fleet, survive=0
+    )
 
 
 def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
     """Says why no placement holds any rate at all, after a search that ended with `status`."""
     untimed, together = replace(options, targets=Slo(), latency_s=inf), _unconstrained(options)
     if status is not Status.NODE_LIMIT:
+        if options.survive and fits(options) and not quick_placement(untimed):
+            return InfeasibleError(_cannot_survive(untimed))
         if (status := quick_placement(together).status) is Status.INFEASIBLE:
             cause = f"the model does not fit with the {options.engine.name} engine"
             return CannotServeError(_does_not_fit(together), cause)
@@ -78,10 +83,52 @@ def refusal(options: PlanOptions, status: Status) -> InfeasibleError:
     )
 
 
-def out_of_reach(options: PlanOptions, most: float) -> InfeasibleError:
-    held = f"The whole fleet holds about {most:.3g} requests/s"
+class OutOfReachError(InfeasibleError):
+    """The whole fleet holds less than the rate that was asked for."""
+
+    def __init__(self, held: float) -> None:
+        super().__init__(f"The whole fleet holds about {held:.3g} requests/s.")
+        self.held = held
+
+
+def out_of_reach(
+    options: PlanOptions, held: float, most_held: Callable[[PlanOptions], float]
+) -> InfeasibleError:
+    """Says what the fleet holds, and which further hosts would hold the rate."""
+    assert options.rate
+    most = replace(options, objective="throughput", rate=None, compare=False, running=())
+    shortfall = Shortfall(
+        options.fleet,
+        options.rate,
+        held,
+        solve=lambda fleet: quick_rate(most, fleet=fleet),
+        plan=lambda fleet: most_held(replace(most, fleet=fleet)),
+    )
     remedy = " With --tpot none it may hold more." if options.auto_tpot else ""
-    return InfeasibleError(f"{held}, and {options.rate:g} were asked for.{remedy}")
+    asked = f"and {options.rate:g} were asked for.{remedy}"
+    lines = [f"The whole fleet holds about {held:.3g} requests/s, {asked}"]
+    if found := purchases(shortfall):
+        lines.append("Any one of these would hold it, in simulation:")
+        lines += (f"  {purchase_words(each)}: {each.holds:.3g} requests/s" for each in found)
+    else:
+        lines.append(f"No {MOST_HOSTS:,} further hosts of one of its kinds were found to hold it.")
+    return InfeasibleError("\n".join(lines))
+
+
+def _cannot_survive(options: PlanOptions) -> str:
+    copies = "a replica that is left after any such loss"
+    lines = [f"--survive {options.survive} needs {copies}, and the fleet has no room for one."]
+    for label, host in host_kinds(options.fleet).items():
+        enough = (
+            count
+            for count in range(1, _MOST_SPARE_HOSTS + 1)
+            if quick_rate(options, fleet=with_more_hosts(options.fleet, host, count))
+        )
+        if count := next(enough, None):
+            lines.append(f"  {count} more {'hosts' if count > 1 else 'host'} with {label}")
+    if lines[1:]:
+        lines.insert(1, "Any one of these would make room:")
+    return "\n".join(lines)
 
 
 def _cannot_split(options: PlanOptions) -> str:

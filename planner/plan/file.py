@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
@@ -23,21 +24,28 @@ from mixfleet.planner.models.reader import DTYPES, read_architecture
 from mixfleet.planner.plan.placement import Replica
 from mixfleet.planner.plan.schema import (
     Advice,
+    AnyPlan,
     Baseline,
     Bottleneck,
     Bursts,
     IdleCard,
+    JointBaseline,
+    JointPlan,
     LikelyRange,
     Plan,
     Predicted,
     Price,
+    Purchase,
     Reuse,
     SolverSummary,
+    Transition,
+    WorstLoss,
+    model_plan,
 )
-from mixfleet.planner.plan.verify import faults
+from mixfleet.planner.plan.verify import faults, joint_faults
 from mixfleet.planner.workload.workload import Slo, Workload
 
-PLAN_FORMAT = 1
+PLAN_FORMAT, JOINT_PLAN_FORMAT = 1, 2  # for one model, and for several
 _FAULTS_SHOWN = 5
 _PLAN_KEYS = re.compile(r'"replicas"\s*:|"format"\s*:\s*[0-9]+\s*,\s*"model"')
 _NOT_A_PLAN = "it is not a plan, which `mixfleet plan FLEET -o FILE` writes."
@@ -49,16 +57,21 @@ class _Records(TypedDict):
     Saved plans lack any field that is added, so it must be `NotRequired` or have a default.
     """
 
+    name: NotRequired[str | None]
     workload: Workload
     objective: Literal["throughput", "latency", "cost"]
     rate: NotRequired[float | None]
+    survive: NotRequired[int]
     targets: Slo
+    dropped_targets: NotRequired[Slo | None]
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
     likely_range: NotRequired[LikelyRange | None]
     bursts: NotRequired[Bursts | None]
     reuse: NotRequired[Reuse | None]
+    worst_loss: NotRequired[WorstLoss | None]
+    transition: NotRequired[Transition | None]
     solver: SolverSummary
     baselines: Mapping[str, Baseline]
     max_weight_share: float
@@ -68,59 +81,122 @@ class _Records(TypedDict):
     notes: tuple[str, ...]
 
 
-_RECORDS = TypeAdapter(_Records)
+class _JointRecords(TypedDict):
+    """Likewise, for a plan for several models."""
+
+    objective: Literal["throughput", "cost"]
+    idle: tuple[IdleCard, ...]
+    solver: SolverSummary
+    baselines: Mapping[str, JointBaseline]
+    purchases: tuple[Purchase, ...]
+    notes: tuple[str, ...]
 
 
-def plan_to_document(plan: Plan) -> dict[str, Any]:
+_RECORDS, _JOINT_RECORDS = TypeAdapter(_Records), TypeAdapter(_JointRecords)
+_CARD_IDS, _ENTRIES = TypeAdapter(frozenset[str]), TypeAdapter(list[dict[str, Any]])
+_TAKEN = "cards_of_other_models"
+Value = TypeVar("Value")
+
+
+def plan_to_document(plan: AnyPlan) -> dict[str, Any]:
+    if isinstance(plan, JointPlan):
+        joint: Any = {name: getattr(plan, name) for name in _JointRecords.__annotations__}
+        return {
+            "format": JOINT_PLAN_FORMAT,
+            "headroom": plan.headroom,
+            "price_per_hour": plan.price_per_hour,
+            "models": [plan_to_document(each) for each in plan.models],
+            **_JOINT_RECORDS.dump_python(joint, mode="json"),
+            "fleet": fleet_to_document(plan.fleet),
+        }
     records: Any = {name: getattr(plan, name) for name in _Records.__annotations__}
+    taken = {_TAKEN: sorted(plan.fleet.taken)} if plan.fleet.taken else {}
     return {
         "format": PLAN_FORMAT,
         "model": model_to_document(plan.model),
         "engine": plan.engine.name,
         "fleet": fleet_to_document(plan.fleet),
+        **taken,
         **_RECORDS.dump_python(records, mode="json"),
         "draft_model": model_to_document(plan.draft_model) if plan.draft_model else None,
         "engine_profile": engine_to_document(plan.engine),
     }
 
 
-def plan_to_json(plan: Plan) -> str:
+def plan_to_json(plan: AnyPlan) -> str:
     return to_json(plan_to_document(plan), indent=2).decode() + "\n"
 
 
-def plan_from_document(document: object) -> Plan:
+def plan_from_document(document: object) -> AnyPlan:
     """Read a plan from JSON data. Raises InputError unless it is one, and passes the checker."""
     if not isinstance(document, dict):
         raise InputError(_NOT_A_PLAN)
     if type(version := document.get("format")) is not int or version < 1 or "hosts" in document:
         raise InputError(_NOT_A_PLAN)
-    if version > PLAN_FORMAT:
-        raise InputError(later_format("plan", version, PLAN_FORMAT))
-    if missing := [key for key in ("model", "fleet", "engine_profile") if key not in document]:
-        raise InputError(f"'{missing[0]}' is missing.")
-    try:
-        records = _RECORDS.validate_python(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    if version > JOINT_PLAN_FORMAT:
+        raise InputError(later_format("plan", version, JOINT_PLAN_FORMAT))
+    return _joint_plan(document) if version == JOINT_PLAN_FORMAT else _plan(document)
+
+
+def _plan(document: dict[str, Any]) -> Plan:
+    _require_keys(document, "model", "fleet", "engine_profile")
+    records = _validated(_RECORDS, document)
+    taken = _validated(_CARD_IDS, document.get(_TAKEN, ()), _TAKEN)
     draft = document.get("draft_model")
     plan = Plan(
         model=model_from_document(document["model"]),
         engine=engine_from_document(document["engine_profile"]),
-        fleet=fleet_from_document(document["fleet"]),
+        fleet=replace(fleet_from_document(document["fleet"]), taken=taken),
         draft_model=model_from_document(draft) if draft else None,
         **records,
     )
     if document.get("engine") != plan.engine.name:
         raise InputError(f"'engine' must be '{plan.engine.name}', which the plan was made for.")
-    if found := faults(plan):
-        if len(found) > _FAULTS_SHOWN:
-            found[_FAULTS_SHOWN:] = [f"and {len(found) - _FAULTS_SHOWN} more"]
-        raise InputError("\n  ".join(["the plan is not valid:", *found]))
+    _require_sound(faults(plan))
     return plan
 
 
-def load_plan(path: str | Path) -> Plan:
+def _joint_plan(document: dict[str, Any]) -> JointPlan:
+    _require_keys(document, "models", "fleet")
+    models = []
+    for index, entry in enumerate(_validated(_ENTRIES, document["models"], "models")):
+        try:
+            models.append(_plan(entry))
+        except InputError as error:
+            raise InputError(f"models.{index}: {error}") from None
+    fleet, records = fleet_from_document(document["fleet"]), _validated(_JOINT_RECORDS, document)
+    plan = JointPlan(fleet=fleet, models=tuple(models), **records)
+    _require_sound(joint_faults(plan))
+    return plan
+
+
+def _require_keys(document: Mapping[str, object], *keys: str) -> None:
+    if missing := [key for key in keys if key not in document]:
+        raise InputError(f"'{missing[0]}' is missing.")
+
+
+def _validated(adapter: TypeAdapter[Value], data: object, *where: str) -> Value:
+    try:
+        return adapter.validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = ".".join(map(str, (*where, *first["loc"])))
+        raise InputError(f"{path}: {first['msg']}.") from None
+
+
+def _require_sound(found: list[str]) -> None:
+    if len(found) > _FAULTS_SHOWN:
+        found[_FAULTS_SHOWN:] = [f"and {len(found) - _FAULTS_SHOWN} more"]
+    if found:
+        raise InputError("\n  ".join(["the plan is not valid:", *found]))
+
+
+def load_model_plan(path: str | Path, name: str | None = None) -> Plan:
+    """Read a plan file for one model's plan, which must be named if there are several."""
+    return model_plan(load_plan(path), name)
+
+
+def load_plan(path: str | Path) -> AnyPlan:
     """Read a plan file, and check it."""
     text = read_text(path)
     try:
@@ -161,14 +237,16 @@ def _is_saved_plan(text: str) -> bool:
         document = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    keys = {"format", "model", "fleet", "replicas", "engine_profile"}
-    return isinstance(document, dict) and document.keys() >= keys
+    kinds = [{"model", "replicas", "engine_profile"}, {"models", "headroom"}]
+    return isinstance(document, dict) and any(
+        document.keys() >= {"format", "fleet", *keys} for keys in kinds
+    )
 
 
 PLAN_FILE = OutputKind("a plan", _is_saved_plan)
 
 
-def save_plan(plan: Plan, path: str | Path, *, force: bool = False) -> None:
+def save_plan(plan: AnyPlan, path: str | Path, *, force: bool = False) -> None:
     """Write a plan file atomically. Without `force`, it replaces no file but another plan."""
     OutputFile(Path(path), PLAN_FILE, force).write(plan_to_json(plan))
 

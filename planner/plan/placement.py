@@ -19,6 +19,11 @@ def length(span: Span) -> int:
     return span[1] - span[0]
 
 
+def replica_name(model: str | None, number: int) -> str:
+    """Such as r0. One of several models has its name in front, as in chat.r0."""
+    return f"{model}.r{number}" if model else f"r{number}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shard:
     """One rank's part of every layer in its stage.
@@ -137,5 +142,18 @@ class Replica:
         return tuple(rank for stage in self.stages for rank in stage.cards)
 
     @property
+    def hosts(self) -> frozenset[str]:
+        return frozenset(stage.cards[0].id.rpartition("/")[0] for stage in self.stages)
+
+    @property
     def uses_draft_model(self) -> bool:
         return self.speculation is not None and self.speculation.uses_draft_model
+
+
+def cards_of(replica: Replica) -> frozenset[str]:
+    return frozenset(rank.id for rank in replica.ranks)
+
+
+def workers_of(replica: Replica) -> Replica:
+    """A replica without its name and routing, and so equal to any with the same workers."""
+    return replace(replica, name="", share=0.0, hands_off_to=())

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from html import escape
+from importlib import import_module
 from typing import Literal
 
+from mixfleet.common.errors import InputError, suggestion
 from mixfleet.hardware_profiles.engines import EngineProfile
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.models.architecture import Model
@@ -96,6 +99,7 @@ class Baseline:
     layout: str | None = None
     reason: str | None = None  # why it cannot run
     curve: tuple[Predicted, ...] = ()  # at rising rates up to its own, if that was asked for
+    price_per_hour: float | None = None
 
 
 @dataclass(frozen=True)
@@ -125,23 +129,67 @@ class Price:
     per_thousand_requests: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+@dataclass(frozen=True)
+class WorstLoss:
+    """The hosts whose loss would cost a plan most, and what is left until it is planned again."""
+
+    hosts: tuple[str, ...]
+    replicas: tuple[str, ...]  # that go down with them
+    requests_per_s: float  # that the others hold
+    intact_requests_per_s: float  # with no host lost
+    max_context: int  # of the others
+    simulated: bool  # or else it is predicted from the replicas' shares
+
+
+@dataclass(frozen=True)
+class Transition:
+    """The way from the replicas that run today to a plan's."""
+
+    keep: tuple[str, ...]
+    stop: tuple[tuple[str, ...], ...]  # the cards of each
+    start: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Purchase:
+    """Further hosts, with which the rates that were asked for would be held."""
+
+    hosts: int
+    cards: str  # of each, such as "4x L40S"
+    price_per_hour: float | None  # of them all
+    holds: float  # simulated: requests a second, or for several models their headroom
+
+
+class _ShownInNotebooks:
+    def _repr_html_(self) -> str:
+        """Its page, in a frame that keeps the page's styles from the notebook's."""
+        pages = import_module("mixfleet.api.pages.plan")  # by name, as pages stand above plans
+        style = "width: 100%; height: 720px; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{escape(pages.page_of(self))}"></iframe>'
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan(_ShownInNotebooks):
     """How to serve one model on one fleet. It is the executor's only instruction."""
 
+    name: str | None = None  # if it is one of a fleet file's `models`
     model: Model
     engine: EngineProfile
     fleet: Fleet
     workload: Workload
     objective: Literal["throughput", "latency", "cost"] = "throughput"
-    rate: float | None = None  # the requests a second that the objective was asked to hold
+    rate: float | None = None  # the requests a second that it was asked to hold
+    survive: int = 0  # hosts that may be lost, with its rate still held
     targets: Slo = field(default_factory=Slo)
+    dropped_targets: Slo | None = None  # that a server gave up, when it lost hosts
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
     likely_range: LikelyRange | None = None  # none for latency, whose rate is given
     bursts: Bursts | None = None  # if it was made for a trace's own arrivals
     reuse: Reuse | None = None  # if its prompts share prefixes
+    worst_loss: WorstLoss | None = None
+    transition: Transition | None = None  # from the fleet file's `current`
     solver: SolverSummary
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     draft_model: Model | None = None
@@ -150,3 +198,93 @@ class Plan:
     advice: Advice | None = None
     bottlenecks: tuple[Bottleneck, ...] = ()
     notes: tuple[str, ...] = ()  # assumptions, changed formats, and where the figures come from
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model.source
+
+    @property
+    def models(self) -> tuple["Plan", ...]:
+        """Itself, so that code can treat it as it does a plan for several."""
+        return (self,)
+
+    @property
+    def cards_in_use(self) -> set[str]:
+        return {rank.id for replica in self.replicas for rank in replica.ranks}
+
+    @property
+    def headroom(self) -> float:
+        """The rate that it holds, over the one that it was asked for."""
+        return self.predicted.requests_per_s / (self.rate or self.predicted.requests_per_s)
+
+    def __repr__(self) -> str:
+        cards = f"{len(self.cards_in_use):,} of {len(self.fleet.cards):,} cards"
+        rate = f"{self.predicted.requests_per_s:.3g} requests/s"
+        return f"<Plan: {self.served_name} on {cards} of {self.fleet.name}, {rate}>"
+
+
+@dataclass(frozen=True)
+class JointBaseline:
+    """A simpler way to run several models, simulated as the plan is. One that cannot scores 0."""
+
+    headroom: float
+    price_per_hour: float | None = None
+    layout: str | None = None
+    reason: str | None = None  # why it cannot run
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class JointPlan(_ShownInNotebooks):
+    """How to serve several models on one fleet. Each has a plan for its own part of the fleet."""
+
+    fleet: Fleet
+    objective: Literal["throughput", "cost"] = "throughput"
+    models: tuple[Plan, ...]
+    idle: tuple[IdleCard, ...]
+    solver: SolverSummary  # whose figures are headrooms
+    baselines: Mapping[str, JointBaseline] = field(default_factory=dict)
+    purchases: tuple[Purchase, ...] = ()  # if the headroom is below 1
+    notes: tuple[str, ...] = ()
+
+    @property
+    def headroom(self) -> float:
+        """The greatest factor by which all the rates can grow together."""
+        return min(plan.headroom for plan in self.models)
+
+    @property
+    def replicas(self) -> tuple[Replica, ...]:
+        return tuple(replica for plan in self.models for replica in plan.replicas)
+
+    @property
+    def cards_in_use(self) -> set[str]:
+        return {card for plan in self.models for card in plan.cards_in_use}
+
+    @property
+    def price_per_hour(self) -> float | None:
+        return self.fleet.price_of(self.cards_in_use)
+
+    def __getitem__(self, name: str) -> Plan:
+        return model_plan(self, name)
+
+    def __repr__(self) -> str:
+        names = ", ".join(plan.served_name for plan in self.models)
+        cards = f"{len(self.cards_in_use):,} of {len(self.fleet.cards):,} cards"
+        return f"<JointPlan: {names} on {cards} of {self.fleet.name}, headroom {self.headroom:.3g}>"
+
+
+AnyPlan = Plan | JointPlan
+
+
+def model_plan(plan: AnyPlan, name: str | None) -> Plan:
+    """The plan of the model with this name. Where there is only one, it needs no name."""
+    plans = {each.served_name: each for each in plan.models}
+    if name is None and len(plans) > 1:
+        raise InputError(f"The plan has several models: give --model, one of {', '.join(plans)}.")
+    if name is not None and name not in plans:
+        raise InputError(f"The plan has no model '{name}'. {suggestion(name, plans)}")
+    return plan.models[0] if name is None else plans[name]
+
+
+def plans_by_replica(plan: AnyPlan) -> dict[str, Plan]:
+    """The plan of each replica's model, by the replica's name."""
+    return {replica.name: each for each in plan.models for replica in each.replicas}

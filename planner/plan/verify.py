@@ -4,12 +4,12 @@ It shares no code with the search or with the cost model, so that a mistake in e
 The arithmetic is therefore written a second time on purpose.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isclose
 
-from mixfleet.hardware_profiles.fleet import CardType
+from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.hardware_profiles.fleet_file.defaults import MAX_THINK_TIME_S, MAX_TURNS
 from mixfleet.hardware_profiles.fleet_file.schema import MAX_DRAFT_TOKENS, MAX_MICROBATCHES
 from mixfleet.planner.models.architecture import (
@@ -23,7 +23,7 @@ from mixfleet.planner.models.architecture import (
     NoAttention,
 )
 from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Rank, Replica, Span, Stage
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import JointPlan, Plan
 
 _BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "w8a8": 8, "int4": 4}
 _FLOATS = ("fp32", "bf16", "fp16")
@@ -47,6 +47,43 @@ def faults(plan: Plan) -> list[str]:
             else:
                 sound.add(key)
     return found
+
+
+def joint_faults(plan: JointPlan) -> list[str]:
+    """List what is wrong with the way that several models share a fleet. `faults` checks each."""
+    names = Counter(each.name for each in plan.models)
+    if not names or not all(each.name and (each.rate or 0) > 0 for each in plan.models):
+        return ["it needs models, each with a name and a rate above 0"]
+    names_of_replicas = Counter(replica.name for replica in plan.replicas)
+    given = Counter(card for each in plan.models for card in each.fleet.cards)
+    listed = Counter([*plan.cards_in_use, *(card.id for card in plan.idle)])
+    found = [f"two models are called {name}" for name, times in names.items() if times > 1]
+    found += (f"two replicas are called {name}" for name, n in names_of_replicas.items() if n > 1)
+    found += (
+        f"card {card} is given to {times} models" for card, times in given.items() if times > 1
+    )
+    found += (
+        f"card {card} is not in the fleet"
+        for card in given | listed
+        if card not in plan.fleet.cards
+    )
+    found += (f"card {c} must be either used or idle" for c in plan.fleet.cards if listed[c] != 1)
+    return found or list(_overbooked_links(plan))
+
+
+def _overbooked_links(plan: JointPlan) -> Iterator[str]:
+    def links(fleet: Fleet) -> Iterator[tuple[str, float]]:
+        for host in fleet.hosts:
+            yield f"the NIC of {host.name}", host.nic.bandwidth_bytes_s
+        for zones in fleet.zone_links:
+            yield f"the link of {' and '.join(zones.between)}", zones.link.bandwidth_bytes_s
+
+    booked: dict[str, float] = defaultdict(float)
+    for name, bandwidth in (link for each in plan.models for link in links(each.fleet)):
+        booked[name] += bandwidth
+    for name, bandwidth in links(plan.fleet):
+        if booked[name] > 1.001 * bandwidth:
+            yield f"the models count on {booked[name] / bandwidth:.0%} of {name}"
 
 
 def _likeness(plan: Plan, replica: Replica) -> object:

@@ -3,14 +3,16 @@
 The solver only ranks placements. Every published figure comes from here.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from mixfleet.common.processes import Forked
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.search.capacity import CapacitySearch, Prediction, ReplaySearch
+from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.search.capacity import LOAD_FACTOR, CapacitySearch, Prediction, ReplaySearch
+from mixfleet.planner.search.spare import held_without_hosts
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
 from mixfleet.planner.solver.flows import AS_SOLVED, LimitsScale
@@ -37,6 +39,8 @@ class Verdict(NamedTuple):
     scale: LimitsScale  # of the limits that hold it
     shares: Mapping[str, float]
     run: Simulation | None = None  # the full one at that rate, unless the targets are far off
+    lost_hosts: tuple[str, ...] = ()  # with `survive`, those without which it holds least
+    intact: float = 0.0  # and then, what it holds with none lost
 
 
 def layout_of(
@@ -44,6 +48,10 @@ def layout_of(
 ) -> FleetSample:
     assert placement.flows
     replicas = placement.replicas if scale == AS_SOLVED else placement.flows.replicas(scale)
+    return _sample_of(options, replicas)
+
+
+def _sample_of(options: PlanOptions, replicas: Sequence[Replica]) -> FleetSample:
     model, draft = options.model.architecture, options.draft_architecture
     return FleetSample(options.fleet, model, options.engine, tuple(replicas), draft)
 
@@ -55,16 +63,34 @@ def search_of(
     return kind(layout, options.workload, options.targets, guess, keep_shares=keep_shares)
 
 
+def search_on(options: PlanOptions, replicas: Sequence[Replica], guess: float) -> CapacitySearch:
+    """The search for what these replicas hold, with the shares that they have."""
+    return search_of(options, _sample_of(options, replicas), guess, keep_shares=True)
+
+
 def judge(options: PlanOptions, placement: SolverResult) -> Verdict:
-    """Finds the rate that a placement holds. If that falls short, it climbs to better limits."""
-    first = search_of(options, layout_of(options, placement), placement.rate)
+    """Finds the rate that a placement holds, after any loss of hosts that it must survive."""
+    intact = _tuned_verdict(options, placement)
+    if not (options.survive and intact.held):
+        return intact
+    layout = layout_of(options, placement, intact.scale).with_shares(intact.shares)
+    search = partial(search_on, options, guess=placement.rate)
+    held, hosts = held_without_hosts(layout, options.survive, options.workload.longest, search)
+    return intact._replace(held=held, run=None, lost_hosts=hosts, intact=intact.held)
+
+
+def _tuned_verdict(options: PlanOptions, placement: SolverResult) -> Verdict:
+    """What it holds with no host lost. If that falls short, this climbs to better limits."""
+    assert placement.flows
+    solved = placement.flows.intact_rate
+    first = search_of(options, layout_of(options, placement), solved)
     best = _verdict_of(first, AS_SOLVED)
     # A latency plan's limits are what keeps a request quick.
     if options.objective == "latency" or len(placement.columns) > _MOST_TUNED:
         return best
     tried, moves = {tuple(first.layout.given)}, list(_MOVES)
     for _ in range(_MOST_MOVES):
-        if not 0 < best.held < max(WELL_TUNED * placement.rate, first.estimate / _WORTH_MOVING):
+        if not 0 < best.held < max(WELL_TUNED * solved, first.estimate / _WORTH_MOVING):
             break
         for move in moves:
             scale = LimitsScale(*(a * b for a, b in zip(best.scale, move, strict=True)))
@@ -118,6 +144,9 @@ class Evaluator:
         for placement in filter(None, placements):
             self._verdict(placement).start()
 
+    def verdict(self, placement: SolverResult) -> Verdict:
+        return self._verdict(placement).result
+
     def held_rate(self, placement: SolverResult) -> float:
         """The requests a second that it holds within the targets; 0 if none."""
         return self._verdict(placement).result.held if placement else 0.0
@@ -125,7 +154,7 @@ class Evaluator:
     def confirmed_rate(self, placement: SolverResult) -> float:
         """The held rate, lowered if need be until a full run agrees."""
         if (key := placement.layout) not in self._confirmed:
-            search, (held, *_, run) = self._tuned(placement), self._verdict(placement).result
+            search, (held, _, _, run, *_) = self._tuned(placement), self.verdict(placement)
             self._confirmed[key] = search.at(held, run) if run else search.confirmed(held)
         prediction = self._confirmed[key]
         return prediction.predicted.requests_per_s if prediction else 0.0
@@ -140,6 +169,8 @@ class Evaluator:
 
     def passes_at(self, placement: SolverResult, rate: float) -> bool:
         """Whether it passes one run at this rate, with the limits that hold most."""
+        if self._options.survive:
+            return self.held_rate(placement) >= LOAD_FACTOR * rate
         return self._tuned(placement).passes_at(rate)
 
     def may_hold(self, placement: SolverResult, rate: float) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from math import inf
 
 from mixfleet.common.errors import InputError, TargetsMissedError
-from mixfleet.planner.explain.infeasible import out_of_reach, refusal
+from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.planner.explain.infeasible import OutOfReachError, refusal
 from mixfleet.planner.explain.targets import targets_missed
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
@@ -23,7 +24,7 @@ _LATENCY_RANGE_S = (1e-3, 1e5)
 _LATENCY_SLACK = 1.1  # at the very least latency a replica could run only one request at a time
 _BUSIEST_LOAD = 0.7  # of capacity; above it, queues would undo the latency that was gained
 _LIGHT_LOAD = 0.3  # at which a latency plan with no rate is shown
-_HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation says more
+HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation says more
 _TRIES = 5
 _ON_MISSED_TARGETS = 1.5  # times the rate is asked for next, where cards hold none in simulation
 _CHEAPER = 0.997  # of a price: a smaller saving is within the solver's gap
@@ -75,18 +76,22 @@ def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
         if latency_s == inf:
             break
         solved = needed if optimum.for_steady_arrivals else optimum.chosen.rate
-        needed = max(needed, solved) * _HEADROOM * options.rate / held
-    raise out_of_reach(options, held)
+        needed = max(needed, solved) * HEADROOM * options.rate / held
+    raise OutOfReachError(held)
 
 
 def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:
-    unpriced = [card.id for card in options.fleet.cards.values() if card.price_per_hour is None]
-    if 0 < len(unpriced) < len(options.fleet.cards):
+    check_prices(options.fleet)
+    return _CostSearch(options, evaluator).cheapest()
+
+
+def check_prices(fleet: Fleet) -> None:
+    unpriced = [card.id for card in fleet.cards.values() if card.price_per_hour is None]
+    if 0 < len(unpriced) < len(fleet.cards):
         raise InputError(
             f"--objective cost needs a price on every card or on none, and {unpriced[0]} has none. "
             "Write 'price: 0' for a card that costs nothing."
         )
-    return _CostSearch(options, evaluator).cheapest()
 
 
 class _CostSearch:
@@ -99,7 +104,7 @@ class _CostSearch:
         cards = options.fleet.cards.values()
         self._free = {card.id for card in cards if card.price_per_hour == 0}
         pins = options.fleet.pins
-        self._pinned = {card for pin in pins for stage in pin.stages for card in stage.cards}
+        self._pinned = {card for pin in pins for card in pin.cards}
         self._tried: dict[frozenset[str], Optimum | None] = {}
 
     def cheapest(self) -> Optimum:
@@ -112,7 +117,7 @@ class _CostSearch:
 
     def _first_that_holds(self) -> Optimum:
         """Asks the solver for more until its cheapest answer holds the rate in simulation too."""
-        needed = self._rate * _HEADROOM
+        needed = self._rate * HEADROOM
         for _ in range(_TRIES):
             if not (found := self._solver.solve(self._roles, Effort.FULL, rate=needed)):
                 break
@@ -125,7 +130,7 @@ class _CostSearch:
             needed = max(solved * self._rate / held, found.rate) * 1.02
         everything = _most_requests(self._solver, self._evaluator)
         if (held := self._held(everything)) < self._rate:
-            raise out_of_reach(self._options, held)
+            raise OutOfReachError(held)
         return replace(everything, cheapest=found.status)
 
     def _cheaper_than(self, best: Optimum) -> Optimum | None:
@@ -154,7 +159,4 @@ class _CostSearch:
 
     def _price(self, cards: Iterable[str]) -> float:
         """That of the cards that are not pinned. Where cards have none, each counts as 1."""
-        prices = (
-            self._options.fleet.cards[c].price_per_hour for c in cards if c not in self._pinned
-        )
-        return sum(sorted(1.0 if price is None else price for price in prices))
+        return self._options.fleet.cost_of([card for card in cards if card not in self._pinned])

@@ -1,7 +1,7 @@
 """The placement that holds the most requests: finalists and baselines, judged by simulation."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
 log = logging.getLogger(__name__)
 
 NEARLY_AS_GOOD = 0.97  # of the best rate. Of such placements, the simplest is taken.
-_SOLVED_NEARLY = 0.975  # the same by the solver's rates, which leaves simulation room to differ
+SOLVED_NEARLY = 0.975  # the same by the solver's rates, which leaves simulation room to differ
 _WORTH_SPLITTING = 1.03  # a smaller analytic gain does not pay for the KV transfers' risks
 _WORTH_SIMULATING = 0.8  # of the best analytic rate
 _LIVES_UP = 0.8  # of its analytic rate, that a placement holds in simulation
@@ -38,6 +38,7 @@ class Optimum:
     cheapest: Status | None = None  # of the search for cheaper cards, if all are used instead
     steady_best: SolverResult | None = None  # by the solver's rate, were there no bursts
     for_steady_arrivals: bool = False  # so are the solver's rate and bound, though there are bursts
+    with_kept: Solver | None = None  # that placed `chosen` around running replicas, if another did
 
     @property
     def family(self) -> str:
@@ -94,8 +95,21 @@ def best_held(solver: Solver, evaluator: Evaluator) -> Optimum | Status:
         bound = max(bound, best_rate)
     if unpinned is not solver and options.compare:
         bound, exhaustive = max(bound, unpinned.bound(ROLES[options.disaggregate])), False
+    if options.survive and options.compare and not exhaustive:
+        bound = max(
+            min(bound, _bound_without(unpinned, evaluator.verdict(chosen).lost_hosts)), best_rate
+        )
     optimum = Optimum(solver, chosen, best_rate, bound, exhaustive, baselines, finalists.together)
     return _with_steady_rivals(optimum, evaluator) if options.workload.has_bursts else optimum
+
+
+def _bound_without(solver: Solver, lost: Collection[str]) -> float:
+    """A bound on what the other hosts serve, and so on any placement that survives this loss."""
+    options = solver.options
+    cards = {
+        c for c in solver.cards or options.fleet.cards if options.fleet.cards[c].host not in lost
+    }
+    return Solver(replace(options, survive=0), cards).bound(ROLES[options.disaggregate])
 
 
 def _without_pins(solver: Solver) -> Solver:
@@ -148,7 +162,7 @@ def _judged(solver: Solver, finalists: _Finalists, evaluator: Evaluator) -> list
 def _simplified(solver: Solver, placement: SolverResult) -> SolverResult:
     if solver.options.objective != "throughput":  # others use all that is paid for, or is quickest
         return placement
-    return solver.simplest(placement, _SOLVED_NEARLY)
+    return solver.simplest(placement, SOLVED_NEARLY)
 
 
 def _strongest(

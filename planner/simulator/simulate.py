@@ -1,6 +1,6 @@
 """Running a load against a plan, or against any replicas."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice, pairwise
 from math import inf, sqrt
@@ -8,13 +8,14 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from mixfleet.common.errors import InputError
+from mixfleet.common.errors import InfeasibleError, InputError, suggestion
 from mixfleet.common.threads import rare_collections
 from mixfleet.common.units import parse_duration
 from mixfleet.common.yaml import YamlNode
 from mixfleet.planner.plan.file import load_plan
+from mixfleet.planner.plan.losses import survivors
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, model_plan
 from mixfleet.planner.scheduling.scheduler import longest_request
 from mixfleet.planner.simulator.arrivals import (
     AllAtOnce,
@@ -51,8 +52,10 @@ _FEWEST_REQUESTS = 200
 
 
 def simulate(
-    plan: Plan | str | Path,
+    plan: AnyPlan | str | Path,
     *,
+    model: str | None = None,
+    without: Collection[str] | str = (),
     trace: str | Path | None = None,
     rate: float | None = None,
     clients: int | None = None,
@@ -71,6 +74,7 @@ def simulate(
     A `trace` is replayed at its time stamps, rescaled if `rate` is given. With `clients`, or
     its other name `concurrency`, the load is closed-loop, and a trace gives only the lengths.
     `ttft` and `tpot` replace the plan's targets. Durations are seconds, or text with a unit.
+    `model` names one of a plan's several, and the replicas on the hosts in `without` are down.
     """
     if clients is not None and concurrency is not None:
         raise InputError("Give clients or concurrency, not both: they are one setting.")
@@ -79,7 +83,15 @@ def simulate(
     flags = LoadFlags(
         trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time
     )
-    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    whole = load_plan(plan) if isinstance(plan, str | Path) else plan
+    plan, lost = model_plan(whole, model), [without] if isinstance(without, str) else without
+    for host in lost:
+        if host not in (known := whole.fleet.hosts_by_name):
+            raise InputError(f"The plan has no host '{host}'. {suggestion(host, known)}")
+    if not (replicas := survivors(plan.replicas, lost)):
+        raise InfeasibleError(
+            f"No replica of {plan.served_name} is left without {', '.join(lost)}."
+        )
     workload = flags.with_lengths(plan.workload)
 
     load: Poisson | ClosedLoop | TraceReplay
@@ -96,7 +108,7 @@ def simulate(
         load = load_at(workload, plan.predicted.requests_per_s, requests)
     own = plan.targets
     targets = Slo(ttft_s or own.ttft_s, tpot_s or own.tpot_s, own.percentile)
-    sample = FleetSample.of(plan)
+    sample = FleetSample.of(plan, replicas)
     _check_size(sample, load)
     with rare_collections():
         return simulate_sample(sample, load, seed, targets)

@@ -5,7 +5,7 @@ depends on order or position, so no real replica is cheaper. docs/solver.md has 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.plan.placement import length
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, demand_classes
 from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
-from mixfleet.planner.solver.problem import MAX_STAGES, SlotKey
+from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, SlotKey
 from mixfleet.planner.solver.stage_tables import FIRST, LAST, MIDDLE, StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel, NetworkPath
@@ -212,18 +212,21 @@ def _stage_range(table: StageCostTable) -> tuple[FloatArray, FloatArray]:
 
 
 def upper_bound(
-    pool: ColumnPool, tables: Sequence[StageCostTable], demand: Demand, start: Sequence[Column]
+    pools: Mapping[StageCostTable, ColumnPool],
+    inventory: Inventory,
+    demand: Demand,
+    start: Sequence[Column],
 ) -> tuple[float, Relaxed]:
     """The bound, and the relaxed replicas that reach it, by column generation.
 
     Prices scaled by the best return that any column makes on them are feasible duals, so every
     round gives a true bound, converged or not.
     """
-    pricers = [pricer for table in tables for pricer in _pricers(table, pool.transfers)]
+    pricers = [pricer for table, p in pools.items() for pricer in _pricers(table, p.transfers)]
     columns, bound = list(start), np.inf
     relaxed: Relaxed = {}
     for _ in range(_MOST_ROUNDS):
-        master = MasterProblem(pool.inventory, demand, columns, integer=False)
+        master = MasterProblem(inventory, demand, columns, integer=False)
         solved = master.relax()
         assert solved  # serving nothing is always feasible
         packing, prices = solved

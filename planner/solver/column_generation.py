@@ -5,7 +5,7 @@ All effort is counted in templates and nodes, never in seconds, so the result is
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from heapq import nlargest
@@ -16,7 +16,13 @@ from mixfleet.planner.solver.bound import upper_bound
 from mixfleet.planner.solver.columns import FEW_COLUMNS, Column, ColumnPool
 from mixfleet.planner.solver.master import Demand, MasterProblem, Packing, Prices, Status
 from mixfleet.planner.solver.pricing.neighbourhood import canonical
-from mixfleet.planner.solver.problem import MAX_STAGES, HostClass, PipelineTemplate, stages_of
+from mixfleet.planner.solver.problem import (
+    MAX_STAGES,
+    HostClass,
+    PipelineTemplate,
+    SlotKey,
+    stages_of,
+)
 from mixfleet.planner.solver.stage_tables import StageCostTable
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,7 @@ _FOR_EACH_SLOT = 8  # or as many as this, in a fleet of many classes
 _MOST_LISTED_TO_PACK = 1000  # of a baseline's
 _MOST_TO_PACK_IN_A_ZONE = 48
 _MOST_ACROSS_ZONES = 20
+_FEWEST_FOR_A_MODEL = 24
 
 
 class Effort(Enum):
@@ -56,45 +63,66 @@ INFEASIBLE = Solution(Packing(Status.INFEASIBLE, {}))
 
 
 class ColumnGeneration:
-    """One search for the packing that best meets a demand."""
+    """One search for the packing that best meets a demand.
 
-    def __init__(self, pool: ColumnPool, tables: Sequence[StageCostTable], demand: Demand) -> None:
-        self._pool, self._inventory, self._demand = pool, pool.inventory, demand
-        self._tables = [table for table in tables if table.stages]
+    Each model has a pool of its own, with its tables. The pools are of the same classes of host.
+    """
+
+    def __init__(
+        self, tables: Mapping[ColumnPool, Sequence[StageCostTable]], demand: Demand
+    ) -> None:
+        self._tables = {pool: [t for t in own if t.stages] for pool, own in tables.items()}
+        self._pools = {pool.inventory: pool for pool in tables}
+        self._inventory, self._demand = next(iter(self._pools)), demand
         self._active: dict[Column, None] = {}  # the columns in the linear program
         # A large fleet has more to gain from a longer search, and its owner will wait for one.
-        self._effort_factor = 1 if sum(pool.inventory.stock.values()) <= _SMALL_FLEET else 1.5
-        self._fractional_rate = 0.0
-        templates, self._listed = self._starting_templates()
-        for table in self._tables:
-            pool.offer(table, templates)
+        self._effort_factor = 1 if sum(self._inventory.stock.values()) <= _SMALL_FLEET else 1.5
+        self._fractional_rate, self._listed = 0.0, True
+        for pool in tables:
+            templates, listed = self._starting_templates(pool)
+            self._offer(pool, templates)
+            self._listed &= listed
 
-    def _starting_templates(self) -> tuple[list[PipelineTemplate], bool]:
+    def _starting_templates(self, pool: ColumnPool) -> tuple[list[PipelineTemplate], bool]:
         """The templates to start from, and whether they are the whole search space."""
-        neighbourhood, stock = self._pool.neighbourhood, self._inventory.stock
-        if self._pool.space.templates:
-            return list(self._pool.space.templates(neighbourhood)), True
+        neighbourhood, stock = pool.neighbourhood, self._inventory.stock
+        if pool.space.templates:
+            return list(pool.space.templates(neighbourhood)), True
         # Each order of the slots is a template, so with many of them there is no need to count.
         if len(stock) <= 4 and sum(stock.values()) <= 8:
-            most = _MOST_TO_ENUMERATE // max(len(self._tables), 1)
+            most = _MOST_TO_ENUMERATE // max(len(self._tables[pool]), 1)
             if len(templates := list(islice(neighbourhood.every_template(), most + 1))) <= most:
                 return templates, True
         return [*neighbourhood.uniform(), *neighbourhood.using_up(stock)], False
 
+    def _offer(self, pool: ColumnPool, templates: Sequence[PipelineTemplate]) -> None:
+        for table in self._tables[pool]:
+            pool.offer(table, templates)
+
+    def _pool_of(self, column: Column) -> ColumnPool:
+        return self._pools[column.table.inventory]
+
+    def _by_pool(self, columns: Iterable[Column]) -> dict[ColumnPool, list[Column]]:
+        found: dict[ColumnPool, list[Column]] = {pool: [] for pool in self._tables}
+        for column in columns:
+            found[self._pool_of(column)].append(column)
+        return found
+
     @property
     def _columns(self) -> list[Column]:
-        columns, most = self._pool.columns(set(self._tables)), self._demand.most_stages
+        columns = (c for pool, tables in self._tables.items() for c in pool.columns(set(tables)))
+        most = self._demand.most_stages
         return [c for c in columns if most == MAX_STAGES or len(stages_of(c.template)) <= most]
 
     def solve(self, effort: Effort, starts: Sequence[Packing] = ()) -> Solution:
         """Searches for a packing at least as good as `starts`, the results of other searches."""
         for column in (column for start in starts for column in start.counts):
-            self._pool.offer(column.table, [column.template])
-            self._pool.keep(column)
+            self._pool_of(column).offer(column.table, [column.template])
+            self._pool_of(column).keep(column)
         most = replace(self._demand, rate=None)
         if not self._columns and not most.pinned:
             return INFEASIBLE
-        alike = all(table.layers.alike for table in self._tables)
+        alike = all(table.layers.alike for tables in self._tables.values() for table in tables)
         exhaustive = self._listed and alike
         bound = self._bound(most) if effort is Effort.PROVEN and not exhaustive else inf
         grow = effort is not Effort.QUICK and not self._listed
@@ -146,13 +174,16 @@ class ColumnGeneration:
     def _bound(self, demand: Demand) -> float:
         """Bounds the rate, and offers real templates near the relaxed replicas of the bound."""
         start = list(self._relax(demand)[0].counts)
-        bound, relaxed = upper_bound(self._pool, self._tables, demand, start)
+        pools = {table: pool for pool, tables in self._tables.items() for table in tables}
+        bound, relaxed = upper_bound(pools, self._inventory, demand, start)
         for column, stage_counts in relaxed.items():
-            self._pool.offer(column.table, self._pool.neighbourhood.rounded(stage_counts))
+            pool = self._pool_of(column)
+            pool.offer(column.table, pool.neighbourhood.rounded(stage_counts))
         roles = {column.demand_class.role for column in [*relaxed, *demand.pinned]}
         if roles == {"both"} and not self._listed:
             # Not even a fraction of a split replica pays, so spend no effort on whole ones.
-            self._tables = [table for table in self._tables if table.config.role == "both"]
+            for tables in self._tables.values():
+                tables[:] = [t for t in tables if t.config.role == "both"] or tables
             self._active = {c: None for c in self._active if c.demand_class.role == "both"}
         return bound
 
@@ -178,8 +209,10 @@ class ColumnGeneration:
             if relaxed.value - values[-2] < (_STALLED - 1) * abs(relaxed.value):
                 return
             values.append(relaxed.value)
-            unexpanded = (column for column in self._columns if not self._pool.is_expanded(column))
-            self._expand(nlargest(count, unexpanded, key=prices.gain), self._cheapest_hosts(prices))
+            for pool, columns in self._by_pool(self._columns).items():
+                unexpanded = (column for column in columns if not pool.is_expanded(column))
+                best = nlargest(count, unexpanded, key=prices.gain)
+                self._expand(pool, best, self._cheapest_hosts(prices))
 
     def _cheapest_hosts(self, prices: Prices) -> list[HostClass]:
         """The classes of host: the cheapest with each type of card, then the next, and so on."""
@@ -189,10 +222,12 @@ class ColumnGeneration:
         in_turns = chain.from_iterable(zip_longest(*by_type.values()))
         return list(dict.fromkeys(filter(None, in_turns)))
 
-    def _expand(self, columns: Sequence[Column], spare: Sequence[HostClass]) -> None:
-        self._pool.expand(columns, spare)
-        for table in self._tables:  # the same cards may do better in another format or role
-            self._pool.offer(table, [column.template for column in columns])
+    def _expand(
+        self, pool: ColumnPool, columns: Sequence[Column], spare: Sequence[HostClass]
+    ) -> None:
+        pool.expand(columns, spare)
+        # The same cards may do better in another format or role.
+        self._offer(pool, [column.template for column in columns])
 
     def _polish(self, packing: Packing) -> Packing:
         """Packs again with columns near the chosen ones, for as long as that gains."""
@@ -208,51 +243,79 @@ class ColumnGeneration:
 
     def _offer_around(self, packing: Packing) -> None:
         """Offers changes to the chosen replicas, and uses for the cards that they leave over."""
-        pool, left = self._pool, Counter(self._inventory.stock)
+        left = Counter(self._inventory.stock)
         for column, count in packing.counts.items():
             left.subtract({slot: round(cards * count) for slot, cards in column.cards.items()})
-        leftovers = [template for template in pool.neighbourhood.using_up(+left) if template]
-        for table in self._tables:
-            pool.offer(table, leftovers)
-        spare = list(dict.fromkeys([*(host for host, _ in +left), *self._inventory.classes]))
-        self._expand(list(packing.counts), spare)
+        for pool, chosen in self._by_pool(packing.counts).items():
+            self._offer_changes(pool, chosen, +left)
+
+    def _offer_changes(
+        self, pool: ColumnPool, chosen: Sequence[Column], left: Counter[SlotKey]
+    ) -> None:
+        leftovers = [template for template in pool.neighbourhood.using_up(left) if template]
+        self._offer(pool, leftovers)
+        spare = list(dict.fromkeys([*(host for host, _ in left), *self._inventory.classes]))
+        self._expand(pool, chosen, spare)
         changed: dict[StageCostTable, list[PipelineTemplate]] = defaultdict(list)
-        for column in packing.counts:
+        for column in chosen:
             changed[column.table] += (canonical(column.template + each) for each in leftovers)
-            if +left:
+            if left:
                 far = column.demand_class.role == "both"
                 changed[column.table] += pool.neighbourhood.neighbours(
                     column.template, spare, leave_zone=far
                 )
-        for one, other in combinations_with_replacement(packing.counts, 2):
+        for one, other in combinations_with_replacement(chosen, 2):
             changed[one.table].append(canonical(one.template + other.template))
         for table, templates in changed.items():
-            pool.offer(
-                table, templates, {c.demand_class.zone for c in packing.counts if len(c.zones) > 1}
-            )
+            pool.offer(table, templates, {c.demand_class.zone for c in chosen if len(c.zones) > 1})
 
     def _pack(self, hint: Packing | None) -> Packing:
         relaxed, prices = self._relax(self._demand)
         self._fractional_rate = relaxed.rate
         needed, ranked = [*relaxed.counts, *(hint.counts if hint else ())], self._ranked(prices)
         if self._listed:
-            most = len(ranked) if self._pool.space.templates is None else _MOST_LISTED_TO_PACK
+            narrowed = any(pool.space.templates for pool in self._tables)
+            most = _MOST_LISTED_TO_PACK if narrowed else len(ranked)
             return self._packed(
                 list(dict.fromkeys([*needed, *self._with_each_slot(ranked, most)])), hint
             )
         most = max(
             int(_MOST_TO_PACK * self._effort_factor), _FOR_EACH_SLOT * len(self._inventory.stock)
         )
+        if len(self._tables) > 1:
+            return self._packed(self._of_each_model(ranked, needed, most, relaxed, prices), hint)
         if self._zones_stand_apart:
             needed += list(self._best_of_each_zone(ranked, needed, hint))
             ranked, most = [c for c in ranked if len(c.zones) > 1], _MOST_ACROSS_ZONES
         return self._packed(self._candidates(ranked, needed, most), hint)
 
+    def _of_each_model(
+        self,
+        ranked: Sequence[Column],
+        needed: Sequence[Column],
+        most: int,
+        relaxed: Packing,
+        prices: Prices,
+    ) -> list[Column]:
+        """Each model's candidates. One that needs only a part of a replica wants a cheap one."""
+        shares = self._demand.model_shares
+
+        def loss_at_its_own_rate(column: Column) -> float:
+            used = min(shares[column.demand_class.model] * relaxed.rate / column.rate, 1)
+            return prices.cost(column) - used * prices.revenue(column)
+
+        each, chosen = max(most // (2 * len(shares)), _FEWEST_FOR_A_MODEL), list(needed)
+        for own in self._by_pool(ranked).values():
+            chosen = self._candidates(own, chosen, each)
+            chosen = self._candidates(sorted(own, key=loss_at_its_own_rate), chosen, each)
+        return chosen
+
     @property
     def _zones_stand_apart(self) -> bool:
         """Whether the fleet's rate is the sum of its zones', but for replicas that span them."""
         demand = self._demand
-        plain = demand.rate is None and demand.budget is None and not demand.pinned
+        plain = demand.rate is None and demand.budget is None
+        plain = plain and not demand.pinned and not any(demand.losses.values())
         return plain and len(demand.shares) == 1 and len(self._inventory.zones) > 1
 
     def _best_of_each_zone(
@@ -315,6 +378,6 @@ class ColumnGeneration:
 
     def _cut(self, column: Column) -> Column | None:
         self._active.pop(column, None)
-        if cut := self._pool.cut(column):
+        if cut := self._pool_of(column).cut(column):
             self._active[cut] = None
         return cut

@@ -44,6 +44,7 @@ class DemandClass(NamedTuple):
     workload: Workload
     zone: str | None  # for split phases, where the requests decode
     pool: int = 0  # for split phases, which of the `TransferPools`
+    model: str = ""  # its name, where several share the fleet
 
     @property
     def other_side(self) -> "DemandClass":
@@ -190,15 +191,15 @@ def demand_classes(
 ) -> list[DemandClass]:
     """The classes that a replica of these stages may serve. A split one stays in one zone."""
     config, inventory = table.config, table.inventory
-    workload = config.workload.offered
+    workload, model = config.workload.offered, table.problem.name
     if config.role == "both":
-        return [DemandClass("both", workload, None)]
+        return [DemandClass("both", workload, None, model=model)]
     home, *others = {inventory.groups[group].host.zone for group in groups}
     if others:
         return []
     zones = inventory.zones if config.role == "prefill" else [home]
     places = product(zones, pools.open_to(config.role, table.transfer_end(groups)))
-    return [DemandClass(config.role, workload, zone, pool) for zone, pool in places]
+    return [DemandClass(config.role, workload, zone, pool, model) for zone, pool in places]
 
 
 def column_of(

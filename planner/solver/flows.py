@@ -11,7 +11,8 @@ from scipy.sparse import coo_array, vstack
 
 from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.offload import with_host_tier
-from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.losses import worst_losses
+from mixfleet.planner.plan.placement import Replica, replica_name
 from mixfleet.planner.solver.assignment import Placed, replica_of
 from mixfleet.planner.solver.columns import Column, DemandClass, channel_traffic
 from mixfleet.planner.solver.pricing.partition import LayerPartition, resized
@@ -35,10 +36,17 @@ AS_SOLVED = LimitsScale()
 
 
 class Flows:
-    """The requests a second that each replica can take, and that all serve together."""
+    """The requests a second that each replica can take, and that all serve together.
+
+    `rate` is what is left after the worst loss of `survive` hosts, and `intact_rate` is with none.
+    """
 
     def __init__(
-        self, problem: Problem, placed: Sequence[Placed], shares: Mapping[Workload, float]
+        self,
+        problem: Problem,
+        placed: Sequence[Placed],
+        shares: Mapping[Workload, float],
+        survive: int = 0,
     ) -> None:
         self._problem, self.placed, self.shares = problem, placed, shares
         self._members: dict[DemandClass, list[int]] = defaultdict(list)
@@ -52,7 +60,18 @@ class Flows:
         )
         supply = {key: self._capacities[own].sum() for key, own in self._members.items()}
         self._served = {key: min(supply[key], supply.get(key.other_side, 0.0)) for key in supply}
-        self.rate = float(min(self._total(part) / share for part, share in shares.items()))
+        self.intact_rate = float(min(self._total(part) / share for part, share in shares.items()))
+        self.rate = self.intact_rate
+        if survive and self.rate:
+            self.rate = min(self._left(part, survive) / share for part, share in shares.items())
+
+    def _left(self, workload: Workload, lost: int) -> float:
+        """What a workload's replicas serve after their worst loss of so many hosts."""
+        own = [i for each, some in self._members.items() if each.workload == workload for i in some]
+        hosts = [{stage[0].host for stage in self.placed[index].stages} for index in own]
+        capacities = self._capacities[own].tolist()
+        worst = worst_losses(hosts, capacities, lost)[0]
+        return float(sum(rate for at, rate in enumerate(capacities) if at not in worst.replicas))
 
     def _total(self, workload: Workload) -> float:
         arriving = (m for m in self._served if m.workload == workload and m.role != "decode")
@@ -112,11 +131,13 @@ class Flows:
         for column in {placed.column for placed in self.placed} if scale != AS_SOLVED else ():
             assert column.partition
             sized[column] = resized(column.partition, *scale)
-        replicas = [
-            replica_of(replace(placed, resized=sized.get(placed.column)), f"r{index}")
-            for index, placed in enumerate(self.placed)
-        ]
         problem = self._problem
+        replicas = [
+            replica_of(
+                replace(each, resized=sized.get(each.column)), replica_name(problem.name, at)
+            )
+            for at, each in enumerate(self.placed)
+        ]
         setting = problem.fleet, problem.engine, problem.architecture, problem.draft
         replicas = [with_host_tier(replica, *setting) for replica in replicas]
         for demand_class, own in self._members.items():

@@ -20,7 +20,16 @@ class HostPacking:
     cards, and `NIC_PARTS` parts of its NIC in each direction.
     """
 
-    def __init__(self, solver: Any, counts: Mapping[Column, Any], *, pooled_nics: bool) -> None:
+    def __init__(
+        self,
+        solver: Any,
+        counts: Mapping[Column, Any],
+        *,
+        pooled_nics: bool,
+        owned: Mapping[HostClass, Any] | None = None,
+    ) -> None:
+        """`owned` has a variable for the hosts of each class that it may cut, if not all."""
+        self._owned = owned
         self._solver, self._nic = solver, (_AMPLE_PARTS if pooled_nics else NIC_PARTS,) * 2
         # For each class and piece: the replica counts that need it, and how many times.
         self._users: dict[HostClass, dict[Counts, list[tuple[Any, int]]]] = defaultdict(dict)
@@ -53,9 +62,12 @@ class HostPacking:
         """No more hosts leave a node than reach it. They all start whole."""
         solver, rows = self._solver, {}
         for left in dict.fromkeys(left for left, _, _ in self._edges[host]):
-            starting = len(host.hosts) if left == (*host.counts, *self._nic) else 0
+            is_whole = left == (*host.counts, *self._nic)
+            starting = len(host.hosts) if is_whole and not self._owned else 0
             name = f"hosts_conserved[{host.name},{left}]"
             rows[left] = solver.Constraint(-solver.infinity(), starting, name)
+            if is_whole and self._owned:
+                rows[left].SetCoefficient(self._owned[host], -1)
         for (left, _, after), hosts in self._edges[host].items():
             rows[left].SetCoefficient(hosts, 1)
             if after in rows:

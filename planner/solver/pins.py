@@ -57,7 +57,7 @@ def place_pins(
 
 def pin_formats(options: PlanOptions, pin: Pin) -> list[FormatChoice]:
     """The formats that a pinned replica may choose among."""
-    pairs = product(options.weights, options.kv)
+    pairs = [(None, None)] if pin.is_running else product(options.weights, options.kv)
     choices = (options.format_choice(pin.weights or weights, pin.kv or kv) for weights, kv in pairs)
     return list(dict.fromkeys(choices))
 
@@ -82,7 +82,7 @@ def _place(options: PlanOptions, problem: Problem, pin: Pin, levels: CacheLevels
         raise InputError(f"{pin.origin}: {problem.engine.name} cannot run this replica: {reason}.")
     if partition := best(tables):
         zone = None if pin.role == "both" else inventory.host_of(templates[0][0]).zone
-        demand_class = DemandClass(pin.role, options.workload, zone)
+        demand_class = DemandClass(pin.role, options.workload, zone, model=options.name)
         # With a short context it takes only the light requests, so each counts for less.
         own, whole = partition.table.config.workload, options.workload
         weight = (own.input_tokens + own.output_tokens) / (whole.input_tokens + whole.output_tokens)
@@ -173,7 +173,7 @@ def _configs(options: PlanOptions, pin: Pin) -> Iterator[ServingConfig]:
 
 
 def _speculations(options: PlanOptions, pin: Pin) -> list[Speculation | None]:
-    if pin.role == "prefill":
+    if pin.role == "prefill" or (pin.is_running and not pin.speculation):
         return [None]
     if not pin.speculation:
         return options.speculations

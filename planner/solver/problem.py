@@ -92,8 +92,11 @@ class TpGroup:
         return sum(card.free_bytes for card in self.cards)
 
 
-def host_classes(fleet: Fleet, cards: Collection[str]) -> list[HostClass]:
-    """Classes of the hosts that have any of these cards, in an order that ignores their names."""
+def host_classes(fleet: Fleet, cards: Collection[str], *, apart: bool = False) -> list[HostClass]:
+    """Classes of the hosts that have any of these cards, in an order that ignores their names.
+
+    With `apart`, each host is a class of its own.
+    """
     used = [host for host in fleet.hosts if any(card.id in cards for card in host.cards)]
     twins = card_twins(fleet.cards[card].type for card in cards)
     links = link_twins(link for host in used for link in _links(host))
@@ -112,7 +115,7 @@ def host_classes(fleet: Fleet, cards: Collection[str]) -> list[HostClass]:
                 by_slot[slot].append(card)
         contents = frozenset((slot, len(alike)) for slot, alike in by_slot.items())
         key = contents, host.zone, *map(links.get, _links(host)), host.kv_offload_bytes_per_card
-        members[key].append((host, by_slot))
+        members[host.name if apart else key].append((host, by_slot))
     classes = []
     for alike in members.values():
         alike.sort(key=lambda member: _weakest_first(member[0]))
@@ -204,6 +207,7 @@ class Problem:
     engine: EngineProfile
     draft: Architecture | None = None  # of the draft model, if one may be used
     max_weight_share: float = 1.0
+    name: str = ""  # of the model, where several share the fleet
 
     @cached_property
     def topology(self) -> Topology:
@@ -248,8 +252,7 @@ class Inventory:
         self.holds = cache(self._holds)
 
     @classmethod
-    def of(cls, problem: Problem, cards: Collection[str]) -> "Inventory":
-        classes = host_classes(problem.fleet, cards)
+    def of(cls, problem: Problem, classes: Sequence[HostClass]) -> "Inventory":
         even = capabilities_of(problem.engine).uniform_layout
         groups = (g for host in classes for g in groups_of(host, problem.architecture, even=even))
         return cls(problem.fleet, classes, groups)

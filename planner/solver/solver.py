@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixfleet.hardware_profiles.fleet import CardType, Role
+from mixfleet.hardware_profiles.fleet import CardType, Fleet, Role
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice, stage_formats
 from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
@@ -19,13 +20,16 @@ from mixfleet.planner.solver.cache_levels import CacheLevels
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, SearchSpace
 from mixfleet.planner.solver.flows import Flows
-from mixfleet.planner.solver.master import Demand, Status
+from mixfleet.planner.solver.losses import MOST_HOSTS_APART, host_losses
+from mixfleet.planner.solver.master import Demand, Packing, Status
 from mixfleet.planner.solver.pins import pin_formats, place_pins
 from mixfleet.planner.solver.problem import (
     MAX_STAGES,
     MAX_TENSOR_PARALLEL,
+    HostClass,
     Inventory,
     Problem,
+    host_classes,
     stages_of,
 )
 from mixfleet.planner.solver.stage_tables import StageCostTable
@@ -95,6 +99,20 @@ class SolverResult:
         return tuple((column.demand_class, column.partition) for column in self.columns)
 
 
+class SharedStock(NamedTuple):
+    """The cards that several models choose from, and about the share that one of them will get."""
+
+    classes: Sequence[HostClass]
+    share: float
+
+
+def free_classes(fleet: Fleet, cards: Set[str] | None, *, survives: bool) -> list[HostClass]:
+    """The classes of host that these cards, or all, make up outside the pins."""
+    pinned = {card for pin in fleet.pins for card in pin.cards}
+    apart = survives and len(fleet.hosts) <= MOST_HOSTS_APART
+    return host_classes(fleet, (cards or fleet.cards.keys()) - pinned, apart=apart)
+
+
 class Solver:
     """Searches a fleet, or only `cards` of it. Its searches share their tables and columns.
 
@@ -103,20 +121,29 @@ class Solver:
     """
 
     def __init__(
-        self, options: PlanOptions, cards: Set[str] | None = None, session_rate: float | None = None
+        self,
+        options: PlanOptions,
+        cards: Set[str] | None = None,
+        session_rate: float | None = None,
+        shared: SharedStock | None = None,
     ) -> None:
         self.options, self.cards, fleet = options, cards, options.fleet
         model, draft = options.model.architecture, options.draft_architecture
-        self.problem = Problem(fleet, model, options.engine, draft, options.max_weight_share)
-        pinned = {card for pin in fleet.pins for stage in pin.stages for card in stage.cards}
-        self.inventory = Inventory.of(self.problem, (cards or fleet.cards.keys()) - pinned)
+        self.problem = Problem(
+            fleet, model, options.engine, draft, options.max_weight_share, options.name
+        )
+        if not shared:
+            shared = SharedStock(free_classes(fleet, cards, survives=bool(options.survive)), 1)
+        self.inventory = Inventory.of(self.problem, shared.classes)
         self._formats, self._split_formats = _useful_formats(options)
         self.transfers = _transfer_pools(options, self._split_formats)
         memory_bytes = sum(fleet.cards[card].free_bytes for card in cards or fleet.cards)
         curve = _reuse_curve(options, cards, session_rate)
-        self._levels = CacheLevels(self.problem, curve, memory_bytes)
+        self._levels = CacheLevels(self.problem, curve, memory_bytes * shared.share)
         self.pinned = place_pins(options, self.problem, self.transfers, self._levels)
-        self._pool = ColumnPool(self.inventory, SearchSpace(), self.transfers)
+        pinned = [placed.column for placed in self.pinned]
+        self.losses = host_losses(shared.classes, pinned, options.survive)
+        self.pool = ColumnPool(self.inventory, SearchSpace(), self.transfers)
         self._baseline_pools: dict[str, ColumnPool] = {}
         self._tables: dict[tuple[Role, Workload], list[StageCostTable]] = {}
 
@@ -147,13 +174,17 @@ class Solver:
         most_stages: int = MAX_STAGES,
     ) -> SolverResult:
         """Finds the most requests a second, or with `rate` the cheapest cards that serve it."""
-        demand = Demand({self.options.workload: 1.0}, rate, most_stages=most_stages, budget=budget)
-        return self._search(self._pool, self._tables_for(roles), demand, effort, starts)
+        demand = self.demand(rate=rate, most_stages=most_stages, budget=budget)
+        return self._search(self.pool, self.tables_for(roles), demand, effort, starts)
+
+    def pins_alone(self) -> SolverResult:
+        """The pinned replicas, and no others."""
+        packing = Packing(Status.OPTIMAL, {})
+        return self._bind(Solution(packing), {self.options.workload: 1.0})
 
     def bound(self, roles: Iterable[Role]) -> float:
         """An upper bound on the requests a second, for less work than a solve."""
-        demand = self._with_pins(Demand({self.options.workload: 1.0}))
-        return ColumnGeneration(self._pool, self._tables_for(roles), demand).bound()
+        return ColumnGeneration({self.pool: self.tables_for(roles)}, self.demand()).bound()
 
     def simplest(self, best: SolverResult, share: float) -> SolverResult:
         """The placement with fewest stages across hosts that serves this share of the best's."""
@@ -163,7 +194,7 @@ class Solver:
         kinds = {(c.demand_class.role, c.demand_class.workload) for c in packing.counts}
         kinds |= {("both", workload) for _, workload in kinds if self.options.may_join_phases}
         tables = [table for kind, own in self._tables.items() if kind in kinds for table in own]
-        search = ColumnGeneration(self._pool, tables, self._with_pins(Demand(best.flows.shares)))
+        search = ColumnGeneration({self.pool: tables}, self.demand(best.flows.shares))
         simpler = search.simplest(packing, share * packing.rate)
         if not simpler.status.found:
             return best
@@ -172,7 +203,7 @@ class Solver:
             found if found.crossings < best.crossings and found.rate >= share * best.rate else best
         )
 
-    def _tables_for(self, roles: Iterable[Role]) -> list[StageCostTable]:
+    def tables_for(self, roles: Iterable[Role]) -> list[StageCostTable]:
         """The tables of these roles, or only of unsplit replicas if two replicas cannot fit."""
         roles, stock = list(roles), self.inventory.stock
         if "both" in roles and not self.pinned:
@@ -181,9 +212,16 @@ class Solver:
                 roles = ["both"]
         return [table for role in roles for table in self.tables(role)]
 
-    def _with_pins(self, demand: Demand) -> Demand:
-        pinned = [placed.column for placed in self.pinned]
-        return replace(demand, pinned=pinned, transfer_pools=len(self.transfers))
+    def demand(self, shares: Mapping[Workload, float] | None = None, **asked: Any) -> Demand:
+        """What the master problem is asked for this model: by default, all of its requests."""
+        name, shares = self.options.name, shares or {self.options.workload: 1.0}
+        return Demand(
+            {DemandClass("both", part, None, model=name): share for part, share in shares.items()},
+            pinned=[placed.column for placed in self.pinned],
+            transfer_pools=len(self.transfers),
+            losses={name: self.losses},
+            **asked,
+        )
 
     def solve_by_length(self, effort: Effort) -> SolverResult | None:
         """Solves with only some replicas holding the rare long requests. None if there are none."""
@@ -195,18 +233,18 @@ class Solver:
             return None
         shares = {part: len(part.requests) / len(workload.requests) for part in (short, long)}
         tables = self.tables("both", short, cut) + self.tables("both", long)
-        return self._search(self._pool, tables, Demand(shares), effort)
+        return self._search(self.pool, tables, self.demand(shares), effort)
 
     def baseline(self, name: str, most_stages: int = MAX_STAGES) -> SolverResult:
         """Finds the best placement in a baseline's narrower search space."""
-        demand = Demand({self.options.workload: 1.0}, most_stages=most_stages)
+        demand = self.demand(most_stages=most_stages)
         return self._search(self._baseline_pool(name), self.tables(), demand, Effort.FULL)
 
     def is_baseline(self, name: str, placement: SolverResult) -> bool:
         """Whether that baseline could have chosen this placement."""
-        pool, workload = self._baseline_pool(name), self.options.workload
+        pool, (whole,) = self._baseline_pool(name), self.demand().shares
         return all(
-            column.demand_class == DemandClass("both", workload, None) and pool.admits(column)
+            column.demand_class == whole and pool.admits(column)
             for column in placement.solution.packing.counts
         )
 
@@ -225,17 +263,17 @@ class Solver:
         starts: Iterable[SolverResult] = (),
     ) -> SolverResult:
         packings = [start.solution.packing for start in starts if start]
-        solution = ColumnGeneration(pool, tables, self._with_pins(demand)).solve(effort, packings)
+        solution = ColumnGeneration({pool: tables}, demand).solve(effort, packings)
         if solution.packing.rate <= 0:
             return SolverResult(solution)
-        return self._bind(solution, demand.shares)
+        return self._bind(solution, {each.workload: share for each, share in demand.shares.items()})
 
     def _bind(self, solution: Solution, shares: Mapping[Workload, float]) -> SolverResult:
         chosen = bind(solution.packing)
         served = {replica.column.demand_class for replica in [*self.pinned, *chosen]}
         # Within the packer's tolerance, one side of a split may be left without the other.
         placed = self.pinned + [p for p in chosen if p.column.demand_class.other_side in served]
-        flows = Flows(self.problem, placed, shares)
+        flows = Flows(self.problem, placed, shares, self.options.survive)
         return SolverResult(solution, flows, [replica.column for replica in placed])
 
 

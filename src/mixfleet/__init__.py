@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from mixfleet.common.errors import InfeasibleError, InputError, MixfleetError
     from mixfleet.hardware_profiles.fleet import Fleet
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
+    from mixfleet.planner.entry import plan
     from mixfleet.planner.estimate.estimate import Estimate, estimate
+    from mixfleet.planner.plan.diff import diff
     from mixfleet.planner.plan.file import load_plan, save_plan
-    from mixfleet.planner.plan.schema import Plan
-    from mixfleet.planner.planning import plan
+    from mixfleet.planner.plan.schema import JointPlan, Plan
     from mixfleet.planner.simulator.metrics import Simulation
     from mixfleet.planner.simulator.simulate import simulate
 
@@ -23,9 +24,11 @@ __all__ = [
     "Fleet",
     "InfeasibleError",
     "InputError",
+    "JointPlan",
     "MixfleetError",
     "Plan",
     "Simulation",
+    "diff",
     "estimate",
     "load_fleet",
     "load_plan",
@@ -39,9 +42,10 @@ _HOMES = {
     "hardware_profiles.fleet": ("Fleet",),
     "hardware_profiles.fleet_file.load": ("load_fleet",),
     "planner.estimate.estimate": ("Estimate", "estimate"),
-    "planner.plan.schema": ("Plan",),
+    "planner.plan.diff": ("diff",),
+    "planner.plan.schema": ("JointPlan", "Plan"),
     "planner.plan.file": ("load_plan", "save_plan"),
-    "planner.planning": ("plan",),
+    "planner.entry": ("plan",),
     "planner.simulator.metrics": ("Simulation",),
     "planner.simulator.simulate": ("simulate",),
 }

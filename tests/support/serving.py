@@ -29,9 +29,10 @@ from mixfleet.api.http.openai.protocol import ChatRequest
 from mixfleet.api.http.openai.serving import Submission
 from mixfleet.api.http.port import claim, url_of
 from mixfleet.api.http.preprocessing import Preprocessor
+from mixfleet.api.http.service import Service
 from mixfleet.executor.types import Logprobs, ReplicaStatus, Tokens, WorkerStatus
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner.planning import plan
+from mixfleet.planner.entry import plan
 
 MIXFLEET = Path(sys.executable).with_name("mixfleet")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -158,7 +159,8 @@ def serve_in_thread(backend, model, api_key=None, max_queue=1024, recorder=None)
         AdmissionQueue(max_queue),
     )
     metrics, keys = Metrics(backend, queue, model.name), [api_key] if api_key else []
-    app = create_app(backend, model, Preprocessor(NoSandbox(model)), metrics, queue, keys, recorder)
+    service = Service(backend, model, Preprocessor(NoSandbox(model)), metrics, queue, recorder)
+    app = create_app([service], lambda: backend.plan, keys)
     with app_in_thread(app) as url:
         yield url
 

@@ -1,6 +1,6 @@
 """Plans for vLLM, laid out by hand, since simulating them would take most of a test's time."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import accumulate, pairwise
 
 from mixfleet.hardware_profiles.engines import load_engine
@@ -12,7 +12,7 @@ from mixfleet.planner.models.formats import FormatChoice, stage_formats
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import Limits, Rank, Replica, Stage
-from mixfleet.planner.plan.schema import Plan, Predicted, SolverSummary
+from mixfleet.planner.plan.schema import IdleCard, JointPlan, Plan, Predicted, SolverSummary
 from mixfleet.planner.workload.workload import Workload
 
 CPU = {"type": "cpu", "memory": "1 GiB", "threads": 1}
@@ -22,6 +22,24 @@ LIMITS = {"max_sequences": 8, "max_batch_tokens": 64, "max_context": 1024, "kv_t
 def pin(*stages, **settings):
     """A stage is its cards, in one string, and its count of layers."""
     return {"stages": [(cards.split(","), layers) for cards, layers in stages], **settings}
+
+
+def joint_plan(**plans):
+    """These plans, which are all for one fleet and share no card, as one for several models."""
+    fleet = next(iter(plans.values())).fleet
+
+    def part(name, plan):
+        own = fleet.only(plan.cards_in_use)
+        nics = (replace(h.nic, bandwidth_bytes_s=h.nic.bandwidth_bytes_s / 4) for h in own.hosts)
+        hosts = tuple(replace(host, nic=nic) for host, nic in zip(own.hosts, nics, strict=True))
+        replicas = tuple(replace(each, name=f"{name}.{each.name}") for each in plan.replicas)
+        own = replace(own, hosts=hosts)
+        return replace(plan, name=name, rate=1.0, fleet=own, replicas=replicas, idle=())
+
+    models = tuple(part(*each) for each in plans.items())
+    in_use = {card for plan in models for card in plan.cards_in_use}
+    idle = tuple(IdleCard(card, "not pinned") for card in fleet.cards if card not in in_use)
+    return JointPlan(fleet=fleet, models=models, idle=idle, solver=models[0].solver)
 
 
 def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):

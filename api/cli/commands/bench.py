@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mixfleet.api.cli import options
-from mixfleet.api.cli.output import JsonFlag, print_result
+from mixfleet.api.cli.output import JsonFlag, Result, print_results
 from mixfleet.api.http.keys import keys_in
 from mixfleet.common.errors import InputError, MixfleetError
 
@@ -24,7 +24,7 @@ def command(
     turns: options.Turns = None,
     think_time: options.ThinkTime = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, the one that it lists.")
+        str | None, typer.Option(metavar="NAME", help="By default, all that its plan has.")
     ] = None,
     # Never from the environment: the key there is one server's, and the URL may be anyone's.
     api_key: Annotated[
@@ -43,7 +43,7 @@ def command(
     import asyncio
 
     from mixfleet.api.bench.load import BenchFlags
-    from mixfleet.api.bench.run import bench
+    from mixfleet.api.bench.run import bench_all
     from mixfleet.api.reports import bench as reports
 
     if api_key_file:
@@ -53,8 +53,13 @@ def command(
     flags = BenchFlags(
         trace, rate, clients, requests, input_tokens, output_tokens, seed, turns, think_time
     )
-    run = asyncio.run(bench(url, api_key, model, flags))
-    document, report = reports.bench_document(run), reports.bench_report(run)
-    print_result(as_json, document, report, reports.bench_warnings(run))
-    if run.measured.failed:
-        raise MixfleetError(reports.bench_failure(run))
+    runs = asyncio.run(bench_all(url, api_key, model, flags))
+    results = {
+        run.model: Result(
+            reports.bench_document(run), reports.bench_report(run), reports.bench_warnings(run)
+        )
+        for run in runs
+    }
+    print_results(as_json, results)
+    if failed := next((run for run in runs if run.measured.failed), None):
+        raise MixfleetError(reports.bench_failure(failed))

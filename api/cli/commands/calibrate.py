@@ -79,6 +79,7 @@ def command(
     from mixfleet.planner.calibration.calibrate import calibrate, read_study
     from mixfleet.planner.calibration.results import Layout, Served
     from mixfleet.planner.plan.file import load_plan
+    from mixfleet.planner.plan.schema import JointPlan, model_plan
 
     base = None if engine is None else load_engine(engine)
     saved = OutputFile(output, FITTED_PROFILE, force) if output else None
@@ -89,7 +90,10 @@ def command(
     layout = {
         key: value for key in Layout.model_fields if (value := context.params[key]) is not None
     }
-    served = Served(load_plan(plan) if plan else None, replica, layout or None, model)
+    running = load_plan(plan) if plan else None
+    if isinstance(running, JointPlan):
+        running, model = model_plan(running, model), None
+    served = Served(running, replica, layout or None, model)
     study = read_study(files, base, fresh=fresh, all_cards=all_cards, served=served)
     named = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     if output and not base and len(study.starts) > 1:

@@ -14,7 +14,7 @@ from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
     from mixfleet.api.export.files import Export
-    from mixfleet.planner.plan.schema import Plan
+    from mixfleet.planner.plan.schema import AnyPlan, Plan
 
 
 class ExportTarget(StrEnum):
@@ -81,6 +81,7 @@ def command(
 ) -> None:
     """Write the files that run a plan under Kubernetes, Compose, systemd or Ray."""
     from mixfleet.api.export.files import left_over, require_same_model, write_files
+    from mixfleet.api.export.gateway import routed_models
     from mixfleet.api.export.names import checked_name, checked_namespace, default_name
     from mixfleet.planner.plan.file import load_plan
 
@@ -102,7 +103,7 @@ def command(
     files = export.files
     if output:
         if to == ExportTarget.VLLM and not name and not force:
-            require_same_model(output, plan.model.source)
+            require_same_model(output, routed_models(plan))
         write_files(output, files, {"the plan": plan_path}, force=force)
         note(f"Saved {len(files)} files{f' of {name}' if name else ''} in {output}")
         if stale := left_over(output, files, name):
@@ -119,7 +120,7 @@ def command(
 
 
 def _export(
-    plan: "Plan",
+    plan: "AnyPlan",
     to: ExportTarget,
     name: str | None,
     namespace: str | None,
@@ -131,11 +132,14 @@ def _export(
     from mixfleet.api.export.ray import export_ray
     from mixfleet.api.export.scripts import export_scripts
     from mixfleet.api.export.systemd import export_systemd
+    from mixfleet.planner.plan.schema import JointPlan
 
     if to == ExportTarget.RAY:
         return export_ray(plan)
-    _require_vllm(plan, to)
-    plan = _with_revisions(plan)
+    for each in plan.models:
+        _require_vllm(each, to)
+    models = tuple(map(_with_revisions, plan.models))
+    plan = replace(plan, models=models) if isinstance(plan, JointPlan) else models[0]
     if to == ExportTarget.VLLM:
         return export_scripts(plan, name, port)
     assert name

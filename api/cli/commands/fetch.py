@@ -33,20 +33,23 @@ def command(
     from mixfleet.planner.plan.file import load_plan
 
     plan = load_plan(plan_path)
-    host_files = files_by_host(plan)
     for name in hosts or ():
         if name not in (known := plan.fleet.hosts_by_name):
             raise InputError(f"The plan has no host '{name}'. {suggestion(name, known)}")
-    wanted = {name: host_files.get(name) for name in hosts or host_files}
-    used = {name: files for name, files in wanted.items() if files}
-    if ray is None:
-        fetched = {name: stock(files) for name, files in used.items()}
-    else:
-        from mixfleet.executor.launch.ray.launcher import stock_hosts
+    held: dict[str, list[FetchReport]] = {name: [] for name in hosts or ()}
+    for each in plan.models:
+        used = {
+            name: files for name, files in files_by_host(each).items() if not hosts or name in hosts
+        }
+        if ray is None:
+            fetched = {name: stock(files) for name, files in used.items()}
+        else:
+            from mixfleet.executor.launch.ray.launcher import stock_hosts
 
-        fetched = stock_hosts(ray, plan.fleet, used)
-        fetch_tokenizer(plan.model)  # for `serve`, as this machine need not be one of the hosts
-    held = {name: fetched.get(name, []) for name in wanted}
+            fetched = stock_hosts(ray, plan.fleet, used)
+            fetch_tokenizer(each.model)  # for `serve`, as this machine need not be one of the hosts
+        for name in used:
+            held.setdefault(name, []).extend(fetched[name])
     document = {"hosts": [{"name": n, "models": list(map(asdict, held[n]))} for n in held]}
     print_result(as_json, document, _report(held))
 

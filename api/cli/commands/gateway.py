@@ -13,7 +13,7 @@ from mixfleet.api.cli.options import PlanPath
 from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
-    from mixfleet.planner.plan.schema import Plan
+    from mixfleet.planner.plan.schema import AnyPlan, Plan
 
 
 def command(
@@ -29,8 +29,10 @@ def command(
         typer.Option(metavar="FILE", help="The servers' key. By default, $VLLM_API_KEY."),
     ] = None,
     tokenizer: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="The model's tokenizer and configs, if kept apart."),
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]FOLDER", help="A model's tokenizer and configs, if kept apart."
+        ),
     ] = None,
     host: http.Host = http.DEFAULT_HOST,
     port: http.Port = http.DEFAULT_PORT,
@@ -52,41 +54,53 @@ def command(
 
     from mixfleet.api.http.keys import read_keys, read_vllm_key, require_protection
     from mixfleet.api.http.port import claim
-    from mixfleet.api.http.recording import TraceRecorder
     from mixfleet.common.threads import unblocked
-    from mixfleet.executor.gateway import Gateway
+    from mixfleet.executor.gateway import JointGateway
 
     keys, vllm_key = read_keys(api_key or [], api_key_file), read_vllm_key(vllm_api_key_file)
     with claim(host, port) as claimed:
         require_protection(claimed.getsockname()[0], keys, no_auth=no_auth)
         read = partial(_plan_and_urls, plan_path, routes)
         plan, urls = read()
-        gateway = Gateway(plan, urls, vllm_key, _tokenizer_folder(plan, tokenizer))
+        gateway = JointGateway(plan, urls, vllm_key, _tokenizer_folders(plan, tokenizer or []))
         from mixfleet.api.http.server import ServerOptions
 
         async def reload() -> None:
             await gateway.move_to(*await unblocked(read))
 
         options = ServerOptions(
-            name=served_model_name or plan.model.source,
+            name=http.endpoint_name(plan, served_model_name),
             api_keys=keys,
             max_queue=max_queue,
             drain_s=drain_timeout,
-            recorder=TraceRecorder(record_trace) if record_trace else None,
+            recorders=http.recorders(plan, record_trace),
             reload=reload,
             hung_up_early=hung_up_early,
         )
         http.run(gateway, claimed, options)
 
 
-def _plan_and_urls(plan_path: Path, routes: Path | None) -> tuple["Plan", dict[str, str]]:
+def _plan_and_urls(plan_path: Path, routes: Path | None) -> tuple["AnyPlan", dict[str, str]]:
     from mixfleet.api.export.routes import read_routes
     from mixfleet.api.export.scripts import server_urls
     from mixfleet.executor.engines.vllm.remote import require_vllm
     from mixfleet.planner.plan.file import load_plan
 
-    require_vllm(plan := load_plan(plan_path))
+    plan = load_plan(plan_path)
+    for each in plan.models:
+        require_vllm(each)
     return plan, read_routes(routes, plan) if routes else server_urls(plan)
+
+
+def _tokenizer_folders(plan: "AnyPlan", given: list[str]) -> dict[str, Path]:
+    """Each model's folder: the one that was given for it, or else its checkpoint's."""
+    names, folders = [each.served_name for each in plan.models], {}
+    for text in given:
+        name = next((name for name in names if text.startswith(f"{name}=")), None)
+        if name is None and len(names) > 1:
+            raise InputError(f"--tokenizer takes NAME=FOLDER, with one of {', '.join(names)}.")
+        folders[name or names[0]] = Path(text.removeprefix(f"{name}=") if name else text)
+    return {p.served_name: _tokenizer_folder(p, folders.get(p.served_name)) for p in plan.models}
 
 
 def _tokenizer_folder(plan: "Plan", given: Path | None) -> Path:

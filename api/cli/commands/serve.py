@@ -14,7 +14,9 @@ from mixfleet.api.cli.output import console, note, planning_progress
 from mixfleet.common.errors import InputError
 
 if TYPE_CHECKING:
-    from mixfleet.planner.plan.schema import Plan
+    from mixfleet.planner.plan.schema import AnyPlan
+
+_ADAPT_WINDOW_S = 120
 
 
 @with_planning_flags
@@ -36,6 +38,15 @@ def command(
     record_trace: http.RecordTrace = None,
     max_queue: http.MaxQueue = None,
     drain_timeout: http.DrainTimeout = http.DEFAULT_DRAIN_S,
+    adapt: Annotated[
+        bool, typer.Option("--adapt", help="Plan again as the traffic changes, and move the cards.")
+    ] = False,
+    adapt_window: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SECONDS", min=1, help="Of traffic, for each decision. 120 by default."
+        ),
+    ] = None,
     *,
     flags: dict[str, Any],
 ) -> None:
@@ -48,70 +59,81 @@ def command(
 
     from mixfleet.api.http.keys import read_keys, require_protection
     from mixfleet.api.http.port import claim
-    from mixfleet.api.http.recording import TraceRecorder
     from mixfleet.executor.launch.ray import launcher_for, require_ray
     from mixfleet.planner.plan.placement import NGRAM
     from mixfleet.planner.workload.prompts import read_prompts
 
     keys = read_keys(api_key or [], api_key_file)
+    if adapt_window and not adapt:
+        raise InputError("--adapt-window goes with --adapt.")
     if ray is not None:
         require_ray()
     with claim(host, port) as claimed:
         require_protection(claimed.getsockname()[0], keys, no_auth=no_auth)
         transcripts = read_prompts(draft_corpus) if draft_corpus else []
-        recorder = TraceRecorder(record_trace) if record_trace else None
         read_plan = partial(_plan, path, flags, speculate=NGRAM if transcripts else None)
         plan = read_plan()
-        name = served_model_name or plan.model.source
+        name, recorders = (
+            http.endpoint_name(plan, served_model_name),
+            http.recorders(plan, record_trace),
+        )
+
+        from mixfleet.api.http.adapting import LoadFollower
         from mixfleet.api.http.server import ServerOptions, corpus_of
-        from mixfleet.executor.deployment import Deployment
+        from mixfleet.executor.joint_deployment import JointDeployment
         from mixfleet.executor.launch.process import in_process
 
-        corpus = None
-        if transcripts and any(
-            r.speculation.draft == NGRAM for r in plan.replicas if r.speculation
-        ):
-            corpus = corpus_of(transcripts, plan)
-        elif transcripts:
+        corpora = {
+            each.served_name: corpus_of(transcripts, each)
+            for each in plan.models
+            if transcripts
+            and any(r.speculation.draft == NGRAM for r in each.replicas if r.speculation)
+        }
+        if transcripts and not corpora:
             note(f"warning: {draft_corpus} is not used, as no replica speculates with n-grams.")
-
-        deployment = Deployment(plan, launcher_for(ray), corpus=corpus)
+        deployment = JointDeployment(plan, launcher_for(ray), corpora=corpora)
+        follower = LoadFollower(
+            deployment, adapt_window or _ADAPT_WINDOW_S, flags.get("disaggregate")
+        )
 
         async def reload() -> None:
-            await deployment.move_to(await in_process(read_plan))
+            await deployment.move_to(await in_process(partial(read_plan, running=deployment.plan)))
 
         options = ServerOptions(
             name=name,
             api_keys=keys,
             max_queue=max_queue,
             drain_s=drain_timeout,
-            recorder=recorder,
+            recorders=recorders,
+            adapt=follower.follow if adapt else None,
             reload=reload,
             hung_up_early=hung_up_early,
         )
         http.run(deployment, claimed, options)
 
 
-def _plan(path: Path, flags: dict[str, Any], speculate: str | None) -> "Plan":
+def _plan(
+    path: Path, flags: dict[str, Any], speculate: str | None, running: "AnyPlan | None" = None
+) -> "AnyPlan":
     """`speculate` applies where neither the flags nor the fleet file name a draft."""
-    from mixfleet.api.reports.plan import plan_report
+    from mixfleet.api.reports.joint import any_plan_report
     from mixfleet.hardware_profiles.fleet_file.load import load_fleet
     from mixfleet.planner.engines.registry import capabilities_of
-    from mixfleet.planner.options import make_options
+    from mixfleet.planner.entry import for_serving, models_of, options_for, solve
     from mixfleet.planner.plan.file import is_plan_file, load_plan
-    from mixfleet.planner.planning import plan_for
 
     if not is_plan_file(path):
         fleet = load_fleet(path)
-        if "speculate" not in fleet.defaults:
-            flags = {"speculate": speculate} | flags
-        options = replace(make_options(fleet, flags), to_serve=True, compare=not fleet.pins)
-        if options.engine.server == "none":
-            reason = capabilities_of(options.engine).model_refusal(options.model, None)
-            raise InputError(f"This cannot be served: {reason}.")
+        if speculate:
+            fleet = replace(fleet, defaults={"speculate": speculate, **fleet.defaults})
+        options = for_serving(options_for(fleet, flags), running)
+        for each in models_of(options):
+            if each.engine.server == "none":
+                reason = capabilities_of(each.engine).model_refusal(each.model, None)
+                raise InputError(f"This cannot be served: {reason}.")
         with planning_progress():
-            planned = plan_for(options)
-        console(stderr=True).print(plan_report(planned))
+            planned = solve(options)
+        console(stderr=True).print(any_plan_report(planned))
         return planned
     if flags:
         given = ", ".join(f"--{name.replace('_', '-')}" for name in flags)

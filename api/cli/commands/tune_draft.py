@@ -8,7 +8,7 @@ import typer
 
 from mixfleet.api.cli import sample_run
 from mixfleet.api.cli.extras import require_serve_extra
-from mixfleet.api.cli.options import Force, PlanPath, RayAddress, finite
+from mixfleet.api.cli.options import Force, ModelName, PlanPath, RayAddress, finite
 from mixfleet.api.cli.output import JsonFlag, print_result
 from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import OutputFile
@@ -49,14 +49,18 @@ def command(
         int, typer.Option(metavar="N", min=0, max=2**32, help="Of the split and the order.")
     ] = 0,
     ray: RayAddress = None,
+    model: ModelName = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a draft model to the answers that the plan's model gives to your prompts."""
     require_serve_extra("Tuning")
     from mixfleet.planner.models.sources import config_file, load_model
-    from mixfleet.planner.plan.file import load_plan
+    from mixfleet.planner.plan.file import load_model_plan
 
-    plan, prompts = load_plan(plan_path), sample_run.sample_prompts(prompts_path, max_prompts, seed)
+    plan, prompts = (
+        load_model_plan(plan_path, model),
+        sample_run.sample_prompts(prompts_path, max_prompts, seed),
+    )
     student = plan.draft_model if draft is None else load_model(draft)
     if student is None:
         raise InputError(

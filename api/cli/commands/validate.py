@@ -7,8 +7,8 @@ import typer
 
 from mixfleet.api.cli import sample_run
 from mixfleet.api.cli.extras import require_serve_extra
-from mixfleet.api.cli.options import PlanPath, RayAddress, finite
-from mixfleet.api.cli.output import JsonFlag, print_result
+from mixfleet.api.cli.options import ModelName, PlanPath, RayAddress, finite
+from mixfleet.api.cli.output import JsonFlag, Result, print_results
 
 
 def _threshold(text: str, most: float | None = None) -> Any:
@@ -21,6 +21,7 @@ def _threshold(text: str, most: float | None = None) -> Any:
 def command(
     plan_path: PlanPath,
     prompts_path: sample_run.PromptsPath,
+    model: ModelName = None,
     reference: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="The original of a checkpoint published quantized."),
@@ -41,23 +42,28 @@ def command(
     require_serve_extra("Validating")
     from mixfleet.planner.models.sources import load_model
     from mixfleet.planner.plan.file import load_plan
+    from mixfleet.planner.plan.schema import model_plan
 
     plan, prompts = load_plan(plan_path), sample_run.sample_prompts(prompts_path, max_prompts)
+    plans = [model_plan(plan, model)] if model or reference or draft else plan.models
     original, drafter = (None if name is None else load_model(name) for name in (reference, draft))
-    run = sample_run.start(plan, ray)
+    results = {}
+    for each in plans:
+        run = sample_run.start(each, ray)
 
-    from mixfleet.api.reports.validation import validation_report
-    from mixfleet.executor.tools.validate.validate import Thresholds, validate
+        from mixfleet.api.reports.validation import validation_report
+        from mixfleet.executor.tools.validate.validate import Thresholds, validate
 
-    validation = validate(
-        run,
-        prompts,
-        Thresholds(min_agreement, max_kl, max_perplexity_rise),
-        answer_tokens=answer_tokens,
-        reference=original,
-        draft=drafter,
-    )
-    document = {"figures": "measured", "passed": not validation.failures, **asdict(validation)}
-    print_result(as_json, document, validation_report(validation))
-    if validation.failures:
+        found = validate(
+            run,
+            prompts,
+            Thresholds(min_agreement, max_kl, max_perplexity_rise),
+            answer_tokens=answer_tokens,
+            reference=original,
+            draft=drafter,
+        )
+        document = {"figures": "measured", "passed": not found.failures, **asdict(found)}
+        results[each.served_name] = Result(document, validation_report(found))
+    print_results(as_json, results)
+    if not all(result.document["passed"] for result in results.values()):
         raise typer.Exit(1)

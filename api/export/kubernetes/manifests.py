@@ -11,11 +11,11 @@ from mixfleet.api.export.kubernetes.placement import Placement
 from mixfleet.api.export.kubernetes.servers import network_policy, replica_manifests, service_name
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import nodes_of, url_of
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan
 
 
 def export_kubernetes(
-    plan: Plan, name: str, namespace: str | None = None, given_images: Sequence[str] = ()
+    plan: AnyPlan, name: str, namespace: str | None = None, given_images: Sequence[str] = ()
 ) -> Export:
     """The manifests come first among the files. No other is one that `kubectl apply -f` reads."""
     instance = Instance(plan, name, namespace, images_for(plan, given_images))

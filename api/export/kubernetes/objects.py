@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from mixfleet.api.export.containers import Document, Needs, model_folders
 from mixfleet.api.export.names import object_name
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Host
-from mixfleet.planner.plan.schema import Plan
+from mixfleet.planner.plan.schema import AnyPlan, Plan, plans_by_replica
 
 HTTP_PORT = 8000  # each pod has an address of its own
 SECRET = "mixfleet"  # which the operator makes
@@ -21,10 +22,15 @@ _LABEL_VALUE = re.compile(r"[a-z0-9]([-a-z0-9_.]{0,61}[a-z0-9])?", re.IGNORECASE
 class Instance:
     """One plan's objects in a cluster."""
 
-    plan: Plan
+    plan: AnyPlan
     name: str
     namespace: str | None
     images: Mapping[str, str]
+
+    @cached_property
+    def plans(self) -> dict[str, Plan]:
+        """That of each replica's model."""
+        return plans_by_replica(self.plan)
 
     def name_of(self, *parts: object) -> str:
         return object_name(self.name, *parts)
@@ -69,7 +75,7 @@ def mount(template: Document, name: str, path: str, source: Document, *, read_on
     mounts.append({"name": name, "mountPath": path, "readOnly": read_only})
 
 
-def mount_models(template: Document, plan: Plan) -> None:
+def mount_models(template: Document, plan: AnyPlan) -> None:
     for name, folder in model_folders(plan).items():
         source = {"hostPath": {"path": folder, "type": "Directory"}}
         mount(template, name, folder, source, read_only=True)

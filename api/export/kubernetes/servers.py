@@ -113,14 +113,14 @@ def _template(
     cache = {"hostPath": {"path": WEIGHT_CACHE, "type": "DirectoryOrCreate"}}
     mount(template, "shm", "/dev/shm", shared_memory, read_only=False)
     mount(template, "weights", WEIGHT_CACHE, cache, read_only=False)
-    mount_models(template, instance.plan)
+    mount_models(template, instance.plans[first.replica.name])
     return template
 
 
 def _command(instance: Instance, node: VllmNode, head: str, picks_cards: bool) -> VllmCommand:
     devices = stated_devices(node) if picks_cards else []
     site = Site(listen="0.0.0.0", head=head, ports=PORTS, devices=devices, interface=POD_INTERFACE)
-    command = command_for(instance.plan, node, site)
+    command = command_for(instance.plans[node.replica.name], node, site)
     environment = {"HF_HOME": WEIGHT_CACHE, **command.environment}
     if picks_cards:
         environment["NVIDIA_VISIBLE_DEVICES"] = "all"

@@ -70,6 +70,24 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
+def _json_object(body: bytes) -> dict[str, object]:
+    try:
+        # Unlike the standard parser, this one refuses lone surrogates and endless nesting.
+        document = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise RequestError("The body should be a JSON object.")
+    return document
+
+
+def model_in(body: bytes) -> str | None:
+    """The name of the model that a request is for, if it gives one."""
+    if not isinstance(name := _json_object(body).get("model"), str | None):
+        raise RequestError("model: Input should be a valid string.", "model")
+    return name
+
+
 def _refuse_unsupported(document: dict[str, object], unsupported: Unsupported) -> None:
     for name, neutral in unsupported.items():
         value = document.get(name)
@@ -214,13 +232,7 @@ class GenerationRequest(Object):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            # Unlike the standard parser, this one refuses lone surrogates and endless nesting.
-            document = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(document, dict):
-            raise RequestError("The body should be a JSON object.")
+        document = _json_object(body)
         _refuse_unsupported(document, cls.unsupported)
         _refuse_oversized(document)
         try:

@@ -117,12 +117,7 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
-            raise RequestError(
-                f"The model '{name}' is not served here. Use '{self.name}'.",
-                "model",
-                code="model_not_found",
-                status=404,
-            )
+            raise unknown_model(str(name), [self.name])
 
     def _prepare(self, request: GenerationRequest, cache_salt: str) -> Prepared:
         thinking, calling, tools = None, None, {}
@@ -316,3 +311,9 @@ def _calling(request: ChatRequest) -> Calling | None:
     if not functions:
         return None
     return Calling(functions, choice == "required", request.parallel_tool_calls)
+
+
+def unknown_model(name: str, served: list[str]) -> RequestError:
+    use = " or ".join(f"'{each}'" for each in served)
+    message = f"The model '{name}' is not served here. Use {use}."
+    return RequestError(message, "model", code="model_not_found", status=404)

@@ -32,6 +32,10 @@ function showFigures(html) {
   if (parts.length !== old.length) $("#live").replaceChildren(fresh);
   else parts.forEach((part, i) => part.isEqualNode(old[i]) || old[i].replaceWith(part));
   document.title = $("h1").textContent;
+  const names = [...document.querySelectorAll("[data-model]")].map((row) => row.dataset.model);
+  const choice = $("#try form").model;
+  if (choice.length !== names.length) choice.replaceChildren(...names.map((n) => new Option(n, n)));
+  choice.hidden = !names.length;
 }
 
 async function askForKey() {
@@ -86,6 +90,7 @@ async function generate(form, signal) {
   const [chat, content] = [form.mode.value === "chat", form.prompt.value];
   const body = JSON.stringify({
     ...(chat ? { messages: [{ role: "user", content }] } : { prompt: content }),
+    model: form.model.value || undefined,
     max_tokens: form.tokens.valueAsNumber,
     stream: true,
     stream_options: { include_usage: true },

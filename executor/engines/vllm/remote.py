@@ -9,9 +9,8 @@ from mixfleet.executor.engines.vllm.client import BrokenError, ModelCard, VllmCl
 from mixfleet.executor.engines.vllm.replica import POLL_S, VllmReplica
 from mixfleet.executor.engines.watchdog import SILENCE_S, step_deadline_s
 from mixfleet.executor.types import WorkerStatus
-from mixfleet.planner.plan.placement import Replica
+from mixfleet.planner.plan.placement import Replica, workers_of
 from mixfleet.planner.plan.schema import Plan
-from mixfleet.planner.replanning import workers_of
 
 
 def require_vllm(plan: Plan) -> None:

@@ -133,14 +133,14 @@ class Spelling:
         return self.json(handler(core_schema))
 
 
-def whole(most: int | None = None) -> Spelling:
-    """Spell a whole number from 1, which may have separators as in 32,768."""
+def whole(most: int | None = None, *, least: int = 1) -> Spelling:
+    """Spell a whole number, which may have separators as in 32,768."""
 
     def digits(node: YamlNode) -> str | None:
         return node.text().replace(",", "") if _WHOLE.fullmatch(node.text()) else None
 
-    limits = {"ge": 1, "le": most} if most else {"ge": 1}
-    return Spelling(digits, f"a whole number of at least 1{_up_to(most)}", limits)
+    limits = {"ge": least, "le": most} if most else {"ge": least}
+    return Spelling(digits, f"a whole number of at least {least}{_up_to(most)}", limits)
 
 
 def number(most: float | None = None, *, least: float | None = None) -> Spelling:

@@ -28,6 +28,7 @@ from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor import deployment
 from mixfleet.executor.control import dispatcher, replica_set, running_plan, stragglers, supervisor
 from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
+from mixfleet.executor.joint_deployment import move_together
 from mixfleet.executor.types import Generation, GenerationError, SamplingParams, UnavailableError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner import planning
@@ -200,6 +201,10 @@ def test_a_replica_that_slows_down_gets_less_work(tiny, monkeypatch):
     serving(plan, session)
 
 
+async def moved(backend, plan):
+    await move_together({backend: plan})
+
+
 @pytest.mark.parametrize("drain_s", [0, 100], ids=["moved", "drained"])
 def test_a_new_plan_replaces_what_differs_and_drops_nothing(tiny, monkeypatch, drain_s):
     monkeypatch.setattr(replica_set, "DRAIN_S", drain_s)
@@ -233,7 +238,7 @@ def test_requests_wait_while_the_only_replica_is_replaced_by_a_split(tiny, monke
 
     async def session(backend):
         answers = await begun(backend, asked, 60)
-        moving = asyncio.create_task(backend.move_to(split(plan_for(model, ONE_CARD, ONE_CARD))))
+        moving = asyncio.create_task(moved(backend, split(plan_for(model, ONE_CARD, ONE_CARD))))
         while not (moving.done() or "loading" in states(backend)):
             assert "failed" not in states(backend)
             await asyncio.sleep(0)
@@ -251,7 +256,7 @@ def test_a_request_too_long_for_the_new_plan_finishes_first(tiny, monkeypatch):
 
     async def session(backend):
         answers = await begun(backend, prompts(20), 80)
-        await backend.move_to(plan_for(model, ONE_CARD, max_context=64))
+        await moved(backend, plan_for(model, ONE_CARD, max_context=64))
         assert [*map(len, await answers)] == [80]
         with pytest.raises(InputError, match="more than 64"):
             backend.generate(Generation([1], 80))
@@ -265,9 +270,9 @@ def test_a_plan_that_cannot_run_leaves_the_old_one_in_force(tiny):
 
     async def session(backend):
         with pytest.raises(InputError, match="takes a restart"):
-            await backend.move_to(plan_for(tiny(num_hidden_layers=3)[0], [(3, [1])]))
+            await moved(backend, plan_for(tiny(num_hidden_layers=3)[0], [(3, [1])]))
         hosts.broken.add("box/1")
-        moving = asyncio.create_task(backend.move_to(plan_for(model, TWO_STAGES)))
+        moving = asyncio.create_task(moved(backend, plan_for(model, TWO_STAGES)))
         await until(lambda: "ready" not in states(backend))
         assert await complete(backend, asked, 9) == [greedy(reference, asked[0], 9)]
         with pytest.raises(MixfleetError, match="box/1 does not answer"):

@@ -32,7 +32,7 @@ def pair(solver, role="both"):
 
 
 def master_of(solver, columns, **demand):
-    shares = {solver.options.workload: 1.0}
+    shares = solver.demand().shares
     return MasterProblem(solver.inventory, Demand(shares, **demand), columns, integer=True)
 
 

@@ -1,0 +1,59 @@
+"""What the endpoint has for each model, and how a request finds its own."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mixfleet.api.http.admission import AdmissionQueue
+from mixfleet.api.http.errors import RequestError
+from mixfleet.api.http.metrics import Metrics
+from mixfleet.api.http.openai.serving import ServedModel, unknown_model
+from mixfleet.api.http.preprocessing import Preprocessor
+from mixfleet.api.http.recording import RecentTraffic, TraceRecorder
+from mixfleet.executor.types import Backend
+
+
+@dataclass(frozen=True)
+class Service:
+    """One model's replicas, queue and metrics. It shares none of them with another model."""
+
+    backend: Backend
+    model: ServedModel
+    preprocessor: Preprocessor
+    metrics: Metrics
+    queue: AdmissionQueue
+    recorder: TraceRecorder | None = None
+    recent: RecentTraffic | None = None  # if the server follows its load
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.state == "ready" for replica in self.backend.status())
+
+    def status(self) -> dict[str, Any]:
+        queue, dropped = self.queue, self.backend.plan.dropped_targets
+        return {
+            "replicas": [*map(asdict, self.backend.status())],
+            "queue": {
+                key: getattr(queue, key) for key in ("waiting", "limit", "refused", "draining")
+            },
+            "dropped_targets": asdict(dropped) if dropped else None,
+        }
+
+
+def service_named(services: Sequence[Service], name: str | None) -> Service:
+    """The service of this model. Raises RequestError unless there is just one that it can mean."""
+    names = [service.model.name for service in services]
+    if name in names:
+        return services[names.index(name)]
+    if name is not None:
+        raise unknown_model(name, names)
+    if len(services) > 1:
+        raise RequestError(f"Several models are served here: give one of {names}.", "model")
+    return services[0]
+
+
+async def service_for(services: Sequence[Service], body: bytes, tenant: str) -> Service:
+    """The service that a request's body is for. A lone one checks the name for itself."""
+    if len(services) == 1:
+        return services[0]
+    return service_named(services, await services[0].preprocessor.model_named(body, tenant))
