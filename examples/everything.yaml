@@ -93,3 +93,8 @@ pin:                               # these replicas exactly; the solver places t
     stages:
       - {cards: [a100/0, a100/1], layers: 48}      # layers may be left to the solver
       - {cards: [old-0/1], layers: 16}
+
+# current:                         # what runs today, written as pins are
+#   - stages: [{cards: [a100/0, a100/1, a100/2, a100/3]}]
+# models:                          # several models, each with any key of defaults
+#   - {name: chat, model: Qwen/Qwen3-32B, rate: 4}     # a pin then says `model: chat`

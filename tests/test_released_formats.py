@@ -11,7 +11,7 @@ from mixfleet.hardware_profiles.engines import engine_to_document, load_engine
 from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
 from mixfleet.planner.plan.file import plan_to_document
 
-FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format_{number}") for number in (1, 2))
 
 
 def leaves(document, path=()):
@@ -44,3 +44,16 @@ def test_a_fleet_file_means_what_it_meant():
 def test_a_calibrated_profile_opens_whole():
     saved = yaml.safe_load((FORMAT_1 / "engine.yaml").read_text())
     assert not lost(saved, engine_to_document(load_engine(FORMAT_1 / "engine.yaml")))
+
+
+def test_a_saved_plan_for_several_models_opens_whole_and_simulates():
+    plan = mixfleet.load_plan(FORMAT_2 / "plan.json")
+    assert not lost(json.loads((FORMAT_2 / "plan.json").read_text()), plan_to_document(plan))
+    for each in plan.models:
+        assert mixfleet.simulate(plan, model=each.name, requests=20).output_tokens_per_s > 0
+
+
+def test_a_fleet_file_with_several_models_means_what_it_meant():
+    meant = json.loads((FORMAT_2 / "plan.json").read_text())["fleet"]
+    del meant["card_types"]
+    assert not lost(meant, fleet_to_document(mixfleet.load_fleet(FORMAT_2 / "fleet.yaml")))

@@ -63,7 +63,8 @@ def plan_text(plan: AnyPlan) -> str:
 
 def routed_models(plan: AnyPlan) -> str:
     """What a routes file says that it is for."""
-    return ", ".join(sorted(each.model.source for each in plan.models))
+    sources = ", ".join(sorted(each.model.source for each in plan.models))
+    return " ".join(sources.splitlines())
 
 
 def routes_text(plan: AnyPlan, urls: Mapping[str, str]) -> str:

@@ -43,7 +43,8 @@ def counted(count: int, noun: str) -> str:
 
 def span_of(names: Sequence[str]) -> str:
     """A short name for replicas in a row: "r0", or "r0-r5 (6)"."""
-    return names[0] if len(names) == 1 else f"{names[0]}-{names[-1]} ({len(names):,})"
+    last = names[-1].rpartition(".")[2]  # without its model's name again
+    return names[0] if len(names) == 1 else f"{names[0]}-{last} ({len(names):,})"
 
 
 def card_counts(fleet: Fleet, ids: Iterable[str]) -> str:

@@ -64,9 +64,9 @@ def loss_summary(plan: Plan) -> str | None:
         return None
     hosts, left = " and ".join(loss.hosts), format_figure(loss.requests_per_s)
     if plan.survive:
-        any_hosts = "any host" if plan.survive == 1 else f"any {plan.survive} hosts"
+        any_hosts = "any one host" if plan.survive == 1 else f"any {plan.survive} hosts"
         intact = format_figure(loss.intact_requests_per_s)
-        return f"{left} requests/s hold without {any_hosts}, at worst {hosts}; {intact} with all"
+        return f"{left} requests/s hold with {any_hosts} lost, at worst {hosts}; {intact} with none"
     if not loss.max_context:
         return f"without {hosts}, no replica is left"
     if not loss.requests_per_s:

@@ -1,7 +1,7 @@
 """Why a placement is as it is: what limits each replica, and why a card is idle."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from operator import itemgetter
@@ -29,16 +29,24 @@ def bottlenecks(placement: SolverResult) -> tuple[Bottleneck, ...]:
     """Says what limits the rate of each set of like replicas."""
     flows, replicas = placement.flows, placement.replicas
     assert flows
-    alike: dict[Column, list[int]] = defaultdict(list)
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    hosts_apart = flows.rate < flows.intact_rate  # then like replicas are of different columns
     for index, column in enumerate(placement.columns):
-        alike[column].append(index)
+        alike[_likeness(replicas[index]) if hosts_apart else column].append(index)
+
+    def reason(index: int) -> str:
+        column = placement.columns[index]
+        return _full_link(column, flows.full_channel(index)) or _bottleneck(column, replicas[index])
+
     return tuple(
-        Bottleneck(
-            tuple(replicas[index].name for index in own),
-            _full_link(column, flows.full_channel(own[0])) or _bottleneck(column, replicas[own[0]]),
-        )
-        for column, own in alike.items()
+        Bottleneck(tuple(replicas[index].name for index in own), reason(own[0]))
+        for own in alike.values()
     )
+
+
+def _likeness(replica: Replica) -> Hashable:
+    stages = ((stage.layers, *(rank.type for rank in stage.cards)) for stage in replica.stages)
+    return replica.share, replica.limits, replica.weights, replica.kv, len(replica.hosts), *stages
 
 
 def _full_link(column: Column, channel: NetworkChannel | None) -> str | None:

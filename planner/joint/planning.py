@@ -106,26 +106,28 @@ def _restarting_least(options: JointOptions, search: DivisionSearch, best: Outco
     running = sorted(
         (p for p in running if pinned.isdisjoint(p.cards)), key=lambda p: -len(p.cards)
     )
-    already = sum(
-        len(transition(own.running, best.plans[name].replicas, own.model.architecture).keep)
+    stopped = {
+        cards
         for name, own in options.models.items()
-    )
-    if already >= len(running):
+        for cards in transition(own.running, best.plans[name].replicas, own.model.architecture).stop
+    }
+    if not (others := [pin for pin in running if pin.cards in stopped]):
         return best
     log.info("Searching for replicas to keep")
-    solved, (holds, merit) = search.solved_merit(), search.merit(best)
+    anyway = [pin for pin in running if pin not in others]
 
     def search_with(pins: Sequence[Pin]) -> DivisionSearch:
-        fleet = replace(options.fleet, pins=(*options.fleet.pins, *pins))
+        fleet = replace(options.fleet, pins=(*options.fleet.pins, *anyway, *pins))
         return DivisionSearch(options.on(fleet), search.shares_held)
 
-    def costs_little(pins: Sequence[Pin]) -> bool:
+    def solved_with(pins: Sequence[Pin]) -> float:
         with suppress(InfeasibleError, InputError):
-            return search_with(pins).solved_merit() >= SOLVED_NEARLY * solved
-        return False
+            return search_with(pins).solved_merit()
+        return 0.0
 
-    for pins in sets_to_keep(running, costs_little):
-        found = search_with(pins).best() if len(pins) > already else None
+    least, (holds, merit) = SOLVED_NEARLY * solved_with([]), search.merit(best)
+    for pins in sets_to_keep(others, lambda some: solved_with(some) >= least > 0):
+        found = search_with(pins).best()
         if found and search.merit(found) >= (holds, NEARLY_AS_GOOD * merit):
             return found
     return best

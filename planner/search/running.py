@@ -139,16 +139,20 @@ def restarting_least(best: Optimum, evaluator: Evaluator) -> Optimum:
     options = best.solver.options
     if options.objective == "latency" or not (running := keepable(options)):
         return best
-    model = options.model.architecture
-    if (already := len(transition(running, best.chosen.replicas, model).keep)) == len(running):
+    stopped = transition(running, best.chosen.replicas, options.model.architecture).stop
+    if not (others := [pin for pin in running if pin.cards in stopped]):
         return best
     log.info("Searching for replicas to keep")
-    judge = _Keeping(best, evaluator)
-    sets = sets_to_keep(running, judge.costs_little)
-    if running not in sets and judge.holds_nearly_as_much(running):
-        sets.insert(0, running)
+    anyway = [pin for pin in running if pin not in others]
+    try:
+        judge = _Keeping(best, anyway, evaluator)
+    except InfeasibleError:  # tuned limits can be beyond what a pin may have
+        return best
+    sets = sets_to_keep(others, lambda pins: judge.costs_little([*anyway, *pins]))
+    if others not in sets and judge.holds_nearly_as_much(running):
+        sets.insert(0, others)
     for pins in sets:
-        if len(pins) > already and (found := judge.nearly_as_good(pins)):
+        if found := judge.nearly_as_good([*anyway, *pins]):
             best_rate = max(best.best_rate, found.chosen.rate)
             bound = max(best.bound, best_rate)
             kept = replace(best, chosen=found.chosen, best_rate=best_rate, bound=bound)
@@ -159,10 +163,12 @@ def restarting_least(best: Optimum, evaluator: Evaluator) -> Optimum:
 class _Keeping:
     """Tells what it costs to keep some replicas, by the solver and then by simulation."""
 
-    def __init__(self, best: Optimum, evaluator: Evaluator) -> None:
+    def __init__(self, best: Optimum, anyway: Sequence[Pin], evaluator: Evaluator) -> None:
+        """`anyway` is the running replicas that the best placement has as it is."""
         self._best, self._evaluator, self._options = best, evaluator, best.solver.options
         self._for_cost = self._options.objective == "cost"
-        self._solved = self._merit(self._solve(best.solver))
+        solver = Solver(with_pins(self._options, anyway)) if anyway else best.solver
+        self._solved = self._merit(self._solve(solver))
         # The plan may already have given some of the 3% away, for fewer stages.
         given_up = 1 if best.for_steady_arrivals else best.best_rate / best.chosen.rate
         self._least_held = NEARLY_AS_GOOD * evaluator.confirmed_rate(best.chosen)

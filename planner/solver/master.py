@@ -139,7 +139,8 @@ def _best_rate_a_card(columns: Sequence[Column], model_shares: Mapping[str, floa
         best[model] = max(best[model], column.rate / sum(column.cards.values()))
     if not (most := max(best.values(), default=0.0)):
         return 1.0
-    return most / sum(model_shares[model] * most / rate for model, rate in best.items() if rate)
+    shares = {model: model_shares[model] for model, rate in best.items() if rate}
+    return most * sum(shares.values()) / sum(part * (most / best[m]) for m, part in shares.items())
 
 
 class MasterProblem:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import fake_vllm
 import pytest
 from typer.testing import CliRunner
-from vllm_plans import pin, vllm_plan
+from vllm_plans import joint_plan, pin, vllm_plan
 
 from mixfleet.api.cli.app import app
 from mixfleet.planner.plan.file import save_plan
@@ -32,6 +32,13 @@ def wide_plan(model, big="big"):
     pins = [pin((f"{big}/0,{big}/1", 4), ("1e3/0,1e3/1", 2))]
     pins += [pin((f"mixed/{index}", 6)) for index in range(2)]
     return vllm_plan(model, hosts, *pins, name=AWKWARD)
+
+
+def two_models(first, second):
+    """Two models on one host, with a card each."""
+    hosts = {"shared": {"cards": "2x L4", "address": "127.0.0.4"}}
+    plans = [vllm_plan(m, hosts, pin((f"shared/{n}", 6))) for n, m in enumerate((first, second))]
+    return joint_plan(**dict(zip(("chat", HOST), plans, strict=True)))
 
 
 def run_export(folder, plan, *arguments):

@@ -23,7 +23,7 @@ from serving import (
     wait_for,
 )
 from small_fleets import write_model
-from vllm_plans import CPU, pin, vllm_plan
+from vllm_plans import CPU, joint_plan, pin, vllm_plan
 from vllm_servers import KEY, VllmServers, without_torch
 
 from mixfleet.api.http.keys import read_vllm_key
@@ -179,3 +179,41 @@ def test_the_servers_key_comes_from_a_file_or_else_the_environment(tmp_path, mon
         file.write_text(text)
         with pytest.raises(InputError, match=message):
             read_vllm_key(file)
+
+
+@pytest.mark.slow
+def test_one_gateway_stands_in_front_of_several_models(exported, tmp_path):
+    other = shutil.copytree(exported.plan.model.source, tmp_path / "other")
+    hosts = {"a": [CPU, CPU]}
+    plan = joint_plan(
+        first=vllm_plan(exported.plan.model.source, hosts, pin(("a/0", 6))),
+        second=vllm_plan(str(other), hosts, pin(("a/1", 6))),
+    )
+    (path := tmp_path / "joint.json").write_text(plan_to_json(plan))
+    mixfleet("export", path, "--to", "vllm", "-o", out := tmp_path / "joint").check_returncode()
+    scripts = {f"{name}.r0": out / f"a.{name}-r0.sh" for name in ("first", "second")}
+    with VllmServers(plan, tmp_path, scripts) as servers:
+        routes = json.loads((out / "routes.json").read_text())
+        for replica in routes["replicas"]:
+            replica["url"] = servers.urls[replica["name"]]
+        (out / "routes.json").write_text(json.dumps(routes))
+        env = {"VLLM_API_KEY": KEY, "MIXFLEET_PROGRAM": str(MIXFLEET)} | without_torch(tmp_path)
+        flags = ["--tokenizer", f"second={other}"]
+        with ServeProcess(tmp_path, *flags, env=env, program=[out / "gateway.sh"]) as gateway:
+
+            def status_of(name):
+                body = {"model": name, "prompt": PROMPTS[0], "max_tokens": 2}
+                url = f"{gateway.url}/v1/completions"
+                return httpx.post(url, json=body, timeout=PATIENCE_S).status_code
+
+            gateway.wait_until_ready()
+            servers.start("second.r0")
+            wait_for(lambda: status_of("second") == 200)
+            assert (status_of("first"), gateway.get("/health").status_code) == (503, 200)
+            servers.start("first.r0")
+            wait_for(lambda: status_of("first") == 200)
+
+            (out / "gateway.plan.json").write_text(plan_to_json(replace(plan, notes=("Newer.",))))
+            gateway.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: "The new plan is in force" in gateway.log)
+            assert gateway.get("/plan").json()["notes"] == ["Newer."]

@@ -135,3 +135,17 @@ def test_without_the_serve_extra_it_says_how_to_install_it(run, monkeypatch):
     for command in ("validate", "tune-draft"):
         code, _, error = run(f"{command} plan.json {SHORT}")
         assert code == 1 and 'pip install ".[serve]"' in error
+
+
+def test_each_of_several_models_is_validated_and_fetched(run):
+    fleet = json.loads(Path("cpu.yaml").read_text())
+    fleet["hosts"][0]["cards"] *= 2
+    fleet["models"] = [{"name": "whole", "rate": 1}, {"name": "int4", "rate": 1, "weights": "int4"}]
+    Path("two.yaml").write_text(json.dumps(fleet))
+    assert run("plan two.yaml -o two.json")[0] == 0
+    code, out, _ = run(f"validate two.json {SHORT} --json")
+    passed = {each["name"]: each["passed"] for each in json.loads(out)["models"]}
+    assert (code, passed) == (1, {"whole": True, "int4": False})
+    assert run(f"validate two.json {SHORT} --model whole")[0] == 0
+    (host,) = json.loads(run("fetch two.json --json")[1])["hosts"]
+    assert len(host["models"]) == 2

@@ -15,7 +15,7 @@ import kubernetes_validate
 import psutil
 import pytest
 import yaml
-from exports import KEYS, UUID, container_process, install_vllm, wide_plan
+from exports import KEYS, UUID, container_process, install_vllm, two_models, wide_plan
 from kube import control_plane
 from manual import ROOT, blocks
 from serving import wait_for
@@ -24,6 +24,7 @@ from vllm_plans import CPU, pin, vllm_plan
 
 from mixfleet.api.export.containers import NVIDIA_IMAGE
 from mixfleet.api.export.kubernetes.manifests import export_kubernetes
+from mixfleet.api.export.names import replica_label
 from mixfleet.common.errors import InputError
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.file import load_plan
@@ -343,3 +344,18 @@ def test_each_kind_of_device_gets_its_own_image_and_resource(model):
     }.items():
         with pytest.raises(InputError, match=message):
             images(*flags)
+
+
+@pytest.mark.slow
+def test_several_models_share_a_node_and_one_gateway(cluster, model, tmp_path):
+    plan = two_models(model, write_model(tmp_path / "other"))
+    cluster.kubectl("create", "namespace", "several")
+    text = export_kubernetes(plan, "x", "several").files["x.yaml"]
+    cluster.kubectl("apply", "--validate=strict", "-f", "-", text=text)
+    services = {each["metadata"]["name"] for each in cluster.get("services", "several")}
+    assert services == {"x-gateway", "x-chat-r0", f"x-{replica_label(plan.replicas[1].name)}"}
+    folders = [
+        [v["hostPath"]["path"] for v in pod["spec"]["volumes"] if v["name"].startswith("model")]
+        for pod in templates(plan)
+    ]
+    assert [len(each) for each in folders] == [1, 1, 2] and folders[2] == folders[0] + folders[1]

@@ -22,11 +22,16 @@ from exports import (
     compose_services,
     install_vllm,
     systemd_dump,
+    two_models,
     wide_plan,
 )
-from serving import MIXFLEET, openai_client, smollm_tokenizer_folder, wait_for
+from serving import MIXFLEET, mixfleet, openai_client, smollm_tokenizer_folder, wait_for
+from small_fleets import write_model
 from vllm_plans import pin, vllm_plan
 from vllm_servers import without_torch
+
+from mixfleet.api.export.routes import read_routes
+from mixfleet.planner.plan.file import load_plan, save_plan
 
 
 @pytest.mark.parametrize("to", PROCESSES)
@@ -162,3 +167,25 @@ def test_a_server_reached_by_name_listens_wherever_that_name_leads(export, model
     lines = {name: " ".join(each.words) for name, each in PROCESSES["systemd"](tmp_path).items()}
     assert re.search("--probe=127.0.0.1:9001 .* --host 0.0.0.0 ", lines["gpu01.r0"], re.DOTALL)
     assert re.search("--probe=192.0.2.2:9001 .* --host 192.0.2.2 ", lines["gpu02.r1"], re.DOTALL)
+
+
+@pytest.mark.parametrize("to", PROCESSES)
+def test_several_models_get_their_own_servers_and_one_gateway(model, tmp_path, to):
+    plan = two_models(model, other := write_model(tmp_path / "other"))
+    save_plan(plan, tmp_path / "plan.json")
+    done = mixfleet("export", tmp_path / "plan.json", "--to", to, "-o", out := tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    processes, environment = PROCESSES[to](out), install_vllm(tmp_path) | KEYS
+    servers = [process for name, process in processes.items() if not name.endswith("gateway")]
+    assert sorted((model in each.words, other in each.words) for each in servers) == [
+        (False, True),
+        (True, False),
+    ]
+    with ExitStack() as running:
+        for process in servers:
+            started = running.enter_context(process.start(environment, cwd=tmp_path))
+            running.callback(started.send_signal, signal.SIGTERM)
+        wait_for(lambda: len(fake_vllm.records(environment)) == 2)
+    ports = {record["port"] for record in fake_vllm.records(environment)}
+    routes = read_routes(next(out.glob("*routes.json")), load_plan(next(out.glob("*plan.json"))))
+    assert {int(url.rpartition(":")[2]) for url in routes.values()} == ports and len(ports) == 2

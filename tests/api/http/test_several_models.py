@@ -134,7 +134,7 @@ def takes_a_load_on_each(server):
     done = mixfleet("bench", server.url, "--requests", 3, "--json")
     assert done.returncode == 0, done.stderr
     runs = json.loads(done.stdout)["models"]
-    assert [(run["name"], run["measured"]["requests"]) for run in runs] == [
+    assert [(run["name"], run["requests"]) for run in runs] == [
         ("small", 3),
         ("large", 3),
     ]

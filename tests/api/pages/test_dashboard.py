@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from contextlib import ExitStack
+from dataclasses import replace
 from random import Random
 
 import httpx
@@ -13,6 +14,7 @@ from browser import HOSTILE, PHONE, ask_greedily, chromium, opened, scrolls_side
 from playwright.sync_api import expect
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from serving import (
+    PATIENCE_S,
     ScriptedBackend,
     ServeProcess,
     pinned_fleet,
@@ -28,7 +30,7 @@ from mixfleet.api.pages.expectations import expectations_of
 from mixfleet.api.pages.readings import History, MetricsReading, MetricsSpan, read
 from mixfleet.executor.types import GenerationError, UnavailableError
 from mixfleet.planner.simulator.simulate import simulate
-from mixfleet.planner.workload.workload import Workload
+from mixfleet.planner.workload.workload import Slo, Workload
 
 
 @pytest.fixture(scope="module")
@@ -216,3 +218,11 @@ def test_history_looks_back_half_a_minute_and_draws_no_line_where_nobody_looked(
     history.add(MetricsReading(1500, metrics))
     before, after = history.trend()
     assert (before[0], after) == ((0, 10), [(1, 10)])
+
+
+def test_dropped_targets_show_in_the_status_and_on_the_dashboard(model):
+    with serve_in_thread(backend := ScriptedBackend(), model) as url:
+        assert httpx.get(f"{url}/status").json()["dropped_targets"] is None
+        backend.plan = replace(backend.plan, dropped_targets=Slo(tpot_s=0.05))
+        assert httpx.get(f"{url}/status").json()["dropped_targets"]["tpot_s"] == 0.05
+        assert "targets are dropped" in httpx.get(f"{url}/dashboard", timeout=PATIENCE_S).text

@@ -163,3 +163,21 @@ def test_an_axis_holds_its_values_in_a_few_steps():
         axis = linear_axis([most])
         assert 3 <= len(axis.ticks) <= 7
         assert not most or 0.5 < axis.place(most) < 1
+
+
+@pytest.mark.slow
+def test_a_plan_for_several_models_shows_the_division_and_each_model(browser, tmp_path):
+    models = [{"name": HOSTILE, "rate": 1}, {"name": "other", "rate": 2}]
+    today = [
+        {"model": each["name"], "stages": [{"cards": f"a/{n}"}]} for n, each in enumerate(models)
+    ]
+    fleet = {"defaults": SMALL, "hosts": [{"name": "a", "cards": "3x A10"}]}
+    path = write_fleet(tmp_path, fleet | {"models": models, "current": today})
+    done = mixfleet("plan", path, "--html", page_path := tmp_path / "plan.html")
+    assert done.returncode == 0, done.stderr
+    with opened(browser, page_path.as_uri(), PHONE) as page:
+        assert page.locator("#models td:first-child b").all_inner_texts() == [HOSTILE, "other"]
+        assert "× current" in page.inner_text("#models") and not scrolls_sideways(page)  # noqa: RUF001
+        assert page.locator("article .plot").count() == 4
+        ids = page.eval_on_selector_all("[id]", "all => all.map(each => each.id)")
+        assert len(set(ids)) == len(ids)

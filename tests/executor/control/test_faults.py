@@ -18,17 +18,19 @@ from deployments import (
     plan_for,
     prompts,
     rest_of,
+    run,
     serving,
     speculating,
     split,
     until,
 )
+from vllm_plans import joint_plan
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor import deployment
 from mixfleet.executor.control import dispatcher, replica_set, running_plan, stragglers, supervisor
 from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
-from mixfleet.executor.joint_deployment import move_together
+from mixfleet.executor.joint_deployment import JointDeployment, move_together
 from mixfleet.executor.types import Generation, GenerationError, SamplingParams, UnavailableError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner import planning
@@ -316,3 +318,35 @@ def test_a_host_that_stays_gone_is_planned_without_and_then_taken_back(tiny, mon
         assert await complete(backend, asked, 30) == expected
 
     serving(plan, session, hosts)
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["moved", "moved back"])
+def test_two_models_swap_their_cards_and_drop_no_request(tiny, monkeypatch, fails):
+    monkeypatch.setattr(replica_set, "DRAIN_S", 0)
+    models, asked, hosts = {"x": tiny(), "y": tiny(num_hidden_layers=3)}, prompts(9), Hosts()
+
+    def on_cards(**cards):
+        plans = {}
+        for name, card in cards.items():
+            layout = [(len(models[name][0].architecture.layers), [1])]
+            whole = plan_for(models[name][0], layout, layout, layout)
+            plans[name] = replace(whole, replicas=(replace(whole.replicas[card], share=1.0),))
+        return joint_plan(**plans)
+
+    async def main():
+        async with JointDeployment(old := on_cards(x=0, y=1), hosts) as deployment:
+            answers = [await begun(backend, asked, 60) for backend in deployment.backends]
+            if fails:
+                hosts.broken.add("box/2")
+                with pytest.raises(MixfleetError, match="box/2 does not answer"):
+                    await deployment.move_to(on_cards(x=2, y=0))
+                assert deployment.plan.replicas == old.replicas
+            else:
+                assert await deployment.move_to(on_cards(x=1, y=0))
+                assert not await deployment.move_to(old, basis=old)
+            cards = [[*pids(backend)] for backend in deployment.backends]
+            assert cards == ([["box/0"], ["box/1"]] if fails else [["box/1"], ["box/0"]])
+            for (_, reference), answer in zip(models.values(), answers, strict=True):
+                assert await answer == [greedy(reference, asked[0], 60)]
+
+    run(main())

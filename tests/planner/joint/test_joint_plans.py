@@ -24,7 +24,7 @@ FLEET = {
     ],
     "models": [
         {"name": "chat", "model": LARGE, "rate": 5},
-        {"name": "classify", "model": SMALL, "rate": 10, "output_tokens": 1},
+        {"name": "classify", "model": SMALL, "rate": 3, "output_tokens": 1},
     ],
 }
 
@@ -101,7 +101,7 @@ def test_the_least_cost_holds_the_rates_on_fewer_cards(plan):
 
 @pytest.mark.slow
 def test_a_plan_that_falls_short_says_who_does_and_what_to_buy(run, plan, tmp_path):
-    fleet = with_rates(5 * 1.3 * plan.headroom, 10)
+    fleet = with_rates(5 * 1.3 * plan.headroom, 3)
     (tmp_path / "fleet.yaml").write_text(json.dumps(fleet))
     code, out, _ = run("plan fleet.yaml -o short.json")
     assert code == 0 and "chat falls short" in out and re.search(r"To buy +\d more host", out)

@@ -11,6 +11,7 @@ from mixfleet.planner.options import make_options
 from mixfleet.planner.solver import master
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.columns import DemandClass, column_of
+from mixfleet.planner.solver.losses import host_losses
 from mixfleet.planner.solver.master import Demand, HostPacking, MasterProblem, Status
 from mixfleet.planner.solver.solver import ROLES, Solver
 
@@ -65,7 +66,9 @@ def test_a_result_tells_infeasible_from_stopped(solver_of, monkeypatch):
 def test_every_variable_and_constraint_is_named_as_the_manual_names_it(solver_of):
     solver = solver_of("{count: 2, cards: 2x L4}")
     columns = [pair(solver), pair(solver, "decode")]
-    model = master_of(solver, columns, pinned=[pair(solver, "prefill")], budget=10)._solver
+    losses = {"": host_losses(solver.inventory.classes, [], 1)}
+    asked = {"budget": 10, "losses": losses, "whole_hosts": True}
+    model = master_of(solver, columns, pinned=[pair(solver, "prefill")], **asked)._solver
     variables = [variable.name() for variable in model.variables()]
     assert len(set(variables)) == len(variables)
 
