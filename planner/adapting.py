@@ -19,6 +19,7 @@ from mixfleet.planner.workload.workload import Workload
 
 SPARE = 1.25  # times the rate that was seen must be held, so that cards move before queues grow
 WORTH_MOVING = 1.1  # times the present headroom
+_LEAST_RATE = 1e-3  # requests a second: a model with no traffic still keeps a replica
 _FEWEST_LENGTHS = 10  # finished requests; with fewer, the plan's lengths stand
 
 
@@ -33,7 +34,7 @@ class Seen:
     @property
     def wanted_per_s(self) -> float:
         """The rate to hold, by the cost model's speeds."""
-        return self.requests_per_s * self.slowdown * SPARE
+        return max(self.requests_per_s, _LEAST_RATE) * self.slowdown * SPARE
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class PlanOptions:
     auto_tpot: bool = False  # the TPOT target is ours, and gives way if the cards cannot reach it
     objective: Objective = "throughput"
     rate: float | None = None
+    rate_given: bool = False  # as a flag, so that even a plan for throughput must hold it
     survive: int = 0
     running: tuple[Pin, ...] = ()  # replicas to keep, where that costs little
     weights: tuple[str | None, ...] = (None,)  # None is the checkpoint's own
@@ -211,8 +212,6 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         )
     if chosen.get("objective") == "cost" and "rate" not in chosen:
         raise InputError("--objective cost needs --rate, the requests a second to hold.")
-    if chosen.get("objective", "throughput") == "throughput" and "rate" in given:
-        raise InputError("--rate goes with --objective cost or --objective latency.")
     if chosen.get("percentile") == 100:
         raise InputError("--percentile must be below 100: random arrivals have no worst case.")
     for pin in fleet.pins:
@@ -250,6 +249,7 @@ def make_options(fleet: Fleet, flags: Mapping[str, object]) -> PlanOptions:
         max_context=max_context,
         targets=Slo(chosen.get("ttft"), tpot_s, chosen.get("percentile", 99.0)),
         auto_tpot=auto_tpot,
+        rate_given="rate" in given,
         running=fleet.current,
         notes=notes,
         **{name: value for name, value in chosen.items() if name in _PASSED_ON},

@@ -105,6 +105,8 @@ def _plan_on_engine(options: PlanOptions, curves: bool) -> Plan:
     try:
         with _solved(options) as (optimum, evaluator):
             made = _plan_of(restarting_least(optimum, evaluator), evaluator, curves)
+        if options.rate_given and (held := made.predicted.requests_per_s) < (options.rate or 0):
+            raise OutOfReachError(held)
     except OutOfReachError as error:
         if not options.compare:
             raise

@@ -81,7 +81,7 @@ _FLAGS: dict[str, tuple[type, str, str, str]] = {
     "tpot": (str, "TIME", _GOAL, "Target for the time per output token: auto, none or 50ms."),
     "percentile": (float, "P", _GOAL, "Of requests that must meet the targets. 99 by default."),
     "objective": (str, "GOAL", _GOAL, "throughput (the default), latency or cost."),
-    "rate": (float, "N", _GOAL, "Requests a second to hold, for the cost and latency goals."),
+    "rate": (float, "N", _GOAL, "Requests a second to hold. Beyond the fleet: what to buy."),
     "survive": (int, "N", _GOAL, "Hold the rate and the targets with any N hosts lost."),
     "weights": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8, int4 and w8a8."),
     "kv": (str, "LIST", _CHOICES, "Among fp32, bf16, fp16, fp8, int8 and int4."),

@@ -62,7 +62,7 @@ class LoadFollower:
                 log.error("Adapting: the plan stays, as a new one failed: %s", error)
 
     def _look(self, services: Sequence[Service], span_s: float) -> dict[str, Seen]:
-        """Each model's traffic since the last look, with at least one request."""
+        """Each model's traffic since the last look."""
         seen = {}
         for service in services:
             assert service.recent
@@ -77,7 +77,7 @@ class LoadFollower:
             slowdown = measured_s / predicted_s if min(measured_s, predicted_s) > 0 else 1.0
             slowdown = min(max(slowdown, 1 / _MOST_SLOWDOWN), _MOST_SLOWDOWN)
             arrivals, finished = service.recent.take()
-            seen[name] = Seen(max(arrivals + refused, 1) / span_s, finished, slowdown)
+            seen[name] = Seen((arrivals + refused) / span_s, finished, slowdown)
         return seen
 
     async def _decide(self, seen: Mapping[str, Seen], started_s: float) -> None:
@@ -88,6 +88,8 @@ class LoadFollower:
         present = await in_process(partial(headrooms_under, plan, seen))
         figures = "; ".join(
             f"{name} gets {each.requests_per_s:.3g} requests/s, headroom {present[name]:.2f}"
+            if each.requests_per_s
+            else f"{name} gets no requests"
             for name, each in seen.items()
         )
         due = self._patience.observe(short=min(present.values()) < 1)
@@ -105,7 +107,11 @@ class LoadFollower:
 
         reload_s, roles = deployment.load_s, self._disaggregate
         proposal = await in_process(partial(propose, plan, seen, present, reload_s, roles))
-        would = ", ".join(f"{name} {each:.2f}" for name, each in proposal.headrooms.items())
+        would = ", ".join(
+            f"{name} {each:.2f}"
+            for name, each in proposal.headrooms.items()
+            if seen[name].requests_per_s
+        )
         figures += f". A new plan would give {would}"
         if min(proposal.headrooms.values()) <= WORTH_MOVING * min(present.values()):
             self._patience.acted()

@@ -61,6 +61,8 @@ def _table(heading: str, figures: Mapping[str, Change]) -> Table:
 def _rows(verb: str, moves: Sequence[Move]) -> Iterator[tuple[str, str]]:
     for index, move in enumerate(moves[:_MOST_LISTED]):
         role = "" if move.role == "both" else f" ({move.role})"
-        yield "" if index else verb, f"{move.name}{role} on {card_ranges(move.cards)}"
+        name = f"{move.old_name or move.name}{role} on {card_ranges(move.cards)}"
+        renamed = f", as the new {move.name}" if move.old_name not in (None, move.name) else ""
+        yield "" if index else verb, ("the new " if verb == "Start" else "") + name + renamed
     if more := moves[_MOST_LISTED:]:
         yield "", f"{counted(len(more), 'more replica')}: see --json"

@@ -60,16 +60,18 @@ def _overview(plan: JointPlan) -> Iterator[RenderableType]:
     yield Text.assemble(
         ("All models", "bold"), " on ", (plan.fleet.name, "bold"), f": {cards}{goal}"
     )
-    table = figures_table("Model", "Asked, req/s", "Holds", "Headroom", "After a loss")
+    table = figures_table("Model", "Asked, req/s", "Holds", "Headroom", "A host lost")
     table.add_column("Cards")
     for each in plan.models:
-        left = each.worst_loss.requests_per_s if each.worst_loss else None
+        loss = each.worst_loss
         table.add_row(
             each.name,
             format_figure(each.rate or 0),
             format_figure(each.predicted.requests_per_s),
             Text(format_figure(each.headroom), "bold red" if each.headroom < 1 else ""),
-            "" if left is None else format_figure(left),
+            ""
+            if not loss
+            else f"{'' if loss.simulated else '~'}{format_figure(loss.requests_per_s)}",
             card_counts(plan.fleet, sorted(each.cards_in_use)),
         )
     yield table

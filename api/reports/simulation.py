@@ -1,6 +1,7 @@
 """A simulation's figures, laid out for a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import Group
 from rich.table import Table
@@ -8,6 +9,7 @@ from rich.text import Text
 
 from mixfleet.api.reports.formatting import facts_table, figures_table, format_ms
 from mixfleet.common.units import format_duration
+from mixfleet.planner.plan.losses import survivors
 from mixfleet.planner.plan.placement import Stage
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.simulator.metrics import Simulation
@@ -17,8 +19,12 @@ MAX_LINKS = 3
 FEW_REQUESTS = 20
 
 
-def simulation_report(plan: Plan, run: Simulation) -> Group:
-    title = Text.assemble(("Simulated", "bold"), f"  {plan.model.source} on {plan.fleet.name}")
+def simulation_report(plan: Plan, run: Simulation, without: Sequence[str] = ()) -> Group:
+    lost = f", without {', '.join(without)}" if without else ""
+    title = Text.assemble(
+        ("Simulated", "bold"), f"  {plan.model.source} on {plan.fleet.name}{lost}"
+    )
+    plan = replace(plan, replicas=tuple(survivors(plan.replicas, without)))
     facts = facts_table(_facts(plan, run))
     return Group(title, "", facts, "", _latencies(run), "", _busy_shares(plan, run))
 

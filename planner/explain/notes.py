@@ -27,6 +27,8 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
     if options.auto_tpot and (tpot_s := options.targets.tpot_s):
         usual = format_duration(AUTO_TPOT_S)
         why = "" if tpot_s == AUTO_TPOT_S else f", as these cards cannot reach {usual}"
+        if why and options.name:
+            why += " at the models' rates"
         yield f"The TPOT target is {format_duration(tpot_s)} by default{why}; --tpot none drops it."
     if options.objective == "cost" and options.fleet.hosts[0].cards[0].price_per_hour is None:
         yield "No card has a price, so the cheapest plan is the one with the fewest cards."

@@ -78,6 +78,11 @@ def _model_options(fleet: Fleet, name: str, flags: Mapping[str, object]) -> Plan
     if options.rate:
         return options
     if not (options.workload.has_bursts and options.workload.traffic):
+        if "trace" in options.fleet.defaults:
+            raise InputError(
+                "Give its 'rate' in requests a second: its trace gives none, as it "
+                "has no time stamps or a flag has replaced it or its arrivals."
+            )
         raise InputError("Give its 'rate' in requests a second, or a trace with time stamps.")
     return replace(options, rate=options.workload.traffic.recorded_requests_per_s)
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -34,6 +34,8 @@ from mixfleet.planner.solver.quick import quick_rate
 
 log = logging.getLogger(__name__)
 
+_EASINGS = (1, 1.5, 2.25)  # of a TPOT target that the user did not set
+_SURE_HEADROOM = 1.1  # by the solver
 _FAMILY = (
     "All divisions of the cards among the models, each of whose replicas serves any of its model's "
     "requests. It bounds the headroom by the solver's rates, and not a simulated one."
@@ -49,6 +51,10 @@ def joint_plan_for(options: JointOptions) -> JointPlan:
     options = options.each(_servable)
     search = DivisionSearch(options)
     bound, best = search.bound(), search.best()
+    if not (best and best.headroom >= 1) and (eased := _with_eased_tpot(options, search)):
+        other = DivisionSearch(eased, search.shares_held)
+        if (found := other.best()) and (not best or found.headroom >= 1):
+            options, search, bound, best = eased, other, other.bound(), found
     by_hosts = _by_hosts(options, search) if options.compare or not best else None
     if not options.fleet.pins:
         best = max(best, by_hosts, key=search.merit)
@@ -88,6 +94,34 @@ def _servable(options: PlanOptions) -> PlanOptions:
             return slower
         alone = plan_for(replace(options, running=(), advise=False))  # which says why, or finds one
         return replace(options, targets=alone.targets)
+
+
+def _with_eased_tpot(options: JointOptions, search: DivisionSearch) -> JointOptions | None:
+    """The options with slower TPOT targets of our own, if the solver expects the rates to hold then.
+
+    Each model goes back to the fastest target that it can have.
+    """
+    most = replace(options, objective="throughput")
+
+    def eased(steps: Mapping[str, int]) -> JointOptions:
+        def slower(own: PlanOptions) -> PlanOptions:
+            if not (own.targets.tpot_s and (step := steps.get(own.name))):
+                return own
+            tpot_s = round(own.targets.tpot_s * _EASINGS[step], 3)
+            return replace(own, targets=replace(own.targets, tpot_s=tpot_s))
+
+        return most.each(slower)
+
+    def holds(steps: Mapping[str, int]) -> bool:
+        return DivisionSearch(eased(steps), search.shares_held).solved_merit() >= _SURE_HEADROOM
+
+    steps = {name: len(_EASINGS) - 1 for name, own in options.models.items() if own.auto_tpot}
+    if not (steps and holds(steps)):
+        return None
+    log.info("Searching for slower TPOT targets")
+    for name, slowest in list(steps.items()):
+        steps[name] = next((n for n in range(slowest) if holds(steps | {name: n})), slowest)
+    return replace(eased(steps), objective=options.objective) if any(steps.values()) else None
 
 
 def _by_hosts(options: JointOptions, search: DivisionSearch) -> Outcome | None:
@@ -182,6 +216,9 @@ def _idle(options: JointOptions, plans: Sequence[Plan]) -> Iterator[IdleCard]:
 def _notes(options: JointOptions, outcome: Outcome, *, kept: bool) -> Iterator[str]:
     if kept:
         yield "It keeps replicas that run today, as no other plan was found to be 3% better."
+    ours = [name for name, own in options.models.items() if own.auto_tpot]
+    if ours and outcome.headroom < 1:
+        yield f"The TPOT target is a default for {', '.join(ours)}. A slower one may hold more."
     hosts = [host.name for plan in outcome.plans.values() for host in plan.fleet.hosts]
     if len(set(hosts)) < len(hosts) and len(options.fleet.hosts) > 1:
         yield "Where models share a host, each is planned on its own part of that host's NIC."

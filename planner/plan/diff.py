@@ -25,6 +25,7 @@ class Move:
     role: str
     share: float
     cards: tuple[str, ...]
+    old_name: str | None = None  # of one that is kept
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,18 @@ def _model_diff(name: str, old: Plan | None, new: Plan | None) -> ModelDiff:
     return ModelDiff(
         name,
         _changes(_model_figures(old), _model_figures(new)),
-        keep=tuple(_move(replica) for key, replica in after.items() if key in before),
+        keep=tuple(
+            _move(replica, before[key].name) for key, replica in after.items() if key in before
+        ),
         stop=tuple(_move(replica) for key, replica in before.items() if key not in after),
         start=tuple(_move(replica) for key, replica in after.items() if key not in before),
     )
 
 
-def _move(replica: Replica) -> Move:
-    return Move(replica.name, replica.role, replica.share, tuple(r.id for r in replica.ranks))
+def _move(replica: Replica, old_name: str | None = None) -> Move:
+    return Move(
+        replica.name, replica.role, replica.share, tuple(r.id for r in replica.ranks), old_name
+    )
 
 
 def _fleet_figures(plan: AnyPlan) -> dict[str, float | None]:

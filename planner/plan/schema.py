@@ -1,6 +1,6 @@
 """A plan: all that serving and simulating need, and what the solver says about it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from html import escape
 from importlib import import_module
@@ -264,7 +264,14 @@ class JointPlan(_ShownInNotebooks):
         return self.fleet.price_of(self.cards_in_use)
 
     def __getitem__(self, name: str) -> Plan:
-        return model_plan(self, name)
+        return model_plan(self, str(name))
+
+    def __iter__(self) -> Iterator[str]:
+        """The models' names, as a mapping gives its keys."""
+        return (plan.served_name for plan in self.models)
+
+    def __len__(self) -> int:
+        return len(self.models)
 
     def __repr__(self) -> str:
         names = ", ".join(plan.served_name for plan in self.models)

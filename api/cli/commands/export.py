@@ -154,8 +154,9 @@ def _require_vllm(plan: "Plan", to: ExportTarget) -> None:
     from mixfleet.planner.engines.registry import capabilities_of
 
     if plan.engine.server != ExportTarget.VLLM.value:
+        whose = f"the plan of {plan.name}" if plan.name else "this plan"
         raise InputError(
-            f"--to {to} starts vLLM, and this plan is for {plan.engine.name}, whose 'server' is "
+            f"--to {to} starts vLLM, and {whose} is for {plan.engine.name}, whose 'server' is "
             f"{plan.engine.server}. Plan again with --engine vllm, which keeps to its layout rules."
         )
     if reason := capabilities_of(plan.engine).plan_refusal(plan):

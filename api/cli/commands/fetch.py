@@ -49,7 +49,8 @@ def command(
             fetched = stock_hosts(ray, plan.fleet, used)
             fetch_tokenizer(each.model)  # for `serve`, as this machine need not be one of the hosts
         for name in used:
-            held.setdefault(name, []).extend(fetched[name])
+            own = held.setdefault(name, [])
+            own += [report for report in fetched[name] if report not in own]
     document = {"hosts": [{"name": n, "models": list(map(asdict, held[n]))} for n in held]}
     print_result(as_json, document, _report(held))
 

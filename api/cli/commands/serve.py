@@ -42,10 +42,8 @@ def command(
         bool, typer.Option("--adapt", help="Plan again as the traffic changes, and move the cards.")
     ] = False,
     adapt_window: Annotated[
-        int | None,
-        typer.Option(
-            metavar="SECONDS", min=1, help="Of traffic, for each decision. 120 by default."
-        ),
+        str | None,
+        typer.Option(metavar="TIME", help="The traffic behind each decision. 2 min by default."),
     ] = None,
     *,
     flags: dict[str, Any],
@@ -66,6 +64,7 @@ def command(
     keys = read_keys(api_key or [], api_key_file)
     if adapt_window and not adapt:
         raise InputError("--adapt-window goes with --adapt.")
+    window_s = _window_s(adapt_window)
     if ray is not None:
         require_ray()
     with claim(host, port) as claimed:
@@ -92,9 +91,7 @@ def command(
         if transcripts and not corpora:
             note(f"warning: {draft_corpus} is not used, as no replica speculates with n-grams.")
         deployment = JointDeployment(plan, launcher_for(ray), corpora=corpora)
-        follower = LoadFollower(
-            deployment, adapt_window or _ADAPT_WINDOW_S, flags.get("disaggregate")
-        )
+        follower = LoadFollower(deployment, window_s, flags.get("disaggregate"))
 
         async def reload() -> None:
             await deployment.move_to(await in_process(partial(read_plan, running=deployment.plan)))
@@ -110,6 +107,16 @@ def command(
             hung_up_early=hung_up_early,
         )
         http.run(deployment, claimed, options)
+
+
+def _window_s(typed: str | None) -> float:
+    from mixfleet.common.units import parse_duration
+    from mixfleet.common.yaml import YamlNode
+
+    seconds = YamlNode(typed, "--adapt-window").parse(parse_duration) if typed else _ADAPT_WINDOW_S
+    if seconds < 1:
+        raise InputError("--adapt-window must be at least 1 s.")
+    return seconds
 
 
 def _plan(

@@ -62,7 +62,7 @@ def command(
             down.append(str(error))
             continue
         document = {"figures": "simulated", **asdict(run)}
-        report = simulation_report(each, run)
+        report = simulation_report(each, run, without or ())
         results[each.served_name] = Result(document, report, simulation_warnings(run))
     if results:
         print_results(as_json, results, named=not one and len(plan.models) > 1)

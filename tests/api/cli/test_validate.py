@@ -148,4 +148,4 @@ def test_each_of_several_models_is_validated_and_fetched(run):
     assert (code, passed) == (1, {"whole": True, "int4": False})
     assert run(f"validate two.json {SHORT} --model whole")[0] == 0
     (host,) = json.loads(run("fetch two.json --json")[1])["hosts"]
-    assert len(host["models"]) == 2
+    assert [each["source"] for each in host["models"]] == [str(Path("model").resolve())]

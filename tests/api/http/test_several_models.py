@@ -165,7 +165,7 @@ def moves_a_card_at_a_hang_up(server):
 
 
 def test_a_shift_of_load_moves_a_card_and_loses_no_request(tmp_path):
-    arguments = [write_fleet(tmp_path, fleet()), "--adapt", "--adapt-window", "5"]
+    arguments = [write_fleet(tmp_path, fleet()), "--adapt", "--adapt-window", "5s"]
     with ServeProcess(tmp_path, *arguments) as server:
         server.wait_until_ready()
         assert [len(workers(server, name)) for name in SOURCES] == [2, 1]

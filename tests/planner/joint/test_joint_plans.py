@@ -102,6 +102,7 @@ def test_the_least_cost_holds_the_rates_on_fewer_cards(plan):
 @pytest.mark.slow
 def test_a_plan_that_falls_short_says_who_does_and_what_to_buy(run, plan, tmp_path):
     fleet = with_rates(5 * 1.3 * plan.headroom, 3)
+    fleet["models"][0]["tpot"] = "100ms"
     (tmp_path / "fleet.yaml").write_text(json.dumps(fleet))
     code, out, _ = run("plan fleet.yaml -o short.json")
     assert code == 0 and "chat falls short" in out and re.search(r"To buy +\d more host", out)
@@ -114,6 +115,17 @@ def test_a_plan_that_falls_short_says_who_does_and_what_to_buy(run, plan, tmp_pa
 def test_models_that_fit_only_by_themselves_get_the_hosts_that_would_do():
     with pytest.raises(InfeasibleError, match=r"not all at once\.\n.*\n  1 more host with 1x A10"):
         mixfleet.plan(with_rates(1, 1) | {"hosts": [{"cards": "A10"}]})
+
+
+def test_a_target_that_nobody_set_gives_way_to_the_rates():
+    """Only the one fast card reaches 100 ms for the large model, and the small one needs it."""
+    models = [
+        {"name": "large", "model": "Qwen/Qwen3-14B", "rate": 0.5, "ttft": "5s"},
+        {"name": "small", "model": SMALL, "rate": 60, "ttft": "1s"},
+    ]
+    fleet = {"hosts": [{"cards": "H100"}, {"cards": "L4", "count": 3}], "models": models}
+    made = mixfleet.plan(fleet, engine="vllm", input_tokens=500, output_tokens=40)
+    assert made.headroom > 1 and made["large"].targets.tpot_s > made["small"].targets.tpot_s == 0.1
 
 
 def test_a_model_that_fits_nowhere_is_named():
@@ -164,6 +176,8 @@ def test_simulate_takes_all_the_models_or_the_one_that_is_named(run):
         "classify",
     ]
     assert json.loads(run("simulate plan.json --json --model chat --rate 1")[1])["targets_met"]
+    down = run("simulate plan.json --model chat --without small --rate 1")[1]
+    assert "on lab, without small" in down and "stand for" not in down
     assert "give --model, one of chat, classify" in run("simulate plan.json --rate 1")[2]
     assert "Did you mean 'chat'" in run("simulate plan.json --model chap")[2]
 
@@ -181,6 +195,7 @@ def test_a_plan_shows_itself_briefly_and_in_a_notebook(plan):
     assert re.fullmatch(
         r"<Plan: chat on 4 of 4 cards of lab, [\d.]+ requests/s>", repr(plan["chat"])
     )
+    assert list(plan) == ["chat", "classify"] and "chat" in plan and "other" not in plan
     frame = plan["classify"]._repr_html_()
     assert frame.startswith("<iframe sandbox") and frame.count("<") == 2 and SMALL in frame
 
