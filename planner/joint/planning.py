@@ -77,8 +77,8 @@ def joint_plan_for(options: JointOptions) -> JointPlan:
         purchases=_purchases(options, chosen.headroom) if options.compare else (),
         notes=tuple(_notes(options, chosen, kept=chosen is not best)),
     )
-    if found := joint_faults(made):
-        raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
+    if faults := joint_faults(made):
+        raise MixfleetError(f"The solver made a plan that fails its own check: {faults[0]}.")
     return replace(made, solver=replace(made.solver, seconds=time.perf_counter() - started))
 
 
@@ -97,7 +97,7 @@ def _servable(options: PlanOptions) -> PlanOptions:
 
 
 def _with_eased_tpot(options: JointOptions, search: DivisionSearch) -> JointOptions | None:
-    """The options with slower TPOT targets of our own, if the solver expects the rates to hold then.
+    """The options with slower default TPOT targets, if the solver expects the rates to hold then.
 
     Each model goes back to the fastest target that it can have.
     """

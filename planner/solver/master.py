@@ -31,6 +31,7 @@ _GAP = 3e-3
 _CARD_PENALTY = 1e-4
 _RATE_REWARD = 10  # crossings that a whole rate is worth, so that a few percent only break ties
 _INTACT_REWARD = 0.02  # for the rate with no host lost, so that spare cards serve meanwhile
+_AMPLE = 100  # times the most that the fleet could serve
 _LIGHT_LOAD = 0.12  # of a channel. An unsplit replica that takes less is never throttled for it.
 
 
@@ -162,6 +163,8 @@ class MasterProblem:
         usable = [*columns, *demand.pinned]
         self._model_shares = demand.model_shares
         self._unit = _best_rate_a_card(usable, self._model_shares)
+        pinned_cards = sum(sum(column.cards.values()) for column in demand.pinned)
+        self._most_served = _AMPLE * (sum(inventory.stock.values()) + pinned_cards)
         self._value_scale = self._unit if demand.rate is None else 1.0
         pinned_zones = filter(None, (column.demand_class.zone for column in demand.pinned))
         zones = dict.fromkeys([*inventory.zones, *pinned_zones])
@@ -286,8 +289,9 @@ class MasterProblem:
             self._loss_rows[wanted, loss] = row
             row.SetCoefficient(self._rate, self._share_within_model(wanted))
             for column in self._serving[wanted]:
-                left = loss.survival(column) * column.rate
-                row.SetCoefficient(self._busy[column], -left / self._unit_of(wanted))
+                row.SetCoefficient(
+                    self._busy[column], -loss.survival(column) * self._served(column)
+                )
 
     def _whole_hosts(self) -> dict[str, dict[HostClass, Any]]:
         """Each host goes to one model, which uses no others. Returns how many each one gets."""
@@ -312,6 +316,15 @@ class MasterProblem:
 
     def _share_within_model(self, wanted: DemandClass) -> float:
         return self._demand.shares[wanted] / self._model_shares[wanted.model]
+
+    def _served(self, column: Column) -> float:
+        """A replica's rate in its model's rows.
+
+        One that serves far more than could be asked counts for less, or a sliver of it within the
+        solver's tolerance would pass for a whole replica.
+        """
+        served = column.rate / self._unit_of(column.demand_class)
+        return min(served, self._most_served) if self._integer else served
 
     def _unit_of(self, demand_class: DemandClass) -> float:
         """The unit of a model's rows. A model with few requests must not fall below tolerance."""
@@ -346,7 +359,7 @@ class MasterProblem:
         row = self._at_most(0, f"{name}[{len(self._demand_rows)}]")
         self._demand_rows[demand_class] = row
         for column in self._serving[demand_class]:
-            row.SetCoefficient(self._busy[column], -column.rate / self._unit_of(demand_class))
+            row.SetCoefficient(self._busy[column], -self._served(column))
         return row
 
     def _channel_row(self, channel: NetworkChannel) -> Any:

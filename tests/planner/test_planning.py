@@ -171,7 +171,6 @@ def test_a_flag_wins_over_the_fleet_files_defaults(plan, tmp_path):
         ({"tpot": "100"}, "--tpot"),
         ({"prefix_hit_rate": float("nan")}, "--prefix-hit-rate"),
         ({"objective": "cost"}, "needs --rate"),
-        ({"rate": 3}, "--rate goes with"),
         ({"engine": "vlm"}, "Did you mean 'vllm'"),
         ({"speculate": "Qwen/Qwen3-0.6B"}, "vocabulary"),
         ({"modle": "x"}, "Did you mean 'model'"),

@@ -90,3 +90,9 @@ def test_models_that_cross_one_nic_share_its_bandwidth(tmp_path):
     assert division.headroom == pytest.approx(alone / 2, rel=0.01)
     for own in division.options_of(options).values():
         assert [host.nic.bandwidth_bytes_s for host in own.fleet.hosts] == [1.25e6, 1.25e6]
+
+
+def test_a_model_with_next_to_no_requests_still_gets_a_replica(tmp_path):
+    options = request(tmp_path, 0)
+    division = JointSolver(options).divide({"m0": 1e-6, "m1": 1e5}, Effort.FULL)
+    assert division and all(division.cards.values())

@@ -111,6 +111,8 @@ def test_a_rate_beyond_the_fleet_names_the_cheapest_and_the_fewest_hosts():
     goal = {"objective": "cost", "rate": round(2 * plan(hosts).predicted.requests_per_s)}
     with pytest.raises(InfeasibleError) as refusal:
         plan(hosts, **goal)
+    with pytest.raises(InfeasibleError, match="more hosts with 2x A10"):
+        plan(hosts, rate=goal["rate"])
     offers = re.findall(
         r"(\d+) more hosts? with 2x (\w+), for ([\d.]+) an hour", str(refusal.value)
     )
