@@ -24,7 +24,7 @@ from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import GatedMlp, Linear
+from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear
 from mixfleet.executor.model.layers.rope import Rotary
 from mixfleet.executor.model.quantization.formats import CODES, Floats, Quantized
 from mixfleet.executor.types import SamplingParams
@@ -86,7 +86,9 @@ def multiply(operations, dtype, weights, count):
 def route(operations, dtype, weights, count):
     sides = [(1536, 2048), (2048, 768)]
     projections = [Linear((kernel(operations, dtype, weights, *side),)) for side in sides]
-    experts = operations.experts([GatedMlp(*projections, operations.gate)] * 4, 2048)
+    experts = operations.experts(
+        ExpertSource([768] * 4, lambda _: GatedMlp(*projections, operations.gate)), 2048
+    )
     rows = torch.empty(count, 2048, dtype=DTYPES[dtype])
     experts(rows, torch.zeros(count, 2, dtype=torch.int64), torch.empty(count, 2))
 

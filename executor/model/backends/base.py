@@ -14,7 +14,7 @@ from mixfleet.executor.model.backends.torch.attention import AttentionBackend, P
 from mixfleet.executor.model.backends.torch.matmul import Hadamard, Kernel, choose_kernel
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts, SequentialExperts
+from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts, SequentialExperts
 from mixfleet.executor.model.layers.sampler import sample
 from mixfleet.executor.model.quantization.formats import Matrix, rms_norm
 from mixfleet.executor.types import SamplingParams
@@ -53,9 +53,12 @@ class Operations:
         """Adapt a matmul whose weights went through `hadamard_rotate`."""
         return Hadamard(kernel)
 
-    def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
-        """Combine a layer's experts. None stands for one that this rank has no part of."""
-        return SequentialExperts(tuple(experts))
+    def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
+        """Load a layer's experts, and combine them."""
+        loaded = (
+            source.load(index) if width else None for index, width in enumerate(source.widths)
+        )
+        return SequentialExperts(tuple(loaded))
 
     def attention(
         self, cache: KvCache, windows: Sequence[int | None], heads: int

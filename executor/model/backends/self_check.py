@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from mixfleet.executor.model.backends.torch.matmul import (
 )
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts, SequentialExperts
+from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts, SequentialExperts
 from mixfleet.executor.model.layers.rope import Rotary
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
@@ -90,15 +91,14 @@ class KernelComparer:
         expected = REFERENCE.hadamard(kernel, inputs)(rows).float()
         return error_of(self.fast.hadamard(kernel, inputs)(rows), expected)
 
-    def experts(
-        self, routed: RoutedExperts, experts: Sequence[GatedMlp | None], hidden: int
-    ) -> float:
+    def experts(self, routed: RoutedExperts, source: ExpertSource, hidden: int) -> float:
         """Compare experts on one row, and on enough to crowd every expert."""
+        experts, reference = source.widths, REFERENCE.experts(source, hidden)
         errors, active = [], min(len(experts), 8)
         for count in (1, 17 * len(experts) // active + 1):
             rows = self._random(count, hidden)
             weights, picked = self._random(count, len(experts)).float().sigmoid().topk(active)
-            expected = REFERENCE.experts(experts, hidden)(rows, picked, weights)
+            expected = reference(rows, picked, weights)
             errors.append(error_of(routed(rows, picked, weights), expected))
         return worst(errors)
 
@@ -249,16 +249,22 @@ class CheckedOperations(Operations):
         subject = f"the mixing of {inputs} inputs"
         return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).hadamard(kernel, inputs)
 
-    def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
-        def measure() -> float | None:
-            routed = self.fast.experts(experts, hidden)
-            same = isinstance(routed, SequentialExperts)
-            return None if same else self._compare.experts(routed, experts, hidden)
+    def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
+        """Judge by two experts of each width: a second copy of them all might not fit."""
+        widths = source.widths
+        runs = (list(run) for _, run in groupby(range(len(widths)), widths.__getitem__))
+        few = source.only([index for run in runs for index in run[:2]])
 
-        subject = f"the grouping of {sum(map(bool, experts))} of {len(experts)} experts on {hidden}"
-        if first := next(filter(None, experts), None):
-            subject += _format(first.down.kernels[0])
-        return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).experts(experts, hidden)
+        def measure() -> float | None:
+            routed = self.fast.experts(few, hidden)
+            same = isinstance(routed, SequentialExperts)
+            return None if same else self._compare.experts(routed, few, hidden)
+
+        held = [index for index, width in enumerate(widths) if width]
+        subject = f"the grouping of {len(held)} of {len(widths)} experts on {hidden}"
+        if held:
+            subject += _format(source.load(held[0]).down.kernels[0])
+        return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).experts(source, hidden)
 
     def attention(
         self, cache: KvCache, windows: Sequence[int | None], heads: int

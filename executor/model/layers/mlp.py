@@ -1,6 +1,6 @@
 """A rank's part of a layer's MLP, dense or a mixture of experts. The ranks' results are summed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import lcm
 
@@ -40,6 +40,17 @@ class GatedMlp:
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self.down(self.gate(self.gate_up(rows)))
+
+
+@dataclass(frozen=True)
+class ExpertSource:
+    """A rank's experts in one layer, yet to be loaded, so that no back end holds two copies."""
+
+    widths: Sequence[int]  # of the part that the rank holds of each; 0 for none
+    load: Callable[[int], GatedMlp]
+
+    def only(self, indices: Sequence[int]) -> "ExpertSource":
+        return ExpertSource([self.widths[i] for i in indices], lambda at: self.load(indices[at]))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,14 @@ from mixfleet.executor.model.layers.attention import (
     MLAttention,
     latent_query_gain,
 )
-from mixfleet.executor.model.layers.mlp import GatedMlp, Linear, MoE, columns, expert_columns
+from mixfleet.executor.model.layers.mlp import (
+    ExpertSource,
+    GatedMlp,
+    Linear,
+    MoE,
+    columns,
+    expert_columns,
+)
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.projections import ProjectionReader
 from mixfleet.executor.model.quantization.checkpoint_formats import Cut
@@ -169,24 +176,22 @@ class _LayerLoader:
         )
 
     def _moe(self, shape: Experts) -> MoE:
-        def part(module: str, span: Span, expert: int = 0) -> GatedMlp | None:
-            return self._gated(module, span, expert) if length(span) else None
-
         read, gate = self.reader.checkpoint.read, self._path("mlp.gate")
         pick_bias = None
         if shape.routing.scoring == "sigmoid":
             stored = read(f"{gate}.e_score_correction_bias", (shape.count,))
             pick_bias = stored.to(self.reader.device, torch.float32, copy=True)
         spans = expert_columns(self.model, self.shard, shape)
+        source = ExpertSource(
+            [*map(length, spans)], lambda index: self._gated("mlp.experts.*", spans[index], index)
+        )
+        shared = columns(self.model, self.shard, shape.shared_width)
         return MoE(
             shape=shape,
             router=self.reader.keep(read(f"{gate}.weight", (shape.count, self.model.hidden))),
             pick_bias=pick_bias,
-            experts=self.reader.operations.experts(
-                [part("mlp.experts.*", span, index) for index, span in enumerate(spans)],
-                self.model.hidden,
-            ),
-            shared=part("mlp.shared_experts", columns(self.model, self.shard, shape.shared_width)),
+            experts=self.reader.operations.experts(source, self.model.hidden),
+            shared=self._gated("mlp.shared_experts", shared) if length(shared) else None,
         )
 
     def _gated(self, module: str, span: Span, expert: int = 0) -> GatedMlp:

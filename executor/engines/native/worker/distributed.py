@@ -64,6 +64,8 @@ def wait_for_all(store: Store, card: str, cards: Sequence[str]) -> None:
 
 LEADER = 0
 LINK_DEADLINE_S = 60.0  # from when all of its ranks are there; NCCL alone can take ten seconds
+MOST_TESTED_VALUES = 2**18  # in float32: enough for NCCL's bulk path, and quick on a slow link
+_PATTERN = 251  # a prime, so that a block in the wrong place shows
 
 
 class CommGroup:
@@ -140,17 +142,25 @@ class CommGroup:
         work.wait()
         return tensor.to(self._device)
 
-    def works(self) -> bool:
-        """Use the link in every way that a step does: NCCL connects each on its first use."""
-        one = torch.ones(1, 1, device=self._device)
+    def works(self, values: int) -> bool:
+        """Use the link in every way that a step does, with one value and with so many.
+
+        NCCL connects each way on its first use, and sends large messages by other means. A network
+        can also pass small packets and drop full ones.
+        """
+        return all([self._carries(1), self._carries(values)])
+
+    def _carries(self, values: int) -> bool:
+        sent = (torch.arange(values, device=self._device) % _PATTERN + 1).float()[:, None]
         if self.rank == LEADER:
             for rank in range(1, self._size):
-                self.send(one, rank)
-        echo = one if self.rank == LEADER else self.receive(one.shape, one.dtype, LEADER)
+                self.send(sent, rank)
+        echo = sent if self.rank == LEADER else self.receive(sent.shape, sent.dtype, LEADER)
         gathered = self.gather(echo, [1] * self._size)
-        total = self.all_reduce(self.broadcast(one.clone()))
+        total = self.all_reduce(self.broadcast(sent.clone()))
         synchronize(self._device)
-        return total.item() == self._size and (gathered is None or bool(gathered.eq(1).all()))
+        intact = gathered is None or bool(gathered.eq(sent).all())
+        return intact and bool(total.eq(sent * self._size).all())
 
     def _post(self, shape: Sequence[int], dtype: torch.dtype, rank: int) -> tuple[Work, Tensor]:
         tensor = torch.empty(shape, dtype=dtype, device=self._wire)
@@ -164,6 +174,7 @@ class RankGroups:
         replica, card = assignment.replica, assignment.card
         self._hidden = ARCHITECTURE.validate_json(assignment.model.architecture_json).hidden
         self._dtype_before = DTYPES[replica.stages[stage - 1].dtype]
+        tested_values = min(replica.limits.max_batch_tokens * self._hidden, MOST_TESTED_VALUES)
         doing("waiting for the other ranks")
         # The first rank's is also the server, which must last as long as any link.
         self._store = meet(assignment.rendezvous, card, [rank.id for rank in replica.ranks])
@@ -173,7 +184,7 @@ class RankGroups:
             doing(f"testing the link between {names}")
             store = PrefixStore(names, self._store)
             wait_for_all(store, card, members)  # some may be busy with an earlier link
-            return _tested(store, members, assignment)
+            return _tested(store, members, assignment, tested_values)
 
         # Every rank connects in pipeline order, so none waits for one that waits for it.
         leaders = [each.cards[LEADER].id for each in replica.stages]
@@ -199,13 +210,13 @@ def _shared_library(store: Store, card: str, cards: Sequence[str], device: torch
     return own if all(store.get(f"library {each}").decode() == own for each in cards) else "gloo"
 
 
-def _tested(store: Store, members: Sequence[str], assignment: Assignment) -> CommGroup:
+def _tested(store: Store, members: Sequence[str], assignment: Assignment, values: int) -> CommGroup:
     """Connect and test a group, on a thread that can be left behind if the link hangs."""
 
     def connect() -> CommGroup | None:
         claim(assignment.devices[assignment.card])
         link = CommGroup(store, members, assignment)
-        return link if link.works() else None
+        return link if link.works(values) else None
 
     try:
         if link := in_background(connect).result(LINK_DEADLINE_S):

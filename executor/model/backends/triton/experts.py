@@ -1,7 +1,7 @@
 """All of a rank's experts in a few launches, with their tokens sorted on the device."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
@@ -16,7 +16,7 @@ from mixfleet.executor.model.backends.torch.matmul import (
 from mixfleet.executor.model.backends.triton.matmul import Picks, TritonMatmul
 from mixfleet.executor.model.backends.triton.rows import sum_parts
 from mixfleet.executor.model.backends.triton.target import Target
-from mixfleet.executor.model.layers.mlp import GatedMlp
+from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp
 from mixfleet.executor.model.quantization.formats import Floats, bands
 from mixfleet.planner.cost.memory import ATTENTION_WORKSPACE_BYTES
 
@@ -61,19 +61,24 @@ class GroupedExperts:
     gate: Callable[[Tensor], Tensor]
 
     @classmethod
-    def of(cls, experts: Sequence[GatedMlp | None], target: Target) -> "GroupedExperts | None":
-        """Stack the experts. None if one has a bias, or a kernel that cannot be grouped."""
-        held = {index: expert for index, expert in enumerate(experts) if expert}
-        parts = {index: _projections(expert, target) for index, expert in held.items()}
-        if not all(parts.values()):
-            return None
-        banks = []
-        for kind, run in groupby(range(len(experts)), lambda i: [p.kind for p in parts.get(i, [])]):
-            if kind:
-                alike = list(run)
-                *gate_up, down = map(_stacked, zip(*(parts[i] for i in alike), strict=True))
-                banks.append(_Bank(alike[0], len(alike), tuple(gate_up), down))
-        return cls(tuple(banks), len(experts), next(iter(held.values())).gate)
+    def of(cls, source: ExpertSource, target: Target) -> "GroupedExperts | None":
+        """Load each expert into its place in a bank. None if they cannot be grouped."""
+        banks, widths = [], source.widths
+        for width, run in groupby(range(len(widths)), widths.__getitem__):
+            indices, stacks = list(run), list[_Projection]()
+            for place, index in enumerate(indices if width else ()):
+                expert = source.load(index)
+                parts, gate = _projections(expert, target), expert.gate
+                if not place:
+                    stacks = [_room_for(part, len(indices)) for part in parts]
+                    kinds = [part.kind for part in parts]
+                if not parts or [part.kind for part in parts] != kinds:
+                    return None
+                _copy_into(stacks, place, parts)
+                del expert, parts  # before the next is loaded
+            if stacks:
+                banks.append(_Bank(indices[0], len(indices), tuple(stacks[:-1]), stacks[-1]))
+        return cls(tuple(banks), len(widths), gate)
 
     def __call__(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
         """Run in bands: scratch has a row for every pick, but the plan charges a rank's share."""
@@ -123,12 +128,19 @@ def _projection(kernel: Kernel, target: Target, mixed: bool = False) -> _Project
     return None
 
 
-def _stacked(alike: Sequence[_Projection]) -> _Projection:
-    first = alike[0].matmul
-    tensors = {
-        field.name: torch.stack([getattr(each.matmul.matrix, field.name) for each in alike])
-        for field in fields(first.matrix)
-        if isinstance(getattr(first.matrix, field.name), Tensor)
-    }
-    matrix = replace(first.matrix, **tensors)  # type: ignore[arg-type]
-    return _Projection(replace(first, matrix=matrix), alike[0].mixed)
+def _tensors(projection: _Projection) -> dict[str, Tensor]:
+    held = vars(projection.matmul.matrix).items()
+    return {name: value for name, value in held if isinstance(value, Tensor)}
+
+
+def _room_for(like: _Projection, count: int) -> _Projection:
+    """An empty stack of so many such projections."""
+    tensors = {name: each.new_empty(count, *each.shape) for name, each in _tensors(like).items()}
+    matrix = replace(like.matmul.matrix, **tensors)  # type: ignore[arg-type]
+    return _Projection(replace(like.matmul, matrix=matrix), like.mixed)
+
+
+def _copy_into(stacks: Sequence[_Projection], place: int, parts: Sequence[_Projection]) -> None:
+    for stack, part in zip(stacks, parts, strict=True):
+        for room, tensor in zip(_tensors(stack).values(), _tensors(part).values(), strict=True):
+            room[place] = tensor

@@ -17,7 +17,7 @@ from mixfleet.executor.model.backends.triton.sampling import sample
 from mixfleet.executor.model.backends.triton.target import Target
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import GatedMlp, RoutedExperts
+from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
 
@@ -48,10 +48,10 @@ class CudaOperations(Operations):
         rounds_rows = held_as == "w8a8" and matrix.by_channel and self._target.tensor_cores
         return TritonMatmul(matrix, rounds_rows, self._target)
 
-    def experts(self, experts: Sequence[GatedMlp | None], hidden: int) -> RoutedExperts:
-        if not any(experts):
+    def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
+        if not any(source.widths):
             return no_experts
-        return GroupedExperts.of(experts, self._target) or super().experts(experts, hidden)
+        return GroupedExperts.of(source, self._target) or super().experts(source, hidden)
 
     def attention(
         self, cache: KvCache, windows: Sequence[int | None], heads: int

@@ -29,19 +29,19 @@ def test_a_broken_link_is_named_before_any_weight_is_read(tiny, monkeypatch, tro
         begin(link, store, cards, assignment)
         link.broken = list(cards) == ["box/1", "box/2"]
 
-    def badly(link):
+    def badly(link, values):
         if not link.broken:
-            return works(link)
+            return works(link, values)
         if "reset" in trouble:
             raise RuntimeError("reset")
         if "nothing" in trouble:
             over.wait()
         return False
 
-    def hurried(store, members, assignment):
+    def hurried(store, members, *more):
         if "nothing" in trouble and list(members) == ["box/1", "box/2"]:
             monkeypatch.setattr(distributed, "LINK_DEADLINE_S", 0.5)  # the other links are done
-        return tested(store, members, assignment)
+        return tested(store, members, *more)
 
     tested, loaded = distributed._tested, []
     monkeypatch.setattr(CommGroup, "__init__", remember)
@@ -134,3 +134,17 @@ def test_every_thread_that_uses_a_card_claims_it(tiny, monkeypatch):
         watch(owner, name)
     serving(split(plan_for(tiny()[0], [(2, [1]), (2, [1])], [(4, [1])])), session)
     assert claimed == {(name, True) for name in users}
+
+
+@pytest.mark.slow
+def test_a_link_that_spoils_only_large_messages_is_named(tiny, monkeypatch):
+    receive = CommGroup.receive
+
+    def cut_short(link, *arguments):
+        received = receive(link, *arguments).clone()
+        received[375:] = 0  # all but the first 1,500 bytes
+        return received
+
+    monkeypatch.setattr(CommGroup, "receive", cut_short)
+    with pytest.raises(MixfleetError, match="link between box/0, box/1 corrupts"):
+        serving(plan_for(tiny()[0], [(2, [1]), (2, [1])]), lambda _: asyncio.sleep(0))

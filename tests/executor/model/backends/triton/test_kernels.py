@@ -28,7 +28,7 @@ from mixfleet.executor.model.backends.triton.rows import encode_rows
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import GatedMlp, Linear
+from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear
 from mixfleet.executor.model.quantization.formats import (
     CODES,
     FP8,
@@ -151,18 +151,18 @@ def test_a_ranks_run_of_experts(layout, monkeypatch):
     monkeypatch.setattr(grouping, "SCRATCH_BYTES", 0)
     widths = [0, 16, 32, 32, 8, 0]
     experts = [expert_in(layout, w, "blocks" in layout) if w else None for w in widths]
-    grouped = AMPERE.experts(experts, 64)
+    grouped = AMPERE.experts(source := ExpertSource(widths, experts.__getitem__), 64)
     assert [bank.count for bank in grouped.banks] == [1, 2, 1]
     assert allocated_bytes(grouped) == allocated_bytes(experts)
     rows = torch.randn(9, 64).half() / 8
     weights, picked = torch.rand(9, 6).topk(3)
     with NoWaiting():
         found = grouped(rows, picked, weights)
-    assert error_of(found, REFERENCE.experts(experts, 64)(rows, picked, weights)) < 5e-3
+    assert error_of(found, REFERENCE.experts(source, 64)(rows, picked, weights)) < 5e-3
 
 
 def test_crowded_experts():
-    experts = [expert_in("int8 whole", 16) for _ in range(3)]
+    experts = ExpertSource([16] * 3, [expert_in("int8 whole", 16) for _ in range(3)].__getitem__)
     rows, picked = torch.randn(150, 64).half() / 8, (torch.arange(150) % 7 == 0).long()[:, None] * 2
     found, expected = (
         each.experts(experts, 64)(rows, picked, torch.ones(150, 1)) for each in (AMPERE, REFERENCE)
