@@ -87,7 +87,8 @@ async def connect(
 async def planned_models(url: str, api_key: str | None) -> list[str]:
     """The models of an endpoint that serves a plan for several. Any other has none."""
     async with _client(url := api_url(url), api_key) as web:
-        plan = await _plan(web, url)
+        listed = _names_in(await _get(web, f"{url}/models"))
+        plan = await _plan(web, url) if len(listed) > 1 else None
     return [each.served_name for each in plan.models] if isinstance(plan, JointPlan) else []
 
 
@@ -126,15 +127,18 @@ def _beside(url: str, route: str) -> str:
     return f"{url.removesuffix('/v1')}/{route}"
 
 
+def _names_in(listing: httpx2.Response) -> list[str]:
+    match _document(listing):
+        case {"data": list(models)}:
+            return [str(each["id"]) for each in models if isinstance(each, dict) and "id" in each]
+    return []
+
+
 async def _choose_model(web: httpx2.AsyncClient, url: str, wanted: str | None) -> str:
     response = await _get(web, f"{url}/models")
     if response.status_code in _KEY_REFUSED:
         raise _key_refused(url, message_in(response.content))
-    match _document(response):
-        case {"data": list(models)}:
-            names = [str(each["id"]) for each in models if isinstance(each, dict) and "id" in each]
-        case _:
-            names = []
+    names = _names_in(response)
     if wanted:  # many gateways answer to names that they do not list
         return wanted
     if not names:

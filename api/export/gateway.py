@@ -63,8 +63,7 @@ def plan_text(plan: AnyPlan) -> str:
 
 def routed_models(plan: AnyPlan) -> str:
     """What a routes file says that it is for."""
-    sources = ", ".join(sorted(each.model.source for each in plan.models))
-    return " ".join(sources.splitlines())
+    return ", ".join(sorted(each.model.source for each in plan.models))
 
 
 def routes_text(plan: AnyPlan, urls: Mapping[str, str]) -> str:

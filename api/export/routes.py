@@ -14,7 +14,7 @@ from mixfleet.planner.plan.schema import AnyPlan
 def read_routes(path: Path, plan: AnyPlan) -> dict[str, str]:
     """The URL of each of the plan's replicas, by name. Raises InputError for another plan's."""
     document = _fields(parse_yaml(read_text(path), str(path)), "a routes file", "replicas")
-    if (model := document.get("model")) and model.text() != routed_models(plan):
+    if (model := document.get("model")) and model.value != routed_models(plan):
         raise model.error(
             f"these routes are for {model.text()}, and the plan is for {routed_models(plan)}. "
             "Export the plan again."

@@ -15,7 +15,7 @@ from small_fleets import write_model
 from vllm_plans import pin, vllm_plan
 
 import mixfleet
-from mixfleet.planner import planning
+from mixfleet.planner import entry
 from mixfleet.planner.calibration import calibrate
 
 MIXFLEET = Path(sys.executable).with_name("mixfleet")
@@ -64,7 +64,7 @@ def refused(run, monkeypatch):
     def refused(arguments):
         before = contents()
         with monkeypatch.context() as patch:
-            patch.setattr(planning, "plan_for", None)
+            patch.setattr(entry, "plan_for", None)
             patch.setattr(calibrate, "calibrate", None)
             code, out, error = run(arguments)
         assert (code, out, contents()) == (2, "", before), arguments
@@ -176,11 +176,11 @@ def test_not_even_force_replaces_a_fleet_file_with_a_mistake(refused, mistake):
 
 
 def test_a_file_that_appears_during_the_work_is_kept(run, monkeypatch):
-    def plan_for(brief, real=planning.plan_for, **options):
+    def plan_for(brief, real=entry.plan_for, **options):
         Path("plan.json").write_text("mine")
         return real(brief, **options)
 
-    monkeypatch.setattr(planning, "plan_for", plan_for)
+    monkeypatch.setattr(entry, "plan_for", plan_for)
     assert run("plan fleet.yaml -o plan.json")[0] == 2
     assert Path("plan.json").read_text() == "mine"
 

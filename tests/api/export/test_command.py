@@ -24,8 +24,8 @@ TEXTS = st.text("aA0-_./é \n", max_size=60)
 
 
 def named(fleet, source):
-    plan = SimpleNamespace(fleet=SimpleNamespace(name=fleet), model=SimpleNamespace(source=source))
-    return default_name(plan)
+    only = SimpleNamespace(model=SimpleNamespace(source=source))
+    return default_name(SimpleNamespace(fleet=SimpleNamespace(name=fleet), models=[only]))
 
 
 def test_the_default_name_holds_the_fleets_and_the_models():

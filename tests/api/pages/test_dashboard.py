@@ -98,7 +98,7 @@ def test_a_prompt_can_be_stopped_refused_or_lost(browser, model):
     backend = ScriptedBackend()
     with serve_in_thread(backend, model) as url, opened(browser, url) as page:
         backend.script = [100, backend.HANG]
-        page.get_by_label("Mode").select_option("text")
+        page.get_by_label("Mode", exact=True).select_option("text")
         send(page)
         expect(page.locator(".meter", has_text="Running").locator("b")).to_have_text("1")
         page.get_by_role("button", name="Stop").click()

@@ -33,7 +33,7 @@ from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
 from mixfleet.executor.joint_deployment import JointDeployment, move_together
 from mixfleet.executor.types import Generation, GenerationError, SamplingParams, UnavailableError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
-from mixfleet.planner import planning
+from mixfleet.planner import entry
 from mixfleet.planner.plan.verify import faults
 
 pytestmark = pytest.mark.slow
@@ -217,7 +217,7 @@ def test_a_new_plan_replaces_what_differs_and_drops_nothing(tiny, monkeypatch, d
 
     async def session(backend):
         before, answers = pids(backend), await begun(backend, asked, 40)
-        moving, fewest = asyncio.create_task(backend.move_to(new)), 5
+        moving, fewest = asyncio.create_task(moved(backend, new)), 5
         while not moving.done():
             fewest = min(fewest, states(backend).count("ready"))
             assert len({status.name for status in backend.status()}) == len(backend.status())
@@ -296,7 +296,7 @@ def test_a_host_that_stays_gone_is_planned_without_and_then_taken_back(tiny, mon
         "hosts": [{"name": name, "cards": [CPU | {"memory": "256 MiB"}]} for name in "abc"],
         "pin": [{"stages": [{"cards": cards} for cards in pin]} for pin in pins],
     }
-    plan = planning.plan(fleet_from_document(fleet), max_context=128)
+    plan = entry.plan(fleet_from_document(fleet), max_context=128)
 
     def layout(backend):
         return {s.name: [w.card for w in s.workers] for s in backend.status() if s.state == "ready"}

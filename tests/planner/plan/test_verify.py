@@ -70,7 +70,7 @@ def test_the_plan_as_written_is_sound(document):
         ("replicas.0.limits", {}, "replicas.0.limits.max_sequences"),
         ("workload.output_tokens", 0, "lengths of at least 1"),
         ("engine", "vllm", "must be 'native'"),
-        ("format", 2, "this plan has format 2, .* Upgrade mixfleet"),
+        ("format", 3, "this plan has format 3, .* Upgrade mixfleet"),
         ("format", True, "not a plan"),
     ],
 )
