@@ -94,6 +94,16 @@ class Tokenizer:
         vocabulary = self.vocabulary()
         return vocabulary.decode_bytes([id]) if id < vocabulary.vocab_size else f"<[{id}]>".encode()
 
+    def unparsed(self, *, tools: bool) -> str | None:
+        """Why we cannot exactly parse its answers to a chat with or without tools, if we cannot."""
+        if not self._pretrained.chat_template:
+            return "This model has no chat template, so it can only serve /v1/completions."
+        if any(mark in self._template for mark in ("<|channel|>", "<|channel>", "[THINK]")):
+            return "This model marks its reasoning in a format that mixfleet does not parse."
+        if tools and not self.markup.knows_tools and "tool_calls" in self._template:
+            return "This model writes its tool calls in a format that mixfleet does not parse."
+        return None
+
     def thinking(self, prompt: Sequence[int]) -> Thinking | None:
         """Where a chat's prompt leaves the model's reasoning. None if it has none."""
         end = self._core.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)

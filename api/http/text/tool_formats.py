@@ -1,6 +1,9 @@
 """How a model marks its reasoning and its tool calls, as its chat template tells."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 THINK, END_THINK = "<think>", "</think>"
@@ -66,6 +69,59 @@ class ToolFormat:
         return (
             "open" if end.endswith(THINK) else "closed" if end.endswith(END_THINK) else "optional"
         )
+
+
+# A mark in a chat template, and the tool parser and reasoning parser of vLLM that it calls for.
+# The first that is there counts, since some marks contain others.
+VLLM_PARSERS = {
+    "<|channel|>": ("openai", "openai_gptoss"),
+    "<|tool_call>": ("gemma4", "gemma4"),
+    "]<]minimax[>[": ("minimax_m3", "minimax_m3"),
+    "<minimax:tool_call>": ("minimax_m2", "minimax_m2"),
+    "<seed:tool_call>": ("seed_oss", "seed_oss"),
+    "<|tool_calls_section_begin|>": ("kimi_k2", "kimi_k2"),
+    "<|tool_call_start|>": ("lfm2", "qwen3"),
+    "<|python_start|>": ("llama4_pythonic", ""),
+    "[TOOL_CALLS]": ("mistral", "mistral"),
+    "<|python_tag|>": ("llama3_json", ""),
+    "<arg_key>": ("glm47", "glm47"),
+    "<parameter=": ("qwen3_coder", "qwen3"),
+    "<tool_calls>": ("hunyuan_a13b", "hunyuan_a13b"),
+    CALL: ("hermes", "qwen3"),
+}
+# For a checkpoint with no template, the families that have one format only.
+VLLM_PARSERS_OF_FAMILY = {
+    "gpt_oss": ("openai", "openai_gptoss"),
+    "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
+    "deepseek_v4": ("deepseek_v4", "deepseek_v4"),
+}
+
+
+def vllm_parser_flags(family: str, template: str) -> list[str]:
+    """The flags of `vllm serve` that switch on its own parsers for a model's answers.
+
+    `family` is that of its `Architecture`. `template` is from `chat_template_in`, and may be empty.
+    """
+    by_mark = (names for mark, names in VLLM_PARSERS.items() if mark in template)
+    calls, reasoning = next(by_mark, VLLM_PARSERS_OF_FAMILY.get(family, ("", "")))
+    if reasoning == "qwen3" and THINK not in template.rpartition("add_generation_prompt")[2]:
+        reasoning = ""  # it would take a whole answer for reasoning
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", calls] if calls else []
+    return [*flags, "--reasoning-parser", reasoning] if reasoning else flags
+
+
+def chat_template_in(checkpoint: Path) -> str:
+    """The text of a checkpoint's chat templates, without loading its tokenizer. Empty if none."""
+    with suppress(OSError, ValueError):
+        return (checkpoint / "chat_template.jinja").read_text("utf-8")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        with suppress(OSError, ValueError):
+            match json.loads((checkpoint / name).read_bytes()):
+                case {"chat_template": str(template)}:
+                    return template
+                case {"chat_template": list(named)}:
+                    return str(named)
+    return ""
 
 
 def branches(schema: object) -> list[Schema]:
