@@ -24,11 +24,17 @@ from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear
+from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear, Router
 from mixfleet.executor.model.layers.rope import Rotary
 from mixfleet.executor.model.quantization.formats import CODES, Floats, Quantized
 from mixfleet.executor.types import SamplingParams
-from mixfleet.planner.models.architecture import GroupedAttention, LatentAttention, Rope
+from mixfleet.planner.models.architecture import (
+    Experts,
+    GroupedAttention,
+    LatentAttention,
+    Rope,
+    Routing,
+)
 from mixfleet.planner.plan.placement import Formats
 
 CPU = torch.device("cpu")
@@ -87,10 +93,12 @@ def route(operations, dtype, weights, count):
     sides = [(1536, 2048), (2048, 768)]
     projections = [Linear((kernel(operations, dtype, weights, *side),)) for side in sides]
     experts = operations.experts(
-        ExpertSource([768] * 4, lambda _: GatedMlp(*projections, operations.gate)), 2048
+        ExpertSource([768] * 4, lambda _: GatedMlp(*projections, operations.gate, 10.0)), 2048
     )
     rows = torch.empty(count, 2048, dtype=DTYPES[dtype])
-    experts(rows, torch.zeros(count, 2, dtype=torch.int64), torch.empty(count, 2))
+    shape = Experts(256, 8, 768, routing=Routing("sigmoid", groups=8, active_groups=4))
+    router = Router(shape, rows.new_empty(256, 2048), torch.empty(256))
+    experts(rows, *operations.route(router)(rows))
 
 
 def pass_over_rows(operations, dtype):

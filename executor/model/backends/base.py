@@ -14,7 +14,13 @@ from mixfleet.executor.model.backends.torch.attention import AttentionBackend, P
 from mixfleet.executor.model.backends.torch.matmul import Hadamard, Kernel, choose_kernel
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts, SequentialExperts
+from mixfleet.executor.model.layers.mlp import (
+    ExpertSource,
+    Route,
+    RoutedExperts,
+    Router,
+    SequentialExperts,
+)
 from mixfleet.executor.model.layers.sampler import sample
 from mixfleet.executor.model.quantization.formats import Matrix, rms_norm
 from mixfleet.executor.types import SamplingParams
@@ -34,9 +40,14 @@ class Operations:
         total = update.add_(residual)
         return self.norm(total, weight, eps), total
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        """SwiGLU: SiLU of the first half of each row, times the second half."""
+    def gate(self, gate_up: Tensor, limit: float | None = None) -> Tensor:
+        """SwiGLU: SiLU of the first half of each row, times the second half.
+
+        A `limit` first clamps the first half from above, and the second from both sides.
+        """
         gate, up = gate_up.tensor_split(2, 1)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return silu(gate).mul_(up)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
@@ -52,6 +63,10 @@ class Operations:
     def hadamard(self, kernel: Kernel, inputs: int) -> Kernel:
         """Adapt a matmul whose weights went through `hadamard_rotate`."""
         return Hadamard(kernel)
+
+    def route(self, router: Router) -> Route:
+        """Make the function that picks a layer's experts."""
+        return router
 
     def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
         """Load a layer's experts, and combine them."""

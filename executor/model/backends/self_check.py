@@ -20,7 +20,13 @@ from mixfleet.executor.model.backends.torch.matmul import (
 )
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts, SequentialExperts
+from mixfleet.executor.model.layers.mlp import (
+    ExpertSource,
+    Route,
+    RoutedExperts,
+    Router,
+    SequentialExperts,
+)
 from mixfleet.executor.model.layers.rope import Rotary
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
@@ -30,6 +36,7 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS
 REFERENCE = Operations()
 EPS = 1e-5
 ROW_COUNTS = (1, 9, 17, 33, 129)  # one for each size of tile, so this also compiles them all
+NEAR_TIES = 2  # rows in which rounding may choose another of two experts of equal merit
 # The rows of three requests at each step: prompts, then decodes and drafts beside a later chunk.
 STEPS = ((270, 18, 1), (1, 40, 3), (1, 1, 1))
 WINDOWS = (None, 37)
@@ -76,10 +83,26 @@ class KernelComparer:
         found = self.fast.add_norm(update, residual, weight, EPS)
         return error_of(torch.stack((alone, *found)), torch.stack((normed, normed, total)))
 
-    def gate(self, width: int) -> float:
-        gate_up = self._random(5, width) * 3
-        expected = REFERENCE.gate(gate_up.float())
-        return error_of(self.fast.gate(gate_up), expected)
+    def gate(self, width: int, limit: float | None = None) -> float:
+        gate_up = self._random(5, width) * (limit or 3)
+        expected = REFERENCE.gate(gate_up.float(), limit)
+        return error_of(self.fast.gate(gate_up, limit), expected)
+
+    def route(self, like: Router) -> float:
+        """Compare each row's weight for every expert, on a random router of the same shape."""
+        experts, hidden = like.weight.shape
+        weight = (self._random(experts, hidden, seed=1) / hidden**0.5).to(like.weight.dtype)
+        bias = None if like.pick_bias is None else self._random(experts, seed=2).float() / 10
+        reference, errors = Router(like.shape, weight, bias), []
+        fast = self.fast.route(reference)
+        for count in ROW_COUNTS:
+            rows = self._random(count, hidden, seed=2 + count)
+            found, expected = (
+                weights.new_zeros(len(rows), experts).scatter_(1, picked, weights)
+                for picked, weights in (fast(rows), reference(rows))
+            )
+            errors += ((found - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
+        return worst(np.sort(errors)[:-NEAR_TIES].tolist()) if np.isfinite(errors).all() else np.nan
 
     def kernel(self, kernel: Kernel, matrix: Matrix) -> float:
         rows = self._random(max(ROW_COUNTS), matrix.shape[1])
@@ -213,7 +236,7 @@ class CheckedOperations(Operations):
         self.findings: dict[str, Finding] = {}
         self._compare = KernelComparer(fast, device, dtype)
         self._tolerance = TOLERANCES[dtype]
-        self._by_width: dict[tuple[str, int], Operations] = {}
+        self._by_width: dict[tuple[str, int, float | None], Operations] = {}
 
     def norm(self, rows: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._for_rows("norms", rows).norm(rows, weight, eps)
@@ -223,8 +246,8 @@ class CheckedOperations(Operations):
     ) -> tuple[Tensor, Tensor]:
         return self._for_rows("norms", update).add_norm(update, residual, weight, eps)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        return self._for_rows("gate", gate_up).gate(gate_up)
+    def gate(self, gate_up: Tensor, limit: float | None = None) -> Tensor:
+        return self._for_rows("gate", gate_up, limit).gate(gate_up, limit)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
         return self._for_rows("sample", logits).sample(logits, settings, positions)
@@ -248,6 +271,14 @@ class CheckedOperations(Operations):
         measure = partial(self._compare.hadamard, kernel, inputs)
         subject = f"the mixing of {inputs} inputs"
         return self._trusted(subject, measure, EIGHT_BIT_TOLERANCE).hadamard(kernel, inputs)
+
+    def route(self, router: Router) -> Route:
+        def measure() -> float | None:
+            return None if self.fast.route(router) is router else self._compare.route(router)
+
+        shape, hidden = router.shape, router.weight.shape[1]
+        subject = f"the routing to {shape.active} of {shape.count} experts on {hidden}"
+        return self._trusted(subject, measure).route(router)
 
     def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
         """Judge by two experts of each width: a second copy of them all might not fit."""
@@ -276,12 +307,14 @@ class CheckedOperations(Operations):
         chosen = self._trusted(subject, lambda: self._compare.attention(cache, heads), least)
         return chosen.attention(cache, windows, heads)
 
-    def _for_rows(self, name: str, rows: Tensor) -> Operations:
-        key = name, rows.shape[1]
+    def _for_rows(self, name: str, rows: Tensor, limit: float | None = None) -> Operations:
+        key = name, rows.shape[1], limit
         if key not in self._by_width:
-            measure = getattr(self._compare, name)
-            subject = f"the {name} kernel on rows of {key[1]}"
-            self._by_width[key] = self._trusted(subject, lambda: measure(key[1]))
+            measure = partial(getattr(self._compare, name), rows.shape[1])
+            subject = f"the {name} kernel on rows of {rows.shape[1]}"
+            if limit is not None:
+                measure, subject = partial(measure, limit), f"{subject}, clamped at {limit:g}"
+            self._by_width[key] = self._trusted(subject, measure)
         return self._by_width[key]
 
     def _trusted(self, subject: str, measure: Measure, least_tolerance: float = 0.0) -> Operations:

@@ -17,6 +17,9 @@ ALIGNMENT = 16  # of the sides of a matrix, which fused kernels ask for
 
 # From [rows, hidden], and each row's picked experts with their weights, to the sum in any float.
 RoutedExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+# From [rows, hidden] to each row's picked experts and their weights, both [rows, active].
+Route = Callable[[Tensor], tuple[Tensor, Tensor]]
+Gate = Callable[[Tensor, float | None], Tensor]  # `Operations.gate`
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,11 @@ class Linear:
 class GatedMlp:
     gate_up: Linear
     down: Linear
-    gate: Callable[[Tensor], Tensor]
+    gate: Gate
+    limit: float | None = None  # of a clamped SwiGLU
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self.down(self.gate(self.gate_up(rows)))
+        return self.down(self.gate(self.gate_up(rows), self.limit))
 
 
 @dataclass(frozen=True)
@@ -74,21 +78,19 @@ class SequentialExperts:
         return total
 
 
-@dataclass(frozen=True, kw_only=True)
-class MoE:
+@dataclass(frozen=True)
+class Router:
+    """Picks each row's experts and weighs them. In float32, so that unlike cards pick alike."""
+
     shape: Experts
-    router: Tensor  # [experts, hidden]
+    weight: Tensor  # [experts, hidden]
     pick_bias: Tensor | None
-    experts: RoutedExperts
-    shared: GatedMlp | None
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        total = self.experts(rows, *self._route(rows))
-        return (total.add_(self.shared(rows)) if self.shared else total).to(rows.dtype)
+    def logits(self, rows: Tensor) -> Tensor:
+        return torch.mm(rows.float(), self.weight.float().T)
 
-    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. In float32, so that unlike cards pick alike."""
-        routing, logits = self.shape.routing, torch.mm(rows.float(), self.router.float().T)
+    def __call__(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        routing, logits = self.shape.routing, self.logits(rows)
         scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
         merits = scores if self.pick_bias is None else scores + self.pick_bias
         if routing.active_groups < routing.groups:
@@ -101,6 +103,17 @@ class MoE:
         if routing.normalized:
             weights /= weights.sum(1, keepdim=True) + 1e-20
         return picked, weights * routing.gain
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoE:
+    route: Route
+    experts: RoutedExperts
+    shared: GatedMlp | None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        total = self.experts(rows, *self.route(rows))
+        return (total.add_(self.shared(rows)) if self.shared else total).to(rows.dtype)
 
 
 def expert_columns(model: Architecture, shard: Shard, experts: Experts) -> list[Span]:

@@ -23,6 +23,7 @@ from mixfleet.executor.model.layers.mlp import (
     GatedMlp,
     Linear,
     MoE,
+    Router,
     columns,
     expert_columns,
 )
@@ -186,10 +187,9 @@ class _LayerLoader:
             [*map(length, spans)], lambda index: self._gated("mlp.experts.*", spans[index], index)
         )
         shared = columns(self.model, self.shard, shape.shared_width)
+        weight = self.reader.keep(read(f"{gate}.weight", (shape.count, self.model.hidden)))
         return MoE(
-            shape=shape,
-            router=self.reader.keep(read(f"{gate}.weight", (shape.count, self.model.hidden))),
-            pick_bias=pick_bias,
+            route=self.reader.operations.route(Router(shape, weight, pick_bias)),
             experts=self.reader.operations.experts(source, self.model.hidden),
             shared=self._gated("mlp.shared_experts", shared) if length(shared) else None,
         )

@@ -109,8 +109,8 @@ def test_doctor_outlives_a_card_and_a_link_that_fail(tmp_path, monkeypatch, endi
 
 
 class Faulty(Operations):
-    def gate(self, gate_up):
-        return super().gate(gate_up.roll(1, 1))
+    def gate(self, gate_up, limit=None):
+        return super().gate(gate_up.roll(1, 1), limit)
 
     def kernel(self, matrix, held_as, dtype):
         if held_as == "int4":

@@ -42,7 +42,7 @@ extern "C" void run_layers(const Step* step, const Rotation* rotation, const Lay
 
     add_norm(hidden, update, layer.mlp_norm, eps, rows, width, update);
     layer.gate_up(update, rows, wide);
-    gate(wide, rows, layer.down.matrix->inputs, inner);
+    gate(wide, rows, layer.down.matrix->inputs, INFINITY, inner);
     layer.down(inner, rows, update);
     norm_update(layer.mlp_output_norm);
   }

@@ -79,7 +79,7 @@ def fuse_layers(decoder: Decoder) -> Decoder:
 
 def _view_of(layer: LayerWeights) -> LayerView | None:
     attention, mlp = layer.self_attn, layer.mlp
-    if not (isinstance(attention, GQAttention) and isinstance(mlp, GatedMlp)):
+    if not (isinstance(attention, GQAttention) and isinstance(mlp, GatedMlp)) or mlp.limit:
         return None
     linears = attention.qkv, attention.out, mlp.gate_up, mlp.down
     projections = [_projection(each) for each in linears]

@@ -15,7 +15,7 @@ INT4, W8A8 = 4, 5
 _TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "f": c_float}
 _SIGNATURES = {
     "add_norm": "pppfiip",
-    "gate": "piip",
+    "gate": "piifp",
     "multiply": "ppip",
     "rotate": "ppppf",
     "attend": "piipipip",

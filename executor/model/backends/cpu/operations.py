@@ -33,10 +33,11 @@ class CpuOperations(Operations):
         total = update.contiguous()
         return self._add_norm(total, residual.contiguous(), weight, eps), total
 
-    def gate(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, limit: float | None = None) -> Tensor:
         gate_up = gate_up.contiguous()
         inner = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._library.gate(gate_up.data_ptr(), *inner.shape, inner.data_ptr())
+        limit = torch.inf if limit is None else limit
+        self._library.gate(gate_up.data_ptr(), *inner.shape, limit, inner.data_ptr())
         return inner
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:

@@ -28,12 +28,15 @@ extern "C" void add_norm(float* rows, const float* residual, const float* weight
   }
 }
 
-extern "C" void gate(const float* gate_up, Size count, Size width, float* out) {
+extern "C" void gate(const float* gate_up, Size count, Size width, float limit, float* out) {
+  Floats most = all(limit);
 #pragma omp parallel for if (count * width > FEW_VALUES)
   for (Size index = 0; index < count; index++) {
     const float* row = gate_up + 2 * index * width;
     for (Size at = 0; at < width; at += LANES) {
       Floats gates = load(row + at, width - at), ups = load(row + width + at, width - at);
+      gates = gates > most ? most : gates;  // a NaN stays
+      ups = larger(-most, ups > most ? most : ups);
       store(out + index * width + at, gates / (1 + exponential(-gates)) * ups, width - at);
     }
   }

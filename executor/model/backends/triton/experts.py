@@ -1,6 +1,6 @@
 """All of a rank's experts in a few launches, with their tokens sorted on the device."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -14,9 +14,10 @@ from mixfleet.executor.model.backends.torch.matmul import (
     hadamard_rotate,
 )
 from mixfleet.executor.model.backends.triton.matmul import Picks, TritonMatmul
+from mixfleet.executor.model.backends.triton.routing import sort_picks
 from mixfleet.executor.model.backends.triton.rows import sum_parts
 from mixfleet.executor.model.backends.triton.target import Target
-from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp
+from mixfleet.executor.model.layers.mlp import ExpertSource, Gate, GatedMlp
 from mixfleet.executor.model.quantization.formats import Floats, bands
 from mixfleet.planner.cost.memory import ATTENTION_WORKSPACE_BYTES
 
@@ -58,7 +59,8 @@ class _Bank:
 class GroupedExperts:
     banks: tuple[_Bank, ...]
     count: int  # over all ranks
-    gate: Callable[[Tensor], Tensor]
+    gate: Gate
+    limit: float | None
 
     @classmethod
     def of(cls, source: ExpertSource, target: Target) -> "GroupedExperts | None":
@@ -68,7 +70,7 @@ class GroupedExperts:
             indices, stacks = list(run), list[_Projection]()
             for place, index in enumerate(indices if width else ()):
                 expert = source.load(index)
-                parts, gate = _projections(expert, target), expert.gate
+                parts, gate, limit = _projections(expert, target), expert.gate, expert.limit
                 if not place:
                     stacks = [_room_for(part, len(indices)) for part in parts]
                     kinds = [part.kind for part in parts]
@@ -78,7 +80,7 @@ class GroupedExperts:
                 del expert, parts  # before the next is loaded
             if stacks:
                 banks.append(_Bank(indices[0], len(indices), tuple(stacks[:-1]), stacks[-1]))
-        return cls(tuple(banks), len(widths), gate)
+        return cls(tuple(banks), len(widths), gate, limit)
 
     def __call__(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
         """Run in bands: scratch has a row for every pick, but the plan charges a rank's share."""
@@ -91,13 +93,14 @@ class GroupedExperts:
         total = torch.empty_like(rows)
         for band in bands(len(rows), size):
             # Copies are aligned, as the kernels were compiled to expect.
-            total[band] = self._band(rows[band].clone(), picked[band], weights[band].clone())
+            total[band] = self._band(*(each[band].clone() for each in (rows, picked, weights)))
         return total
 
     def _band(self, rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:
-        experts, order = picked.flatten().sort()
-        bounds = torch.searchsorted(experts, torch.arange(self.count + 1, device=rows.device))
-        updates = rows.new_zeros(len(order), rows.shape[1])
+        order, bounds = sort_picks(picked, self.count)
+        updates = rows.new_empty(len(order), rows.shape[1])
+        if sum(bank.count for bank in self.banks) < self.count:
+            updates.zero_()  # for the picks of other ranks' experts
         for bank in self.banks:
             crowded = len(order) > CROWD * self.count
             picks = Picks(order, bounds[bank.first :], picked.shape[1], crowded)
@@ -105,9 +108,8 @@ class GroupedExperts:
         return sum_parts(updates.view(*picked.shape, -1), weights.contiguous(), rows.dtype)
 
     def _inner(self, bank: _Bank, rows: Tensor, picks: Picks) -> Tensor:
-        if len(bank.gate_up) == 1:
-            return self.gate(bank.gate_up[0](rows, picks))
-        return self.gate(torch.cat([part(rows, picks) for part in bank.gate_up], 1))
+        parts = [part(rows, picks) for part in bank.gate_up]
+        return self.gate(parts[0] if len(parts) == 1 else torch.cat(parts, 1), self.limit)
 
 
 def _projections(expert: GatedMlp, target: Target) -> list[_Projection]:

@@ -42,9 +42,14 @@ class TritonMatmul:
         return self._codes.shape[-2]
 
     def __call__(self, rows: Tensor) -> Tensor:
-        count = len(rows)
-        if count > FEW_ROWS:
+        if len(rows) > FEW_ROWS:
             return self._many(rows)
+        parts = self.in_parts(rows, rows.dtype)
+        return parts[:, 0] if parts.shape[1] == 1 else sum_parts(parts, None, rows.dtype)
+
+    def in_parts(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """[rows, parts, outputs], which sum to the product. A sole part is in `dtype`."""
+        count = len(rows)
         tile_rows = min(max(power_above(count), 16), 64)
         if not self._on_tensor_cores(rows):
             tile_rows = 4 if count <= 8 else 16
@@ -53,12 +58,10 @@ class TritonMatmul:
         # Whether to split must not depend on the rows, or it would take another compilation.
         most = parts_of(self._codes.shape[-1], 256) if 2 * bands < self.target.programs else 1
         splits = min(max(self.target.programs // (tiles * bands), 2), most)
-        if splits == 1:
-            out = rows.new_empty(count, self.outputs)
-            return self._launch(rows, out, tiles, tile_rows, tile_outputs)
-        parts = rows.new_empty(count, splits, self.outputs, dtype=torch.float32)
-        self._launch(rows, parts, tiles, tile_rows, tile_outputs, splits)
-        return sum_parts(parts, None, rows.dtype)
+        splits = splits if count <= FEW_ROWS else 1
+        dtype = dtype if splits == 1 else torch.float32
+        parts = rows.new_empty(count, splits, self.outputs, dtype=dtype)
+        return self._launch(rows, parts, tiles, tile_rows, tile_outputs, splits)
 
     def for_picks(self, rows: Tensor, picks: Picks, out: Tensor) -> Tensor:
         """Fill the rows of `out` whose picks are of these experts."""

@@ -12,12 +12,13 @@ from mixfleet.executor.model.backends.torch.matmul import Kernel
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.experts import GroupedExperts
 from mixfleet.executor.model.backends.triton.matmul import TritonMatmul
+from mixfleet.executor.model.backends.triton.routing import FusedRouter
 from mixfleet.executor.model.backends.triton.rows import add_norm, gate
 from mixfleet.executor.model.backends.triton.sampling import sample
 from mixfleet.executor.model.backends.triton.target import Target
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import ExpertSource, RoutedExperts
+from mixfleet.executor.model.layers.mlp import ExpertSource, Route, RoutedExperts, Router
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
 
@@ -35,8 +36,8 @@ class CudaOperations(Operations):
     ) -> tuple[Tensor, Tensor]:
         return add_norm(update, residual, weight, eps)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        return gate(gate_up)
+    def gate(self, gate_up: Tensor, limit: float | None = None) -> Tensor:
+        return gate(gate_up, limit)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
         return sample(logits, settings, positions)
@@ -47,6 +48,9 @@ class CudaOperations(Operations):
         # Without int8 tensor cores, rounding the rows would lose precision and gain nothing.
         rounds_rows = held_as == "w8a8" and matrix.by_channel and self._target.tensor_cores
         return TritonMatmul(matrix, rounds_rows, self._target)
+
+    def route(self, router: Router) -> Route:
+        return FusedRouter(router, self._target)
 
     def experts(self, source: ExpertSource, hidden: int) -> RoutedExperts:
         if not any(source.widths):

@@ -28,10 +28,10 @@ def add_norm(
     return normed, total
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, limit: float | None) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    _gate[(count, parts_of(width, COLUMNS))](gate_up.contiguous(), out, width, COLUMNS)
+    _gate[(count, parts_of(width, COLUMNS))](gate_up.contiguous(), out, limit, width, COLUMNS)
     return out
 
 
@@ -84,13 +84,22 @@ def _add_norm(
 
 
 @triton.jit
-def _gate(gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, columns: tl.constexpr) -> None:
+def _gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    limit: tl.constexpr,
+    width: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * columns + tl.arange(0, columns)
     real = column < width
     gates = gate_up + row * 2 * width + column
     gate = tl.load(gates, real).to(tl.float32)
     up = tl.load(gates + width, real).to(tl.float32)
+    if limit is not None:  # `tl.minimum` would drop a NaN
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     tl.store(out + row * width + column, gate * tl.sigmoid(gate) * up, real)
 
 

@@ -2,9 +2,13 @@ import random
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextExperts
 
+from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.layers.mlp import expert_columns
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.planner.engines.native import native_refusal
@@ -40,6 +44,13 @@ def test_ranks_hold_each_column_once_and_in_proportion(name, group):
 )
 def test_the_test_checkpoints_have_a_tensor_for_each_expert_as_published(tiny, variant, tensor):
     assert f"model.layers.0.{tensor}" in Checkpoint(Path(tiny(variant)[0].source))
+
+
+def test_the_clamped_gate_is_that_of_transformers():
+    gate_up = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)) * 10
+    expected = Glm5NextTextExperts._apply_gate(SimpleNamespace(swiglu_limit=10.0), gate_up)
+    assert Operations().gate(gate_up, 10.0).equal(expected)
+    assert not Operations().gate(gate_up).equal(expected)
 
 
 def test_groups_that_do_not_divide_the_experts_are_refused(tiny):

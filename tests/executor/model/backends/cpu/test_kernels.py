@@ -123,12 +123,16 @@ def test_norms_and_gates(fast, width):
     compare = KernelComparer(fast, CPU, torch.float32)
     assert compare.norms(width) < 1e-5
     assert compare.gate(width) < 1e-5
+    assert compare.gate(width, limit=2.0) < 1e-5
 
 
-def test_a_gate_takes_extreme_values(fast):
+@pytest.mark.parametrize("limit", [None, 10.0])
+def test_a_gate_takes_extreme_values(fast, limit):
     gates = torch.tensor([[-1e30, -100, -87, -20, 0, 20, 87, 100, 1e30, torch.nan]])
     gate_up = torch.cat((gates, torch.ones_like(gates)), 1)
-    torch.testing.assert_close(fast.gate(gate_up), REFERENCE.gate(gate_up), equal_nan=True)
+    torch.testing.assert_close(
+        fast.gate(gate_up, limit), REFERENCE.gate(gate_up, limit), equal_nan=True
+    )
 
 
 def test_greedy_sampling_takes_the_first_best_and_reports_what_is_not_finite(fast):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 from interpreter import TARGETS, NoWaiting
 
+from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.self_check import (
     REFERENCE,
     TOLERANCES,
@@ -24,11 +25,12 @@ from mixfleet.executor.model.backends.triton import experts as grouping
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.backends.triton.pieces import MOST_PARTS, cut_pieces
+from mixfleet.executor.model.backends.triton.routing import sort_picks
 from mixfleet.executor.model.backends.triton.rows import encode_rows
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.kv_cache import KvCache
-from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear
+from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear, Router
 from mixfleet.executor.model.quantization.formats import (
     CODES,
     FP8,
@@ -39,7 +41,7 @@ from mixfleet.executor.model.quantization.formats import (
     quantize,
 )
 from mixfleet.executor.types import NOT_FINITE, SamplingParams
-from mixfleet.planner.models.architecture import GroupedAttention, LatentAttention
+from mixfleet.planner.models.architecture import Experts, GroupedAttention, LatentAttention, Routing
 from mixfleet.planner.plan.placement import Formats
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("strict_interpreter")]
@@ -51,6 +53,8 @@ def test_norms_and_the_gate(dtype):
     compare = KernelComparer(AMPERE, CPU, dtype)
     assert compare.norms(100) < TOLERANCES[dtype] / 3
     assert compare.gate(2 * 1100) < TOLERANCES[dtype] / 3
+    assert compare.gate(2 * 100, limit=2.0) < TOLERANCES[dtype] / 3
+    assert AMPERE.gate(torch.tensor([[torch.nan, 1, 1, torch.nan]], dtype=dtype), 2.0).isnan().all()
 
 
 @pytest.mark.parametrize("kind", CODES.values(), ids=CODES)
@@ -135,6 +139,45 @@ def test_fp8_tensor_cores_get_what_torch_asks_for(monkeypatch):
     assert error_of(found, DequantMatmul(matrix)(rows.float())) < 0.06
 
 
+@pytest.mark.parametrize(
+    ("routing", "dtype"),
+    [
+        (Routing(), torch.bfloat16),
+        (Routing(normalized=False), torch.float32),
+        (Routing("sigmoid", gain=2.5), torch.float16),
+        (Routing("sigmoid", groups=3, active_groups=2), torch.bfloat16),
+    ],
+)
+def test_routing_picks_and_weighs_as_the_reference_does(routing, dtype):
+    bias = torch.randn(18) / 4 - 1 if routing.scoring == "sigmoid" else None
+    router = Router(Experts(18, 5, 16, routing=routing), torch.randn(18, 600).to(dtype) / 24, bias)
+    rows = torch.randn(7, 600).to(dtype)
+    rows[-1, 0] = torch.nan
+    with NoWaiting():
+        picked, weights = AMPERE.route(router)(rows)
+    torch.testing.assert_close((picked[:-1], weights[:-1]), router(rows[:-1]))
+    assert weights[-1].isnan().all() and len({*picked[-1].tolist()} & {*range(18)}) == 5
+
+
+def test_the_start_up_comparison_of_routing_finds_a_dropped_bias():
+    class Unbiased(Operations):
+        def route(self, router):
+            return replace(router, pick_bias=None)
+
+    shape = Experts(8, 2, 16, routing=Routing("sigmoid"))
+    router = Router(shape, torch.zeros(8, 32).half(), torch.zeros(8))
+    assert CheckedOperations(Unbiased(), CPU, torch.float16).route(router) is router
+    assert KernelComparer(AMPERE, CPU, torch.float16).route(router) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1, 700])
+def test_picks_are_sorted_stably(rows):
+    picked = torch.randint(1, 5, (rows, 3))
+    order, bounds = sort_picks(picked, 6)
+    assert order.equal(picked.flatten().argsort(stable=True))
+    assert bounds.tolist() == [(picked < expert).sum() for expert in range(7)]
+
+
 def expert_in(layout, width, apart=False):
     def linear(*shapes):
         held_as = layout.split()[0]
@@ -142,7 +185,7 @@ def expert_in(layout, width, apart=False):
         return Linear(tuple(map(Hadamard, kernels) if layout == "w8a8" else kernels))
 
     gate_up = [(width, 64)] * 2 if apart else [(2 * width, 64)]
-    return GatedMlp(linear(*gate_up), linear((64, width)), AMPERE.gate)
+    return GatedMlp(linear(*gate_up), linear((64, width)), AMPERE.gate, limit=0.5)
 
 
 @pytest.mark.parametrize("layout", ["fp16", "w8a8", "int4 reordered", "fp8 blocks"])
