@@ -1,6 +1,6 @@
 """What a front end sees of a running plan: token ids in, token ids out."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mixfleet.planner.plan.schema import Plan
 
 State = Literal["loading", "ready", "draining", "failed"]
+FailureKind = Literal["replica", "kv_transfer", "refused", "request"]
 
 
 class UnavailableError(MixfleetError):
@@ -139,6 +140,17 @@ STATUS_TOTALS = (
 )
 
 
+@dataclass(frozen=True)
+class Failure:
+    """One cause, and how often it came in a spell. The times are Unix time."""
+
+    kind: FailureKind
+    cause: str
+    count: int
+    first_at: float
+    last_at: float
+
+
 class Backend(Protocol):
     """A running plan, as the HTTP server uses it."""
 
@@ -153,6 +165,14 @@ class Backend(Protocol):
     @property
     def max_context(self) -> int:
         """The most prompt and output tokens that one request may have."""
+
+    @property
+    def held(self) -> int:
+        """How many accepted requests wait for a replica to take them."""
+
+    @property
+    def failures(self) -> Iterable[Failure]:
+        """Those of its replicas and their KV transfers."""
 
     def generate(self, generation: Generation) -> AsyncGenerator[Tokens, None]:
         """Stream one request, up to the `Tokens` that has a finish reason.

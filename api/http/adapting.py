@@ -68,7 +68,7 @@ class LoadFollower:
             assert service.recent
             name, statuses = service.backend.plan.served_name, service.backend.status()
             totals = (
-                service.queue.refused,
+                service.queue.overflowed,
                 sum(each.measured_step_s for each in statuses),
                 sum(each.predicted_step_s for each in statuses),
             )

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -21,6 +22,7 @@ from mixfleet.api.http.openai.serving import Prepared, Submission
 from mixfleet.api.http.service import Service, service_for, service_named
 from mixfleet.api.http.text.detokenizer import Detokenizer, choice, merged
 from mixfleet.common.errors import MixfleetError
+from mixfleet.common.threads import unblocked
 from mixfleet.executor.types import UnavailableError
 from mixfleet.planner.plan.file import plan_to_document
 from mixfleet.planner.plan.schema import AnyPlan
@@ -37,7 +39,8 @@ def create_app(
     for kind in (MixfleetError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.include_router(dashboard(services))
-    created, bodies = int(time.time()), BodyReader()
+    # A body that is refused unread names no model, so it counts as the first one's.
+    created, bodies = int(time.time()), BodyReader(services[0].queue.record)
 
     def listing(service: Service) -> dict[str, object]:
         return {
@@ -120,19 +123,27 @@ def create_app(
     @app.get("/plan")
     async def show_plan(model: str | None = None) -> Response:
         plan = plan_in_force() if model is None else service_named(services, model).backend.plan
-        return JSONResponse(plan_to_document(plan))
+        return await _json_in_thread(lambda: plan_to_document(plan))
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        return Response(exposition(*(each.metrics for each in services)), media_type=CONTENT_TYPE)
+        text = await exposition(*(each.metrics for each in services))
+        return Response(text, media_type=CONTENT_TYPE)
 
     @app.get("/status")
     async def status(model: str | None = None) -> Response:
         if model is not None or len(services) == 1:
-            return JSONResponse(service_named(services, model).status())
-        return JSONResponse({"models": [{"name": s.model.name, **s.status()} for s in services]})
+            now = service_named(services, model).status()
+        else:
+            now = {"models": [{"name": s.model.name, **s.status()} for s in services]}
+        return await _json_in_thread(lambda: to_jsonable_python(now))
 
     return app
+
+
+async def _json_in_thread(document: Callable[[], object]) -> Response:
+    """Make and encode a document beside the event loop. A large fleet's would stall streams."""
+    return await unblocked(lambda: JSONResponse(document()))
 
 
 async def _on_error(http: Request, error: Exception) -> Response:

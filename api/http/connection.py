@@ -52,10 +52,13 @@ def tenant_of(request: Request) -> str:
 
 
 class BodyReader:
-    """Reads the bodies of requests, within a limit for each and a limit for all together."""
+    """Reads the bodies of requests, within a limit for each and a limit for all together.
 
-    def __init__(self) -> None:
-        self._held_bytes = 0
+    `on_refusal` is told of each that it refuses for lack of room.
+    """
+
+    def __init__(self, on_refusal: Callable[[UnavailableError], None]) -> None:
+        self._held_bytes, self._on_refusal = 0, on_refusal
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytes]:
@@ -71,7 +74,9 @@ class BodyReader:
                         self._held_bytes += len(chunk)
                         _require_allowed(size)
                         if size > ALWAYS_HELD_BYTES and self._held_bytes > MAX_HELD_BYTES:
-                            raise UnavailableError("The server is overloaded with large requests.")
+                            full = UnavailableError("The server is overloaded with large requests.")
+                            self._on_refusal(full)
+                            raise full
             except TimeoutError:
                 message = f"The body did not arrive within {BODY_S:g} s."
                 raise RequestError(message, status=408) from None

@@ -3,16 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from functools import cache, partial
-from time import monotonic
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from mixfleet.api.http.metrics import exposition
 from mixfleet.api.http.service import Service
 from mixfleet.api.pages.dashboard import ModelView, live, shell
 from mixfleet.api.pages.expectations import Expectations, expectations_of
-from mixfleet.api.pages.readings import History, read
 from mixfleet.executor.launch.process import in_process
 from mixfleet.planner.plan.schema import Plan
 
@@ -23,15 +20,24 @@ class _Panel:
     """One model's part of the dashboard."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._history = service, History(monotonic())
+        self._service = service
         self._simulating = asyncio.Lock()
         self._known: tuple[Plan, Expectations] | None = None
 
     async def view(self) -> ModelView:
         service, (plan, expected) = self._service, await self._plan_in_force()
-        span = self._history.add(read(exposition(service.metrics).decode(), monotonic()))
-        statuses, trend = service.backend.status(), self._history.trend()
-        return ModelView(service.model.name, plan, expected, statuses, service.queue, span, trend)
+        return ModelView(
+            name=service.model.name,
+            plan=plan,
+            expected=expected,
+            statuses=service.backend.status(),
+            queue=service.queue,
+            held=service.backend.held,
+            failures=service.failures,
+            recent=service.metrics.recent(),
+            span=service.metrics.span(),
+            trend=service.metrics.history.trend(),
+        )
 
     async def _plan_in_force(self) -> tuple[Plan, Expectations]:
         """A short simulation, once for each plan, and only if someone looks."""

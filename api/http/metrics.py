@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
@@ -12,7 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from mixfleet.api.http.admission import AdmissionQueue
+from mixfleet.api.http.history import History, MetricsReading, MetricsSpan, read
 from mixfleet.api.http.text.detokenizer import ChoiceDeltas
+from mixfleet.common.threads import unblocked
 from mixfleet.executor.types import Backend, ReplicaStatus
 from mixfleet.planner.cost.stage import Peaks, peaks_of
 
@@ -131,21 +134,33 @@ class Metrics(Collector):
         self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
         self._ended = dict.fromkeys(_OUTCOMES, 0)
         self._start_window()
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self._histograms = CollectorRegistry()
         self._ttft = self._histogram("time_to_first_token_seconds", "With the wait in the queue.")
         self._itl = self._histogram("inter_token_latency_seconds", "Each gap between two tokens.")
         self._tpot = self._histogram(
             "request_time_per_output_token_seconds", "A finished request's mean gap."
         )
         self._latency = self._histogram("e2e_request_latency_seconds", "Of finished requests.")
+        self.history = History(self._read_requests())
 
     async def keep_sampling(self) -> None:
         """Sample regularly, or the window would reach back to the last scrape, however long ago."""
         while True:
             await asyncio.sleep(SAMPLE_EVERY_S)
-            self._follow_plan()
-            self._window.add(self._sample())
+            self.take_sample()
+
+    def take_sample(self) -> None:
+        self._follow_plan()
+        self._window.add(self._sample())
+        self.history.add(self._read_requests())
+
+    def span(self) -> MetricsSpan:
+        """The figures of requests, half a minute ago and now."""
+        return self.history.until(self._read_requests())
+
+    def recent(self) -> Recent:
+        self._follow_plan()
+        return self._window.until(self._sample())
 
     async def timed(
         self, pieces: ChoiceDeltas, prompt_tokens: int, arrived_s: float
@@ -188,6 +203,9 @@ class Metrics(Collector):
         yield from self._of_replicas(sample)
         yield from self._of_window(sample)
 
+    def _read_requests(self) -> MetricsReading:
+        return read(self._of_requests(), perf_counter())
+
     def _start_window(self) -> None:
         self._plan = self._backend.plan
         self._peaks = peaks_of(self._plan.fleet, self._plan.replicas)
@@ -203,8 +221,10 @@ class Metrics(Collector):
         yield counter("prompt_tokens_cached", "Those in the prefix cache.", self._cached_tokens)
         yield counter("generation_tokens", "Output tokens.", self._output_tokens)
         yield counter("request_success", "Requests that ended.", self._ended, "finished_reason")
-        yield counter("requests_refused", "With a 503, by a full queue.", self._queue.refused)
+        yield counter("requests_refused", "With a 503, for any cause.", self._queue.refused)
         yield self._gauge("queue_length", "Requests with no token yet.", self._queue.waiting)
+        yield self._gauge("num_requests_held", "Accepted, and on no replica.", self._backend.held)
+        yield from self._histograms.collect()
 
     def _of_replicas(self, sample: MetricsSample) -> Iterator[Metric]:
         replicas = {replica.name: replica for replica in sample.replicas}
@@ -241,7 +261,7 @@ class Metrics(Collector):
         return MetricsSample(perf_counter(), self._output_tokens, self._backend.status())
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        labels, registry = ["model_name"], self.registry
+        labels, registry = ["model_name"], self._histograms
         family = Histogram(PREFIX + name, text, labels, registry=registry, buckets=_BUCKETS_S)
         return family.labels(self._model_name)
 
@@ -262,19 +282,20 @@ class Metrics(Collector):
 
 
 class _Joined(Collector):
-    """Several models' metrics. A family must be listed once, with the samples of them all."""
+    """Several models' metrics, as they were when this was made.
+
+    A family must be listed once, with the samples of them all.
+    """
 
     def __init__(self, models: Sequence[Metrics]) -> None:
-        self._models = models
+        self._families = [list(each.collect()) for each in models]
 
     def collect(self) -> Iterator[Metric]:
-        for family, *others in zip(
-            *(each.registry.collect() for each in self._models), strict=True
-        ):
+        for family, *others in zip(*self._families, strict=True):
             family.samples += (sample for other in others for sample in other.samples)
             yield family
 
 
-def exposition(*models: Metrics) -> bytes:
-    """The text of /metrics."""
-    return generate_latest(_Joined(models))
+async def exposition(*models: Metrics) -> bytes:
+    """The text of /metrics. Writing it takes most of the time, and is done in a thread."""
+    return await unblocked(partial(generate_latest, _Joined(models)))

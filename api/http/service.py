@@ -1,7 +1,7 @@
 """What the endpoint has for each model, and how a request finds its own."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from mixfleet.api.http.admission import AdmissionQueue
@@ -10,7 +10,7 @@ from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.http.openai.serving import ServedModel, unknown_model
 from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import RecentTraffic, TraceRecorder
-from mixfleet.executor.types import Backend
+from mixfleet.executor.types import Backend, Failure
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,20 @@ class Service:
     def ready(self) -> bool:
         return any(replica.state == "ready" for replica in self.backend.status())
 
+    @property
+    def failures(self) -> list[Failure]:
+        """The recent ones of its replicas and its requests, the latest first."""
+        both = (*self.backend.failures, *self.queue.failures)
+        return sorted(both, key=lambda failure: -failure.last_at)
+
     def status(self) -> dict[str, Any]:
-        queue, dropped = self.queue, self.backend.plan.dropped_targets
+        """Its part of /status. The dataclasses in it are frozen, so any thread may write them."""
+        keys = ("waiting", "limit", "refused", "draining")
         return {
-            "replicas": [*map(asdict, self.backend.status())],
-            "queue": {
-                key: getattr(queue, key) for key in ("waiting", "limit", "refused", "draining")
-            },
-            "dropped_targets": asdict(dropped) if dropped else None,
+            "replicas": self.backend.status(),
+            "queue": {key: getattr(self.queue, key) for key in keys} | {"held": self.backend.held},
+            "failures": self.failures,
+            "dropped_targets": self.backend.plan.dropped_targets,
         }
 
 

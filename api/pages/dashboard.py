@@ -4,13 +4,16 @@ from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Literal
 
 from mixfleet.api.http.admission import AdmissionQueue
+from mixfleet.api.http.history import MetricsSpan, Trend
+from mixfleet.api.http.metrics import Recent
 from mixfleet.api.pages.chart import linear_axis
 from mixfleet.api.pages.expectations import Expectations
-from mixfleet.api.pages.readings import MetricsSpan, Trend
 from mixfleet.api.pages.rendering import colours_of, render
-from mixfleet.executor.types import ReplicaStatus
+from mixfleet.api.reports.formatting import counted
+from mixfleet.executor.types import Failure, ReplicaStatus
 from mixfleet.planner.plan.schema import Plan
 
 
@@ -30,6 +33,9 @@ class ModelView:
     expected: Expectations
     statuses: Sequence[ReplicaStatus]
     queue: AdmissionQueue
+    held: int  # accepted requests that are on no replica
+    failures: Sequence[Failure]
+    recent: Recent
     span: MetricsSpan
     trend: Trend
 
@@ -37,30 +43,57 @@ class ModelView:
     def ready(self) -> int:
         return sum(status.state == "ready" for status in self.statuses)
 
+    @property
+    def health(self) -> Literal["ready", "degraded", "failed"]:
+        """Whether all of its replicas take requests, or some, or none."""
+        if not self.ready or self.queue.draining:
+            return "failed"
+        return "ready" if self.ready == len(self.statuses) else "degraded"
+
+    @property
+    def refused(self) -> int:
+        """How many requests got a 503 in the span."""
+        return round(self.span.gain("requests_refused_total"))
+
 
 def live(views: Sequence[ModelView]) -> str:
     """Each model's figures. Where there are several, a table of them all comes first."""
     if len(views) == 1:
-        return _figures(views[0], "")
-    parts = (_figures(view, f"-{index}") for index, view in enumerate(views))
-    return render("models.html", views=views) + "".join(parts)
+        parts = [_figures(views[0], "")]
+    else:
+        parts = [render("models.html", views=views)]
+        parts += (_figures(view, f"-{index}") for index, view in enumerate(views))
+    health, words = _overall(views)
+    return render("health.html", health=health, words=words) + "".join(parts)
+
+
+def _overall(views: Sequence[ModelView]) -> tuple[str, str]:
+    """The worst health of any model, and a few words on it for the page's pill."""
+    if any(view.queue.draining for view in views):
+        return "failed", "shutting down"
+    if down := sum(not view.ready for view in views):
+        some = f"{down} of {len(views)} models down"
+        return "failed", "no replica ready" if down == len(views) else some
+    if missing := sum(len(view.statuses) - view.ready for view in views):
+        return "degraded", f"{counted(missing, 'replica')} not ready"
+    if any(view.refused for view in views):
+        return "degraded", "requests refused"
+    return "ready", "live"
 
 
 def _figures(view: ModelView, id_suffix: str) -> str:
     plan = view.plan
     placed = {replica.name: replica for replica in plan.replicas}
     troubled_first = sorted(view.statuses, key=lambda status: status.state == "ready")
-    rates = (rate for line in view.trend for _, rate in line)
+    rates = (rate for _, rate in view.trend)
     return render(
         "live.html",
-        model_name=view.name,
+        view=view,
         plan=plan,
         expected=view.expected,
         replicas=[(s, placed.get(s.name), _condition(s)) for s in troubled_first],
-        ready=view.ready,
         queue=view.queue,
         span=view.span,
-        trend=view.trend,
         axis=linear_axis([plan.predicted.output_tokens_per_s, *rates]),
         colours=colours_of(plan.fleet),
         id_suffix=id_suffix,

@@ -1,6 +1,7 @@
 """The templates, and the words and numbers that they share. Everything is escaped."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -44,6 +45,11 @@ def _few_cards(ids: Sequence[str]) -> str:
     return named if shown is hosts else f"{named} +{len(hosts) - 1:,} hosts"
 
 
+def _few(names: Sequence[str], most: int = 6) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -57,11 +63,13 @@ _TEMPLATES.filters |= {
     "percent": _percent,
     "counted": counted,
     "cards": _few_cards,
+    "few": _few,
     "span": span_of,
     "bytes": format_bytes,
     "duration": _duration,
     "bytes_s": format_bandwidth,
     "bits_s": partial(format_bandwidth, bits=True),
+    "utc": lambda unix_s: datetime.fromtimestamp(unix_s, UTC).isoformat(timespec="seconds"),
     "width": lambda share: f"{min(max(share, 0), 1):.2%}",  # for CSS
 }
 

@@ -66,6 +66,11 @@ class Dispatcher:
         self._planned.observe_others(requests)
         self._fallback.observe_others(requests)
 
+    @property
+    def held(self) -> int:
+        """How many requests wait here, and so are in no replica's counts."""
+        return len(self._waiting)
+
     def can_take(self, tokens: int) -> bool:
         return self._fallback.can_take(tokens)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from mixfleet.executor.control.dispatcher import LONGEST_WAIT_S, Dispatcher
+from mixfleet.executor.control.failures import FailureLog
 from mixfleet.executor.control.supervisor import Supervisor
 from mixfleet.executor.engines.base import Engine, OnLoaded
 from mixfleet.planner.plan.placement import Replica, cards_of, workers_of
@@ -23,6 +24,7 @@ class ReplicaSet:
     def __init__(self, engine: Engine, dispatcher: Dispatcher) -> None:
         self._engine, self._dispatcher = engine, dispatcher
         self.supervisors: list[Supervisor] = []
+        self.failures = FailureLog()  # also of replicas that have left the plan
 
     async def start(self, plan: Plan, on_loaded: OnLoaded) -> None:
         """Start all the replicas at once, and raise the first failure."""
@@ -115,8 +117,9 @@ class ReplicaSet:
     def _add(
         self, plan: Plan, replica: Replica, on_loaded: OnLoaded | None, *, on_trial: bool
     ) -> Supervisor:
+        notice = self._dispatcher.notice
         added = Supervisor(
-            self._engine, plan, replica, self._dispatcher.notice, on_loaded, on_trial=on_trial
+            self._engine, plan, replica, notice, self.failures, on_loaded, on_trial=on_trial
         )
         self.supervisors.append(added)
         return added

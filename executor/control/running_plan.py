@@ -32,6 +32,7 @@ class RunningPlan(ABC):
         self._engine = engine
         self._dispatcher = Dispatcher()
         self._replicas = ReplicaSet(engine, self._dispatcher)
+        self.failures = self._replicas.failures
         self._rolling = False  # between two plans by choice, so that requests may wait for it
         self._stragglers = StragglerDetector()
         self._speeds: dict[str, float] = {}
@@ -47,6 +48,10 @@ class RunningPlan(ABC):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._replicas.stop()
+
+    @property
+    def held(self) -> int:
+        return self._dispatcher.held
 
     def status(self) -> Sequence[ReplicaStatus]:
         return [
@@ -81,6 +86,8 @@ class RunningPlan(ABC):
             self._dispatcher.keep_shares_fair()
             self._speeds = {} if self._rolling else self._stragglers.speeds(self.status(), TICK_S)
             self._dispatcher.set_speeds(self._speeds)
+            for supervisor in self._replicas.supervisors:
+                supervisor.record_failed_transfers()
 
     def require_movable(self, new: Plan) -> None:
         """Refuse a plan that cannot run, or of another model or engine: open requests go on."""

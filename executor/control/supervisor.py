@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from mixfleet.common.errors import InputError, MixfleetError
+from mixfleet.executor.control.failures import FailureLog
 from mixfleet.executor.engines.base import Engine, OnLoaded, ReplicaHandle
 from mixfleet.executor.types import STATUS_TOTALS, ReplicaStatus, State
 from mixfleet.planner.plan.placement import Replica
@@ -38,6 +39,7 @@ class Supervisor:
         plan: Plan,
         replica: Replica,
         on_change: Callable[["Supervisor"], None],
+        failures: FailureLog,
         on_loaded: OnLoaded | None = None,
         *,
         on_trial: bool = False,
@@ -46,10 +48,11 @@ class Supervisor:
         self.instance: ReplicaHandle | None = None
         # The end of its first start: None if it became ready.
         self.started: asyncio.Future[MixfleetError | None] = asyncio.Future()
-        self._engine, self._on_change = engine, on_change
+        self._engine, self._on_change, self._failures = engine, on_change, failures
         self._state: State = "loading"
         self._ready_s: float | None = None  # when this life became ready
         self._past = ReplicaStatus(replica.name, "loading", 0, 0, 0, 0, 0, ())  # earlier lives
+        self._failed_transfers = 0  # that are in `failures`
         self._task = asyncio.create_task(self._keep_running(on_loaded, on_trial))
 
     @property
@@ -71,6 +74,15 @@ class Supervisor:
         state = "failed" if self._state == "ready" and not self.up else self._state
         name, kv_tokens = self.replica.name, self.replica.limits.kv_tokens
         return replace(status, name=name, state=state, kv_tokens=kv_tokens)
+
+    def record_failed_transfers(self) -> None:
+        """Add the KV transfers that have failed since the last call to the failures."""
+        status = self.status()
+        if count := status.hand_off_failures - self._failed_transfers:
+            self._failed_transfers += count
+            cause = status.hand_off_error or "the server's log has the cause"
+            text = f"A KV transfer from replica {status.name} failed: {cause}."
+            self._failures.add("kv_transfer", text, count)
 
     async def drain(self, within_s: float) -> None:
         """Take no more requests, and wait this long at most for those it has."""
@@ -96,6 +108,7 @@ class Supervisor:
             if self._ready_s is not None and time.monotonic() - self._ready_s > STEADY_S:
                 pause_s = FIRST_PAUSE_S
             self._past = replace(self._past, error=str(failure))
+            self._failures.add("replica", str(failure))
             if not self.started.done():
                 self.started.set_result(failure)
             if not on_trial or self._ready_s is not None:

@@ -310,6 +310,26 @@ def test_new_routes_take_effect_and_drop_no_request(cluster_of):
     cluster.run(session)
 
 
+def test_requests_that_outlive_the_last_replica_count_as_held_and_its_failure_is_kept(cluster_of):
+    cluster = cluster_of({})
+    cluster.servers.start_all()
+
+    async def session(gateway):
+        cluster.servers.send_signal("r0", signal.SIGSTOP)
+        answers = asyncio.create_task(complete(gateway, PROMPTS, 5))
+        await until(lambda: first(gateway).running + first(gateway).waiting == len(PROMPTS))
+        assert gateway.held == 0
+        cluster.servers.kill("r0")
+        await until(lambda: gateway.held == len(PROMPTS))
+        await asyncio.to_thread(cluster.servers.start, "r0")
+        assert await answers == expected(5)
+        assert (gateway.held, first(gateway).error) == (0, None)
+        (failure,) = gateway.failures
+        assert failure.kind == "replica" and failure.cause.startswith("Replica r0 failed: ")
+
+    cluster.run(session)
+
+
 def transfers(gateway):
     return first(gateway).hand_offs, first(gateway).hand_off_failures
 
@@ -324,6 +344,8 @@ def test_only_kv_transfers_that_happened_are_counted(cluster_of):
         assert transfers(gateway) == (0, len(PROMPTS))
         assert "r1 could not load the KV cache" in first(gateway).hand_off_error
         assert [status.restarts for status in gateway.status()] == [0, 0]
+        await until(lambda: sum(failure.count for failure in gateway.failures) == len(PROMPTS))
+        assert all("r1 could not load the KV" in failure.cause for failure in gateway.failures)
 
         cluster.servers.kill("r1")
         await until(lambda: not all_ready(gateway))

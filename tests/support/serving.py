@@ -30,6 +30,7 @@ from mixfleet.api.http.openai.serving import Submission
 from mixfleet.api.http.port import claim, url_of
 from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.service import Service
+from mixfleet.executor.control.failures import FailureLog
 from mixfleet.executor.types import Logprobs, ReplicaStatus, Tokens, WorkerStatus
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
 from mixfleet.planner.entry import plan
@@ -101,6 +102,8 @@ class ScriptedBackend:
         self.generations = []
         self.open_streams = 0
         self.totals = {}
+        self.held = 0
+        self.failures = FailureLog()
 
     def generate(self, generation):
         if self.refusal:

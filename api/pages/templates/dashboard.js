@@ -2,7 +2,15 @@ const POLL_MS = 2000;
 const PATIENCE_MS = 8000;
 
 const $ = (selector) => document.querySelector(selector);
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// A new key ends the wait at once. With no `ms`, only a new key does.
+let wake = () => {};
+function pause(ms) {
+  return new Promise((resolve) => {
+    wake = resolve;
+    if (ms) setTimeout(resolve, ms);
+  });
+}
 
 // Paths are relative, so that the page works under a proxy's prefix.
 function ask(path, options = {}) {
@@ -16,21 +24,35 @@ function ask(path, options = {}) {
 
 let heardAt = null;
 
-function showConnection(state, problem = "") {
-  $("#connection").textContent = state;
-  $("#connection").className = `state ${state === "live" ? "ready" : problem && "failed"}`;
+// `health` is the server's own, and is known only while it answers.
+function showConnection(words, { health = "", problem = "" } = {}) {
+  $("#connection").textContent = words;
+  $("#connection").className = `state ${problem ? "failed" : health}`;
   const age = heardAt ? ` The figures below are from ${heardAt.toLocaleTimeString()}.` : "";
   $("#lost").textContent = `${problem} Trying again.${age}`;
   $("#lost").hidden = !problem;
-  $("#live").classList.toggle("stale", state !== "live");
+  $("#live").classList.toggle("stale", !health);
+}
+
+function replace(old, fresh) {
+  const { scrollTop } = old;
+  old.replaceWith(fresh);
+  fresh.scrollTop = scrollTop;
+}
+
+function localTime(iso) {
+  const date = new Date(iso);
+  const today = date.toDateString() === new Date().toDateString();
+  return today ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
 // The server escapes all that it renders. Unchanged parts stay, and with them any selected text.
 function showFigures(html) {
   const fresh = Object.assign(document.createElement("template"), { innerHTML: html }).content;
+  for (const time of fresh.querySelectorAll("time")) time.textContent = localTime(time.dateTime);
   const [parts, old] = [[...fresh.children], [...$("#live").children]];
   if (parts.length !== old.length) $("#live").replaceChildren(fresh);
-  else parts.forEach((part, i) => part.isEqualNode(old[i]) || old[i].replaceWith(part));
+  else parts.forEach((part, i) => part.isEqualNode(old[i]) || replace(old[i], part));
   document.title = $("h1").textContent;
   const names = [...document.querySelectorAll("[data-model]")].map((row) => row.dataset.model);
   const choice = $("#try form").model;
@@ -38,35 +60,42 @@ function showFigures(html) {
   choice.hidden = !names.length;
 }
 
-async function askForKey() {
+function askForKey() {
   $("#refused").hidden = !sessionStorage.getItem("key");
   $("#live").replaceChildren();
   [$("#unlock").hidden, $("#try").hidden, heardAt] = [false, true, null];
   showConnection("locked");
-  const form = $("#unlock form");
-  form.key.select();
-  await new Promise((resolve) => (form.onsubmit = (event) => resolve(event.preventDefault())));
-  sessionStorage.setItem("key", form.key.value.trim());
-  $("#refused").hidden = true;
+  $("#unlock form").key.select();
 }
+
+// The form stays open while the server is down, and takes a key at any time.
+$("#unlock form").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", event.target.key.value.trim());
+  $("#refused").hidden = true;
+  wake();
+};
 
 async function watch() {
   for (;;) {
     try {
+      const key = sessionStorage.getItem("key");
       const response = await ask("dashboard", { signal: AbortSignal.timeout(PATIENCE_MS) });
       if (response.status === 401) {
-        await askForKey();
+        if (key !== sessionStorage.getItem("key")) continue; // the answer is to an older key
+        askForKey();
+        await pause();
         continue;
       }
       if (response.ok) {
         showFigures(await response.text());
         [$("#unlock").hidden, $("#try").hidden, heardAt] = [true, false, new Date()];
-        showConnection("live");
+        showConnection($("#health").textContent, { health: $("#health").value });
       } else {
-        showConnection("no figures", `The server answers with status ${response.status}.`);
+        showConnection("no figures", { problem: `The server answers with status ${response.status}.` });
       }
     } catch {
-      showConnection("connection lost", "The server does not answer.");
+      showConnection("connection lost", { problem: "The server does not answer." });
     }
     await pause(POLL_MS);
   }

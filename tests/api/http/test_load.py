@@ -85,7 +85,7 @@ def test_a_full_queue_refuses_at_once_and_recovers(backend, model):
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         assert "overloaded" in refused.json()["error"]["message"]
         assert httpx.get(f"{url}/health").status_code == 200
-        assert queue(url) == {"waiting": 3, "limit": 3, "refused": 2, "draining": False}
+        assert queue(url) == {"waiting": 3, "limit": 3, "refused": 2, "draining": False, "held": 0}
 
         clients.close()
         wait_for(lambda: queue(url)["waiting"] == 0)

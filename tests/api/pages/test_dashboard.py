@@ -5,14 +5,13 @@ import re
 import signal
 from contextlib import ExitStack
 from dataclasses import replace
-from random import Random
+from datetime import datetime
 
 import httpx
 import numpy as np
 import pytest
 from browser import HOSTILE, PHONE, ask_greedily, chromium, opened, scrolls_sideways
 from playwright.sync_api import expect
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from serving import (
     PATIENCE_S,
     ScriptedBackend,
@@ -27,7 +26,6 @@ from simulated_fleets import fleet_of, limits, place, plan_of
 from mixfleet.api.http.openai.serving import ServedModel
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.api.pages.expectations import expectations_of
-from mixfleet.api.pages.readings import History, MetricsReading, MetricsSpan, read
 from mixfleet.executor.types import GenerationError, UnavailableError
 from mixfleet.planner.simulator.simulate import simulate
 from mixfleet.planner.workload.workload import Slo, Workload
@@ -68,6 +66,7 @@ def test_a_real_server_answers_loses_a_worker_and_comes_back(browser, tmp_path):
         os.kill(server.replicas()[0]["workers"][0]["pid"], signal.SIGKILL)
         expect(page.locator(".replica")).to_contain_text("1 restart")
         expect(page.locator(".replica .state")).to_have_text("ready")
+        expect(page.locator("#failures")).to_contain_text("Replica r0 failed")
 
 
 @pytest.mark.slow
@@ -120,7 +119,7 @@ def test_a_prompt_can_be_stopped_refused_or_lost(browser, model):
 
 
 @pytest.mark.slow
-def test_a_restart_and_a_lost_connection_show(browser, model):
+def test_an_outage_and_a_lost_connection_show(browser, model):
     backend = ScriptedBackend()
     with ExitStack() as server:
         url = server.enter_context(serve_in_thread(backend, model))
@@ -130,11 +129,22 @@ def test_a_restart_and_a_lost_connection_show(browser, model):
             expect(page.locator(".replica .state")).to_have_text("restarting")
             expect(page.locator(".replica .alert")).to_have_text(HOSTILE)
             expect(page.locator("#readiness")).to_have_text("0 of 1 replica ready")
+            expect(page.locator("#connection.failed")).to_have_text("no replica ready")
+            backend.refusal, backend.held = UnavailableError("None is up."), 6
+            backend.failures.add("replica", HOSTILE)
+            for _ in range(20):
+                httpx.post(f"{url}/v1/completions", json={"prompt": [1]}, timeout=PATIENCE_S)
+            expect(page.locator("header")).to_contain_text(re.compile(r"6 held[^·]*· 20 refused"))
+
+            backend.state, backend.totals, backend.held = "ready", {}, 0
+            expect(page.locator("#connection.degraded")).to_have_text("requests refused")
+            assert page.locator(".failure .cause").all_inner_texts() == ["None is up.", HOSTILE]
+            (failure,), shown = backend.failures, page.locator(".failure time").last
+            assert f"{datetime.fromtimestamp(failure.last_at):%M:%S}" in shown.inner_text()
 
             page.context.set_offline(True)
             expect(page.locator("#connection")).to_have_text("connection lost")
             page.context.set_offline(False)
-            expect(page.locator("#connection")).to_have_text("live")
             expect(page.locator("#lost")).to_be_hidden()
 
             server.close()
@@ -154,8 +164,12 @@ def test_the_open_page_holds_no_data_and_asks_for_the_key(browser, model):
         expect(page.locator("#refused")).to_be_hidden()
         field.press("Enter")
         expect(page.locator("#refused")).to_be_visible()
-        field.fill(key)
+        page.context.set_offline(True)
         field.press("Enter")
+        expect(page.locator("#connection")).to_have_text("connection lost")
+        field.fill(key)  # corrected while the server is away
+        field.press("Enter")
+        page.context.set_offline(False)
         expect(page.locator("#connection")).to_have_text("live")
         page.reload()
         send(page)
@@ -166,9 +180,11 @@ def test_the_open_page_holds_no_data_and_asks_for_the_key(browser, model):
 def test_other_gateways_requests_and_a_failed_transfer_show(model):
     backend = ScriptedBackend()
     backend.totals = {"others_running": 37, "others_waiting": 41, "hand_off_error": "<no NIXL>"}
+    backend.totals |= {"hand_offs": 1200, "hand_off_failures": 3}
     with serve_in_thread(backend, model) as url:
         figures = httpx.get(f"{url}/dashboard", timeout=None).text
     assert "Its last KV transfer failed: &lt;no NIXL&gt;." in figures
+    assert re.search(r"KV transfers:.*>1,200</b> done and .*>3</b> failed", figures, re.DOTALL)
     assert re.search(r">37<.*>41<", figures, re.DOTALL)
 
 
@@ -186,38 +202,6 @@ def test_each_card_of_a_sampled_fleet_has_the_load_that_a_full_run_gives():
     assert sum(expected.running.values()) == pytest.approx(decoding, rel=0.25)
     queue = run.requests_per_s * run.ttft_ms_mean / 1000
     assert expected.queue == pytest.approx(queue, rel=0.5)
-
-
-def test_percentiles_are_of_the_span_alone():
-    rng, registry = Random(0), CollectorRegistry()
-    edges_s = [step / 10 for step in range(1, 11)]
-    histogram = Histogram("mixfleet:wait", "", registry=registry, buckets=edges_s)
-
-    def after(waits_s):
-        for wait_s in waits_s:
-            histogram.observe(wait_s)
-        return read(generate_latest(registry).decode(), 0)
-
-    waits_s = [rng.uniform(0.2, 0.8) for _ in range(2000)]
-    then, now = after([0.01] * 5000), after(waits_s)
-    for percentile in (50, 99):
-        exact_ms = 1000 * np.percentile(waits_s, percentile)
-        assert MetricsSpan(then, now).percentile_ms("wait", percentile) == pytest.approx(
-            exact_ms, abs=10
-        )
-    assert MetricsSpan(now, now).percentile_ms("wait", 50) is None
-    assert MetricsSpan(now, after([99])).percentile_ms("wait", 50) == 1000
-
-
-def test_history_looks_back_half_a_minute_and_draws_no_line_where_nobody_looked():
-    history, metrics = History(0), {"cards": {"": 2}, "tokens_per_gpu_second": {"": 5}}
-    lengths_s = {
-        at: history.add(MetricsReading(at, metrics)).length_s for at in range(1000, 1400, 2)
-    }
-    assert (lengths_s[1000], lengths_s[1030], lengths_s[1398]) == (1000, 30, 30)
-    history.add(MetricsReading(1500, metrics))
-    before, after = history.trend()
-    assert (before[0], after) == ((0, 10), [(1, 10)])
 
 
 def test_dropped_targets_show_in_the_status_and_on_the_dashboard(model):

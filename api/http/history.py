@@ -1,23 +1,23 @@
-"""The dashboard's figures, read from /metrics as a Prometheus server would read them."""
+"""The recent history of the metrics, from which rates are taken as Prometheus would take them."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.core import Metric
 
 _SPAN_S = 30  # the least that percentiles and rates look back over, once there is that much
 _KEPT_S = 180
+_SMOOTHING_S = 10  # of each point of the trend
 
 # Output tokens a second, each at its place from 0 to 1 in the time that is kept.
-# There is a line for each stretch in which someone looked.
-Trend = Sequence[Sequence[tuple[float, float]]]
+Trend = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class MetricsReading:
-    """The samples of /metrics at one moment."""
+    """The samples of some metrics at one moment."""
 
     at_s: float
     metrics: Mapping[str, Mapping[str, float]]  # by name, then by its own label's value or ""
@@ -28,14 +28,10 @@ class MetricsReading:
     def total(self, name: str) -> float:
         return sum(self.of(name).values())
 
-    @property
-    def output_tokens_per_s(self) -> float:
-        return self.total("tokens_per_gpu_second") * self.total("cards")
 
-
-def read(exposition: str, at_s: float) -> MetricsReading:
+def read(families: Iterable[Metric], at_s: float) -> MetricsReading:
     metrics: dict[str, dict[str, float]] = defaultdict(dict)
-    for family in text_string_to_metric_families(exposition):
+    for family in families:
         for sample in family.samples:
             label = "".join(value for key, value in sample.labels.items() if key != "model_name")
             metrics[sample.name.partition(":")[2]][label] = sample.value
@@ -56,6 +52,9 @@ class MetricsSpan:
     def gain(self, counter: str) -> float:
         return self.now.total(counter) - self.then.total(counter)
 
+    def rate(self, counter: str) -> float:
+        return self.gain(counter) / self.length_s
+
     def percentile_ms(self, histogram: str, percentile: float) -> float | None:
         """A percentile, interpolated as by `histogram_quantile`. None with no samples."""
         then, now = (reading.of(f"{histogram}_bucket") for reading in (self.then, self.now))
@@ -72,28 +71,28 @@ class MetricsSpan:
 
 
 class History:
-    """The recent readings. They are taken only while someone looks, so a span can be long."""
+    """The readings of the last few minutes, which the server takes whether or not anyone looks."""
 
-    def __init__(self, started_s: float) -> None:
-        self._readings = deque([MetricsReading(started_s, {})])
+    def __init__(self, first: MetricsReading) -> None:
+        self._readings = deque([first])
 
-    def add(self, now: MetricsReading) -> MetricsSpan:
-        readings = self._readings
-        if now.at_s >= readings[-1].at_s + 1:  # however many look at once
-            readings.append(now)
-        while len(readings) > 1 and readings[1].at_s < now.at_s - _KEPT_S:
-            readings.popleft()
-        older = (each for each in reversed(readings) if each.at_s <= now.at_s - _SPAN_S)
-        return MetricsSpan(next(older, readings[0]), now)
+    def add(self, now: MetricsReading) -> None:
+        self._readings.append(now)
+        while self._readings[1].at_s < now.at_s - _KEPT_S - _SMOOTHING_S:
+            self._readings.popleft()
+
+    def until(self, now: MetricsReading) -> MetricsSpan:
+        """The last half minute, or all the time that there has been."""
+        return self._span(now, _SPAN_S)
 
     def trend(self) -> Trend:
         start_s = self._readings[-1].at_s - _KEPT_S
-        lines: list[list[tuple[float, float]]] = []
-        last_s = -inf
-        for each in self._readings:
-            if each.metrics and each.at_s >= start_s:
-                if each.at_s - last_s > _SPAN_S:
-                    lines.append([])
-                lines[-1].append(((each.at_s - start_s) / _KEPT_S, each.output_tokens_per_s))
-                last_s = each.at_s
-        return lines
+        spans = (self._span(each, _SMOOTHING_S) for each in self._readings if each.at_s >= start_s)
+        return [
+            ((span.now.at_s - start_s) / _KEPT_S, span.rate("generation_tokens_total"))
+            for span in spans
+        ]
+
+    def _span(self, now: MetricsReading, length_s: float) -> MetricsSpan:
+        older = (each for each in reversed(self._readings) if each.at_s <= now.at_s - length_s)
+        return MetricsSpan(next(older, self._readings[0]), now)
