@@ -186,13 +186,15 @@ def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
     if found := faults(made):
         raise MixfleetError(f"The solver made a plan that fails its own check: {found[0]}.")
     made = replace(made, reuse=reuse_of(made, prediction.simulation))
-    if options.objective != "latency":
+    if options.objective == "latency":
+        made = replace(made, max_requests_per_s=evaluator.confirmed_rate(chosen))
+    else:
         made = replace(made, likely_range=likely_range(made))
     if curves:
         log.info("Simulating the baselines at lighter loads")
         made = _with_curves(made, optimum, evaluator)
     if options.fleet.current:
-        made = with_current(made, options)
+        made = with_current(made, options, curves=curves)
     if note := unused_speculation(made, options):
         made = replace(made, notes=(note, *made.notes))
     if reason := capabilities_of(made.engine).plan_refusal(made):
@@ -205,8 +207,6 @@ def _plan_of(optimum: Optimum, evaluator: Evaluator, curves: bool) -> Plan:
 def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> dict[str, Baseline]:
     targets = optimum.solver.options.targets
     within = " within the targets" if targets.given else ""
-    if optimum.solver.options.objective == "latency":
-        within = " at this latency"
     output_tokens = round(predicted.output_tokens_per_s / predicted.requests_per_s, 6)
     baselines = {}
     for name, placement in optimum.baselines.items():
@@ -217,14 +217,25 @@ def _baselines(optimum: Optimum, evaluator: Evaluator, predicted: Predicted) -> 
         elif rate := evaluator.held_rate(placement):
             if placement.layout == optimum.chosen.layout:  # it has had the plan's full run
                 rate = evaluator.confirmed_rate(placement)
-            baselines[name] = Baseline(rate * output_tokens, rate, describe(placement))
+            same = _at_same_rate(optimum.solver.options, evaluator, placement, predicted)
+            tokens_per_s = rate * output_tokens
+            baselines[name] = Baseline(tokens_per_s, rate, describe(placement), at_same_rate=same)
         else:
             reason = "in simulation it misses the targets at any rate"
             baselines[name] = Baseline(0.0, 0.0, describe(placement), reason)
     return baselines
 
 
-def with_current(made: Plan, options: PlanOptions) -> Plan:
+def _at_same_rate(
+    options: PlanOptions, evaluator: Evaluator, placement: SolverResult, plans: Predicted
+) -> Predicted | None:
+    """A baseline's figures at the rate of a plan for latency, if it holds that."""
+    if options.objective != "latency" or evaluator.held_rate(placement) < plans.requests_per_s:
+        return None
+    return evaluator.prediction(placement, plans.requests_per_s).predicted
+
+
+def with_current(made: Plan, options: PlanOptions, *, curves: bool = False) -> Plan:
     """Adds the baseline of what runs today, and the way from there."""
     log.info("Simulating what runs today")
     options = replace(options, fleet=replace(options.fleet, taken=frozenset()))
@@ -235,12 +246,17 @@ def with_current(made: Plan, options: PlanOptions) -> Plan:
     except InfeasibleError as error:
         baseline = Baseline(0.0, 0.0, reason=str(error).rstrip("."))
     else:
-        rate = Evaluator(options).confirmed_rate(placement) if placement else 0.0
+        evaluator = Evaluator(options)
+        rate = evaluator.confirmed_rate(placement) if placement else 0.0
         reason = "in simulation it misses the targets at any rate"
         if options.survive and not placement:
             reason = "it does not survive such a loss"
         tokens = made.predicted.output_tokens_per_s / made.predicted.requests_per_s
         baseline = Baseline(rate * tokens, rate, describe(placement), None if rate else reason)
+        same = _at_same_rate(options, evaluator, placement, made.predicted)
+        baseline = replace(baseline, at_same_rate=same)
+        if curves and rate:
+            baseline = _with_curve(baseline, made, placement, evaluator)
     baselines = {"current": replace(baseline, price_per_hour=price), **made.baselines}
     return replace(made, baselines=baselines, transition=transition(pins, made.replicas, model))
 
@@ -249,10 +265,15 @@ def _with_curves(made: Plan, optimum: Optimum, evaluator: Evaluator) -> Plan:
     baselines = dict(made.baselines)
     for name, placement in optimum.baselines.items():
         if baselines[name].requests_per_s:
-            held = evaluator.prediction(placement, baselines[name].requests_per_s)
-            points = curve(made, held.replicas, held.predicted)
-            baselines[name] = replace(baselines[name], curve=points)
+            baselines[name] = _with_curve(baselines[name], made, placement, evaluator)
     return replace(made, baselines=baselines)
+
+
+def _with_curve(
+    baseline: Baseline, made: Plan, placement: SolverResult, evaluator: Evaluator
+) -> Baseline:
+    held = evaluator.prediction(placement, baseline.requests_per_s)
+    return replace(baseline, curve=curve(made, held.replicas, held.predicted))
 
 
 def _price(fleet: Fleet, chosen: SolverResult, predicted: Predicted) -> Price | None:

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from math import log10
 from pathlib import Path
 
 from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.rendering import colours_of, render
+from mixfleet.api.pages.replica_groups import flows_of, groups_of, holdings_of, place_of
+from mixfleet.api.reports.advice import VALIDATE, cost_of, entry_keys, plan_command
 from mixfleet.api.reports.formatting import card_counts
-from mixfleet.api.reports.joint import baseline_words, shortfalls
+from mixfleet.api.reports.headline import headline_in_joint_plan, headline_of, joint_headline_of
+from mixfleet.api.reports.joint import shortfalls
 from mixfleet.api.reports.plan import (
     bursts_summary,
     idle_by_reason,
@@ -19,22 +21,24 @@ from mixfleet.api.reports.plan import (
     reuse_summary,
     transition_summary,
 )
-from mixfleet.api.reports.replicas import ReplicaGroup
+from mixfleet.api.reports.replicas import kv_senders, runs_of
 from mixfleet.common.outputs import OutputKind
 from mixfleet.common.processes import in_parallel
 from mixfleet.hardware_profiles.fleet import Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.explain.purchases import purchase_words
-from mixfleet.planner.plan.placement import Memory, Rank, Replica, length
 from mixfleet.planner.plan.schema import AnyPlan, Plan, Predicted
 from mixfleet.planner.search.curve import curve_of
 
+# Each baseline's title, and what it is.
 _BASELINES = {
-    "current": "What runs today",
-    "obvious": "Replicas of like cards inside one host, by tensor parallelism",
-    "per_type": "Even pipelines, each of one type of card",
-    "by_memory": "Pipelines of any cards, with layers in proportion to memory",
+    "current": ("Today's deployment", "What runs now, by the fleet file"),
+    "obvious": ("The obvious deployment", "Each replica on like cards inside one host"),
+    "per_type": ("One type of card a replica", "Layers divided evenly, also across hosts"),
+    "by_memory": ("Layers split by memory", "Any cards in a row, with more layers on the larger"),
+    "by_host": ("Whole hosts for each model", "No two models share a host"),
 }
+_MOST_RUNS = 32  # of replicas that are named together
 _MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
@@ -52,7 +56,8 @@ def page_of(plan: AnyPlan) -> str:
         plan=plan,
         sections=sections,
         shortfalls=shortfalls(plan),
-        baselines=list(baseline_words(plan)),
+        headline=joint_headline_of(plan),
+        baselines=_BASELINES,
         purchase_words=purchase_words,
         card_counts=card_counts,
         colours=colours_of(plan.fleet),
@@ -77,9 +82,13 @@ def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str) -> str:
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
     # The curves are of the 99th percentile, which a target for another does not bound.
     tpot_s, ttft_s = (targets.tpot_s, targets.ttft_s) if targets.percentile == 99 else (None, None)
+    charts = [chart("Time to first token", "ttft_ms_p99", lines, predicted, ttft_s)]
+    if not plan.workload.has_one_token_answers:
+        charts.insert(0, chart("Time per output token", "tpot_ms_p99", lines, predicted, tpot_s))
     return render(
         "model.html",
         id_suffix=id_suffix,
+        headline=headline_in_joint_plan(plan) if id_suffix else headline_of(plan),
         loss=loss_summary(plan),
         moves=transition_summary(plan),
         plan=plan,
@@ -90,14 +99,19 @@ def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str) -> str:
         colours=colours_of(plan.fleet),
         zones=_zones(plan),
         thickness_px=_thickness_px,
-        holdings=_holdings,
-        groups=_groups(plan),
+        holdings=holdings_of,
+        groups=groups_of(plan),
+        flows=flows_of(plan),
+        senders=kv_senders(plan),
+        runs=partial(runs_of, plan, most=_MOST_RUNS),
+        place_of=place_of,
         idle=idle_by_reason(plan),
         baselines=_BASELINES,
-        charts=[
-            chart("Time per output token", "tpot_ms_p99", lines, predicted, tpot_s),
-            chart("Time to first token", "ttft_ms_p99", lines, predicted, ttft_s),
-        ],
+        charts=charts,
+        cost_of=cost_of,
+        entry_keys=entry_keys,
+        plan_command=plan_command,
+        validate=VALIDATE,
     )
 
 
@@ -168,41 +182,3 @@ def _users(host: Host, user_of: Mapping[str, str]) -> tuple[str | None, ...]:
 def _host_key(host: Host, user_of: Mapping[str, str]) -> Hashable:
     types = tuple(card.type.name for card in host.cards)
     return types, _users(host, user_of), host.link, host.nic, host.topology
-
-
-# The layer and memory sections, in which like replicas share a drawing.
-
-
-@dataclass(frozen=True)
-class _Holding:
-    """Cards that are filled alike."""
-
-    layers: int
-    rank: Rank  # the first of them
-    ids: Sequence[str]
-
-
-def _holdings(group: ReplicaGroup) -> list[_Holding]:
-    alike: dict[tuple[int, str, Memory], list[Rank]] = defaultdict(list)
-    for stage in (stage for replica in group.replicas for stage in replica.stages):
-        for rank in stage.cards:
-            alike[length(stage.layers), rank.type, rank.memory].append(rank)
-    return [_Holding(key[0], ranks[0], [rank.id for rank in ranks]) for key, ranks in alike.items()]
-
-
-def _groups(plan: Plan) -> list[ReplicaGroup]:
-    """Runs of like replicas in the plan, with those that serve the most first."""
-    reasons = {name: each.reason for each in plan.bottlenecks for name in each.replicas}
-    runs = groupby(
-        plan.replicas, key=lambda replica: (reasons.get(replica.name), _replica_key(replica))
-    )
-    groups = [ReplicaGroup(list(run), reason) for (reason, _), run in runs]
-    return sorted(groups, key=lambda group: -group.share)
-
-
-def _replica_key(replica: Replica) -> Hashable:
-    stages = tuple(
-        (stage.layers, *((rank.type, length(rank.heads), rank.memory) for rank in stage.cards))
-        for stage in replica.stages
-    )
-    return replica.role, replica.weights, replica.kv, replica.speculation, replica.limits, stages

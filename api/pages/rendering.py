@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from mixfleet.api.reports.formatting import card_ranges, counted, format_figure, span_of
 from mixfleet.common.units import format_bandwidth, format_bytes, format_duration
 from mixfleet.hardware_profiles.fleet import Fleet
+from mixfleet.planner.explain.purchases import format_price
 
 _COLOURS = 8  # in base.css
 
@@ -63,6 +64,7 @@ _TEMPLATES.filters |= {
     "percent": _percent,
     "counted": counted,
     "cards": _few_cards,
+    "price": format_price,
     "few": _few,
     "span": span_of,
     "bytes": format_bytes,

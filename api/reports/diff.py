@@ -14,13 +14,14 @@ from mixfleet.api.reports.formatting import (
     format_figure,
     format_ms,
 )
+from mixfleet.planner.explain.purchases import format_price
 from mixfleet.planner.plan.diff import Change, Move, PlanDiff
 
 _MOST_LISTED = 12  # replicas of each kind; the JSON has the rest
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "headroom": ("Headroom", format_figure),
     "cards": ("Cards in use", "{:,.0f}".format),
-    "price_per_hour": ("Price an hour", "{:,.2f}".format),
+    "price_per_hour": ("Price an hour", format_price),
     "requests_per_s": ("Requests/s", format_figure),
     "requests_per_s_after_loss": ("After the worst loss", format_figure),
     "output_tokens_per_s": ("Output tokens/s", format_figure),

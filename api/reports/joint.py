@@ -13,7 +13,7 @@ from mixfleet.api.reports.plan import (
     plan_report,
     summary_table,
 )
-from mixfleet.planner.explain.purchases import purchase_words
+from mixfleet.planner.explain.purchases import format_price, purchase_words
 from mixfleet.planner.plan.schema import AnyPlan, JointPlan, Plan
 
 
@@ -42,12 +42,12 @@ def shortfalls(plan: JointPlan) -> list[str]:
     ]
 
 
-def baseline_words(plan: JointPlan) -> Iterator[str]:
+def _baseline_lines(plan: JointPlan) -> Iterator[str]:
     for name, baseline in plan.baselines.items():
         if baseline.reason:
             yield f"{name} cannot run: {baseline.reason}"
         elif plan.objective == "cost" and baseline.price_per_hour is not None:
-            price = f"{baseline.price_per_hour:,.2f} an hour"
+            price = f"{format_price(baseline.price_per_hour)} an hour"
             yield f"{name} costs {price}, for a headroom of {format_figure(baseline.headroom)}"
         else:
             gain = f"{plan.headroom / baseline.headroom:.2f}×"  # noqa: RUF001
@@ -88,9 +88,9 @@ def _summary(plan: JointPlan, common: list[str], verbose: bool) -> Table:
         holds = f"a headroom of {format_figure(purchase.holds)}"
         table.add_row("Or" if index else "To buy", f"{purchase_words(purchase)}: {holds}")
     if plan.price_per_hour is not None:
-        table.add_row("Price", f"{plan.price_per_hour:,.2f} an hour")
+        table.add_row("Price", f"{format_price(plan.price_per_hour)} an hour")
     if plan.baselines:
-        table.add_row("Baselines", "\n".join(baseline_words(plan)))
+        table.add_row("Baselines", "\n".join(_baseline_lines(plan)))
     if verbose:
         solver = plan.solver
         figures = f"a headroom of {format_figure(solver.objective)} by its own formulas"

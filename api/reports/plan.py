@@ -10,10 +10,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from mixfleet.api.reports.advice import advice_report
 from mixfleet.api.reports.formatting import card_counts, card_ranges, format_figure, format_ms
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
-from mixfleet.planner.plan.schema import CANNOT_BE_SERVED, Advice, AnyPlan, Plan, SolverSummary
+from mixfleet.planner.explain.purchases import format_price
+from mixfleet.planner.plan.schema import CANNOT_BE_SERVED, AnyPlan, Plan, SolverSummary
 from mixfleet.planner.simulator.occupancy import served_share
 from mixfleet.planner.workload.traffic import FEWEST_REPLAYED
 
@@ -27,7 +29,8 @@ def plan_report(
 
     `in_joint_plan` has the notes that the report for several models gives, with the idle cards.
     """
-    advice = _advice(plan.advice) if plan.advice else ()
+    entry = None if in_joint_plan is None else plan.name
+    advice = advice_report(plan.advice, entry) if plan.advice else ()
     if in_joint_plan is not None:
         own = replace(plan, idle=(), notes=tuple(n for n in plan.notes if n not in in_joint_plan))
         return Group(*_heading(plan), ReplicaMaps(plan), _summary(own, verbose), *advice)
@@ -78,15 +81,21 @@ def loss_summary(plan: Plan) -> str | None:
     return text
 
 
+def _current_summary(plan: Plan) -> str | None:
+    """What today's deployment holds, and the way from there."""
+    moves, today = transition_summary(plan), plan.baselines.get("current")
+    if not (moves and today) or today.reason:
+        return moves
+    price = today.price_per_hour
+    cost = "" if price is None else f", for {format_price(price)} an hour"
+    return f"holds {format_figure(today.requests_per_s)} requests/s{cost} · {moves}"
+
+
 def transition_summary(plan: Plan) -> str | None:
-    """What today's deployment holds, and the replicas to keep, stop and start."""
+    """The replicas to keep, stop and start, on the way from today's deployment."""
     if not (moves := plan.transition):
         return None
-    lines = []
-    if (today := plan.baselines.get("current")) and not today.reason:
-        price = "" if today.price_per_hour is None else f", for {today.price_per_hour:,.2f} an hour"
-        lines.append(f"holds {format_figure(today.requests_per_s)} requests/s{price}")
-    stopped = [card_ranges(cards) for cards in moves.stop]
+    lines, stopped = [], [card_ranges(cards) for cards in moves.stop]
     for verb, names in (("keep", moves.keep), ("stop", stopped), ("start", moves.start)):
         if more := names[_MOST_NAMED:]:
             lines.append(f"{verb} {', '.join(names[:_MOST_NAMED])} and {len(more):,} more")
@@ -218,8 +227,29 @@ def _solver_figures(solver: SolverSummary) -> Text:
     return Text(f"{text}\nThe bound covers: {solver.family}")
 
 
+def _baseline_lines(plan: Plan) -> Iterator[str]:
+    running = {name: each for name, each in plan.baselines.items() if each.output_tokens_per_s}
+    ours, tokens = plan.predicted, plan.workload.output_tokens
+    if plan.objective == "latency":  # it is predicted below its capacity, and so are they
+        times = (
+            f"{name} {format_ms(each.at_same_rate.answer_ms(tokens))}"
+            if each.at_same_rate
+            else f"{name} holds only {format_figure(each.requests_per_s)} requests/s"
+            for name, each in running.items()
+        )
+        yield " · ".join(
+            [f"an answer takes {format_ms(ours.answer_ms(tokens))} at this rate", *times]
+        )
+    elif running:
+        yield " · ".join(
+            f"{ours.output_tokens_per_s / each.output_tokens_per_s:.2f}× {name}"  # noqa: RUF001
+            for name, each in running.items()
+        )
+    yield from (f"{name} cannot run: {b.reason}" for name, b in plan.baselines.items() if b.reason)
+
+
 def _summary(plan: Plan, verbose: bool) -> Table:
-    predicted, by_request = plan.predicted, plan.workload.has_one_token_answers
+    by_request = plan.workload.has_one_token_answers
     table = summary_table()
     table.add_row("Predicted", _predicted(plan))
     if likely := plan.likely_range:
@@ -233,22 +263,13 @@ def _summary(plan: Plan, verbose: bool) -> Table:
     if reuse := reuse_summary(plan):
         table.add_row("Prefixes", Text(reuse))
     if price := plan.price:
-        each = f"{price.per_million_output_tokens:.3g} for a million output tokens"
+        each = f"{format_price(price.per_million_output_tokens)} for a million output tokens"
         if by_request and price.per_thousand_requests is not None:
-            each = f"{price.per_thousand_requests:.3g} for a thousand requests"
-        table.add_row("Price", f"{price.per_hour:,.2f} an hour, or {each}")
-    # A plan for latency is shown below its capacity, so a ratio of throughputs would mislead.
-    if plan.baselines and plan.objective != "latency":
-        ratios = [
-            f"{predicted.output_tokens_per_s / baseline.output_tokens_per_s:.2f}× {name}"  # noqa: RUF001
-            for name, baseline in plan.baselines.items()
-            if baseline.output_tokens_per_s
-        ]
-        failed = [
-            f"{name} cannot run: {b.reason}" for name, b in plan.baselines.items() if b.reason
-        ]
-        table.add_row("Baselines", "\n".join(filter(None, [" · ".join(ratios), *failed])))
-    if moves := transition_summary(plan):
+            each = f"{format_price(price.per_thousand_requests)} for a thousand requests"
+        table.add_row("Price", f"{format_price(price.per_hour)} an hour, or {each}")
+    if plan.baselines:
+        table.add_row("Baselines", "\n".join(_baseline_lines(plan)))
+    if moves := _current_summary(plan):
         table.add_row("Current", Text(moves))
     if loss := loss_summary(plan):
         table.add_row("Host loss", Text(loss))
@@ -258,13 +279,3 @@ def _summary(plan: Plan, verbose: bool) -> Table:
     if notes := [note for note in plan.notes if note not in blockers(plan)]:
         table.add_row("Notes", Text(" ".join(notes), "dim"))
     return table
-
-
-def _advice(advice: Advice) -> Iterator[RenderableType]:
-    table = Table("What if", "Simulated throughput", box=None, pad_edge=False)
-    for what_if in advice.what_ifs:
-        extra = what_if.extra_price_per_hour
-        table.add_row(
-            what_if.move, f"{what_if.gain:+.0%}" + (f" for {extra:.2f} an hour" if extra else "")
-        )
-    yield from ("", table, Text(advice.verdict, "bold"))

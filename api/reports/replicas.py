@@ -1,5 +1,6 @@
 """A plan's replicas, drawn. Those that are alike share a row, and so do stages."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby
@@ -62,7 +63,7 @@ class ReplicaMaps:
         for group, rows in lines(shown, map_cells).items():
             yield _title(group)
             yield from rows
-            if targets := _kv_targets(group, self.plan):
+            if targets := runs_of(self.plan, group.first.hands_off_to):
                 yield Padding(Text(f"sends KV to {targets}"), (0, 0, 0, 2), expand=False)
             if group.bottleneck:
                 text = Text(f"bottleneck: {group.bottleneck}", "dim")
@@ -72,27 +73,41 @@ class ReplicaMaps:
             cards = sum(len(replica.ranks) for replica in rest)
             more, on = counted(len(rest), "more replica"), counted(cards, "card")
             yield Text(f"{more} on {on}, {share:.0%} of requests: see --html or --json")
+        if split := sum(r.share for r in self.plan.replicas if r.role == "prefill"):
+            twice = f"{split:.0%} of requests count twice above: once to prefill, once to decode"
+            yield Text(f"  {twice}", "dim")
         legend = Text("  ").join(Text(f"{glyph} {part}", colour) for glyph, part, colour in _PARTS)
         yield Text("  Layers, cards (+ more hosts), GiB a card: ", "dim") + legend
 
 
 def _groups(plan: Plan) -> list[ReplicaGroup]:
-    """A group for each of the plan's bottlenecks, and one for each replica that has none."""
+    """A group for each bottleneck and each set of KV targets, and for each replica with none."""
     unplaced = {replica.name: replica for replica in plan.replicas}
     groups = []
     for bottleneck in plan.bottlenecks:
-        if replicas := [unplaced.pop(name) for name in bottleneck.replicas if name in unplaced]:
-            groups.append(ReplicaGroup(replicas, bottleneck.reason))
+        by_targets = defaultdict(list)
+        for replica in (unplaced.pop(name) for name in bottleneck.replicas if name in unplaced):
+            by_targets[replica.hands_off_to].append(replica)
+        groups += [ReplicaGroup(some, bottleneck.reason) for some in by_targets.values()]
     return groups + [ReplicaGroup([replica]) for replica in unplaced.values()]
 
 
-def _kv_targets(group: ReplicaGroup, plan: Plan) -> str:
-    """The decode replicas that a group feeds, as runs of neighbours in the plan."""
-    fed = {name for replica in group.replicas for name in replica.hands_off_to}
-    by_fed = groupby((replica.name for replica in plan.replicas), key=fed.__contains__)
-    runs = [span_of(list(names)) for is_fed, names in by_fed if is_fed]
-    if len(runs) > _MOST_RUNS:
-        return f"{', '.join(runs[:_MOST_RUNS])} and more, {len(fed):,} in all"
+def kv_senders(plan: Plan) -> dict[str, tuple[str, ...]]:
+    """The prefill replicas that feed each decode replica."""
+    senders = defaultdict(list)
+    for replica in plan.replicas:
+        for target in replica.hands_off_to:
+            senders[target].append(replica.name)
+    return {name: tuple(some) for name, some in senders.items()}
+
+
+def runs_of(plan: Plan, names: Iterable[str], most: int = _MOST_RUNS) -> str:
+    """Some replicas, as runs of neighbours in the plan, such as "r0-r3 (4), r7"."""
+    named = set(names)
+    by_named = groupby((replica.name for replica in plan.replicas), key=named.__contains__)
+    runs = [span_of(list(run)) for is_named, run in by_named if is_named]
+    if len(runs) > most:
+        return f"{', '.join(runs[:most])} and more, {len(named):,} in all"
     return ", ".join(runs)
 
 

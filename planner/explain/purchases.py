@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from math import ceil
+from math import ceil, floor, log10
 
 from mixfleet.common.processes import in_parallel
 from mixfleet.hardware_profiles.fleet import Fleet, Host
@@ -92,9 +92,16 @@ def _planned(shortfall: Shortfall, like: Host, guess: Purchase) -> Purchase | No
 
 
 def purchase_words(purchase: Purchase) -> str:
-    """Such as "2 more hosts with 4x L40S, for 8.00 an hour"."""
+    """Such as "2 more hosts with 4x L40S, for $8.00 an hour"."""
     hosts = f"{purchase.hosts:,} more {'host' if purchase.hosts == 1 else 'hosts'}"
     price = purchase.price_per_hour
-    return f"{hosts} with {purchase.cards}" + (
-        "" if price is None else f", for {price:,.2f} an hour"
-    )
+    cost = "" if price is None else f", for {format_price(price)} an hour"
+    return f"{hosts} with {purchase.cards}{cost}"
+
+
+def format_price(dollars: float) -> str:
+    """Such as "$1,024.50", or "$0.0421" where cents would be too coarse."""
+    if not 0 < dollars < 1:
+        return f"${dollars:,.2f}"
+    whole, _, decimals = f"{dollars:.{2 - floor(log10(dollars))}f}".partition(".")
+    return f"${whole}.{decimals.rstrip('0'):0<2}"

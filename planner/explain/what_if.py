@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from mixfleet.common.processes import in_parallel
 from mixfleet.hardware_profiles.fleet import Fleet, Host, Link
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.explain.flags import flags_of, format_list
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.models.reader import read_architecture
 from mixfleet.planner.options import PlanOptions
@@ -96,6 +97,12 @@ class _Variation(NamedTuple):
     kind: Literal["tuning", "hardware"]
     options: PlanOptions
     price_per_hour: float | None = None
+    flags: Mapping[str, str] = {}
+    costs_quality: bool = False
+
+
+def _quantized(name: str, options: PlanOptions, **flags: str) -> _Variation:
+    return _Variation(name, "tuning", options, flags=flags, costs_quality=True)
 
 
 def advise(
@@ -115,26 +122,29 @@ def advise(
     for each, rate in zip(variations, rates, strict=True):
         log.info("  planned with %s", each.name)
         gain = max(rate / present - 1, 0)  # the present plan is always still open
-        what_ifs.append(WhatIf(each.name, each.kind, gain, each.price_per_hour))
+        price, flags = each.price_per_hour, dict(each.flags)
+        what_ifs.append(WhatIf(each.name, each.kind, gain, price, flags, each.costs_quality))
     what_ifs.sort(key=lambda what_if: -what_if.gain)
     if options.objective != "throughput":
         base = f"the most that the whole fleet could serve, {present:.3g} requests/s"
-        scope = f"These gains are in {base}, and not in this plan's {options.objective}."
-        return Advice(tuple(what_ifs), scope)
-    return Advice(tuple(what_ifs), _verdict(what_ifs))
+        verdict = f"These gains are in {base}, and not in this plan's {options.objective}."
+    else:
+        verdict = _verdict(what_ifs)
+    return Advice(tuple(what_ifs), verdict, flags_of(options))
 
 
 def _variations(options: PlanOptions) -> Iterator[_Variation]:
     model, sixteen_bit = options.model.architecture, (None, *FLOAT_FORMATS)
     wide_kv = all(name in sixteen_bit for name in options.kv) and not model.kv_format
     if wide_kv and not engine_refusal(replace(options, kv=("fp8",))):
-        yield _Variation("8-bit KV", "tuning", replace(options, kv=(*options.kv, "fp8")))
+        kv = (*options.kv, "fp8")
+        yield _quantized("8-bit KV", replace(options, kv=kv), kv=format_list(kv, options))
     if all(name in sixteen_bit for name in options.weights) and not model.quantization:
         yield from _eight_bit_weights(options)
     drafting = replace(options, speculate=NGRAM)
     if not options.speculate and not engine_refusal(drafting):
         name = f"n-gram speculation at {options.acceptance_of(NGRAM):g} acceptance"
-        yield _Variation(name, "tuning", drafting)
+        yield _Variation(name, "tuning", drafting, flags={"speculate": NGRAM})
     engine = capabilities_of(options.engine)
     offloads = not all(map(engine.kv_offload_refusal, options.card_types))
     if options.workload.reuses_prefixes and offloads:
@@ -159,11 +169,12 @@ def _eight_bit_weights(options: PlanOptions) -> Iterator[_Variation]:
     made = [w for w in ("fp8", "w8a8") if not engine_refusal(replace(options, weights=(w,)))]
     if made:
         wider = replace(options, weights=(*options.weights, *made))
-        yield _Variation("8-bit weights", "tuning", wider)
+        yield _quantized("8-bit weights", wider, weights=format_list(wider.weights, options))
     if "w8a8" not in made and not options.fleet.pins:
         published = with_checkpoint_in(options, "w8a8")
         if not engine_refusal(published):
-            yield _Variation("a checkpoint already quantized to W8A8", "tuning", published)
+            name = "a checkpoint already quantized to W8A8"
+            yield _quantized(name, published, model="W8A8_CHECKPOINT")
 
 
 def _verdict(what_ifs: list[WhatIf]) -> str:
@@ -174,9 +185,10 @@ def _verdict(what_ifs: list[WhatIf]) -> str:
         return "No single move gains 1%. More throughput takes more hosts, in proportion."
     if tuning and (not purchases or tuning.gain >= purchases[0].gain / 2):
         most = f"{purchases[0].gain:+.0%}" if purchases else "under 1%"
+        cost = ", at some cost in the quality of answers" if tuning.costs_quality else ""
         return (
-            f"The next dollar belongs in tuning: {tuning.move} gives {tuning.gain:+.0%} on the "
-            f"cards that you have, for nothing. The best purchase gives {most}."
+            f"The next dollar belongs in tuning: with {tuning.move}, the cards that you have "
+            f"serve {tuning.gain:.0%} more{cost}. The best purchase gives {most}."
         )
     priced = [what_if for what_if in purchases if what_if.extra_price_per_hour]
     best = max(priced, key=lambda w: w.gain / (w.extra_price_per_hour or 1), default=purchases[0])

@@ -67,6 +67,7 @@ class _Records(TypedDict):
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
+    max_requests_per_s: NotRequired[float | None]
     likely_range: NotRequired[LikelyRange | None]
     bursts: NotRequired[Bursts | None]
     reuse: NotRequired[Reuse | None]

@@ -30,6 +30,10 @@ class Predicted:
     mfu: float
     tokens_per_gpu_s: float
 
+    def answer_ms(self, output_tokens: float) -> float:
+        """The time of a whole answer of this length, at the median TTFT and TPOT."""
+        return self.ttft_ms_p50 + max(output_tokens - 1, 0) * self.tpot_ms_p50
+
 
 @dataclass(frozen=True)
 class LikelyRange:
@@ -100,6 +104,7 @@ class Baseline:
     reason: str | None = None  # why it cannot run
     curve: tuple[Predicted, ...] = ()  # at rising rates up to its own, if that was asked for
     price_per_hour: float | None = None
+    at_same_rate: Predicted | None = None  # as a plan for latency, if it holds that rate
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,8 @@ class WhatIf:
     kind: Literal["tuning", "hardware"]
     gain: float  # as a share of the fleet's highest rate, simulated
     extra_price_per_hour: float | None = None
+    flags: Mapping[str, str] = field(default_factory=dict)  # of `plan`, that make the change
+    costs_quality: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,7 @@ class Advice:
 
     what_ifs: tuple[WhatIf, ...]
     verdict: str
+    flags: Mapping[str, str] = field(default_factory=dict)  # with which the plan itself was made
 
 
 @dataclass(frozen=True)
@@ -185,6 +193,7 @@ class Plan(_ShownInNotebooks):
     replicas: tuple[Replica, ...]
     idle: tuple[IdleCard, ...]
     predicted: Predicted
+    max_requests_per_s: float | None = None  # for latency, which is predicted at a lighter load
     likely_range: LikelyRange | None = None  # none for latency, whose rate is given
     bursts: Bursts | None = None  # if it was made for a trace's own arrivals
     reuse: Reuse | None = None  # if its prompts share prefixes

@@ -27,20 +27,19 @@ def run_at(plan: Plan, layout: FleetSample, rate: float, effort: float = 1) -> S
 
 def curve_of(plan: Plan) -> tuple[Predicted, ...]:
     # A plan for latency is predicted below its capacity, and its curve goes on from there.
-    highest = plan.solver.objective if plan.objective == "latency" else None
-    return curve(plan, plan.replicas, plan.predicted, highest)
+    return curve(plan, plan.replicas, plan.predicted, plan.max_requests_per_s)
 
 
 def curve(
     plan: Plan, replicas: Sequence[Replica], known: Predicted, highest: float | None = None
 ) -> tuple[Predicted, ...]:
-    """Simulates replicas under the plan's workload, at rising rates up to the `known` one.
+    """Simulates replicas under the plan's workload, at rising rates up to the `highest` or `known`.
 
     A rate at which queues keep growing has no latency to speak of, and is left out. Each run
     is of full length: a deep pipeline starts evenly filled, and a short run flatters its TPOT.
     """
     layout, points = FleetSample.of(plan, replicas), [known]
-    for load in _LOADS:
+    for load in (*_LOADS, 1) if highest else _LOADS:
         rate = load * (highest or known.requests_per_s)
         if (run := run_at(plan, layout, rate)).stable:
             scale = rate / known.requests_per_s  # what is offered is served; the count is noisy

@@ -22,6 +22,12 @@ log = logging.getLogger(__name__)
 
 _LATENCY_RANGE_S = (1e-3, 1e5)
 _LATENCY_SLACK = 1.1  # at the very least latency a replica could run only one request at a time
+_BASELINE_SLACKS = (
+    1.25,
+    1.6,
+    2.5,
+    inf,
+)  # of the plan's latency, that a baseline is allowed in turn
 _BUSIEST_LOAD = 0.7  # of capacity; above it, queues would undo the latency that was gained
 _LIGHT_LOAD = 0.3  # at which a latency plan with no rate is shown
 HEADROOM = 1.08  # of an analytic rate over one that is held, before simulation says more
@@ -72,12 +78,32 @@ def _least_latency(options: PlanOptions, evaluator: Evaluator) -> Optimum:
         optimum = _most_requests(Solver(replace(options, latency_s=latency_s)), evaluator)
         held = evaluator.confirmed_rate(optimum.chosen)
         if not options.rate or held >= options.rate:
-            return replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
+            optimum = replace(optimum, rate=options.rate or held * _LIGHT_LOAD)
+            return _with_slower_baselines(optimum, evaluator) if options.compare else optimum
         if latency_s == inf:
             break
         solved = needed if optimum.for_steady_arrivals else optimum.chosen.rate
         needed = max(needed, solved) * HEADROOM * options.rate / held
     raise OutOfReachError(held)
+
+
+def _with_slower_baselines(optimum: Optimum, evaluator: Evaluator) -> Optimum:
+    """Lets a baseline that cannot hold the rate at the plan's latency take longer, until it can.
+
+    Otherwise it would just fail to run, and the plan's gain would be unknown.
+    """
+    options, rate, baselines = optimum.solver.options, optimum.rate or 0, dict(optimum.baselines)
+    unpinned = replace(options, fleet=replace(options.fleet, pins=()))
+    for factor in _BASELINE_SLACKS if options.latency_s < inf else ():
+        short = [name for name, each in baselines.items() if evaluator.held_rate(each) < rate]
+        if not short:
+            break
+        solver = Solver(replace(unpinned, latency_s=factor * options.latency_s))
+        for name in short:
+            slower = solver.baseline(name)
+            if slower.rate >= rate or factor == inf:
+                baselines[name] = max(slower, baselines[name], key=evaluator.held_rate)
+    return replace(optimum, baselines=baselines)
 
 
 def _least_cost(options: PlanOptions, evaluator: Evaluator) -> Optimum:

@@ -6,6 +6,7 @@ import pytest
 from commands import command_line
 
 from mixfleet.api.cli import output
+from mixfleet.planner.plan.file import load_plan
 
 pytestmark = pytest.mark.slow
 
@@ -51,15 +52,28 @@ def test_what_stops_it_being_served_comes_first(planned):
 def test_a_split_plan_says_who_sends_kv_to_whom_and_over_which_link(planned):
     out, _ = planned("--disaggregate always --tpot none", TWO_HOSTS)
     assert re.search(r"r0 100% prefill.*\n.*\n +sends KV to r1\n", out)
+    assert "100% of requests count twice above" in out
     assert "bottleneck: the 500 Mbit/s NIC of b, which KV transfers fill" in out
 
 
 def test_one_token_answers_are_counted_and_priced_by_the_request(planned):
     out, _ = planned("--output-tokens 1")
     rate = float(re.search(r"Predicted (\S+) requests/s", out)[1])
-    price = float(re.search(r"or (\S+) for a thousand requests", out)[1])
+    price = float(re.search(r"\$0.90 an hour, or \$(\S+) for a thousand requests", out)[1])
     assert price == pytest.approx(0.9 / 3.6 / rate, rel=0.01)
     assert "TPOT" not in out
+
+
+def test_advice_says_what_8_bits_cost_and_its_command_gives_the_gain(planned, tmp_path):
+    out, _ = planned("--advise --ttft 2.5s --input-tokens 300 --max-context 1000 -o plan.json")
+    assert re.search(r"8-bit weights +\+\d+%, costs some quality", out)
+    assert "at some cost in the quality" in out and "for nothing" not in out
+    command = re.search(r"mixfleet plan FLEET (.*? -o try.json)\n", out, re.DOTALL)[1]
+    planned(command.replace("\\\n", ""))
+    before, after = (load_plan(tmp_path / name) for name in ("plan.json", "try.json"))
+    assert (after.targets, after.workload) == (before.targets, before.workload)
+    gain = after.predicted.requests_per_s / before.predicted.requests_per_s - 1
+    assert gain == pytest.approx(before.advice.what_ifs[0].gain, abs=0.01)
 
 
 def test_a_long_solve_shows_its_progress_in_a_log(planned, monkeypatch):

@@ -1,18 +1,23 @@
 """`mixfleet plan --html`, as a colleague's browser shows it."""
 
 import json
+import re
 from dataclasses import replace
 from random import Random
 
 import pytest
 from browser import HOSTILE, PHONE, WIDE, chromium, opened, scrolls_sideways
+from rich.console import Console
 from serving import mixfleet, write_fleet
 from simulated_fleets import fleet_of, limits, place
 
 from mixfleet.api.pages.chart import linear_axis
 from mixfleet.api.pages.plan import plan_page
 from mixfleet.api.reports.formatting import format_figure
+from mixfleet.api.reports.headline import headline_of
+from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.planner.plan.file import load_plan
+from mixfleet.planner.plan.schema import Baseline, Bottleneck, Price
 from mixfleet.planner.search.curve import curve_of
 from mixfleet.planner.simulator.simulate import simulate
 
@@ -88,7 +93,10 @@ def test_the_page_draws_the_plan_to_scale(browser, folder):
     (replica,) = plan.replicas
     with opened(browser, (folder / "plan.html").as_uri()) as page:
         assert f"{plan.predicted.output_tokens_per_s:,.0f}" in page.inner_text(".figure")
-        assert plan.advice.verdict in page.inner_text("#advice")
+        advice = page.inner_text("#advice")
+        assert plan.advice.verdict in advice and "costs some quality" in advice
+        assert "mixfleet plan FLEET --kv bf16,fp8 -o try.json" in advice
+        assert "mixfleet validate try.json" in advice
         topology = page.inner_text("#topology")
         for part in ("100 Mbit/s · 30 ms", "1 Gbit/s", "PCIe", plan.idle[0].reason):
             assert part in topology
@@ -116,7 +124,7 @@ def test_the_page_draws_the_plan_to_scale(browser, folder):
 @pytest.mark.parametrize(("width", "scheme"), [(WIDE, "light"), (PHONE, "dark")])
 def test_names_stay_text_and_the_page_fits(browser, folder, width, scheme):
     with opened(browser, (folder / "plan.html").as_uri(), width, scheme) as page:
-        for part in ("h1", ".zone h3", ".host h3", ".legend", ".holding"):
+        for part in ("h1", ".zone h3", ".host h3", "#topology .legend", ".holding", ".stages"):
             assert HOSTILE in page.text_content(part)
         assert HOSTILE in page.get_attribute(".chip", "title")
         assert not page.locator("script, img").count()
@@ -125,16 +133,104 @@ def test_names_stay_text_and_the_page_fits(browser, folder, width, scheme):
         assert (int(background[4:].split(",")[0]) < 128) == (scheme == "dark")
 
 
-@pytest.mark.slow
-def test_a_large_fleet_makes_a_short_page(browser, folder, tmp_path):
-    small, fleet = load_plan(folder / "plan.json"), fleet_of(2000)
+def on_each_card(folder, fleet):
+    """The small plan, with a replica on each card of another fleet."""
+    small = load_plan(folder / "plan.json")
     replicas = []
     for card in fleet.cards:
         replica = place(fleet, [card], limits())
         rank = replace(replica.ranks[0], memory=small.replicas[0].ranks[0].memory)
         stage = replace(replica.stages[0], cards=(rank,))
         replicas.append(replace(replica, share=1 / len(fleet.cards), stages=(stage,)))
-    plan = replace(small, fleet=fleet, replicas=tuple(replicas), idle=(), advice=None)
+    return replace(small, fleet=fleet, replicas=tuple(replicas), idle=(), advice=None)
+
+
+@pytest.mark.slow
+def test_a_split_plan_counts_each_request_once_and_prints_every_card(browser, folder, tmp_path):
+    """Twelve like replicas: four serve whole requests, and four send KV to one other each."""
+    plan = on_each_card(folder, fleet_of(6))
+    names = [f"r{index}" for index in range(12)]
+    roles = ["both"] * 4 + ["prefill"] * 4 + ["decode"] * 4
+    targets = [()] * 4 + [(name,) for name in names[8:]] + [()] * 4
+    replicas = [
+        replace(each, name=name, role=role, hands_off_to=to, share=1 / 8)
+        for each, name, role, to in zip(plan.replicas, names, roles, targets, strict=True)
+    ]
+    replicas[:4] = (replace(r, limits=limits(sequences=8 + n)) for n, r in enumerate(replicas[:4]))
+    alike = (Bottleneck(tuple(names[start : start + 4]), "arithmetic") for start in (0, 4, 8))
+    plan = replace(plan, replicas=tuple(replicas), bottlenecks=tuple(alike))
+    (tmp_path / "plan.html").write_text(plan_page(plan, [plan.predicted]), encoding="utf-8")
+    with opened(browser, (tmp_path / "plan.html").as_uri(), PHONE) as page:
+        rows = [row.split() for row in page.locator("#flows tbody tr").all_inner_texts()]
+        assert rows[0][:2] == ["50%", "r0-r3"]
+        assert [(row[0], row[1], row[-1]) for row in rows[1:]] == [
+            ("12%", names[index], names[index + 4]) for index in range(4, 8)
+        ]
+        assert "with KV from r7" not in page.inner_text("#layers")  # it is folded away
+        page.emulate_media(media="print")
+        printed = page.inner_text("#layers")
+        assert "r11 writes the answers of 12% of requests, with KV from r7" in printed
+        for card in plan.fleet.cards.values():
+            assert f"{card.type.name} on {card.host}, card {card.index}" in printed
+        assert not scrolls_sideways(page)
+
+    with (console := Console(width=200)).capture() as terminal:
+        console.print(ReplicaMaps(replace(plan, replicas=(*replicas[4:6], *replicas[8:10]))))
+    sent = re.findall(r"^(r\d+) .*\n.*\n +sends KV to (.*?) *$", terminal.get(), re.MULTILINE)
+    assert sent == [("r4", "r8"), ("r5", "r9")]
+
+
+@pytest.mark.slow
+def test_a_plan_for_latency_and_its_baselines_are_given_at_one_load(browser, folder, tmp_path):
+    small = load_plan(folder / "plan.json")
+    ours = replace(small.predicted, requests_per_s=2, ttft_ms_p50=110, tpot_ms_p50=10)
+    baselines = {
+        "current": Baseline(30, 1.5),
+        "obvious": Baseline(180, 9, at_same_rate=replace(ours, ttft_ms_p50=20, tpot_ms_p50=20)),
+    }
+    plan = replace(small, objective="latency", rate=2, predicted=ours, max_requests_per_s=7)
+    plan = replace(plan, baselines=baselines, price=Price(1234.5, 0.04321, 1))
+    (tmp_path / "plan.html").write_text(plan_page(plan, [ours]), encoding="utf-8")
+    with opened(browser, (tmp_path / "plan.html").as_uri(), PHONE) as page:
+        assert page.inner_text(".result") == (
+            "At 2 requests/s, a typical answer takes 300 ms. Today's deployment cannot take that "
+            "load: it holds 1.5 requests/s. At the same load, the plan takes 25% less time than "
+            "the obvious deployment (400 ms). It holds up to 7 requests/s, against 9."
+        )
+        cells = page.locator("#curves td.number").all_inner_texts()
+        assert cells == ["7", "300 ms", "1.5", "\N{EN DASH}", "9", "400 ms"]
+        assert "$1,234.50\nor $0.0432 for a million" in page.inner_text(".figures")
+
+
+@pytest.mark.slow
+def test_the_headline_compares_with_the_first_baseline_that_runs(folder):
+    plan = load_plan(folder / "plan.json")
+    plan = replace(plan, predicted=replace(plan.predicted, requests_per_s=12))
+    broken = Baseline(0, 0, reason="it is too large")
+
+    def said(base=plan, **baselines):
+        return " ".join(headline_of(replace(base, baselines=baselines)).comparisons)
+
+    assert said(current=Baseline(1, 4), obvious=Baseline(1, 8)) == (
+        "The plan serves 3 times as much as today's deployment (4 requests/s)."
+    )
+    assert "20% less than the obvious" in said(current=broken, obvious=Baseline(1, 15))
+    assert said(obvious=broken, per_type=Baseline(1, 6), by_memory=Baseline(1, 10)) == (
+        "The obvious deployment cannot run: it is too large. "
+        "The plan serves 20% more than a deployment with layers split by memory (10 requests/s)."
+    )
+    assert said(obvious=broken, per_type=broken).endswith("simple deployment that was tried.")
+    cheap = replace(plan, objective="cost", rate=10, price=Price(3, 1, 1))
+    assert headline_of(cheap).goal == "the lowest price for 10 requests/s"
+    assert said(cheap, current=Baseline(1, 9, price_per_hour=2)) == (
+        "The plan costs 50% more than today's deployment "
+        "($2.00 an hour, for 9 requests/s, which is too few)."
+    )
+
+
+@pytest.mark.slow
+def test_a_large_fleet_makes_a_short_page(browser, folder, tmp_path):
+    plan = on_each_card(folder, fleet_of(2000))
     (tmp_path / "plan.html").write_text(plan_page(plan, [plan.predicted]), encoding="utf-8")
     with opened(browser, (tmp_path / "plan.html").as_uri(), PHONE) as page:
         assert "2,000 hosts" in page.inner_text(".host")
@@ -176,8 +272,11 @@ def test_a_plan_for_several_models_shows_the_division_and_each_model(browser, tm
     done = mixfleet("plan", path, "--html", page_path := tmp_path / "plan.html")
     assert done.returncode == 0, done.stderr
     with opened(browser, page_path.as_uri(), PHONE) as page:
+        headline = page.inner_text("#headline")
+        assert "room to grow" in headline and re.search(r"The plan holds .* today's", headline)
         assert page.locator("#models td:first-child b").all_inner_texts() == [HOSTILE, "other"]
-        assert "× current" in page.inner_text("#models") and not scrolls_sideways(page)  # noqa: RUF001
+        assert "Today's deployment has" in page.inner_text("#models")
+        assert not scrolls_sideways(page)
         assert page.locator("article .plot").count() == 4
         ids = page.eval_on_selector_all("[id]", "all => all.map(each => each.id)")
         assert len(set(ids)) == len(ids)

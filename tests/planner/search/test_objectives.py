@@ -87,6 +87,17 @@ def test_latency_trades_throughput_for_speed():
     assert quick.idle[0].reason.startswith("by itself it would raise the latency")
     assert quick.predicted.tpot_ms_p50 < 0.7 * mixfleet.simulate(busy, rate=1).tpot_ms_p50
 
+    # No pipeline of single cards is as quick, yet that baseline is compared, at the same rate.
+    slower = quick.baselines["by_memory"]
+    assert (
+        slower.at_same_rate.requests_per_s
+        == 1
+        < min(slower.requests_per_s, quick.max_requests_per_s)
+    )
+    assert slower.at_same_rate.tpot_ms_p50 > 1.4 * quick.predicted.tpot_ms_p50
+    assert quick.baselines["obvious"].at_same_rate == quick.predicted
+    assert not any(each.at_same_rate for each in busy.baselines.values())
+
 
 def test_phases_split_on_a_fast_network_and_stay_together_on_a_slow_one():
     """One card has the arithmetic and the other the bandwidth."""

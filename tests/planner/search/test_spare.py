@@ -114,7 +114,7 @@ def test_a_rate_beyond_the_fleet_names_the_cheapest_and_the_fewest_hosts():
     with pytest.raises(InfeasibleError, match="more hosts with 2x A10"):
         plan(hosts, rate=goal["rate"])
     offers = re.findall(
-        r"(\d+) more hosts? with 2x (\w+), for ([\d.]+) an hour", str(refusal.value)
+        r"(\d+) more hosts? with 2x (\w+), for \$([\d.]+) an hour", str(refusal.value)
     )
     assert [(card, float(price) / int(n)) for n, card, price in offers] == [
         ("A10", 1),
