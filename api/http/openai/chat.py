@@ -1,15 +1,12 @@
 """A chat's messages and tools, as clients send them and as templates take them."""
 
-import json
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from mixfleet.api.http.text.tool_formats import CALL, END_CALL, TOOL_NAME, Schema
+from mixfleet.api.http.text.tool_formats import TOOL_NAME, Schema
 
 UNSUPPORTED_CODE: Final = "unsupported_parameter"
 
@@ -41,16 +38,6 @@ class Object(BaseModel):
 
 
 Json = dict[str, Any]
-
-TOOL_GUIDE = f"""You can call these functions:
-<tools>
-%s
-</tools>
-
-To call one, write its name and its arguments like this, and wait for the result:
-{CALL}
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-{END_CALL}"""
 
 
 def _text(content: object) -> object:
@@ -131,45 +118,3 @@ class ChatMessage(Object):
 
     def for_template(self) -> Json:
         return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
-
-
-def spelled_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """Write tools, calls and results as plain messages, for a template that has no tools."""
-    plain = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_in_content, run)
-    if tools:
-        guide = TOOL_GUIDE % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        if plain[0]["role"] in ("system", "developer"):
-            guide = f"{plain.pop(0)['content']}\n\n{guide}"
-        plain.insert(0, {"role": "system", "content": guide})
-    return plain
-
-
-def in_turns(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """Write calls as turns, for GLM-4's templates. The oldest looks for tools in a message."""
-    turns = []
-    for message in messages:
-        if message["content"] or "tool_calls" not in message:
-            turns.append(
-                message | {"role": "observation"} if message["role"] == "tool" else message
-            )
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            arguments = json.dumps(function["arguments"], ensure_ascii=False)
-            turns.append({"role": "assistant", "metadata": function["name"], "content": arguments})
-    return [turns[0] | {"tools": tools}, *turns[1:]] if tools else turns
-
-
-def _with_calls_in_content(message: Json) -> Json:
-    if "tool_calls" not in message:
-        return message
-    rest = dict(message)
-    calls = [
-        f"{CALL}\n{json.dumps(call['function'], ensure_ascii=False)}\n{END_CALL}"
-        for call in rest.pop("tool_calls")
-    ]
-    return rest | {"content": "\n".join(filter(None, (message["content"], *calls)))}

@@ -3,7 +3,6 @@
 It is the other half of `tool_parser.py`, which reads whatever this allows as the request meant it.
 """
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,31 +10,22 @@ from itertools import groupby, takewhile
 
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.chat import Function
+from mixfleet.api.http.text.lark import ANYTHING, BREAKS, SPACE, Rules, one_of, quoted
+from mixfleet.api.http.text.tag_grammar import TagGrammar
 from mixfleet.api.http.text.tool_formats import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    NOTES,
-    THINK,
+    CHANNEL,
+    CONSTRAIN,
+    END_MESSAGE,
+    MESSAGE,
+    START,
     TURN,
     Schema,
-    Tags,
     Thinking,
     ToolFormat,
-    branches,
-    is_text,
 )
 
-ANYTHING = "/(?s:.*)/"
-BREAKS = r"/\n{1,2}/?"
-# Enough to indent. Given any amount, a model that cannot write what it wants writes that for ever.
-EXACT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
-LENIENT = EXACT | {"lenient": True, "coerce_one_of": True}
 ITEMS_PER_OPTIONAL = 4  # that llguidance's parser holds for each property that could come next
-TAGGED_KEYWORDS = {
-    *("type", "properties", "required", "additionalProperties"),
-    *("$schema", "$defs", "definitions", *NOTES),
-}
+CALL_ID = "/[a-zA-Z0-9]{9}/"  # Mistral's
 
 
 @dataclass(frozen=True)
@@ -52,123 +42,135 @@ class Calling:
 
 
 class GrammarWriter:
-    """Writes one grammar. Each method gives an expression, and may add rules for it."""
+    """Writes one grammar. Each method gives expressions, and may add rules for them."""
 
     def __init__(self, mark_ids: Mapping[str, int], markup: ToolFormat) -> None:
-        """`mark_ids` has the marks that are tokens, which no text in a grammar matches."""
-        self._mark_ids, self._markup = mark_ids, markup
-        self._rules: list[str] = []
+        """`mark_ids` has the marks that are tokens."""
+        self._rules, self._markup, self._syntax = Rules(mark_ids), markup, markup.calls
 
     def write(
         self, thinking: Thinking | None, schema: Schema | None, calling: Calling | None
     ) -> str:
         """The grammar of a whole answer: any reasoning, which is free, then content or calls."""
+        rules, markup = self._rules, self._markup
+        may_talk = schema is None and not (calling and calling.required)
         answers = []
         if schema is not None and not (calling and calling.required):
-            answers.append(self._json(schema, EXACT))
-        if calling:
-            write = self._turns if self._markup.turns else self._text_with_calls
-            answers += write(calling, may_talk=schema is None and not calling.required)
-        thought = ""
-        if thinking in ("open", "optional"):
-            thought = self._text_through(END_THINK)
-        if thinking == "optional":
-            thought = f"({BREAKS} {self._literal(THINK)} {thought})?"
-        breaks = BREAKS if thinking or self._markup.turns else ""
-        return "\n".join([f"start: {thought} {breaks} ({' | '.join(answers)})", *self._rules])
+            answers.append(rules.json(schema, exact=True))
+        if markup.channels:
+            start = self._channels(answers, calling, may_talk)
+        else:
+            if calling:
+                write = self._turns if markup.turns else self._text_with_calls
+                answers += write(calling, may_talk)
+            breaks = BREAKS if thinking or markup.turns else ""
+            start = f"{self._thought(thinking, calling)} {breaks} {one_of(answers)}"
+        return "\n".join([f"start: {start}", *rules.lines])
+
+    def _thought(self, thinking: Thinking | None, calling: Calling | None) -> str:
+        if not self._markup.think or thinking not in ("open", "optional"):
+            return ""
+        rules, (begin, end) = self._rules, self._markup.think
+        # The parser would take a call in it for one, though nothing had checked it.
+        text = rules.text_without([end, self._syntax.opening] if calling else [end])
+        thought = rules.through(text, end)
+        return thought if thinking == "open" else f"({BREAKS} {rules.literal(begin)} {thought})?"
+
+    def _channels(self, answers: list[str], calling: Calling | None, may_talk: bool) -> str:
+        """The harmony format: reasoning, and then a final message or one call."""
+        rules, literal = self._rules, self._rules.literal
+        text = rules.text_without([END_MESSAGE, START, CHANNEL])
+        text_and_next = f"{rules.through(text, END_MESSAGE)} {literal(f'{START}assistant')}"
+        as_json = f'(" "? {literal(CONSTRAIN)}? "json")? {literal(MESSAGE)}'
+        last = [f"{literal(f'{CHANNEL}final')} {as_json} {answer}" for answer in answers]
+        commentary, preamble = literal(f"{CHANNEL}commentary"), ""
+        for function in calling.functions if calling else ():
+            to = quoted(f" to=functions.{function.name}")
+            header = f"({to} {commentary} | {commentary} {to})"
+            last.append(f"{header} {as_json} {self._json_arguments(function)}")
+        if may_talk:
+            last.append(f"{literal(f'{CHANNEL}final{MESSAGE}')} {text}")
+            preamble = f"({commentary} {literal(MESSAGE)} {text_and_next})?"
+        thought = f"({literal(f'{CHANNEL}analysis{MESSAGE}')} {text_and_next})?"
+        return f"{thought} {preamble} {one_of(last)}"
 
     def _text_with_calls(self, calling: Calling, may_talk: bool) -> list[str]:
-        tags, opening = self._markup.tags, self._literal(CALL)
-        bodies = [self._tagged(f, tags) if tags else self._object(f) for f in calling.functions]
-        calls = call = self._rule(f"({' | '.join(bodies)}) {self._literal(END_CALL)}")
-        if calling.parallel:
-            calls = f"{call} ({BREAKS} {opening} {call})*"
-        if may_talk:
-            return [self._text_without(CALL), f"{self._text_through(CALL)} {calls}"]
-        return [f"{opening} {calls}"]
+        rules, syntax = self._rules, self._syntax
+        call = rules.rule(" | ".join(self._call(each, may_talk) for each in calling.functions))
+        # A second opening is a mark, so it may have to end a lexeme of free text.
+        bare = syntax.openings[1] if len(syntax.openings) > 1 else ""
+        opening, closing = rules.literal(syntax.opening), rules.markup(syntax.closing)
+        begin = f"{rules.markup(syntax.after_opening)} {rules.literal(bare)}"
+        if syntax.separator is None:
+            another = f"{closing} {BREAKS} {opening} {begin} {call}"
+        else:
+            another = f"{rules.markup(syntax.separator)} {rules.literal(bare)} {call}"
+        calls = rules.rule(f"{call} {f'({another})*' if calling.parallel else ''} {closing}")
+        answers = [calls] if syntax.is_unmarked else []
+        if not may_talk:
+            return [*answers, f"{BREAKS if bare else ''} {opening} {begin} {calls}"]
+        text = rules.text_without(syntax.openings)
+        if syntax.is_unmarked:
+            text = rules.terminal(f"{text} & ~({_like_a_call(calling.functions)} {ANYTHING})")
+        answers += [text, f"{rules.through(text, syntax.opening)} {begin} {calls}"]
+        return [*answers, f"{rules.through(text, bare)} {calls}"] if bare else answers
+
+    def _call(self, function: Function, may_talk: bool) -> str:
+        """One call, without any opening."""
+        rules, syntax = self._rules, self._syntax
+        if syntax.tags:
+            arguments = TagGrammar(rules, syntax, syntax.tags, function).arguments()
+        else:
+            arguments = self._json_arguments(function)
+        tail, call_id = rules.markup(syntax.after_arguments), ""
+        if syntax.around_id:
+            before, after = map(rules.literal, syntax.around_id)
+            call_id = f"({before} {CALL_ID} {after})?"
+        if not syntax.is_object:
+            head = f"{rules.literal(function.name)} {call_id} {rules.markup(syntax.after_name)}"
+            return f"{head} {arguments} {tail}"
+        head = rules.literal(syntax.before_name + function.name + syntax.after_name)
+        if syntax.is_unmarked:
+            # Its lexemes must be as long as free text's, or as short as those of JSON.
+            words = re.findall(
+                r'"[^"]*"|\S', syntax.before_name + function.name + syntax.after_name
+            )
+            first, *rest = (f"{quoted(word)} /[ \\n]{{1,8}}/?" for word in words)
+            typed = r'("\"type\"" ":" " "? "\"function\"" "," /[ \n]{1,8}/?)?'
+            head = " ".join([first, typed, *rest])
+            head = rules.terminal(f"{BREAKS} {head}") if may_talk else head
+        return f"{head} {arguments} {call_id} {tail}"
 
     def _turns(self, calling: Calling, may_talk: bool) -> list[str]:
-        names, turn = [_quoted(each.name) for each in calling.functions], self._literal(TURN)
+        rules = self._rules
+        names, turn = [quoted(each.name) for each in calling.functions], rules.literal(TURN)
         # The breaks belong to the name, or free text would run on past them and take its place.
-        heads = [self._terminal(rf"{BREAKS} {name} / ?\n/") for name in names]
-        bodies = map(" ".join, zip(heads, map(self._arguments, calling.functions), strict=True))
-        calls = call = self._rule(" | ".join(bodies))
+        heads = [rules.terminal(rf"{BREAKS} {name} / ?\n/") for name in names]
+        arguments = map(self._json_arguments, calling.functions)
+        calls = call = rules.rule(" | ".join(map(" ".join, zip(heads, arguments, strict=True))))
         if calling.parallel:
             calls = f"{call} ({turn} {call})*"
         if not may_talk:
             return [calls]
-        unchecked_call = rf'/\s*/ ({" | ".join(names)}) /\s*/ "{{" {ANYTHING}'
-        text = self._terminal(f"{self._text_without(TURN)} & ~({unchecked_call})")
+        unchecked_call = f'{SPACE} {one_of(names)} {SPACE} "{{" {ANYTHING}'
+        text = rules.terminal(f"{rules.text_without([TURN])} & ~({unchecked_call})")
         return [text, f"({text} {turn})? {calls}"]
 
-    def _object(self, function: Function) -> str:
-        head = self._literal(f'\n{{"name": "{function.name}", "arguments": ')
-        return f'{head} {self._arguments(function)} "}}\\n"'
-
-    def _arguments(self, function: Function) -> str:
+    def _json_arguments(self, function: Function) -> str:
         none = {} if function.parameters else {"additionalProperties": False}
         schema = {"type": "object"} | none | function.parameters
-        return self._json(schema, EXACT if function.strict else LENIENT)
+        return self._rules.json(schema, exact=function.strict)
 
-    def _tagged(self, function: Function, tags: Tags) -> str:
-        parameters, gap = function.parameters, '"\\n"' if tags.padding else '"\\n"?'
-        if function.strict and (others := sorted(parameters.keys() - TAGGED_KEYWORDS)):
-            raise RequestError(
-                f"In this model's tool calls, '{others[0]}' cannot be enforced at the top of "
-                f"the parameters of {function.name}.",
-                "tools",
-            )
-        required, schemas = parameters.get("required", []), parameters.get("properties", {})
-        parts = [self._literal(f"{tags.padding}{function.name.join(tags.name)}"), gap]
-        for key in schemas | dict.fromkeys(required):
-            value = self._value(function, schemas.get(key, {}), tags)
-            opening = self._literal(tags.value[0])
-            argument = f"{self._literal(key.join(tags.key))} {gap} {opening} {value} {gap}"
-            parts.append(f"({argument}){'' if key in required else '?'}")
-        return self._rule(" ".join([*parts, self._literal(tags.tail + tags.padding)]))
 
-    def _value(self, function: Function, schema: object, tags: Tags) -> str:
-        """One argument's value, with its closing tag."""
-        end, options = tags.padding + tags.value[1], branches(schema)
-        texts = [option for option in options if is_text(option)]
-        nulls = ["null" for option in options if option.get("type") == "null"]
-        if texts and len(texts) + len(nulls) == len(options):
-            if not all(isinstance(option.get("enum"), list) for option in texts):
-                return self._text_through(tags.value[1])
-            words = [each for option in texts for each in option["enum"] if isinstance(each, str)]
-            if words:
-                return f"({' | '.join(self._literal(word + end) for word in words + nulls)})"
-        part: Schema = {"allOf": [_rebased(schema)]}
-        if "$ref" in json.dumps(schema):
-            part["$defs"] = {"all": _rebased(function.parameters)}
-        return f"{self._json(part, EXACT if function.strict else LENIENT)} {self._literal(end)}"
-
-    def _json(self, schema: Schema, options: Mapping[str, object]) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
-
-    def _literal(self, text: str) -> str:
-        ids, marks = self._mark_ids, "|".join(map(re.escape, self._markup.marks))
-        parts = filter(None, re.split(f"({marks})", text))
-        return " ".join(f"<[{ids[part]}]>" if part in ids else _quoted(part) for part in parts)
-
-    def _text_without(self, mark: str) -> str:
-        """Any text without this mark, even in smaller tokens, as the parser would still see it."""
-        return self._terminal(f'{ANYTHING} & ~({ANYTHING} "{mark}" {ANYTHING})')
-
-    def _text_through(self, mark: str) -> str:
-        if mark in self._mark_ids:
-            return f"{self._text_without(mark)} {self._literal(mark)}"
-        return self._rule(f'{ANYTHING} "{mark}"', "[lazy]")
-
-    def _terminal(self, expression: str) -> str:
-        name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {expression}")
-        return name
-
-    def _rule(self, expression: str, manner: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{manner}: {expression}")
-        return name
+def _like_a_call(functions: Sequence[Function]) -> str:
+    """The beginnings of an answer that the parser tries as a call, though no mark opens it."""
+    names = one_of(quoted(f'"{function.name}"') for function in functions)
+    keys = [
+        rf'"\"name\"" {SPACE} ":" {SPACE} {names}',
+        rf'"\"type\"" {SPACE} ":" {SPACE} "\"function\""',
+        r'"\"parameters\"" | "\"arguments\""',
+    ]
+    return f'{SPACE} "{{" {SPACE} {one_of(keys)}'
 
 
 def require_narrow(schema: Schema, max_items: int, param: str) -> None:
@@ -231,21 +233,3 @@ def _alternatives(schema: Schema, root: Schema) -> list[Schema]:
                     target = target.get(key) if isinstance(target, dict) else None
                 pending.append(target)
     return list(found.values())
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _rebased(schema: object) -> object:
-    """A schema whose references point into a copy of the whole, kept under `$defs`."""
-    if isinstance(schema, list):
-        return [*map(_rebased, schema)]
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: re.sub("^#", "#/$defs/all", value)
-        if key == "$ref" and isinstance(value, str)
-        else _rebased(value)
-        for key, value in schema.items()
-    }

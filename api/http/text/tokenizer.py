@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from llguidance import LLTokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.openai.chat import in_turns, spelled_out
+from mixfleet.api.http.text.chat_template import ChatTemplate
 from mixfleet.api.http.text.control_tokens import ControlTokens
-from mixfleet.api.http.text.tool_formats import Thinking, ToolFormat
+from mixfleet.api.http.text.tool_formats import END_ANSWER, Thinking, ToolFormat
 from mixfleet.common.errors import InputError
 from mixfleet.executor.vocabulary import configured_end_ids, load_vocabulary
 
@@ -46,8 +46,10 @@ class Tokenizer:
             id for id, token in added.items() if token.special and token.content not in marks
         )
         # The sources often disagree, and the model may end its turn with any of them.
-        own = self._pretrained.eos_token_id
-        self.eos_ids = configured_end_ids(checkpoint).union([] if own is None else [own])
+        ends = [self._pretrained.eos_token_id]
+        if self.markup.channels:
+            ends += map(self._core.token_to_id, END_ANSWER)
+        self.eos_ids = configured_end_ids(checkpoint).union(id for id in ends if id is not None)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The ids of a raw prompt, in which a control token's name is that token."""
@@ -98,9 +100,9 @@ class Tokenizer:
         """Why we cannot exactly parse its answers to a chat with or without tools, if we cannot."""
         if not self._pretrained.chat_template:
             return "This model has no chat template, so it can only serve /v1/completions."
-        if any(mark in self._template for mark in ("<|channel|>", "<|channel>", "[THINK]")):
+        if not self._chat.has_known_reasoning:
             return "This model marks its reasoning in a format that mixfleet does not parse."
-        if tools and not self.markup.knows_tools and "tool_calls" in self._template:
+        if tools and not self._chat.has_known_calls:
             return "This model writes its tool calls in a format that mixfleet does not parse."
         return None
 
@@ -116,7 +118,12 @@ class Tokenizer:
         if effort == "none" and "enable_thinking" in self._template:
             return {"enable_thinking": False}
         if "reasoning_effort" in self._template:
-            return {"reasoning_effort": effort}
+            variables: dict[str, object] = {"reasoning_effort": effort}
+            # Some templates take a word that they do not know for their greatest effort.
+            if effort != "none" or not self._chat.surely_reasons(variables):
+                return variables
+        elif effort == "none" and self._chat.thinking == "closed":
+            return {}
         raise RequestError(
             f"This model's chat template has no reasoning effort '{effort}'. Leave it out.",
             "reasoning_effort",
@@ -136,9 +143,9 @@ class Tokenizer:
         """Apply the chat template. The result holds guards: give it to `encode_chat` or `plain`."""
         if not self._pretrained.chat_template:
             raise RequestError("This model has no chat template. Use /v1/completions.", "messages")
-        render = self._pretrained.apply_chat_template
         # Through the renderer's own arguments, a client could run a template of its choosing.
-        if reserved := sorted(variables.keys() & inspect.signature(render).parameters):
+        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
+        if reserved := sorted(variables.keys() & arguments):
             raise RequestError(
                 f"chat_template_kwargs may not set '{reserved[0]}'.", "chat_template_kwargs"
             )
@@ -146,19 +153,11 @@ class Tokenizer:
         messages = control.guarded(messages)
         for each in messages if self.markup.reasons else ():
             if each["role"] == "assistant" and not each.get("reasoning_content"):
-                opens = self._opens_reasoning
+                opens = self._chat.thinking == "open"
                 each["content"] = control.with_reasoning(each["content"], already_open=opens)
         tools, variables = control.guarded(list(tools)), control.guarded(dict(variables))
-        if self.markup.turns:
-            messages = in_turns(messages, tools)
-        if not self.markup.knows_tools:
-            messages = spelled_out(messages, tools)
-        elif tools:
-            variables = {**variables, "tools": tools}
-        if "developer" not in self._template:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
-            return str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
+            return self._chat.prompt(messages, tools, variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise RequestError(
                 f"The model's chat template refused these messages: {control.plain(str(error))}",
@@ -166,10 +165,9 @@ class Tokenizer:
             ) from None
 
     @cached_property
-    def _opens_reasoning(self) -> bool:
-        """Whether the template ends a prompt with the mark that begins reasoning."""
-        prompt = self.render_chat([{"role": "user", "content": "Hello"}], {})
-        return self.markup.thinking(prompt) == "open"
+    def _chat(self) -> ChatTemplate:
+        render = partial(self._pretrained.apply_chat_template, tokenize=False)
+        return ChatTemplate(render, self._template, self.markup)
 
     @cached_property
     def _control(self) -> ControlTokens:

@@ -1,97 +1,28 @@
 """Sorts a model's text into reasoning, content and tool calls, while it streams."""
 
-import json
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from pydantic_core import from_json
-
+from mixfleet.api.http.text.arguments import Parameters, dumps, loads
+from mixfleet.api.http.text.cursor import Cursor, Parsing, Sink
+from mixfleet.api.http.text.tag_reader import TagReader
 from mixfleet.api.http.text.tool_formats import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    THINK,
+    CHANNEL,
+    END_MESSAGE,
+    MESSAGE,
+    NAME_LETTER,
+    START,
     TOOL_NAME,
     TURN,
     Schema,
-    Tags,
     Thinking,
     ToolFormat,
-    branches,
-    is_text,
 )
 
-T = TypeVar("T")
-Parsing = Generator[None, None, T]
-Sink = Callable[[str], object]
-
-
-class Cursor:
-    """Reads text that is still arriving, so that a parser can be written as if it had it all.
-
-    Each way to read is a generator that yields while it needs more text. None decides anything on
-    part of a mark, so where the text was cut changes no result.
-    """
-
-    def __init__(self) -> None:
-        self.text = ""
-        self.at = 0  # a parser may set it back
-        self.ended = False  # once it is, nothing yields
-
-    def until(self, *marks: str, sink: Sink | None = None) -> Parsing[str | None]:
-        """Go past the mark that ends first, and return it. `sink` gets the text before it."""
-        while True:
-            found = [
-                (at + len(mark), at) for mark in marks if (at := self.text.find(mark, self.at)) >= 0
-            ]
-            end, start = min(found) if found else (self._undecided(marks),) * 2
-            if sink and start > self.at:
-                sink(self.text[self.at : start])
-            self.at = end
-            if found or self.ended:
-                return self.text[start:end] or None
-            yield
-
-    def before(self, *marks: str) -> Parsing[str]:
-        """The text up to a mark, which is left to read. Without one, it is empty."""
-        start = self.at
-        mark = yield from self.until(*marks)
-        self.at -= len(mark or "")
-        return self.text[start : self.at] if mark else ""
-
-    def skip(self, *marks: str, spaced: bool = True) -> Parsing[bool]:
-        """Go past these marks and any white space before each, if they are next. Else stay."""
-        start = self.at
-        for mark in marks:
-            while spaced and (yield from self._more()) and self.text[self.at].isspace():
-                self.at += 1
-            for letter in mark:
-                if not (yield from self._more()) or self.text[self.at] != letter:
-                    self.at = start
-                    return False
-                self.at += 1
-        return True
-
-    def _more(self) -> Parsing[bool]:
-        while self.at == len(self.text) and not self.ended:
-            yield
-        return self.at < len(self.text)
-
-    def _undecided(self, marks: tuple[str, ...]) -> int:
-        """Where the end of the text might begin a mark."""
-        text, earliest = self.text, len(self.text)
-        for mark in () if self.ended else marks:
-            at = max(self.at, len(text) - len(mark))
-            while (at := text.find(mark[0], at, earliest)) >= 0:
-                if mark.startswith(text[at:]):
-                    earliest = at
-                at += 1
-        return earliest
-
-
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja has shown them
+_NAME = re.compile(TOOL_NAME)
+_RECIPIENT = re.compile(rf"\bto=(functions\.)?({TOOL_NAME})")
+_CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 
 
 @dataclass
@@ -127,7 +58,7 @@ class MessageParser:
     ) -> None:
         """`tools` has each one's parameters. With none, no text is taken for a call."""
         self.called = False  # whether it has made calls, and finished the last
-        self._markup, self._tools = markup, tools
+        self._markup, self._syntax, self._tools = markup, markup.calls, tools
         self._calls = 0
         self._cursor, self._delta = Cursor(), Delta()
         self._reasoning, self._content = _Trimmer(), _Trimmer()
@@ -141,117 +72,190 @@ class MessageParser:
         return self._delta
 
     def _message(self, thinking: Thinking | None) -> Parsing[None]:
-        cursor = self._cursor
-        opened = thinking in ("open", "optional") and (yield from cursor.skip(THINK))
-        if opened or thinking == "open":
-            yield from cursor.until(END_THINK, sink=self._emit_reasoning)
-        yield from self._turns() if self._markup.turns else self._text_with_calls()
+        if self._markup.channels:
+            yield from self._channels()
+        else:
+            unused = yield from self._thought(thinking)
+            yield from self._turns() if self._markup.turns else self._text_with_calls(unused)
         if not self._calls:
             self._delta.content += self._content.held
+
+    def _thought(self, thinking: Thinking | None) -> Parsing[list[str]]:
+        """Read any reasoning. If a call ends it, return the mark that should have."""
+        if not self._markup.think or thinking not in ("open", "optional"):
+            return []
+        cursor, (begin, end) = self._cursor, self._markup.think
+        if not (yield from cursor.skip(begin)) and thinking == "optional":
+            return []
+        marks = [end, self._syntax.opening] if self._tools and not self._markup.turns else [end]
+        while (
+            mark := (yield from cursor.until(*marks, sink=self._emit_reasoning))
+        ) and mark != end:
+            # Reasoning may quote the format, so only an offered tool makes it a call.
+            if (yield from self._calls_after(mark, offered=True)):
+                return [end]
+            self._emit_reasoning(mark)
+        return []
+
+    def _channels(self) -> Parsing[None]:
+        """Read the harmony format's messages. A header says what each one is."""
+        cursor = self._cursor
+        if not (yield from cursor.peek(CHANNEL, START, MESSAGE, "to=")):
+            yield from self._body(self._emit_content)
+        while True:
+            header = yield from cursor.before(MESSAGE)
+            if not (yield from cursor.skip(MESSAGE)):
+                return
+            to, channel = _RECIPIENT.search(header), _CHANNEL_NAME.search(header)
+            if to and self._tools and (to[1] or to[2] in self._tools):
+                self._begin(to[2], "")
+                self.called = isinstance(loads((yield from self._body(self._emit_arguments))), dict)
+            elif channel and channel[1] != "final" and (to or channel[1] == "analysis"):
+                self._reasoning.break_line()
+                yield from self._body(self._emit_reasoning)
+            else:
+                self._content.break_line()
+                yield from self._body(self._emit_content)
+
+    def _body(self, sink: Sink) -> Parsing[str]:
+        """Read the text of one harmony message, up to its end or the next one's header."""
+        cursor, start = self._cursor, self._cursor.at
+        mark = yield from cursor.until(END_MESSAGE, START, CHANNEL, sink=sink)
+        cursor.at -= len(mark or "")
+        return cursor.text[start : cursor.at]
 
     def _turns(self) -> Parsing[None]:
         """Read GLM-4's turns. No mark tells a call from text, so only offered tools count."""
         while True:
             for name in self._tools:
                 if (yield from self._cursor.skip(name, "{")):
-                    self._begin(name)
-                    self.called = yield from self._rest_of_object(self._emit_arguments, TURN)
+                    yield from self._json_arguments(name, TURN)
                     break
             if not (yield from self._cursor.until(TURN, sink=self._emit_content)):
                 return
 
-    def _text_with_calls(self) -> Parsing[None]:
-        cursor, tags = self._cursor, self._markup.tags
-        openings = [CALL] if self._tools else []
-        while (yield from cursor.until(*openings, sink=self._emit_content)):
-            start, calls = cursor.at, self._calls
-            yield from self._tagged_call(tags) if tags else self._json_call()
-            if self._calls == calls:
-                cursor.at = start
-                self._emit_content(CALL)
+    def _text_with_calls(self, unused: list[str]) -> Parsing[None]:
+        """Read the rest of an answer. The marks in `unused` are dropped."""
+        syntax = self._syntax
+        if syntax.is_unmarked and (yield from self._begins_like_a_call()):
+            yield from self._calls_after("", offered=True)
+        marks = [*syntax.openings, *unused] if self._tools else []
+        while mark := (yield from self._cursor.until(*marks, sink=self._emit_content)):
+            if mark in unused or (yield from self._calls_after(mark, mark != syntax.opening)):
+                continue
+            if not syntax.is_unmarked:  # whose opening is a hint, and no text
+                self._emit_content(mark)
 
-    def _json_call(self) -> Parsing[None]:
-        cursor = self._cursor
+    def _begins_like_a_call(self) -> Parsing[bool]:
+        """Tell a call from an answer in JSON, early enough to stream that."""
+        cursor, start = self._cursor, self._cursor.at
+        if not self._tools or not (yield from cursor.skip("{")):
+            return False
+        if (yield from cursor.skip('"name"', ":", '"')):
+            does = (yield from cursor.before('"')) in self._tools
+        else:
+            does = (yield from cursor.skip('"type"', ":", '"function"')) or (
+                yield from cursor.peek('"parameters"', '"arguments"')
+            )
+        cursor.at = start
+        return does
+
+    def _calls_after(self, mark: str, offered: bool) -> Parsing[bool]:
+        """Read the calls that this mark opens. If there are none, stay.
+
+        With `offered`, the first has to name one of the tools.
+        """
+        cursor, syntax = self._cursor, self._syntax
+        start = cursor.at
+        if mark in syntax.openings[1:]:
+            cursor.at -= len(mark)
+        else:
+            yield from cursor.skip(*syntax.after_opening.split())
+        if not (yield from self._call(offered)):
+            cursor.at = start
+            return False
+        while syntax.separator is not None:
+            start = cursor.at
+            if not (
+                (yield from cursor.skip(*syntax.separator.split()))
+                and (yield from self._call(offered=False))
+            ):
+                cursor.at = start
+                break
+        yield from self._drop_through(syntax.closing.strip())
+        return True
+
+    def _call(self, offered: bool) -> Parsing[bool]:
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.is_object:
+            return (yield from self._object_call(offered))
+        if not (yield from cursor.skip(*syntax.before_name.split(), "")):
+            return False
+        if not self._is_name(name := (yield from cursor.run_of(NAME_LETTER)), offered):
+            return False
+        if syntax.around_id and (yield from cursor.skip(syntax.around_id[0], "")):
+            yield from cursor.run_of(NAME_LETTER)
+        after_name = syntax.after_name.split()
+        is_named = bool(after_name) and (yield from cursor.skip(*after_name))
+        if (yield from cursor.skip("{")):
+            yield from self._json_arguments(name, *syntax.closings, *syntax.openings)
+        elif syntax.tags and (
+            is_named or (yield from cursor.peek(syntax.tags.before_key, *syntax.closings))
+        ):
+            self._begin(name)
+            parameters = Parameters(self._tools.get(name, {}))
+            reader = TagReader(cursor, syntax, syntax.tags, parameters, self._emit_arguments)
+            self.called = yield from reader.arguments()
+        elif is_named and (yield from cursor.peek(*syntax.closings)):
+            self._begin(name, "{}")
+            self.called = True
+        else:
+            return False
+        yield from self._drop_through(syntax.after_arguments.strip("\n`"))
+        return True
+
+    def _object_call(self, offered: bool) -> Parsing[bool]:
+        cursor, ends = self._cursor, (*self._syntax.closings, *self._syntax.openings)
         if not (yield from cursor.skip("{")):
-            return
+            return False
         start = cursor.at
         name = (yield from cursor.skip('"name"', ":", '"')) and (yield from cursor.before('"'))
-        if _is_name(name) and (yield from cursor.skip('"', ",", '"arguments"', ":", "{")):
-            self._begin(str(name))
-            self.called = yield from self._rest_of_object(self._emit_arguments)
-        else:  # in any other shape, it has to be read whole
-            cursor.at = start
-            yield from self._rest_of_object(len)
-            if not self._whole_call(cursor.text[start - 1 : cursor.at]):
-                return
-        yield from cursor.before(END_CALL, CALL)
-        yield from cursor.skip(END_CALL)
+        for key in ('"arguments"', '"parameters"') if self._is_name(name, offered) else ():
+            if (yield from cursor.skip('"', ",", key, ":", "{")):
+                yield from self._json_arguments(str(name), *ends)
+                if (yield from cursor.peek(",", "}")):
+                    yield from cursor.rest_of_json(len, *ends)
+                return True
+        cursor.at = start  # in any other shape, it has to be read whole
+        yield from cursor.rest_of_json(len, *ends)
+        return self._whole_call(loads(cursor.text[start - 1 : cursor.at]), offered)
 
-    def _whole_call(self, text: str) -> bool:
-        call = _loads(text)
-        if not isinstance(call, dict) or not _is_name(call.get("name")):
+    def _whole_call(self, call: object, offered: bool) -> bool:
+        if not isinstance(call, dict) or not self._is_name(call.get("name"), offered):
             return False
-        arguments = call.get("arguments") or call.get("parameters") or {}
-        arguments = _loads(arguments) if isinstance(arguments, str) else arguments
-        if not isinstance(arguments, dict):
+        arguments = call.pop("arguments", None) or call.pop("parameters", None) or {}
+        arguments = loads(arguments) if isinstance(arguments, str) else arguments
+        has_strays = not call.keys() <= {"name", "type", "id", "parameters"}
+        if not isinstance(arguments, dict) or (has_strays and not arguments):
             return False
-        self._begin(call["name"])
-        self._emit_arguments(_dumps(arguments)[1:])
+        self._begin(call["name"], dumps(arguments))
         self.called = True
         return True
 
-    def _rest_of_object(self, sink: Sink, end: str = END_CALL) -> Parsing[bool]:
-        """Read a JSON object from after its first brace. `end` cuts it short, outside a string."""
-        depth, quoted = 1, False
-        while depth:
-            marks = ('"', '\\"', "\\\\") if quoted else ('"', "{", "}", end)
-            mark = yield from self._cursor.until(*marks, sink=sink)
-            if mark is None or mark == end:
-                self._cursor.at -= len(mark or "")
-                return False
-            sink(mark)
-            quoted ^= mark == '"'
-            depth += {"{": 1, "}": -1}.get(mark, 0)
-        return True
-
-    def _tagged_call(self, tags: Tags) -> Parsing[None]:
-        cursor = self._cursor
-        if not (yield from cursor.skip(tags.name[0])):
-            return
-        if not _is_name(name := (yield from cursor.before("\n", "<", ">")).rstrip()):
-            return
+    def _json_arguments(self, name: str, *ends: str) -> Parsing[None]:
+        """Read a call's arguments, from after their first brace."""
         self._begin(name)
-        schemas, comma = self._tools.get(name, {}).get("properties", {}), ""
-        while (mark := (yield from cursor.until(tags.key[0], END_CALL))) == tags.key[0]:
-            key = (yield from cursor.before(tags.key[1])).strip()
-            if not (yield from cursor.skip(*filter(None, (tags.key[1], tags.value[0])))):
-                continue
-            self._emit_arguments(f"{comma}{_dumps(key)}: ")
-            yield from self._value(tags, branches(schemas.get(key)))
-            comma = ", "
-        if mark:
-            self._emit_arguments("}")
-            self.called = True
+        self.called = yield from self._cursor.rest_of_json(self._emit_arguments, *ends)
 
-    def _value(self, tags: Tags, options: list[Schema]) -> Parsing[None]:
-        """Read one argument.
+    def _drop_through(self, mark: str) -> Parsing[None]:
+        """Go past this mark and any slips before it, if it comes before another call does."""
+        cursor, start = self._cursor, self._cursor.at
+        if mark and (yield from cursor.until(mark, *self._syntax.openings)) != mark:
+            cursor.at = start
 
-        Only its schema tells 007 from a number. A string streams as it comes.
-        """
-        cursor, ends = self._cursor, (tags.padding + tags.value[1], tags.value[1])
-        yield from cursor.skip(tags.padding, spaced=False)
-        if all(map(is_text, options)):
-            self._emit_arguments('"')
-            if (
-                yield from cursor.until(
-                    *ends, sink=lambda text: self._emit_arguments(_dumps(text)[1:-1])
-                )
-            ):
-                self._emit_arguments('"')
-        else:
-            parts: list[str] = []
-            if (yield from cursor.until(*ends, sink=parts.append)):
-                self._emit_arguments(_as_json("".join(parts), options))
+    def _is_name(self, name: object, offered: bool) -> bool:
+        is_name = isinstance(name, str) and bool(_NAME.fullmatch(name))
+        return is_name and (not offered or name in self._tools)
 
     def _emit_reasoning(self, text: str) -> None:
         self._delta.reasoning += self._reasoning.add(text)
@@ -259,8 +263,8 @@ class MessageParser:
     def _emit_content(self, text: str) -> None:
         self._delta.content += self._content.add(text)
 
-    def _begin(self, name: str) -> None:
-        self._delta.calls.append(CallDelta(self._calls, name, "{"))
+    def _begin(self, name: str, arguments: str = "{") -> None:
+        self._delta.calls.append(CallDelta(self._calls, name, arguments))
         self._calls += 1
         self.called = False
 
@@ -284,30 +288,7 @@ class _Trimmer:
         self._begun |= bool(kept)
         return kept
 
-
-def _as_json(text: str, options: list[Schema]) -> str:
-    """An argument's text as JSON: itself if the schema might mean that, or else a string."""
-    literal = PYTHON_WORDS.get(text.strip(), text.strip())
-    value, types = _loads(literal), [option.get("type") for option in options]
-    if value is NotImplemented:
-        return _dumps(text)
-    if value is None and "null" in types:
-        return literal
-    only_strings = all(kind in ("string", "null") for kind in types)
-    return _dumps(text) if only_strings and not isinstance(value, str) else literal
-
-
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(TOOL_NAME, name))
-
-
-def _loads(text: str) -> object:
-    """Parse JSON, or give NotImplemented."""
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return NotImplemented
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def break_line(self) -> None:
+        """Set what follows apart from what there is."""
+        if self._begun:
+            self.held += "\n"

@@ -143,8 +143,8 @@ def test_token_ids_follow_the_chat_template_if_there_is_one(tmp_path):
     assert transcript_ids(prompt, chat) == [2, 9, 3, 10, 11, 4, 12]
     assert transcript_ids(prompt, Tokenizer(save_tokenizer(tmp_path, None))) == [9, 10, 11, 12]
 
-    picky = "{{ raise_exception('no system') if messages[0].role == 'system' else 'w5' }}"
-    with pytest.raises(InputError, match=r"line 7: .*no system"):
+    picky = "{{ raise_exception('no w11') if 'w11' in messages[-1].content else 'w5' }}"
+    with pytest.raises(InputError, match=r"line 7: .*no w11"):
         prompt_ids(prompt, Tokenizer(save_tokenizer(tmp_path / "picky", picky)))
 
 

@@ -7,9 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from jsonschema import validate
+from jsonschema import Draft202012Validator, validate
 from llguidance import LLMatcher
-from markups import MARKS, PARAMETERS, TEMPLATES, TURN, WEATHER, parsed, served, tools, written
+from markups import (
+    ALL_TEMPLATES,
+    ALWAYS_REASON,
+    MARKS,
+    PARAMETERS,
+    TURN,
+    WEATHER,
+    allows,
+    parsed,
+    served,
+    tools,
+    written,
+)
+from mistakes import CASES
 from schemas import holding, optional_properties, random_schema, response_format
 from serving import prepare_chat
 
@@ -45,8 +58,9 @@ REQUESTS = {
         {"text", "json", "text and call", "call", "other call"},
     ),
 }
-MODELS = [(family, "added") for family in TEMPLATES]
+MODELS = [(family, "added") for family in ALL_TEMPLATES]
 MODELS += [("qwen3", "spelled"), ("qwen3-coder", "spelled"), ("glm-4.5", "special")]
+MODELS += [("deepseek-v3.2", "special"), ("deepseek-v3", "spelled"), ("gpt-oss", "special")]
 
 
 def grammar_for(model, **fields):
@@ -55,14 +69,11 @@ def grammar_for(model, **fields):
     return logits_options and matcher_for(logits_options.grammar.lark, model.tokenizer.vocabulary())
 
 
-def allows(model, grammar, text):
-    grammar, ids = grammar.deep_copy(), model.tokenizer.encode(text, add_special_tokens=False)
-    return grammar.try_consume_tokens(ids) == len(ids) and grammar.is_accepting()
-
-
-def wander(model, grammar, rng):
+def wander(model, grammar, rng, more=()):
     """A random text of the grammar, by a writer that is fond of marks and of closing things."""
     words = [*MARKS, TURN, '"', "}", "]", ",", "</parameter>", *PARAMETERS, "\n", "\n{", "a"]
+    markup = model.tokenizer.markup
+    words += [*more, *markup.marks, *markup.calls.openings, *markup.calls.closings]
     phrases = [model.tokenizer.encode(word, add_special_tokens=False) for word in words]
     grammar, ids, wanted = grammar.deep_copy(), [], []
     while not (grammar.is_stopped() or (grammar.is_accepting() and rng.random() < 0.2)):
@@ -81,9 +92,12 @@ def wander(model, grammar, rng):
 @pytest.mark.parametrize(("fields", "allowed"), REQUESTS.values(), ids=REQUESTS)
 def test_which_answers_are_allowed(family, marks, fields, allowed):
     grammar = grammar_for(model := served(family, marks), **fields)
-    for reasoning in ["Let me {think}."] + [""] * (family != "glm-4.7"):
+    for reasoning in ["Let me {think}."] + [""] * (family not in ALWAYS_REASON):
         texts = {name: written(model, reasoning, *answer) for name, answer in ANSWERS.items()}
-        assert {name for name, text in texts.items() if allows(model, grammar, text)} == allowed
+        if family == "gpt-oss":  # its template would make other answers of these
+            del texts["two calls"], texts["unknown call"], texts["text and call"]
+        found = {name for name, text in texts.items() if allows(model, grammar, text)}
+        assert found == allowed & texts.keys()
 
 
 @pytest.mark.slow
@@ -141,6 +155,115 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(fam
         offer(strict=True)
 
 
+DEFINITIONS = {
+    "Zip": {"title": "Zip", "type": "string", "enum": ["10115", "null"]},
+    "a/b": {"$ref": "#/$defs/Zip"},
+    "Count": {"type": "integer", "minimum": 5},
+    "Place": {"type": "object", "properties": {"zip": {"$ref": "#/$defs/Zip"}}},
+}
+ZIP, TEXT, COUNT = {"$ref": "#/$defs/Zip"}, {"type": "string"}, {"$ref": "#/$defs/Count"}
+# An argument's schema, values that fit it, and values that do not.
+TYPED = {
+    "reference": (ZIP, ["10115", "null"], ["10116"]),
+    "chain of references": ({"$ref": "#/$defs/a~1b"}, ["10115"], ["1"]),
+    "allOf": ({"allOf": [ZIP], "description": "A postcode"}, ["10115"], ["1"]),
+    "optional": ({"anyOf": [{"enum": ["10115"]}, {"type": "null"}]}, ["10115", None], ["1"]),
+    "oneOf": ({"oneOf": [{"const": "1"}, {"const": "true"}]}, ["1", "true"], ["2"]),
+    "mixed enum": ({"enum": ["10115", 101, True]}, ["10115", 101, True], [10, False]),
+    "number": (COUNT, [5, 10115], [4, "five"]),
+    "object": ({"$ref": "#/$defs/Place"}, [{"zip": "10115"}], [{"zip": 10115}]),
+    "pattern": (TEXT | {"pattern": r"^\d{5}$"}, ["10115"], ["1011", "10115 "]),
+    "part of a pattern": (TEXT | {"pattern": "a/b"}, ['"a/b"', "x\na/b"], ["ab"]),
+    "length": (TEXT | {"minLength": 2, "maxLength": 3}, ["12", "é\n\n"], ["1", "1234"]),
+    "date": (TEXT | {"format": "date"}, ["2027-01-31"], ["2027-02-31"]),
+    "time": (TEXT | {"format": "date-time"}, ["2027-01-31T09:00:00Z"], ["2027-01-31"]),
+    "ipv4": (TEXT | {"format": "ipv4"}, ["10.109.0.255"], ["10.0.0.256", "01.0.0.1"]),
+    "ipv6": (TEXT | {"format": "ipv6"}, ["::1", "a:b::", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2"]),
+    "annotated": (TEXT | {"deprecated": True, "x-order": 1}, ["10115", '"a"'], []),
+    "text or integer": ({"type": ["string", "integer"]}, ["12 Main St", 12, "1.5"], []),
+    "text or count": ({"anyOf": [TEXT, COUNT]}, ["many", 7], []),
+    "text or list": ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, ["1", ["1"]], [[1]]),
+    "anything": ({}, ["a b", 1.5, None, {"a": [1]}], []),
+}
+
+
+def offering(schema, strict=True):
+    parameters = {"properties": {"a": schema}, "required": ["a"], "$defs": DEFINITIONS}
+    function = {"name": "f", "parameters": parameters | {"type": "object"}, "strict": strict}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize("family", ["qwen3-coder", "glm-4.7", "deepseek-v3.2"])
+@pytest.mark.parametrize(("schema", "fitting", "others"), TYPED.values(), ids=TYPED)
+def test_an_argument_without_quotes_keeps_its_type_and_its_rules(family, schema, fitting, others):
+    model, fields, rng = served(family), offering(schema), random.Random(0)
+    grammar = grammar_for(model, **fields, parallel_tool_calls=False)
+    offered = {"f": fields["tools"][0]["function"]["parameters"]}
+    for value in fitting:
+        text = written(model, "Hm", "", [("f", {"a": value})])
+        assert allows(model, grammar, text), text
+        as_json = json.dumps({"a": value}, ensure_ascii=False)
+        assert parsed(model, [text], offered)[2] == [("f", as_json)]
+    for value in others:
+        assert not allows(model, grammar, written(model, "Hm", "", [("f", {"a": value})]))
+    judge = Draft202012Validator(offered["f"], format_checker=Draft202012Validator.FORMAT_CHECKER)
+    closers = ["a/b", "\n</parameter>", model.tokenizer.markup.calls.tags.after_value]
+    for _ in range(3):
+        ((_, arguments),) = parsed(model, [wander(model, grammar, rng, closers)], offered)[2]
+        judge.validate(json.loads(arguments))
+
+
+def test_parameters_may_be_a_reference_themselves():
+    model = served("qwen3-coder")
+    parameters = {"$ref": "#/$defs/Place", "$defs": DEFINITIONS}  # as of a recursive model
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}
+    text = written(model, calls=[("f", {"zip": "10115"})])
+    assert allows(model, grammar_for(model, tools=[tool]), text)
+    assert parsed(model, [text], {"f": parameters})[2] == [("f", '{"zip": "10115"}')]
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (TEXT | {"pattern": "(?=a)b"}, "pattern"),
+        (TEXT | {"format": "phone"}, "phone"),
+        (TEXT | {"not": {"const": "a"}}, "not"),
+        ({"oneOf": [TEXT, TEXT | {"minLength": 1}]}, "oneOf"),
+    ],
+)
+def test_a_rule_for_a_string_without_quotes_is_refused_or_skipped(schema, named):
+    model = served("qwen3-coder")
+    grammar = grammar_for(model, **offering(schema, strict=False))
+    assert allows(model, grammar, written(model, calls=[("f", {"a": "b"})]))
+    with pytest.raises(RequestError, match=f"{named}.*cannot be enforced"):
+        grammar_for(model, **offering(schema))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen3-coder, no opening",
+        "llama, with its tag",
+        "llama, with a type",
+        "llama, an answer in JSON",
+        "harmony, a preamble and a call",
+    ],
+)
+def test_a_strict_tool_leaves_a_model_its_habits(case):
+    model, text = served(CASES[case].family), CASES[case].text
+    function = {"name": "weather", "parameters": WEATHER | {"required": []}, "strict": True}
+    assert allows(
+        model, grammar_for(model, tools=[{"type": "function", "function": function}]), text
+    )
+
+
+@pytest.mark.parametrize("marks", ["added", "spelled"])
+def test_a_call_cannot_hide_from_its_schema_in_reasoning(marks):
+    grammar = grammar_for(model := served("qwen3", marks), tools=tools(strict=True))
+    assert allows(model, grammar, "<think>Hm</think>Hi")
+    assert not allows(model, grammar, '<think><tool_call>{"name": "weather"}</think>Hi')
+
+
 def widest(kind, count):
     if kind == "alternatives":
         options = [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(count)]
@@ -167,7 +290,7 @@ def test_the_widest_schema_accepted_for_vllm_works_within_llguidances_own_limits
         prepare_chat(model, response_format=response_format(widest(kind, most + 1)[0]))
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_a_random_schema_is_refused_or_gives_a_grammar_that_a_worker_can_follow(family):
     model, rng, accepted = served(family), random.Random(family), 0
     for _ in range(60):

@@ -5,7 +5,17 @@ import random
 from itertools import pairwise
 
 import pytest
-from markups import MARKS, PARAMETERS, TEMPLATES, TURN, parsed, served, written
+from markups import (
+    ALL_TEMPLATES,
+    ALWAYS_REASON,
+    MARKS,
+    PARAMETERS,
+    TURN,
+    parsed,
+    served,
+    written,
+)
+from mistakes import CASES
 
 from mixfleet.api.http.text.tool_parser import MessageParser
 
@@ -38,29 +48,35 @@ def random_call(rng):
     return rng.choice([("weather", chosen), ("weather", chosen), ("weather.now", {})])
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_what_a_template_writes_is_read_back(family):
     model, rng = served(family), random.Random(0)
     for _ in range(100):
         reasoning, content = (f"A{''.join(rng.choices(AWKWARD, k=4))}." for _ in range(2))
         calls = [random_call(rng) for _ in range(rng.randrange(3))]
-        if not model.tokenizer.markup.reasons or (family != "glm-4.7" and rng.random() < 0.3):
+        if not model.tokenizer.markup.reasons or (
+            family not in ALWAYS_REASON and rng.random() < 0.3
+        ):
             reasoning = ""
         content *= not calls or rng.random() < 0.5
+        if family == "gpt-oss" and calls:  # its template has room for no more
+            content, calls = "", calls[:1]
         for pieces in cuts(written(model, reasoning, content, calls), rng):
             *texts, heard, called = parsed(model, pieces)
             assert (texts, called) == ([reasoning, content], bool(calls))
             assert [(name, json.loads(arguments)) for name, arguments in heard] == calls
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_broken_markup_is_read_the_same_however_it_is_cut(family):
     model, rng, with_calls = served(family), random.Random(0), 0
+    markup = model.tokenizer.markup
+    fragments = [*FRAGMENTS, *markup.marks, *markup.calls.openings, *markup.calls.closings]
     for _ in range(150):
         text = written(model, "Hm", "", [random_call(rng), random_call(rng)])
         for _ in range(rng.randrange(5)):
             at = rng.randrange(len(text) + 1)
-            text = text[:at] + rng.choice(FRAGMENTS) + text[at + rng.choice([0, 0, 5, 999]) :]
+            text = text[:at] + rng.choice(fragments) + text[at + rng.choice([0, 0, 5, 999]) :]
         whole, *others = (parsed(model, pieces) for pieces in cuts(text, rng))
         assert others == [whole, whole], text
         with_calls += bool(whole[2])
@@ -112,12 +128,31 @@ def test_what_models_write_by_mistake_or_leave_unfinished(family, text, expected
         assert parsed(served(family), pieces) == expected
 
 
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_slip_in_the_markup_loses_no_call(case):
+    model, text = served(case.family), case.text
+    for pieces in [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
+        reasoning, content, calls, called = parsed(model, pieces)
+        assert (reasoning, content, called) == (case.reasoning, case.content, bool(case.calls))
+        assert [(name, json.loads(arguments)) for name, arguments in calls] == case.calls
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_references_that_loop_or_multiply_leave_an_argument_untyped(width):
+    levels = {str(n): {"anyOf": [{"$ref": f"#/$defs/{(n + 1) % 20}"}] * width} for n in range(20)}
+    if width > 1:
+        levels["19"] = {"type": "string"}
+    offered = {"f": {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels}}
+    text = written(model := served("qwen3-coder"), calls=[("f", {"a": 1})])
+    assert parsed(model, [text], offered)[2] == [("f", '{"a": 1}')]
+
+
 def test_without_tools_nothing_is_a_call():
     text = written(model := served("qwen3"), calls=[("weather.now", {})])
     assert parsed(model, [text], offered={}) == ("", text, [], False)
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_a_string_is_passed_on_before_it_ends(family):
     model = served(family)
     text = written(model, "Hm", "", [("weather", {"city": "Llanfair pwll"})])
