@@ -64,6 +64,7 @@ def sample(logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) 
 
 def _draw(scores: Tensor, draws: SamplingArrays) -> Tensor:
     vocab, device, top_k = scores.shape[1], scores.device, draws.top_k
+    keys = upload(draws.keys, device)
     scores /= upload(draws.temperatures, device)[:, None]
     if (top_k < vocab).any() or (draws.top_p < 1).any():
         likely = min(int(top_k[top_k < vocab].max(initial=LIKELY_TOKENS)), vocab)
@@ -71,8 +72,14 @@ def _draw(scores: Tensor, draws: SamplingArrays) -> Tensor:
         cutoffs = _cutoffs(scores, *limits, likely)
         if cutoffs.isnan().any():
             cutoffs = _cutoffs(scores, *limits, vocab)
-        scores.masked_fill_(scores < cutoffs, -torch.inf)
-    return scores.add_(_gumbel(upload(draws.keys, device), vocab)).argmax(1)
+        kept = scores >= cutoffs
+        scores.masked_fill_(~kept, -torch.inf)
+        if kept.count_nonzero() <= len(scores) * LIKELY_TOKENS:  # so only they need noise
+            rows, tokens = kept.nonzero().T
+            scores[rows, tokens] += _gumbel(keys[rows], tokens[:, None].int())[:, 0]
+            return scores.argmax(1)
+    every_token = torch.arange(vocab, dtype=torch.int32, device=device)
+    return scores.add_(_gumbel(keys, every_token)).argmax(1)
 
 
 def _cutoffs(scores: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> Tensor:
@@ -90,8 +97,8 @@ def _cutoffs(scores: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> Tensor
     return cutoffs.masked_fill_(kept == vocab, -torch.inf)
 
 
-def _gumbel(keys: Tensor, vocab: int) -> Tensor:
-    bits = _mix32(torch.arange(vocab, dtype=torch.int32, device=keys.device) + keys[:, :1])
+def _gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
+    bits = _mix32(tokens + keys[:, :1])
     bits = _mix32(bits.bitwise_xor_(keys[:, 1:]))
     # 23 bits and a half are exact in float32, which keeps this strictly between 0 and 1.
     uniform = bits.bitwise_and_(2**23 - 1).float().add_(0.5).div_(2**23)

@@ -22,6 +22,7 @@ from mixfleet.executor.model.backends.self_check import (
 )
 from mixfleet.executor.model.backends.torch.matmul import DequantMatmul, Hadamard
 from mixfleet.executor.model.backends.triton import experts as grouping
+from mixfleet.executor.model.backends.triton import sampling
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.backends.triton.pieces import MOST_PARTS, cut_pieces
@@ -291,6 +292,23 @@ def test_draws_are_the_references(dtype, vocab):
     found = AMPERE.sample(logits, draws, positions).tolist()
     assert found == REFERENCE.sample(logits, draws, positions).tolist()
     assert found[0] == 9 and found[-3:] == [NOT_FINITE] * 3
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    temperature=st.floats(0.1, 4),
+    top_p=st.sampled_from([0, 0.03, 0.51, 0.93, 1]),
+    top_k=st.sampled_from([0, 1, 4, 25, 150]),
+    seed=st.integers(0, 1000),
+)
+def test_draws_are_the_references_among_ties_and_in_crowded_lanes(temperature, top_p, top_k, seed):
+    noise = torch.randn(2, 200, generator=torch.Generator().manual_seed(seed))
+    logits = torch.stack((noise[0], noise[1].mul(4).round() / 4))
+    draws = [SamplingParams(temperature, top_p, top_k, seed=seed)] * 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sampling, "LANES", 64)
+        found = AMPERE.sample(logits, draws, np.arange(2))
+    assert found.equal(REFERENCE.sample(logits, draws, np.arange(2)))
 
 
 def test_the_start_up_comparison_of_attention_passes_with_room_to_spare():
