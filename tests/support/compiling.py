@@ -115,7 +115,8 @@ def cases(dtype, everything):
         yield attend, dtype, "latent", dtype, (1,)
         yield multiply, dtype, "int4", 1
         yield multiply, dtype, "w8a8", 129
-        yield route, dtype, "fp8 blocks", 100
+        yield multiply, dtype, "fp8 blocks", 129
+        yield route, dtype, "fp8", 1
         yield pass_over_rows, dtype
         return
     for each in (dtype, "fp32"):
@@ -138,6 +139,7 @@ def describe(compiled):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma" in compiled.asm["ptx"],
+        "fp8_tensor_cores": bool(re.search(r"mma\S*(e4m3|f8f6f4)", compiled.asm["ptx"])),
     }
 
 

@@ -81,6 +81,9 @@ def make_strict(patch):
 
 
 def _widened(handle):
+    if handle.dtype.scalar == tl.float8e4nv:  # as torch decodes it
+        codes = torch.from_numpy(handle.data.astype(np.uint8)).view(torch.float8_e4m3fn)
+        return TensorHandle(codes.float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)

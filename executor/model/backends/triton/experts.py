@@ -124,7 +124,7 @@ def _projection(kernel: Kernel, target: Target, mixed: bool = False) -> _Project
         case Hadamard(kernel=inner):
             return _projection(inner, target, mixed=True)
         case DenseMatmul(weight=weight):
-            return _Projection(TritonMatmul(Floats(weight.T), False, target), mixed)
+            return _Projection(TritonMatmul(Floats(weight.T), None, target), mixed)
         case TritonMatmul():
             return _Projection(kernel, mixed)
     return None

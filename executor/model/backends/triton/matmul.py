@@ -34,8 +34,19 @@ class TritonMatmul:
     """Multiplies by one matrix, or by one for each expert if its tensors have a leading axis."""
 
     matrix: Matrix
-    rounds_rows: bool  # to int8
+    row_codes: torch.dtype | None  # what the rows are rounded to, for 8-bit tensor cores
     target: Target
+
+    @classmethod
+    def of(cls, matrix: Quantized, held_as: str, target: Target) -> "TritonMatmul":
+        """Round the rows where tensor cores can take the codes. Elsewhere it would gain nothing."""
+        widening = cls(matrix, None, target)
+        if held_as == "w8a8" and matrix.by_channel and target.tensor_cores:
+            return cls(matrix, torch.int8, target)
+        scalable = matrix.zeros is None and widening._format["scaled_by"] != "input"
+        if matrix.codes.dtype == FP8 and scalable and target.fp8_tensor_cores:
+            return cls(matrix, FP8, target)
+        return widening
 
     @property
     def outputs(self) -> int:
@@ -74,7 +85,7 @@ class TritonMatmul:
         matrix = self.matrix
         if not self._on_tensor_cores(rows):
             return DequantMatmul(matrix)(rows)  # cuBLAS then does better, even on widened tiles
-        if isinstance(matrix, Quantized) and self._on_fp8_cores(matrix, rows):
+        if isinstance(matrix, Quantized) and self._suits_scaled_mm(matrix, rows):
             codes, scales = encode_rows(rows, FP8)
             by_output = matrix.scales.float().view(1, -1)
             return torch._scaled_mm(codes, matrix.codes.T, scales, by_output, out_dtype=rows.dtype)
@@ -82,12 +93,11 @@ class TritonMatmul:
         return self._launch(rows, out, parts_of(len(rows), 128), 128, 128)
 
     def _on_tensor_cores(self, rows: Tensor) -> bool:
-        return self.target.tensor_cores and (self.rounds_rows or rows.dtype != torch.float32)
+        return self.target.tensor_cores and (bool(self.row_codes) or rows.dtype != torch.float32)
 
-    def _on_fp8_cores(self, matrix: Quantized, rows: Tensor) -> bool:
+    def _suits_scaled_mm(self, matrix: Quantized, rows: Tensor) -> bool:
         fits = matrix.by_channel and all(side % 16 == 0 for side in matrix.shape)
-        kinds = matrix.codes.dtype == FP8 and rows.dtype == torch.bfloat16
-        return fits and kinds and self.target.capability >= (8, 9)
+        return fits and self.row_codes == FP8 and rows.dtype == torch.bfloat16
 
     def _launch(
         self,
@@ -100,12 +110,12 @@ class TritonMatmul:
         picks: Picks | None = None,
     ) -> Tensor:
         fast = self._on_tensor_cores(rows)
-        step = (128 if tile_rows < 64 or self.rounds_rows else 64) if fast else LEAST_STEP
+        step = (128 if tile_rows < 64 or self.row_codes else 64) if fast else LEAST_STEP
         if self._format["scaled_by"] == "step":
             step = gcd(step, self._run)
         elif self._format["scaled_by"] == "input":
             step = LEAST_STEP
-        rows, row_scales = encode_rows(rows, torch.int8) if self.rounds_rows else (rows, None)
+        rows, row_scales = encode_rows(rows, self.row_codes) if self.row_codes else (rows, None)
         experts = len(self._codes) if picks else 1
         multiply[(tiles, parts_of(self.outputs, tile_outputs), splits)](
             rows=rows.contiguous(),
@@ -149,8 +159,9 @@ class TritonMatmul:
             whole = {"inputs": stored, "group": stored, "groups": 1, "block": 1, "nibbles": False}
             return shape | absent | whole | {"codes": matrix.weight, "scaled_by": "output"}
         scaled_by = "input" if self._run % LEAST_STEP else "step"
+        codes = matrix.codes.view(torch.int8) if matrix.in_nibbles else matrix.codes
         return shape | {
-            "codes": matrix.codes.view(torch.int8) if matrix.in_nibbles else as_bytes(matrix.codes),
+            "codes": codes if self.row_codes else as_bytes(codes),
             "scales": matrix.scales,
             "zeros": matrix.zeros,
             "group_of": matrix.group_of,

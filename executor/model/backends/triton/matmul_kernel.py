@@ -1,6 +1,7 @@
-"""Rows times a matrix in any format, which is widened in registers. It serves experts too.
+"""Rows times a matrix in any format. It serves experts too.
 
-The weights are the matmul's left side: Hopper takes only that side from registers.
+Rows that were rounded to 8 bits multiply the codes themselves. Otherwise the codes are widened in
+registers. The weights are the matmul's left side: Hopper takes only that side from registers.
 """
 
 import triton
@@ -12,7 +13,7 @@ from mixfleet.executor.model.backends.triton.codes import FP8_UNIT, widen
 @triton.jit(do_not_specialize=["count", "picks_per_row"])
 def multiply(
     rows: tl.tensor,
-    row_scales: tl.tensor,  # if the rows are int8
+    row_scales: tl.tensor,  # if the rows are int8 or FP8
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -56,10 +57,11 @@ def multiply(
     scale_at = (expert * ((outputs + block - 1) // block) + held // block) * groups
     even: tl.constexpr = stored % step == 0 and inputs % stored == 0
     unit: tl.constexpr = FP8_UNIT if codes.dtype.element_ty == tl.uint8 else 1.0
+    integers: tl.constexpr = rows.dtype.element_ty == tl.int8
 
     split, splits = tl.program_id(2), tl.num_programs(2)
     share = tl.cdiv(stored, step * splits) * step
-    total = tl.zeros([tile_outputs, tile_rows], tl.float32 if row_scales is None else tl.int32)
+    total = tl.zeros([tile_outputs, tile_rows], tl.int32 if integers else tl.float32)
     for begin in range(split * share, tl.minimum(split * share + share, stored), step):
         column = tl.multiple_of(begin, step) + tl.arange(0, step)
         tile = _load(lines + column[None, :], column[None, :] < stored, even)
@@ -67,8 +69,13 @@ def multiply(
             at = half * stored + column
             real = (column < stored) & (at < inputs)
             values = _load(vectors + at[:, None], real[:, None], even)
-            if row_scales is not None:
+            if integers:
                 total = tl.dot(tile, values, total, out_dtype=tl.int32)
+            elif row_scales is not None and scaled_by == "step":
+                gains = tl.load(scales + scale_at + begin // group).to(tl.float32)
+                total += tl.dot(tile, values) * gains[:, None]
+            elif row_scales is not None:  # Hopper's own sums of FP8 products keep too few bits
+                total = tl.dot(tile, values, total, max_num_imprecise_acc=step)
             else:
                 weights = widen((tile.to(tl.int32) << 28 - 4 * half) >> 28 if nibbles else tile)
                 if scaled_by == "step":
@@ -116,4 +123,4 @@ def _find_tile(
 
 @triton.jit
 def _load(at: tl.tensor, real: tl.tensor, all_real: tl.constexpr) -> tl.tensor:
-    return tl.load(at) if all_real else tl.load(at, real, other=0)
+    return tl.load(at) if all_real else tl.load(at, real, other=0.0)

@@ -45,9 +45,7 @@ class CudaOperations(Operations):
     def kernel(self, matrix: Matrix, held_as: str, dtype: torch.dtype) -> Kernel:
         if not isinstance(matrix, Quantized):
             return super().kernel(matrix, held_as, dtype)
-        # Without int8 tensor cores, rounding the rows would lose precision and gain nothing.
-        rounds_rows = held_as == "w8a8" and matrix.by_channel and self._target.tensor_cores
-        return TritonMatmul(matrix, rounds_rows, self._target)
+        return TritonMatmul.of(matrix, held_as, self._target)
 
     def route(self, router: Router) -> Route:
         return FusedRouter(router, self._target)

@@ -49,7 +49,7 @@ class FusedRouter:
         """[rows, parts to be summed, experts]. Products of 16-bit floats are exact in float32."""
         weight = self.router.weight
         if self.target.tensor_cores and rows.dtype == weight.dtype != torch.float32:
-            return TritonMatmul(Floats(weight), False, self.target).in_parts(rows, torch.float32)
+            return TritonMatmul(Floats(weight), None, self.target).in_parts(rows, torch.float32)
         return self.router.logits(rows)[:, None]
 
 

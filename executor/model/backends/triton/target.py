@@ -25,6 +25,10 @@ class Target:
         return self.capability >= (8, 0)
 
     @property
+    def fp8_tensor_cores(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def programs(self) -> int:
         """How many programs must run at once to hide the latency of memory."""
         return 4 * self.processors

@@ -43,3 +43,6 @@ def test_every_kernel_fits(binaries, name):
     assert max(each["shared_bytes"] for each in own) <= target.shared_bytes
     products = [each for each in own if each["kernel"] in ("attend", "multiply")]
     assert {each["tensor_cores"] for each in products} == {target.tensor_cores}
+    for weights in ("'fp8 blocks'", "'fp8'"):  # a dense matrix, and experts
+        on_fp8 = any(each["fp8_tensor_cores"] for each in products if weights in each["case"])
+        assert on_fp8 == target.fp8_tensor_cores

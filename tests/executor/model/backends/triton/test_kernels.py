@@ -37,6 +37,7 @@ from mixfleet.executor.model.quantization.formats import (
     FP8,
     Floats,
     Quantized,
+    decode,
     encode,
     pack_nibbles,
     quantize,
@@ -47,6 +48,7 @@ from mixfleet.planner.plan.placement import Formats
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("strict_interpreter")]
 AMPERE, TURING = CudaOperations(TARGETS["sm_80"]), CudaOperations(TARGETS["sm_75"])
+ADA = CudaOperations(TARGETS["sm_89"])
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -123,6 +125,14 @@ def test_w8a8_rounds_its_rows_as_the_reference_does(count):
     assert error_of(found, expected) < 1e-5
 
 
+@pytest.mark.parametrize("layout", ["fp8", "fp8 blocks"])
+@pytest.mark.parametrize(("inputs", "count"), [(768, 3), (135, 40), (320, 130)])
+def test_fp8_tensor_cores_multiply_the_rounded_rows(layout, inputs, count):
+    matrix, rows = matrix_in(layout, 70, inputs), torch.randn(count, inputs)
+    expected = DequantMatmul(matrix)(decode(*encode(rows, FP8), torch.float32))
+    assert error_of(ADA.kernel(matrix, "fp8", torch.float32)(rows), expected) < 1e-5
+
+
 def test_fp8_tensor_cores_get_what_torch_asks_for(monkeypatch):
     """A CPU lacks this form of the product, so torch's rules for CUDA are spelt out here."""
 
@@ -135,7 +145,7 @@ def test_fp8_tensor_cores_get_what_torch_asks_for(monkeypatch):
 
     calls, matrix, rows = [], matrix_in("fp8", 32, 64), torch.randn(130, 64).bfloat16()
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    found = CudaOperations(TARGETS["sm_89"]).kernel(matrix, "fp8", torch.bfloat16)(rows)
+    found = ADA.kernel(matrix, "fp8", torch.bfloat16)(rows)
     assert calls == [torch.bfloat16]
     assert error_of(found, DequantMatmul(matrix)(rows.float())) < 0.06
 
@@ -179,10 +189,10 @@ def test_picks_are_sorted_stably(rows):
     assert bounds.tolist() == [(picked < expert).sum() for expert in range(7)]
 
 
-def expert_in(layout, width, apart=False):
+def expert_in(layout, width, apart=False, operations=AMPERE):
     def linear(*shapes):
         held_as = layout.split()[0]
-        kernels = [AMPERE.kernel(matrix_in(layout, *s), held_as, torch.float16) for s in shapes]
+        kernels = [operations.kernel(matrix_in(layout, *s), held_as, torch.float16) for s in shapes]
         return Linear(tuple(map(Hadamard, kernels) if layout == "w8a8" else kernels))
 
     gate_up = [(width, 64)] * 2 if apart else [(2 * width, 64)]
@@ -203,6 +213,17 @@ def test_a_ranks_run_of_experts(layout, monkeypatch):
     with NoWaiting():
         found = grouped(rows, picked, weights)
     assert error_of(found, REFERENCE.experts(source, 64)(rows, picked, weights)) < 5e-3
+
+
+@pytest.mark.parametrize("layout", ["fp8", "fp8 blocks"])
+@pytest.mark.parametrize("count", [5, 40])
+def test_experts_on_fp8_tensor_cores(layout, count):
+    experts = [expert_in(layout, 64, "blocks" in layout, ADA) for _ in range(3)]
+    grouped = ADA.experts(source := ExpertSource([64] * 3, experts.__getitem__), 64)
+    assert grouped.banks[0].down.matmul.row_codes == FP8
+    rows, (weights, picked) = torch.randn(count, 64) / 8, torch.rand(count, 3).topk(2)
+    expected = REFERENCE.experts(source, 64)(rows, picked, weights)
+    assert error_of(grouped(rows, picked, weights), expected) < 5e-3
 
 
 def test_crowded_experts():
