@@ -83,7 +83,8 @@ class DecodeGraphs:
         part = self._exchange[:rows]
         for replay in cuts:
             replay()
-            part.copy_(decoder.all_reduce(part))
+            if (total := decoder.all_reduce(part)) is not part:  # NCCL sums in place
+                part.copy_(total)
         last()
         return self._exchange[:rows].clone()  # it may still be on its way when the next step runs
 

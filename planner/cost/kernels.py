@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants, quantized_constants
 from mixfleet.hardware_profiles.fleet import CardType
-from mixfleet.planner.cost.amounts import Amount, maximum
+from mixfleet.planner.cost.amounts import Amount, maximum, minimum
 from mixfleet.planner.cost.work import AttentionWork, Matmuls, StepSize
+from mixfleet.planner.engines.capabilities import MatmulKernel
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS
 
@@ -96,6 +97,8 @@ class _Roofline(NamedTuple):
     token_s: Amount  # one token's arithmetic
     padding_s: Amount  # the arithmetic that fills every matrix's last tile
     missed: float  # the chance that a token passes a matrix by
+    scalar_rows: float  # of a step, that are multiplied without tensor cores
+    scalar_token_s: Amount  # what that adds for each
 
 
 class MatmulCost:
@@ -119,11 +122,14 @@ class MatmulCost:
 
     def _seconds(self, tokens: Amount) -> Amount:
         sharpness, total_s = self._sharpness, 0.0
-        for reading_s, token_s, padding_s, missed in self._rooflines:
+        for reading_s, token_s, padding_s, missed, scalar_rows, scalar_s in self._rooflines:
             touched = 1 - missed ** (tokens**self._routing if missed else tokens)
             useful_s, tile_s = token_s * tokens, padding_s * touched
             # Kernels choose smaller tiles for fewer rows, so padding never exceeds the rows.
             arithmetic_s = useful_s + useful_s * tile_s / (useful_s + tile_s + _INSTANT_S)
+            if scalar_rows:
+                rows = tokens if scalar_rows == inf else minimum(tokens, scalar_rows)
+                arithmetic_s = arithmetic_s + rows * scalar_s
             overlapped = (reading_s * touched) ** sharpness + arithmetic_s**sharpness
             total_s = total_s + overlapped ** (1 / sharpness)
         return total_s
@@ -133,20 +139,30 @@ class MatmulCost:
         return sum(each.reading_s * (1 - each.missed**picks) for each in self._rooflines)
 
     def arithmetic_s(self, tokens: float) -> Amount:
-        return sum(each.token_s * tokens for each in self._rooflines)
+        return sum(
+            each.token_s * tokens + each.scalar_token_s * min(tokens, each.scalar_rows)
+            for each in self._rooflines
+        )
 
 
 def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str) -> _Roofline:
-    speed = engine.speed(card)
+    speed, scalar_rows, scalar_flop_s = engine.speed(card), 0.0, 0.0
     if card.device == "cpu":
         reading_s, flop_s = _cpu_matmul(group, speed, card, dtype)
     else:
-        reading_s, flop_s = _accelerator_matmul(group, engine, card, dtype)
+        kernel = capabilities_of(engine).matmul_kernel(card, dtype, group.kind)
+        reading_s, flop_s = _accelerator_matmul(group, kernel, speed, card, dtype)
+        if kernel.scalar_rows and card.fp32_flops:
+            scalar_rows = kernel.scalar_rows
+            scalar_flop_s = maximum(1 / (card.fp32_flops * speed.matmul_efficiency) - flop_s, 0.0)
     tile_tokens = speed.tile_tokens
     if has_halved_tensor_cores(card):  # small tiles are enough to keep halved tensor cores busy
         tile_tokens = _MMA_ROWS
     padding_s = 2 * group.parameters * tile_tokens * flop_s
-    return _Roofline(reading_s, group.flops(1) * flop_s, padding_s, 1 - group.routed_share)
+    flops, missed = group.flops(1), 1 - group.routed_share
+    return _Roofline(
+        reading_s, flops * flop_s, padding_s, missed, scalar_rows, flops * scalar_flop_s
+    )
 
 
 def _cpu_matmul(
@@ -164,17 +180,16 @@ def _cpu_matmul(
 
 
 def _accelerator_matmul(
-    group: Matmuls, engine: EngineProfile, card: CardType, dtype: str
+    group: Matmuls, kernel: MatmulKernel, speed: SpeedConstants, card: CardType, dtype: str
 ) -> tuple[Amount, Amount]:
     """The seconds to read the matrices, and for each FLOP, in the kernel that the card has."""
-    speed, read_bytes = engine.speed(card), group.stored_bytes
-    routed = group.routed_share < 1
-    number_format, efficiency, slowdown = dtype, speed.matmul_efficiency, 1.0
+    read_bytes, routed = group.stored_bytes, group.routed_share < 1
+    efficiency, slowdown = speed.matmul_efficiency, 1.0
     if group.format not in FLOAT_FORMATS:
-        if not (group.fusable and capabilities_of(engine).has_fused_kernel(card, group.format)):
+        if not kernel.fused:
             read_bytes = group.parameters * BYTES_PER_VALUE[dtype]
-        elif narrow := _narrow_format(group, engine, card):
-            number_format, efficiency = narrow, speed.matmul_8bit_efficiency
+        elif kernel.arithmetic != dtype:
+            efficiency = speed.matmul_8bit_efficiency
             if group.block_scaled and not routed:  # the experts' kernel is one for all scales
                 slowdown = speed.block_fp8_slowdown ** (1 if _lacks_large_tiles(card) else 0.5)
         else:  # it widens the weights as it multiplies them, as Marlin does
@@ -182,22 +197,8 @@ def _accelerator_matmul(
             read_bytes = read_bytes * slowdown
     if routed:
         efficiency = efficiency / speed.expert_slowdown
-    flop_s = _flop_s(speed, card, number_format, efficiency) * slowdown
+    flop_s = _flop_s(speed, card, kernel.arithmetic, efficiency) * slowdown
     return read_bytes * _byte_s(card, speed.weight_efficiency), flop_s
-
-
-def _narrow_format(group: Matmuls, engine: EngineProfile, card: CardType) -> str | None:
-    """The 8- or 4-bit format that the engine multiplies these matrices in on the card, if any."""
-    if not (arithmetic := group.arithmetic):
-        return None
-    has_kernel = capabilities_of(engine).has_narrow_kernel
-    if group.routed_share == 1 and not has_kernel(
-        card, arithmetic, block_scaled=group.block_scaled
-    ):
-        return None
-    if arithmetic == "mxfp8":  # the cards with FP4 are those that apply its scales
-        return "fp8" if card.fp4_flops else None
-    return arithmetic if card.flops(arithmetic) else None
 
 
 class AttentionCost:

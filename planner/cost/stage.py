@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import log2
+from math import inf, log2
 
 from mixfleet.hardware_profiles.engines import EngineProfile, SpeedConstants
 from mixfleet.hardware_profiles.fleet import CardType, Fleet, Link
@@ -20,7 +20,15 @@ from mixfleet.planner.cost.kernels import (
     has_halved_tensor_cores,
 )
 from mixfleet.planner.cost.memory import ModelShard
-from mixfleet.planner.cost.work import StepSize, layer_kinds, layer_work, matmuls
+from mixfleet.planner.cost.work import (
+    PLAIN_LAYER_KERNELS,
+    LayerWork,
+    StepSize,
+    layer_kinds,
+    layer_work,
+    matmuls,
+)
+from mixfleet.planner.engines.capabilities import Launches
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture, Layer
 from mixfleet.planner.models.formats import BYTES_PER_VALUE
@@ -31,6 +39,52 @@ _HOST_OVERLAP = 4  # the sharpness with which the host's launches hide behind th
 _ALL_REDUCE_LAUNCHES = 0.2  # the host's time to issue one, over that for a plain layer
 _LEAST_ROOT_BYTES_S = 15.75e9  # narrow slots leave a CPU's own lanes as wide as they were
 _UNKNOWN_P2P_COPIES = 0.8  # assumed where nobody has said, since many hosts turn out to lack it
+
+
+@dataclass(frozen=True)
+class _Launching:
+    """What launching a layer's kernels costs the card and its host."""
+
+    kernel_ratio: float  # the kernels that the card runs in turn, over those of a plain layer
+    host_s: Amount  # in a step that a CUDA graph holds
+    ungraphed_s: Amount  # more of that, in one that it does not
+    ungraphed_prefill: float = _GRAPH_TOKENS  # the prompt tokens from which all of that applies
+    graphed_rows: float = inf
+
+    def ungraphed(self, batch: StepSize) -> Amount:
+        """How much of `ungraphed_s` a step takes, from 0 to 1."""
+        beyond = batch.tokens > self.graphed_rows
+        return minimum(batch.prefill_tokens / self.ungraphed_prefill + beyond, 1)
+
+    @classmethod
+    def fitted(
+        cls, work: LayerWork, speed: SpeedConstants, card: CardType, all_reduces: int
+    ) -> "_Launching":
+        """For an engine like those that the constants were fitted to."""
+        kernels = launches = work.kernel_ratio
+        if card.device != "cpu":
+            kernels -= work.hidden_kernel_ratio
+            launches += all_reduces * _ALL_REDUCE_LAUNCHES
+        return cls(
+            kernels, speed.launch_s * launches, speed.prefill_launch_s * work.prefill_kernel_ratio
+        )
+
+    @classmethod
+    def counted(cls, launches: Launches, speed: SpeedConstants, all_reduces: int) -> "_Launching":
+        """For an engine that counts its launches, and makes its all-reduces outside any graph."""
+        plain_s, reduces = (
+            speed.launch_s + speed.prefill_launch_s,
+            all_reduces * _ALL_REDUCE_LAUNCHES,
+        )
+        kernels = launches.kernels / PLAIN_LAYER_KERNELS
+        eager_s = plain_s * (launches.eager / PLAIN_LAYER_KERNELS + reduces)
+        if not launches.graphed_rows:
+            return cls(kernels, eager_s, 0.0)
+        host_s = speed.launch_s * kernels + plain_s * (
+            launches.replays / PLAIN_LAYER_KERNELS + reduces
+        )
+        ungraphed_s = maximum(eager_s - host_s, 0.0)
+        return cls(kernels, host_s, ungraphed_s, launches.graphed_chunk + 1, launches.graphed_rows)
 
 
 class _LayerCost:
@@ -44,16 +98,19 @@ class _LayerCost:
         self.attention = AttentionCost(work.attention, speed, card, dtype)
         self.mlp = MatmulCost(work.mlp, engine, card, dtype)
         slowdown = generation_slowdown(speed, card)
-        kernels = launches = work.kernel_ratio
+        all_reduces, launches = layer.blocks if ranks > 1 else 0, None
         if card.device != "cpu":
-            kernels -= work.hidden_kernel_ratio
-            if ranks > 1:
-                launches += layer.blocks * _ALL_REDUCE_LAUNCHES
+            model, matrices = part.architecture, work.matrices
+            launches = capabilities_of(engine).launches(card, model, layer, part.shard, matrices)
+        if launches:
+            self.launching = _Launching.counted(launches, speed, all_reduces)
+        else:
+            self.launching = _Launching.fitted(work, speed, card, all_reduces)
         # A GeForce card's clock is as high as the newest cards', so its kernels start as quickly.
         pace = 1 / capped_clock(card) if has_halved_tensor_cores(card) else slowdown
-        self.overhead_s = speed.layer_overhead_s * kernels * pace
-        self.launch_s = speed.launch_s * launches * slowdown
-        self.prefill_launch_s = speed.prefill_launch_s * work.prefill_kernel_ratio * slowdown
+        self.overhead_s = speed.layer_overhead_s * self.launching.kernel_ratio * pace
+        self.launch_s = self.launching.host_s * slowdown
+        self.prefill_launch_s = self.launching.ungraphed_s * slowdown
         moved_bytes = part.activation_bytes_per_token(layer) * speed.activation_passes
         self.activations_token_s = moved_bytes / card.bandwidth_bytes_s
 
@@ -99,6 +156,10 @@ class StageCost:
         self._reduce_s, byte_s = all_reduce_s(self._speed, link, cards)
         self._reduce_token_s = architecture.hidden * self._value_bytes * byte_s
         self._gather_token_s = architecture.vocab / len(cards) * self._value_bytes * byte_s
+        self._sampler_token_s = 0.0
+        if cards[0].device != "cpu":
+            passed_values = capabilities_of(engine).sampler_passes * architecture.vocab
+            self._sampler_token_s = passed_values * self._value_bytes / cards[0].bandwidth_bytes_s
 
     def layer_counts(self, layers: Span) -> list[tuple[int, int]]:
         """(kind, how many) for a range of layers."""
@@ -117,7 +178,7 @@ class StageCost:
             mlp_s = second_s if mlp_s is None else maximum(mlp_s, second_s)
         reduces_s = self._blocks[kind] * (self._reduce_s + self._reduce_token_s * tokens)
         card_s = reduces_s + attention_s + mlp_s
-        ungraphed = minimum(batch.prefill_tokens / _GRAPH_TOKENS, 1)
+        ungraphed = self._layers[kind][0].launching.ungraphed(batch)
         host_s = self._launch_s[kind] + self._prefill_launch_s[kind] * ungraphed
         return (card_s**_HOST_OVERLAP + host_s**_HOST_OVERLAP) ** (1 / _HOST_OVERLAP)
 
@@ -128,7 +189,7 @@ class StageCost:
         if not last:
             return seconds
         head_s = reduce(maximum, [head.seconds(batch.sampled) for head in self._heads])
-        sample_s = self._gather_token_s + speed.sequence_overhead_s
+        sample_s = self._gather_token_s + self._sampler_token_s + speed.sequence_overhead_s
         return seconds + head_s + self._reduce_s + batch.sampled * sample_s
 
     def main_cost(self, kind: int, batch: StepSize) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
 from mixfleet.planner.cost.memory import ModelShard
+from mixfleet.planner.engines.capabilities import MatrixKind
 from mixfleet.planner.models.architecture import (
     Architecture,
     CompressedAttention,
@@ -16,6 +17,7 @@ from mixfleet.planner.models.architecture import (
     Layer,
     LinearAttention,
     NoAttention,
+    QuantScheme,
     TensorSpec,
 )
 
@@ -36,7 +38,7 @@ class StepSize(NamedTuple):
 
 
 # Two norms, four matmuls, rotation, the cache write, attention and the activation.
-_PLAIN_LAYER_KERNELS = 10
+PLAIN_LAYER_KERNELS = 10
 _PLAIN_MLP_KERNELS = 4  # of those: a norm, two matmuls and the activation
 _SHARED_EXPERT_MATMULS = 2  # which run on a stream of their own, beside the routed experts
 _CHUNKED_SCAN_KERNELS = 20  # that linear attention launches for a prompt, outside any CUDA graph
@@ -55,6 +57,18 @@ class Matmuls:
     arithmetic: str | None = None  # the narrow format that they multiply in, on a card that can
     block_scaled: bool = False  # FP8 whose scales change along a row
     fusable: bool = True  # or else every engine dequantizes them in memory first
+    scheme: QuantScheme | None = None  # if they are held as they were published
+
+    @property
+    def kind(self) -> MatrixKind:
+        return MatrixKind(
+            format=self.format,
+            scheme=self.scheme,
+            arithmetic=self.arithmetic,
+            block_scaled=self.block_scaled,
+            fusable=self.fusable,
+            routed=self.routed_share < 1,
+        )
 
     def flops(self, tokens: Amount) -> Amount:
         return 2 * self.parameters * self.routed_share * tokens
@@ -127,6 +141,14 @@ class LayerWork:
     prefill_kernel_ratio: float  # likewise, in a step that has a prompt
     hidden_kernel_ratio: float  # of `kernel_ratio`, that an accelerator runs beside the others
 
+    @property
+    def matrices(self) -> dict[str, MatrixKind]:
+        """The kind of most of the weights in each block."""
+        blocks = [("attention", group) for group in self.projections]
+        blocks += [("experts" if group.routed_share < 1 else "mlp", group) for group in self.mlp]
+        blocks.sort(key=lambda pair: pair[1].parameters)
+        return {block: group.kind for block, group in blocks}
+
 
 def layer_kinds(architecture: Architecture) -> tuple[list[Layer], list[int]]:
     """The distinct layers, and each layer's index among them."""
@@ -146,12 +168,12 @@ def layer_work(part: ModelShard, layer: Layer) -> LayerWork:
     if isinstance(layer.mlp, Experts):
         mlp += matmuls(part, block("experts"), layer.mlp.active / layer.mlp.count)
     projections = matmuls(part, block("attention"))
-    kernel_ratio = 1 + _extra_kernels(part, layer) / _PLAIN_LAYER_KERNELS
+    kernel_ratio = 1 + _extra_kernels(part, layer) / PLAIN_LAYER_KERNELS
     prefill_ratio, hidden_ratio = kernel_ratio, 0.0
     if isinstance(layer.attention, LinearAttention):
-        prefill_ratio += _CHUNKED_SCAN_KERNELS / _PLAIN_LAYER_KERNELS
+        prefill_ratio += _CHUNKED_SCAN_KERNELS / PLAIN_LAYER_KERNELS
     if isinstance(layer.mlp, Experts) and layer.mlp.shared_width:
-        hidden_ratio = _SHARED_EXPERT_MATMULS / _PLAIN_LAYER_KERNELS
+        hidden_ratio = _SHARED_EXPERT_MATMULS / PLAIN_LAYER_KERNELS
     attention = _attention_work(part, layer)
     return LayerWork(projections, attention, mlp, kernel_ratio, prefill_ratio, hidden_ratio)
 
@@ -163,7 +185,7 @@ def _extra_kernels(part: ModelShard, layer: Layer) -> int:
         case CompressedAttention(ratio=ratio, indexer=indexer):  # as latent, with a compressor
             extra = 6 + (3 if ratio else 0) + (6 if indexer else 0)
         case NoAttention():
-            extra = _PLAIN_MLP_KERNELS - _PLAIN_LAYER_KERNELS
+            extra = _PLAIN_MLP_KERNELS - PLAIN_LAYER_KERNELS
         case LatentAttention(indexer=indexer):  # two norms and four matmuls; an indexer, as many
             extra = 12 if indexer and not indexer.shared else 6
         case LinearAttention():  # a convolution, gates and their norm
@@ -194,6 +216,7 @@ def matmuls(
             arithmetic,
             block_scaled,
             fusable=part.architecture.packing != "bitsandbytes" or held_as != alike[0].quantized,
+            scheme=alike[0].scheme if held_as == alike[0].quantized else None,
         )
         for (held_as, arithmetic, block_scaled), alike in by_kernel.items()
     )

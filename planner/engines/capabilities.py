@@ -7,7 +7,7 @@ its rules. A `*_refusal` method returns the reason against something as a clause
 each stage and pipeline that it tries, in `StageCostTable.refusal`, so a new kind goes in both.
 """
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf
@@ -17,9 +17,9 @@ from mixfleet.hardware_profiles.fleet import CardType, Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.engines.kv_layout import HybridPool, PoolLimits
 from mixfleet.planner.engines.vllm_kv_groups import hybrid_layout
-from mixfleet.planner.models.architecture import Architecture, Model
+from mixfleet.planner.models.architecture import Architecture, Layer, Model, QuantScheme
 from mixfleet.planner.models.sharding import divides_evenly, max_ranks
-from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Limits, Replica, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Limits, Replica, Shard, Speculation
 
 if TYPE_CHECKING:  # the GPU checks import this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import Batching, EngineProfile
@@ -48,6 +48,36 @@ class TransferEnd:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class MatrixKind:
+    """What decides which kernel multiplies a matrix."""
+
+    format: str
+    scheme: QuantScheme | None = None  # if it is held as it was published
+    arithmetic: str | None = None  # the narrow format that it is meant to be multiplied in
+    block_scaled: bool = False  # FP8 whose scales change along a row
+    fusable: bool = True  # or else every engine dequantizes it in memory first
+    routed: bool = False  # one of many experts
+
+
+@dataclass(frozen=True)
+class MatmulKernel:
+    arithmetic: str  # the number format that it multiplies in
+    fused: bool  # it reads quantized weights as they are stored
+    scalar_rows: float = 0  # so many of a step's rows are multiplied without tensor cores
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The kernels that a rank launches for one layer, and the calls that its host makes."""
+
+    kernels: int  # in a step of decodes
+    replays: int  # of pieces of a CUDA graph, in such a step
+    eager: int  # in a step that no graph holds, where the host launches each
+    graphed_rows: int  # the most in a step that a graph holds
+    graphed_chunk: int  # the most tokens that one request may bring to such a step
+
+
 class EngineCapabilities:
     """What one engine can run. This base refuses no card or format, and serves nothing."""
 
@@ -67,6 +97,8 @@ class EngineCapabilities:
     resumes_grammars: ClassVar[bool] = False  # from the middle of an answer, on another replica
     # Whether every rank gets as much host memory for KV as the first, and so may need no more.
     first_stage_sizes_host_tier: ClassVar[bool] = False
+    # Over each sampled row of logits on an accelerator, beyond what its fitted constants include.
+    sampler_passes: ClassVar[float] = 0
 
     def __init__(self, profile: "EngineProfile") -> None:
         self.profile = profile
@@ -125,6 +157,33 @@ class EngineCapabilities:
     def has_narrow_kernel(self, card: CardType, arithmetic: str, *, block_scaled: bool) -> bool:
         """Whether it multiplies a dense matrix in fp8, int8, mxfp8 or fp4, where the card can."""
         return True
+
+    def matmul_kernel(self, card: CardType, dtype: str, matrix: MatrixKind) -> MatmulKernel:
+        """The kernel for such a matrix on an accelerator, with activations in `dtype`."""
+        fused = matrix.fusable and self.has_fused_kernel(card, matrix.format)
+        if not fused or not (narrow := matrix.arithmetic):
+            return MatmulKernel(dtype, fused)
+        if not (
+            matrix.routed or self.has_narrow_kernel(card, narrow, block_scaled=matrix.block_scaled)
+        ):
+            return MatmulKernel(dtype, fused)
+        if narrow == "mxfp8":  # the cards with FP4 are those that apply its scales
+            return MatmulKernel("fp8" if card.fp4_flops else dtype, fused)
+        return MatmulKernel(narrow if card.flops(narrow) else dtype, fused)
+
+    def launches(
+        self,
+        card: CardType,
+        model: Architecture,
+        layer: Layer,
+        shard: Shard,
+        matrices: Mapping[str, MatrixKind],
+    ) -> Launches | None:
+        """A layer's launches on an accelerator, or None if the fitted constants stand for them.
+
+        `matrices` has the kind of most of the weights in each block: attention, mlp and experts.
+        """
+        return None
 
     def allows_pipeline(self, role: str) -> bool:
         """Whether a replica of this role may have several stages.

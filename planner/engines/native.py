@@ -1,7 +1,7 @@
 """What mixfleet's own engine can run."""
 
 from mixfleet.hardware_profiles.fleet import CardType
-from mixfleet.planner.engines.capabilities import EngineCapabilities
+from mixfleet.planner.engines.native_kernels import NativeKernels
 from mixfleet.planner.models.architecture import Architecture, Experts, Model
 from mixfleet.planner.plan.placement import Formats
 
@@ -16,7 +16,7 @@ NATIVE_PACKINGS = (
 NATIVE_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 
-class NativeCapabilities(EngineCapabilities):
+class NativeCapabilities(NativeKernels):
     title = "native"
     runs_ahead = True
     loads_whole_checkpoint = False

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.torch.matmul import Kernel
+from mixfleet.planner.engines.native_kernels import FEW_EXPERTS
 from mixfleet.planner.models.architecture import Architecture, Experts
 from mixfleet.planner.plan.placement import Shard, Span
 
-# Up to this many, a token's experts would often all be on one rank while the others waited.
-FEW_EXPERTS = 16
 ALIGNMENT = 16  # of the sides of a matrix, which fused kernels ask for
 
 # From [rows, hidden], and each row's picked experts with their weights, to the sum in any float.

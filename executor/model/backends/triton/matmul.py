@@ -17,6 +17,7 @@ from mixfleet.executor.model.quantization.formats import FP8, Floats, Matrix, Qu
 
 FEW_ROWS = 128  # up to here, a matmul is spread over the card by splitting its inputs
 LEAST_STEP = 32
+LEAST_SPLIT = 256  # codes of each output, for one program
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class TritonMatmul:
         tiles, tile_outputs = parts_of(count, tile_rows), 64
         bands = parts_of(self.outputs, tile_outputs)
         # Whether to split must not depend on the rows, or it would take another compilation.
-        most = parts_of(self._codes.shape[-1], 256) if 2 * bands < self.target.programs else 1
+        most = (
+            parts_of(self._codes.shape[-1], LEAST_SPLIT) if 2 * bands < self.target.programs else 1
+        )
         splits = min(max(self.target.programs // (tiles * bands), 2), most)
         splits = splits if count <= FEW_ROWS else 1
         dtype = dtype if splits == 1 else torch.float32
