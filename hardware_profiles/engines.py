@@ -114,8 +114,10 @@ class MemoryRules(Section):
     runtime_bytes: Whole  # context and libraries, on an accelerator
     collective_bytes: Whole  # buffers, on each accelerator of a tensor-parallel stage
     multicast_bytes: Whole = 0  # more of those, where NVSwitch reduces: from Hopper on
+    link_bytes: Whole = 0  # buffers, on a stage's first accelerator, for each stage next to it
     logit_copies: Whole = 4  # of float32 logits, while the sampler sorts and filters them
     gathers_context: Flag = True  # attention copies a request's pages before it reads them
+    holds_graphs: Flag = False  # inside `utilization`, as much as the native engine records
     loads_vision: Flag = False  # a checkpoint's vision tower, unless a plan turns it off
     # Whether it lays out its KV cache in groups of layers, and pads experts, as vLLM does.
     pads_layer_groups: Flag = False

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol, runtime_checkable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,9 +23,9 @@ from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.devices import upload
 from mixfleet.executor.model.layers.mlp import MoE, SequentialExperts
 from mixfleet.executor.types import SamplingParams
+from mixfleet.planner.cost.memory import GRAPH_BYTES, GRAPH_LAYER_BYTES
 from mixfleet.planner.plan.placement import length
 
-GRAPH_BYTES = 256 * 2**20  # of the workspace, out of the native profile's `runtime_bytes`
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 MOST_PAGES = 2**18  # in one step's tables
 
@@ -132,15 +133,25 @@ class DecodeGraphs:
         return replays
 
 
+# The graphs that this process holds, and the bytes of its card's budget that each leaves.
+_left_by = WeakKeyDictionary[DecodeGraphs, int]()
+
+
 def record_decodes(
     decoder: Decoder, most_rows: int, new_recorder: Callable[[], CudaRecorder]
 ) -> DecodeGraphs | None:
-    """Record as many sizes as fit `GRAPH_BYTES`. None if a part of the decoder needs the host."""
+    """Record as many sizes as fit the plan's room. None if a part of the decoder needs the host.
+
+    The plan charges the stage's own layers, so a draft model gets what those have left.
+    """
     mlps = (layer.mlp for layer in decoder.weights.layers)
     waits = any(isinstance(mlp, MoE) and isinstance(mlp.experts, SequentialExperts) for mlp in mlps)
     if waits or not isinstance(decoder.attention, Replayable):
         return None
     kept: list[DecodeGraphs] = []
+    planned_bytes = GRAPH_BYTES + len(decoder.weights.layers) * GRAPH_LAYER_BYTES
+    gc.collect()
+    budget_bytes = min(_left_by.values(), default=planned_bytes)
 
     def record_and_compare() -> float:
         sizes = SIZES[: int(np.searchsorted(SIZES, most_rows)) + 1]
@@ -148,7 +159,8 @@ def record_decodes(
             recorder = new_recorder()
             free_bytes = recorder.free_bytes()
             kept.append(DecodeGraphs(decoder, sizes, recorder))
-            if free_bytes - recorder.free_bytes() <= GRAPH_BYTES:
+            if (taken_bytes := free_bytes - recorder.free_bytes()) <= budget_bytes:
+                _left_by[kept[0]] = budget_bytes - taken_bytes
                 return kept[0].error()
             warn(decoder.device, f"graphs for decodes of {sizes[-1]} rows take too much memory")
             sizes = sizes[: len(sizes) * 2 // 3]

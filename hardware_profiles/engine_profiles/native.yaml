@@ -8,8 +8,10 @@ memory:
   runtime_bytes: 300000000
   collective_bytes: 500000000
   multicast_bytes: 0
+  link_bytes: 320000000
   logit_copies: 4
   gathers_context: true
+  holds_graphs: true
   loads_vision: false
   pads_layer_groups: false
 gpu_evidence:

@@ -64,6 +64,12 @@ def _lacks_flash_attention(card: CardType) -> bool:
     return card.compute_capability == _TURING and has_tensor_cores
 
 
+def _scalar_flops(card: CardType) -> float:
+    """Its peak without tensor cores. On Turing those are eight times as fast, unless halved."""
+    gain = 4 if has_halved_tensor_cores(card) else 8
+    return card.fp32_flops or (card.fp16_flops or inf) / gain
+
+
 def _byte_s(card: CardType, efficiency: float) -> Amount:
     if has_halved_tensor_cores(card) or card.compute_capability == _SMALL_BLACKWELL:
         efficiency = efficiency * _NO_INLINE_ECC_GAIN
@@ -152,9 +158,10 @@ def _roofline(group: Matmuls, engine: EngineProfile, card: CardType, dtype: str)
     else:
         kernel = capabilities_of(engine).matmul_kernel(card, dtype, group.kind)
         reading_s, flop_s = _accelerator_matmul(group, kernel, speed, card, dtype)
-        if kernel.scalar_rows and card.fp32_flops:
-            scalar_rows = kernel.scalar_rows
-            scalar_flop_s = maximum(1 / (card.fp32_flops * speed.matmul_efficiency) - flop_s, 0.0)
+        if scalar_rows := kernel.scalar_rows:
+            scalar_flop_s = maximum(
+                1 / (_scalar_flops(card) * speed.matmul_efficiency) - flop_s, 0.0
+            )
     tile_tokens = speed.tile_tokens
     if has_halved_tensor_cores(card):  # small tiles are enough to keep halved tensor cores busy
         tile_tokens = _MMA_ROWS

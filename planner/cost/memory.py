@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.cost.amounts import Amount, minimum
+from mixfleet.planner.engines.native_kernels import runs_triton
 from mixfleet.planner.models.architecture import (
     Architecture,
     DenseMlp,
@@ -23,6 +24,9 @@ if TYPE_CHECKING:  # the decoder uses this module where there is no YAML reader
     from mixfleet.hardware_profiles.engines import EngineProfile
 
 ATTENTION_WORKSPACE_BYTES = 64 * 2**20
+# What the native engine's CUDA graphs may take. vLLM's logs show 0.38 GiB and 17 MiB for each layer
+# of an 8B model, for over twice as many sizes of step.
+GRAPH_BYTES, GRAPH_LAYER_BYTES = 384 * 2**20, 8 * 2**20
 _MULTICAST_CAPABILITY = 9.0
 # What MXFP4 expert kernels round a rank's width and the hidden size up to.
 _EXPERT_TILE = (128, 256)
@@ -139,6 +143,20 @@ class RankMemory:
         return held_bytes + rules.multicast_bytes if multicast else held_bytes
 
     @property
+    def _holds_graphs(self) -> bool:
+        return self.engine.memory.holds_graphs and runs_triton(self.card)
+
+    @property
+    def layer_workspace_bytes(self) -> int:
+        """What each of its layers adds to `workspace_bytes`."""
+        return GRAPH_LAYER_BYTES if self._holds_graphs else 0
+
+    def links_bytes(self, neighbours: int) -> int:
+        """Only a stage's leader is linked to the stages before and after."""
+        linked = self.card.device != "cpu" and self.slice.shard.heads[0] == 0
+        return neighbours * self.engine.memory.link_bytes if linked else 0
+
+    @property
     def _checkpoint_bytes(self) -> float:
         """A sequence's room for one layer's recurrent state, on its way to vLLM's prefix cache."""
         if not self.engine.memory.pads_layer_groups or self.card.device == "cpu":
@@ -164,16 +182,18 @@ class RankMemory:
     def standing_bytes(self, sequences: Amount, max_context: int) -> Amount:
         """The part of its workspace that it holds between steps too."""
         held_bytes = self._runtime_bytes + sequences * self._checkpoint_bytes
+        if self._holds_graphs:
+            held_bytes += GRAPH_BYTES
         if not self.engine.memory.gathers_context:
             return held_bytes
         gathered = max_context * max(map(self.slice.kv_bytes_per_token, self._kinds))
         return held_bytes + ATTENTION_WORKSPACE_BYTES + gathered
 
     def workspace_bytes(
-        self, batch_tokens: Amount, sequences: Amount, max_context: int, *, last: bool
+        self, batch_tokens: Amount, sequences: Amount, max_context: int, *, first: bool, last: bool
     ) -> Amount:
         """The memory beside weights and KV, at the peak of the largest step the limits allow."""
-        fixed = self.standing_bytes(sequences, max_context)
+        fixed = self.standing_bytes(sequences, max_context) + self.links_bytes(2 - first - last)
         activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, self._kinds))
         row_bytes = self.slice.architecture.vocab * 4 * self.engine.memory.logit_copies
         logits = minimum(sequences, batch_tokens) * row_bytes
@@ -182,10 +202,15 @@ class RankMemory:
     def account(self, layers: Span, limits: Limits, kv_bytes: float) -> Memory:
         """The rank's memory for these layers, limits and cache, as the plan records it."""
         model = self.slice.architecture
-        last = layers[1] == len(model.layers)
+        first, last = layers[0] == 0, layers[1] == len(model.layers)
         weights = sum(map(self.layer_weights_bytes, model.layers[slice(*layers)]))
-        weights += self.slice.ends_bytes(first=layers[0] == 0, last=last)
+        weights += self.slice.ends_bytes(first=first, last=last)
         workspace = self.workspace_bytes(
-            limits.max_batch_tokens, limits.max_sequences, limits.max_context, last=last
+            limits.max_batch_tokens,
+            limits.max_sequences,
+            limits.max_context,
+            first=first,
+            last=last,
         )
+        workspace += length(layers) * self.layer_workspace_bytes
         return Memory(self.usable_bytes, round(weights), round(kv_bytes), ceil(workspace))

@@ -229,7 +229,8 @@ def _memory(
     layout = stage.kv[rank].layout
     kv_bytes = layout.pool_bytes((start, end), _kv_blocks(partition), limits.max_sequences)
     memory = on_card.account((start, end), limits, kv_bytes)
-    workspace = table.workspace_bytes(on_card, table.points[[partition.point]], last)[0]
+    workspace = table.workspace_bytes(on_card, table.points[[partition.point]], start == 0, last)[0]
+    workspace += (end - start) * on_card.layer_workspace_bytes
     weights_bytes = memory.weights_bytes
     if stage.draft and last:
         weights_bytes += round(stage.draft.weights_bytes(rank, first=start == 0))

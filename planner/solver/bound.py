@@ -92,7 +92,7 @@ class RelaxedReplicas:
             unit_s, saving_s = layers.lower_line(stage.layer_s)
             unit_bytes, saving_bytes = layers.lower_line(stage.layer_bytes)
             room_bytes = np.where(
-                alone, stage.room_bytes[:, FIRST | LAST], stage.room_bytes[:, MIDDLE]
+                alone, stage.room_bytes[:, FIRST | LAST], stage.room_bytes.max(axis=1)
             )
             room = ((room_bytes + saving_bytes) / unit_bytes).min(axis=0)
             columns[group] = (

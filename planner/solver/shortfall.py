@@ -38,6 +38,10 @@ def fleet_shortfall(table: StageCostTable) -> str:
             inventory.stock[slot] * max(stage.room_bytes[row, MIDDLE, 0], 0)
             for slot, stage in singles.items()
         )
+        if not row:  # graphs and links are workspace, and the two ends each have one link less
+            rank = biggest.ranks[0]
+            moved = rank.links_bytes(2) - table.layers.count * rank.layer_workspace_bytes
+            ends, have = ends + moved, max(have + moved, 0)
         rows.append((layers_bytes + ends - have, layers_bytes + ends, have, layers_bytes, row))
     short, needed, have, layers_bytes, row = max(rows)
     what = "weights" if row else f"weights and one request of {table.config.max_context:,} tokens"

@@ -332,8 +332,11 @@ class StageCostTable:
             cache = [kv[index].layer_bytes(layer) for layer in self.layers.examples]
             ends = [part.ends_bytes(first=bool(p & FIRST), last=bool(p & LAST)) for p in range(4)]
             end_weights = np.outer(ends, ones)
-            other = np.repeat(
-                [self.workspace_bytes(rank, points, last) for last in (False, True)], 2, axis=0
+            other = np.array(
+                [
+                    self.workspace_bytes(rank, points, bool(p & FIRST), bool(p & LAST))
+                    for p in range(4)
+                ]
             )
             if draft:
                 end_weights[LAST] += draft.weights_bytes(index, first=False)
@@ -341,18 +344,21 @@ class StageCostTable:
             other[LAST:] += kv[index].last_stage_bytes
             # A plan's figures are whole bytes, so leave room for rounding them.
             room = rank.usable_bytes - end_weights - other - 8
-            totals.append((weights + cache, room))
+            held = weights + rank.layer_workspace_bytes
+            totals.append((held + cache, room))
             if share < 1:
                 weight_limits.append((weights, rank.card.memory_bytes * share - end_weights))
             if (level := self.cache_level) and level.tokens and not level.in_host:
-                cache_limits.append((weights, room - level.part_bytes(rank, token_bytes)))
+                cache_limits.append((held, room - level.part_bytes(rank, token_bytes)))
         rows = totals + weight_limits + cache_limits
         return np.array([row[0] for row in rows]), np.array([row[1] for row in rows])
 
-    def workspace_bytes(self, rank: RankMemory, points: OperatingPoints, last: bool) -> FloatArray:
+    def workspace_bytes(
+        self, rank: RankMemory, points: OperatingPoints, first: bool, last: bool
+    ) -> FloatArray:
         sampled = points.max_sequences * (1 + self.config.draft_tokens)
         tokens, context = self._step_tokens(points), self.config.max_context
-        return np.asarray(rank.workspace_bytes(tokens, sampled, context, last=last))
+        return np.asarray(rank.workspace_bytes(tokens, sampled, context, first=first, last=last))
 
     def _step_tokens(self, points: OperatingPoints) -> FloatArray:
         """The tokens that the engine sizes a step's buffers for."""

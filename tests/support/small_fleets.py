@@ -37,11 +37,11 @@ def write_model(folder, config=DENSE, **changes):
 
 
 def random_document(seed, cards, *, zones=1, nics=("25 Gbit/s", "100 Gbit/s")):
-    """The models above need about 1 GiB, and a card loses 0.5 GiB or more to its runtime."""
+    """The models above need about 1 GiB, and a card loses 1.2 GiB or more to its runtime."""
     rng = Random(seed)
     types = {
         name: {
-            "memory": f"{rng.choice([1100, 1400, 1800, 2600, 4000])} MiB",
+            "memory": f"{rng.choice([1900, 2200, 2600, 3400, 4800])} MiB",
             "bandwidth": f"{rng.choice([50, 100, 200, 400])} GB/s",
             "tflops": {"bf16": rng.choice([5, 10, 30])},
         }

@@ -67,10 +67,14 @@ class BruteForce:
             part = ModelShard(self.model, shard, BF16)
             rank = RankMemory(part, engine, card.type, card.free_bytes)
             used = part.ends_bytes(first=first, last=last) + rank.workspace_bytes(
-                points.max_batch_tokens, points.max_sequences, self.options.max_context, last=last
+                points.max_batch_tokens,
+                points.max_sequences,
+                self.options.max_context,
+                first=first,
+                last=last,
             )
             for layer in self.model.layers[slice(*layers)]:
-                used += part.weights_bytes(layer.tensors)
+                used += part.weights_bytes(layer.tensors) + rank.layer_workspace_bytes
                 used += part.kv_bytes_per_token(layer) * points.kv_tokens
             seconds = np.where(used <= rank.usable_bytes, seconds, np.inf)
         return seconds

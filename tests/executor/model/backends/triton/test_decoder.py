@@ -15,12 +15,12 @@ from interpreter import TARGETS, NoWaiting, Tape
 from mixfleet.executor.model.backends.self_check import REFERENCE, error_of
 from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
-from mixfleet.executor.model.cuda_graphs import GRAPH_BYTES, DecodeGraphs, record_decodes
+from mixfleet.executor.model.cuda_graphs import DecodeGraphs, record_decodes
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
 from mixfleet.executor.types import SamplingParams
-from mixfleet.hardware_profiles.engines import load_engine
+from mixfleet.planner.cost.memory import GRAPH_BYTES, GRAPH_LAYER_BYTES
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import Formats
 
@@ -113,20 +113,29 @@ def test_replays_equal_unrecorded_steps(tiny, variant, shares):
         assert recorded.all_reduce.rows == plain.all_reduce.rows
 
 
+class Hungry(Tape):
+    """Each graph takes half of what a plan leaves for those of one layer."""
+
+    taken_bytes = 0
+
+    def begin(self):
+        self.taken_bytes += (GRAPH_BYTES + GRAPH_LAYER_BYTES) // 2
+        super().begin()
+
+    def free_bytes(self):
+        return -self.taken_bytes
+
+
 def test_graphs_shrink_until_they_fit(tiny, caplog):
-    class Hungry(Tape):
-        taken_bytes = 0
-
-        def begin(self):
-            self.taken_bytes += GRAPH_BYTES // 2
-            super().begin()
-
-        def free_bytes(self):
-            return -self.taken_bytes
-
     decoder = decoder_of(tiny(**SHALLOW)[0], layers=1)
     assert record_decodes(decoder, 3, Hungry).sizes == [1, 2]
     assert "4 rows take too much memory" in caplog.text
+
+
+def test_a_draft_models_graphs_get_what_the_stages_have_left(tiny):
+    stage, draft = (decoder_of(tiny(**SHALLOW)[0], layers=1) for _ in range(2))
+    held = record_decodes(stage, 1, Hungry)
+    assert record_decodes(draft, 2, Hungry).sizes == held.sizes == [1]
 
 
 def test_a_graph_that_replays_wrongly_is_dropped_aloud(tiny, caplog):
@@ -141,7 +150,3 @@ def test_a_graph_that_replays_wrongly_is_dropped_aloud(tiny, caplog):
 
 def test_the_reference_is_not_recorded(tiny):
     assert record_decodes(decoder_of(tiny(**SHALLOW)[0], REFERENCE), 4, Tape) is None
-
-
-def test_a_plan_leaves_room_for_the_graphs():
-    assert load_engine("native").memory.runtime_bytes >= GRAPH_BYTES

@@ -152,7 +152,8 @@ def check_each_layer(rank, counter, after=0):
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-biased", "qwen2", "glm4", "mixtral", "qwen3_moe", "glm4_moe_lite", "deepseek_v3"]
+    "variant",
+    ["llama-biased", "qwen2", "glm4", "mixtral", "qwen3_moe", "glm4_moe_lite", "deepseek_v3"],
 )
 def test_the_launches_of_each_kind_of_layer(tiny, counter, variant):
     check_each_layer(Rank(tiny(variant)[0], "L40S"), counter)
