@@ -37,6 +37,7 @@ from mixfleet.planner.plan.placement import Formats, Replica, Shard, Span
 _GRAPH_TOKENS = 512  # the largest step that engines capture in a CUDA graph
 _HOST_OVERLAP = 4  # the sharpness with which the host's launches hide behind the card's work
 _ALL_REDUCE_LAUNCHES = 0.2  # the host's time to issue one, over that for a plain layer
+_DECODE_LAUNCH_SHARE = 0.56  # a call's time in a decode, over that with a prompt: vllm-eager's fit
 _LEAST_ROOT_BYTES_S = 15.75e9  # narrow slots leave a CPU's own lanes as wide as they were
 _UNKNOWN_P2P_COPIES = 0.8  # assumed where nobody has said, since many hosts turn out to lack it
 
@@ -72,17 +73,14 @@ class _Launching:
     @classmethod
     def counted(cls, launches: Launches, speed: SpeedConstants, all_reduces: int) -> "_Launching":
         """For an engine that counts its launches, and makes its all-reduces outside any graph."""
-        plain_s, reduces = (
-            speed.launch_s + speed.prefill_launch_s,
-            all_reduces * _ALL_REDUCE_LAUNCHES,
-        )
+        plain_s = speed.launch_s + speed.prefill_launch_s  # to launch a plain layer eagerly
+        reduces = all_reduces * _ALL_REDUCE_LAUNCHES
         kernels = launches.kernels / PLAIN_LAYER_KERNELS
         eager_s = plain_s * (launches.eager / PLAIN_LAYER_KERNELS + reduces)
         if not launches.graphed_rows:
             return cls(kernels, eager_s, 0.0)
-        host_s = speed.launch_s * kernels + plain_s * (
-            launches.replays / PLAIN_LAYER_KERNELS + reduces
-        )
+        calls = launches.replays / PLAIN_LAYER_KERNELS + reduces
+        host_s = speed.launch_s * kernels + plain_s * _DECODE_LAUNCH_SHARE * calls
         ungraphed_s = maximum(eager_s - host_s, 0.0)
         return cls(kernels, host_s, ungraphed_s, launches.graphed_chunk + 1, launches.graphed_rows)
 

@@ -84,21 +84,23 @@ def split_replicas():
 
 
 @pytest.mark.parametrize(
-    ("replicas", "targets", "effort"),
+    ("replicas", "targets", "effort", "much_more"),
     [
-        (unlike_replicas, Slo(ttft_s=0.4), SHORT),
-        (unlike_replicas, Slo(5, 0.055, percentile=90), SHORT),
+        (unlike_replicas, Slo(ttft_s=0.4), SHORT, 1.5),
+        (unlike_replicas, Slo(5, 0.055, percentile=90), SHORT, 1.5),
         # Its p99 hangs on a few answers of two tokens, which only a run of full length has.
-        (split_replicas, Slo(1, 0.08), simulation.EFFORT),
+        # So it rises slowly with the rate: by a quarter when that doubles.
+        (split_replicas, Slo(1, 0.08), simulation.EFFORT, 2),
     ],
 )
 def test_a_plan_meets_its_targets_on_other_seeds_and_not_at_much_more(
-    replicas, targets, effort, monkeypatch
+    replicas, targets, effort, much_more, monkeypatch
 ):
     monkeypatch.setattr(simulation, "EFFORT", effort)
     plan = plan_of(FLEET, replicas(), VARIED, targets)
     assert sum(simulate(plan, seed=seed).targets_met for seed in range(1, 11)) >= 9
-    assert not simulate(plan, rate=1.5 * plan.predicted.requests_per_s, requests=2000).targets_met
+    rate = much_more * plan.predicted.requests_per_s
+    assert not simulate(plan, rate=rate, requests=2000).targets_met
 
 
 def test_no_rate_holds_a_target_that_one_request_misses():

@@ -81,7 +81,9 @@ def test_cost_buys_the_cheapest_cards_that_hold_the_rate():
 
 def test_latency_trades_throughput_for_speed():
     fleet = "hosts: [{cards: 2x A100-SXM-40GB, link: nvlink}, {cards: L4}]"
-    quick, busy = plan(fleet, objective="latency", rate=1), plan(fleet)
+    # The native engine cuts its graphs at each all-reduce, and gains little from TP here.
+    quick = plan(fleet, engine="vllm", objective="latency", rate=1)
+    busy = plan(fleet, engine="vllm")
     assert [len(stage.cards) for r in quick.replicas for stage in r.stages] == [2]
     assert quick.predicted.requests_per_s == 1
     assert quick.idle[0].reason.startswith("by itself it would raise the latency")
