@@ -21,6 +21,7 @@ from mixfleet.api.http.text.grammar import Calling, GrammarWriter
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.api.http.text.tool_formats import (
     DIALECTS,
+    LOOK_ALIKES,
     chat_template_in,
     vllm_parser_flags,
 )
@@ -77,10 +78,10 @@ def model_with(template):
     return SimpleNamespace(folder=folder, tokenizer=Tokenizer(folder))
 
 
-def vllm_parser(model, family=""):
+def vllm_parser(model):
     from reference.parsers import VllmParser  # only once the card is imitated
 
-    flags = vllm_parser_flags(family, chat_template_in(model.folder))
+    flags = vllm_parser_flags("", chat_template_in(model.folder))
     return VllmParser(model.folder, flags, DESCRIBED)
 
 
@@ -161,9 +162,8 @@ def test_both_parsers_and_our_grammar_take_what_a_template_writes(name):
         expected = ("They ask." if "They ask." in text else "", content * (content in text), calls)
         assert_we_read(model, prompt, text, expected)
         assert_grammar_allows(model, prompt, text)
-        variables = {"enable_thinking": model.tokenizer.markup.thinking(prompt) != "closed"}
-        assert theirs.whole(prompt, text, variables) == expected, text
-        assert theirs.streamed(prompt, text, variables) == expected, text
+        assert theirs.whole(prompt, text, {}) == expected, text
+        assert theirs.streamed(prompt, text, {}) == expected, text
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -232,3 +232,6 @@ def test_vllm_has_every_parser_that_we_name():
     for dialect in DIALECTS:
         assert ToolParserManager.get_tool_parser(dialect.vllm_tool_parser)
         assert ReasoningParserManager.get_reasoning_parser(dialect.vllm_reasoning_parser or "qwen3")
+    for name in LOOK_ALIKES.values():
+        assert ToolParserManager.get_tool_parser(name)
+        assert ReasoningParserManager.get_reasoning_parser(name)

@@ -1,24 +1,23 @@
 """vLLM's own parsers, switched on by our flags and driven as its chat route drives them."""
 
 import json
-from argparse import ArgumentParser
 from contextlib import suppress
 
 from transformers import AutoTokenizer
+from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 from vllm.parser import ParserManager
+
+from reference.engine import _parser
 
 
 class VllmParser:
     """Each way to parse gives the reasoning, the content, and each call's name and arguments."""
 
     def __init__(self, folder, flags, tools):
-        options = ArgumentParser()
-        options.add_argument("--enable-auto-tool-choice", action="store_true")
-        options.add_argument("--tool-call-parser")
-        options.add_argument("--reasoning-parser")
-        chosen = options.parse_args(flags)
+        chosen = _parser().parse_args(["serve", str(folder), *flags])
+        ServeSubcommand().validate(chosen)
         self._is_harmony = chosen.tool_call_parser == "openai"
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
         self._class = ParserManager.get_parser(

@@ -66,6 +66,9 @@ class ChatTemplate:
         )
         self._alternates = not self._try([USER, USER])
         self._takes_system = ORDER in self._try([SYSTEM, USER])
+        self._takes_developer = "developer" in source and (
+            not self._takes_system or ORDER in self._try([SYSTEM | {"role": "developer"}, USER])
+        )
         later = self._try([SYSTEM, SYSTEM, USER, ASSISTANT, SYSTEM, USER])
         self._takes_more_systems = later.count(ORDER) >= 3
         loop = [USER, _calling(), TOOL]
@@ -82,10 +85,14 @@ class ChatTemplate:
         """Whether the model is told to write calls in a format that our parser reads."""
         return self._calls is not Calls.FOREIGN
 
-    def surely_reasons(self, variables: Mapping[str, Any]) -> bool:
-        """Whether the model is left no choice, with these variables."""
-        prompt = self._try([USER], **variables)
-        return self._markup.channels or self._markup.thinking(prompt) == "open"
+    def takes_effort(self, effort: str) -> bool:
+        """Whether its variable `reasoning_effort` may have this value."""
+        if "reasoning_effort" not in self._source:
+            return False
+        prompt = self._try([USER], reasoning_effort=effort)
+        # Some take a word that they do not know for their greatest effort.
+        surely_reasons = self._markup.channels or self._markup.thinking(prompt) == "open"
+        return bool(prompt) and not (effort == "none" and surely_reasons)
 
     def prompt(
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
@@ -106,7 +113,7 @@ class ChatTemplate:
         else:
             messages = history.calls_in_content(messages, self._markup.calls)
             messages = self._with_its_roles(history.results_from_user(messages))
-        if "developer" not in self._source:
+        if not self._takes_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         text = str(self._render(messages, add_generation_prompt=True, **variables))
         return text.replace(self._stand_in[1], "") if self._stand_in else text

@@ -111,7 +111,7 @@ class GrammarWriter:
             return [*answers, f"{BREAKS if bare else ''} {opening} {begin} {calls}"]
         text = rules.text_without(syntax.openings)
         if syntax.is_unmarked:
-            text = rules.terminal(f"{text} & ~({_like_a_call(calling.functions)} {ANYTHING})")
+            text = rules.terminal(f"{text} & ~({_like_a_call()} {ANYTHING})")
         answers += [text, f"{rules.through(text, syntax.opening)} {begin} {calls}"]
         return [*answers, f"{rules.through(text, bare)} {calls}"] if bare else answers
 
@@ -131,14 +131,7 @@ class GrammarWriter:
             return f"{head} {arguments} {tail}"
         head = rules.literal(syntax.before_name + function.name + syntax.after_name)
         if syntax.is_unmarked:
-            # Its lexemes must be as long as free text's, or as short as those of JSON.
-            words = re.findall(
-                r'"[^"]*"|\S', syntax.before_name + function.name + syntax.after_name
-            )
-            first, *rest = (f"{quoted(word)} /[ \\n]{{1,8}}/?" for word in words)
-            typed = r'("\"type\"" ":" " "? "\"function\"" "," /[ \n]{1,8}/?)?'
-            head = " ".join([first, typed, *rest])
-            head = rules.terminal(f"{BREAKS} {head}") if may_talk else head
+            head = _unmarked_head(function.name, may_talk)
         return f"{head} {arguments} {call_id} {tail}"
 
     def _turns(self, calling: Calling, may_talk: bool) -> list[str]:
@@ -162,15 +155,28 @@ class GrammarWriter:
         return self._rules.json(schema, exact=function.strict)
 
 
-def _like_a_call(functions: Sequence[Function]) -> str:
+def _unmarked_head(name: str, may_talk: bool) -> str:
+    """Llama's call up to its arguments, which begins as free text or an answer in JSON may.
+
+    Its first lexeme has to outlast the text's, or else be as short as those of JSON.
+    """
+    named, typed = f'"name": "{name}", "parameters"', '"type": "function"'
+    if may_talk:
+        heads = [quoted("{" + named), f"{quoted('{' + typed)} {quoted(', ' + named)}"]
+        return f'{one_of(heads)} ": "'
+    return " ".join(map(quoted, re.findall(r'"[^"]*"|.', f"{{{named}: ")))
+
+
+def _key(word: str) -> str:
+    return quoted(f'"{word}"')
+
+
+def _like_a_call() -> str:
     """The beginnings of an answer that the parser tries as a call, though no mark opens it."""
-    names = one_of(quoted(f'"{function.name}"') for function in functions)
-    keys = [
-        rf'"\"name\"" {SPACE} ":" {SPACE} {names}',
-        rf'"\"type\"" {SPACE} ":" {SPACE} "\"function\""',
-        r'"\"parameters\"" | "\"arguments\""',
-    ]
-    return f'{SPACE} "{{" {SPACE} {one_of(keys)}'
+    named = f'{_key("name")} {SPACE} ":" {SPACE} /"[^"]*"/ {SPACE} "," {SPACE}'
+    typed = f'{_key("type")} {SPACE} ":" {SPACE} {_key("function")}'
+    arguments = one_of(map(_key, ("parameters", "arguments")))
+    return f'{SPACE} "{{" {SPACE} (({named})? {arguments} | {typed})'
 
 
 def require_narrow(schema: Schema, max_items: int, param: str) -> None:

@@ -25,17 +25,18 @@ class Rules:
         """`mark_ids` has the marks that are tokens, which no text in a grammar matches."""
         self._ids = mark_ids
         self._tokens = re.compile(f"({'|'.join(map(re.escape, mark_ids)) or '(?!)'})")
-        self.lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}  # so that no rule is compiled twice
+        self._breaks = self.rule(BREAKS)
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"{name}{manner}: {body}" for (_, manner, body), name in self._names.items()]
 
     def rule(self, expression: str, manner: str = "") -> str:
-        name = f"rule{len(self.lines)}"
-        self.lines.append(f"{name}{manner}: {expression}")
-        return name
+        return self._names.setdefault(("rule", manner, expression), f"rule{len(self._names)}")
 
     def terminal(self, expression: str) -> str:
-        name = f"TEXT{len(self.lines)}"
-        self.lines.append(f"{name}: {expression}")
-        return name
+        return self._names.setdefault(("TEXT", "", expression), f"TEXT{len(self._names)}")
 
     def json(self, schema: Schema, *, exact: bool) -> str:
         """JSON that fits. Unless `exact`, a rule that cannot be enforced is skipped."""
@@ -48,14 +49,29 @@ class Rules:
 
     def markup(self, text: str) -> str:
         """A literal whose line breaks may be left out or doubled."""
-        return f" {BREAKS} ".join(map(self.literal, re.split("\n+", text)))
+        return f" {self._breaks} ".join(map(self.literal, re.split("\n+", text)))
+
+    def has_token(self, text: str) -> bool:
+        return bool(self._tokens.search(text))
 
     def text_without(self, marks: Iterable[str], patterns: Iterable[str] = ()) -> str:
         """Any text without these, even in smaller tokens, as the parser would still see them."""
-        marks = list(marks)
-        tokens = [token for mark in marks for token in self._tokens.findall(mark)]
-        banned = " | ".join([*map(quoted, dict.fromkeys(marks + tokens)), *patterns])
+        banned = " | ".join([*map(quoted, self._telling_parts(marks)), *patterns])
         return self.terminal(f"{ANYTHING} & ~({ANYTHING} ({banned}) {ANYTHING})")
+
+    def plain_text_without(self, marks: Iterable[str]) -> str:
+        """The same for marks that begin with one letter, as a pattern with no negation.
+
+        llguidance's lexer runs out of fuel in mid-answer where a negation meets a limit on length.
+        """
+        parts = self._telling_parts(marks)
+        (letter,) = {part[0] for part in parts}
+        after = _not_beginning({part.split(letter)[1] for part in parts}, letter)
+        return self.terminal(f"/[^{_escaped(letter)}]*({_escaped(letter)}{after})*/")
+
+    def _telling_parts(self, marks: Iterable[str]) -> list[str]:
+        """Where a mark has a token in it, banning that is enough."""
+        return [*dict.fromkeys((*self._tokens.findall(mark), mark)[0] for mark in marks)]
 
     def through(self, text: str, mark: str) -> str:
         """Text of this terminal, which cannot hold the mark, and then the mark."""
@@ -72,3 +88,18 @@ def quoted(text: str) -> str:
 
 def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def _not_beginning(words: set[str], banned: str) -> str:
+    """A pattern for the texts without the banned letter that begin with none of these words."""
+    firsts = sorted({word[0] for word in words})
+    options = [f"[^{_escaped(banned + ''.join(firsts))}][^{_escaped(banned)}]*"]
+    for first in firsts:
+        if first not in words:
+            rests = {word[1:] for word in words if word[0] == first}
+            options.append(_escaped(first) + _not_beginning(rests, banned))
+    return f"({'|'.join(options)})?"
+
+
+def _escaped(letters: str) -> str:
+    return "".join(rf"\x{{{ord(letter):x}}}" for letter in letters)

@@ -12,7 +12,7 @@ from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.chat import Function
 from mixfleet.api.http.text.arguments import NOTES, Branch, Parameters, types_of
 from mixfleet.api.http.text.call_syntax import CallSyntax, Tags
-from mixfleet.api.http.text.lark import ANYTHING, BREAKS, SPACE, Rules, one_of, quoted
+from mixfleet.api.http.text.lark import ANYTHING, SPACE, Rules, one_of, quoted
 from mixfleet.api.http.text.tool_formats import Schema
 
 TOP_KEYWORDS = {
@@ -66,14 +66,13 @@ class TagGrammar:
         self._rules, self._tags, self._function = rules, tags, function
         self._parameters = Parameters(function.parameters)
         # What the parser would take for the end of a value whose closing tag is forgotten.
-        end_of_key = tags.after_key.split()[0]
-        ends = [
-            tags.after_value,
-            *(tags.before_key + k + end_of_key for k in self._parameters.keys),
-        ]
-        later = one_of(map(quoted, (*syntax.closings, *syntax.openings)))
-        closed = f"{one_of(map(quoted, syntax.closings))} {SPACE} {later}"
-        self._any_text = rules.text_without(ends, [closed])
+        marks = [tags.after_value, tags.before_key, *syntax.closings]
+        self._any_text = self._ruled_text = rules.plain_text_without(marks)
+        if not rules.has_token(tags.before_key):  # so code may have it, short of a whole tag
+            later = one_of(map(quoted, (*syntax.closings, *syntax.openings)))
+            next_key = rf"{quoted(tags.before_key)} /[^<>\s]*/ {quoted(tags.after_key.split()[0])}"
+            end_of_call = f"{one_of(map(quoted, syntax.closings))} {SPACE} {later}"
+            self._any_text = rules.text_without([tags.after_value], [next_key, end_of_call])
 
     def arguments(self) -> str:
         rules, parameters, parts = self._rules, self._parameters, []
@@ -82,7 +81,9 @@ class TagGrammar:
             self._skip(f"'{keyword}' cannot be enforced at the top of the parameters")
         for key in parameters.keys:
             before_key = rules.literal(self._tags.before_key + key)
-            argument = f"({before_key} {one_of(self._values(parameters.schema_of(key)))} {BREAKS})"
+            values = one_of(self._values(parameters.schema_of(key)))
+            value = rules.rule(values + rules.markup("\n"))
+            argument = f"({before_key} {value})"
             parts.append(argument if key in parameters.required else f"{argument}?")
         return " ".join(parts)
 
@@ -101,7 +102,9 @@ class TagGrammar:
             texts, others = self._told_apart(branches, texts, others)
         values = []
         if texts:
-            text = rules.terminal(f"{one_of(texts)} & {self._any_text}")
+            text = self._any_text
+            if ANYTHING not in texts:
+                text = rules.terminal(f"{one_of(texts)} & {self._ruled_text}")
             opening = f"{rules.markup(tags.after_key)} {rules.literal(tags.padding)}"
             values.append(f"{opening} {rules.through(text, tags.padding + tags.after_value)}")
         if others or not texts:
@@ -115,14 +118,16 @@ class TagGrammar:
         self, branches: list[Branch], texts: list[str], others: set[str]
     ) -> tuple[list[str], set[str]]:
         """Divide a value's types between text and JSON, so that neither can pass for the other."""
+        strings = [branch for branch in branches if "string" in branch.types]
         others = others - {"null", "boolean"}
         if ANYTHING in texts:  # which covers the types that have no rules either
             others &= types_of([each for each in branches if each.keywords])
         if others:
             letters = "".join(sorted({FIRST_LETTERS[name] for name in others}))
+            unlike_json = rf"/([^\s\x1c-\x1f{letters}](?s:.*))?/"
             texts = [
-                text if text.startswith('("') else f"({text} & ~({SPACE} /[{letters}]/ {ANYTHING}))"
-                for text in texts
+                text if branch.choices is not None else f"({text} & {unlike_json})"
+                for branch, text in zip(strings, texts, strict=True)
             ]
         for value, *words in WORDS:
             if any(branch.admits(value) for branch in branches):

@@ -117,12 +117,9 @@ class Tokenizer:
             return {}
         if effort == "none" and "enable_thinking" in self._template:
             return {"enable_thinking": False}
-        if "reasoning_effort" in self._template:
-            variables: dict[str, object] = {"reasoning_effort": effort}
-            # Some templates take a word that they do not know for their greatest effort.
-            if effort != "none" or not self._chat.surely_reasons(variables):
-                return variables
-        elif effort == "none" and self._chat.thinking == "closed":
+        if self._chat.takes_effort(effort):
+            return {"reasoning_effort": effort}
+        if effort == "none" and self._chat.thinking == "closed":
             return {}
         raise RequestError(
             f"This model's chat template has no reasoning effort '{effort}'. Leave it out.",

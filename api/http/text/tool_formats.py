@@ -71,6 +71,8 @@ DIALECTS = (
 )
 # vLLM writes these families' prompts itself, so their checkpoints may have no template.
 DIALECT_OF_FAMILY = {"gpt_oss": HARMONY, "deepseek_v32": DEEPSEEK_V32, "deepseek_v4": DEEPSEEK_V4}
+# These look like Qwen3-Coder's, but vLLM has parsers of their own for them.
+LOOK_ALIKES = {"mimo_v2_flash": "mimo", "step3p5": "step3p5"}
 
 
 def _dialect(template: str) -> Dialect | None:
@@ -130,8 +132,10 @@ def vllm_parser_flags(family: str, template: str) -> list[str]:
     `family` is that of its `Architecture`. `template` is from `chat_template_in`, and may be empty.
     """
     dialect = _dialect(template) if template else DIALECT_OF_FAMILY.get(family)
-    calls, reasoning = dialect[2:] if dialect else ("", "")
-    reasoning = reasoning or "qwen3"
+    calls = dialect.vllm_tool_parser if dialect else ""
+    reasoning = (dialect and dialect.vllm_reasoning_parser) or "qwen3"
+    if calls == "qwen3_coder" and family in LOOK_ALIKES:
+        calls = reasoning = LOOK_ALIKES[family]
     # Given a model that does not reason, these take a whole answer for reasoning, or do not start.
     if reasoning in ("qwen3", "olmo3"):
         reasons = THINK in template.rpartition("add_generation_prompt")[2]

@@ -152,11 +152,11 @@ class MessageParser:
         if not self._tools or not (yield from cursor.skip("{")):
             return False
         if (yield from cursor.skip('"name"', ":", '"')):
-            does = (yield from cursor.before('"')) in self._tools
-        else:
-            does = (yield from cursor.skip('"type"', ":", '"function"')) or (
-                yield from cursor.peek('"parameters"', '"arguments"')
-            )
+            yield from cursor.run_of(NAME_LETTER)
+            yield from cursor.skip('"', ",")
+        does = yield from cursor.peek('"parameters"', '"arguments"')
+        cursor.at = start
+        does = does or (yield from cursor.skip("{", '"type"', ":", '"function"'))
         cursor.at = start
         return does
 

@@ -89,6 +89,20 @@ def test_a_template_of_two_alternating_roles_takes_an_agents_chat(tokenizer_with
     assert "weather.now" in prompt(tokenizer, HELLO, tools())
 
 
+def test_a_template_that_only_mentions_the_developer_gets_a_system_message(tokenizer_with):
+    template = PLAIN.replace("in messages", "in messages if m.role != 'developer'")
+    assert (
+        prompt(tokenizer_with(template), [said("developer", "A"), *HELLO]) == "[system]A[user]Hello"
+    )
+
+
+def test_an_effort_that_the_template_refuses_is_named(tokenizer_with):
+    tokenizer = tokenizer_with("{{ raise_exception('No') if reasoning_effort == 'low' }}" + PLAIN)
+    assert tokenizer.effort_variables("high") == {"reasoning_effort": "high"}
+    with pytest.raises(RequestError, match="no reasoning effort 'low'"):
+        tokenizer.effort_variables("low")
+
+
 def test_a_template_that_takes_anything_gets_the_chat_as_it_is(tokenizer_with):
     chat = [said(role, "a") for role in ("system", "system", "user", "user", "system")]
     assert prompt(tokenizer_with(PLAIN), chat) == "[system]a[system]a[user]a[user]a[system]a"
@@ -158,6 +172,7 @@ def test_no_reasoning_is_refused_only_where_the_model_would_reason(tokenizer_wit
     [
         ("qwen3", ALL_TEMPLATES["qwen3"], ["hermes", "qwen3"]),
         ("qwen3_moe", ALL_TEMPLATES["qwen3-coder"], ["qwen3_coder"]),
+        ("mimo_v2_flash", ALL_TEMPLATES["qwen3.5"], ["mimo", "mimo"]),
         ("glm4_moe", ALL_TEMPLATES["glm-4.5"], ["glm47", "glm47"]),
         ("mistral", ALL_TEMPLATES["mistral-nemo"], ["mistral"]),
         ("deepseek_v32", ALL_TEMPLATES["deepseek-v3.1"], ["deepseek_v31", "deepseek_v3"]),

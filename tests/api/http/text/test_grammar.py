@@ -20,6 +20,7 @@ from markups import (
     parsed,
     served,
     tools,
+    wide,
     written,
 )
 from mistakes import CASES
@@ -73,6 +74,7 @@ def wander(model, grammar, rng, more=()):
     """A random text of the grammar, by a writer that is fond of marks and of closing things."""
     words = [*MARKS, TURN, '"', "}", "]", ",", "</parameter>", *PARAMETERS, "\n", "\n{", "a"]
     markup = model.tokenizer.markup
+    words += [markup.calls.tags.after_value] * 8 if markup.calls.tags else []
     words += [*more, *markup.marks, *markup.calls.openings, *markup.calls.closings]
     phrases = [model.tokenizer.encode(word, add_special_tokens=False) for word in words]
     grammar, ids, wanted = grammar.deep_copy(), [], []
@@ -213,6 +215,25 @@ def test_an_argument_without_quotes_keeps_its_type_and_its_rules(family, schema,
         judge.validate(json.loads(arguments))
 
 
+@pytest.mark.parametrize("family", ["qwen3-coder", "glm-4.7", "deepseek-v3.2"])
+def test_a_long_limit_on_length_leaves_the_lexer_its_fuel(family):
+    model = served(family)
+    grammar = grammar_for(model, **offering(TEXT | {"maxLength": 5000}))
+    text = written(model, "Hm", "", [("f", {"a": wide("<a></a> </param </arg_ é|D")})])
+    for token in model.tokenizer.encode(text, add_special_tokens=False):
+        grammar.compute_bitmask()
+        assert grammar.consume_token(token), grammar.get_error()
+
+
+def test_llama_may_answer_in_json_that_begins_like_a_call():
+    model = served("llama-3")
+    schema = {"type": "object", "properties": {"name": TEXT, "age": {"type": "integer"}}}
+    grammar = grammar_for(model, tools=tools(), response_format=response_format(schema))
+    for text in ('{"name": "Ann", "age": 3}', '{"name": "weather", "age": 3}'):
+        assert allows(model, grammar, text) and parsed(model, [text])[1] == text
+    assert allows(model, grammar, written(model, calls=[CALL]))
+
+
 def test_parameters_may_be_a_reference_themselves():
     model = served("qwen3-coder")
     parameters = {"$ref": "#/$defs/Place", "$defs": DEFINITIONS}  # as of a recursive model
@@ -271,8 +292,8 @@ def widest(kind, count):
     if kind == "both":
         options = [optional_properties(50) | {"title": str(n)} for n in range(count)]
         return holding({"anyOf": options}), {"a": {"p1": True, "p7": True}}
-    wide = optional_properties(count) | {"additionalProperties": kind == "open"}
-    return holding(wide), {"a": {"p0": True, "p7": True}}
+    many = optional_properties(count) | {"additionalProperties": kind == "open"}
+    return holding(many), {"a": {"p0": True, "p7": True}}
 
 
 @pytest.mark.parametrize(
