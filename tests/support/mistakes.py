@@ -70,6 +70,9 @@ CASES = {
         "qwen3-coder", f"I look.\n\n{_qwen(_KOELN)}\n</tool_call>", "", "I look.", [CITY]
     ),
     "qwen3-coder, neither opening nor closing": Case("qwen3-coder", _qwen(_KOELN), "", "", [CITY]),
+    "qwen3-coder, no line break after a value": Case(
+        "qwen3-coder", _call(_qwen(_KOELN)).replace("Köln\n", "Köln"), "", "", [CITY]
+    ),
     "qwen3-coder, no end of a value": Case(
         "qwen3-coder",
         _call(_qwen(_KOELN, _THREE)).replace("</parameter>\n", "", 1),

@@ -22,7 +22,7 @@ COMBINERS = {"$ref", "anyOf", "oneOf", "allOf"}
 JSON_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja has shown them
 # A client chooses the schema, whose references may loop or multiply.
-MAX_DEPTH, MAX_STEPS = 64, 20_000
+MAX_DEPTH, MAX_STEPS = 64, 50_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Branch:
     """One alternative that a schema offers: the schemas that all hold in it."""
 
     parts: tuple[Schema, ...] = ()
+    steps: int = 1  # that it takes to read them
 
     @cached_property
     def choices(self) -> list[Any] | None:
@@ -108,15 +109,16 @@ class Parameters:
             return []
 
     def _branches(self, schema: object, depth: int) -> list[Branch]:
-        self._spend(1, depth)
         if not isinstance(schema, dict):
+            self._spend(1, depth)
             return [] if schema is False else [Branch()]
-        found = [Branch((schema,))]
+        found = [Branch((schema,), _steps_to_read(schema))]
+        self._spend(found[0].steps, depth)
         for options in self._combined(schema):
             others = [branch for each in options for branch in self._branches(each, depth + 1)]
-            sizes = (sum(len(each.parts) for each in side) for side in (found, others))
-            self._spend(next(sizes) * len(others) + next(sizes) * len(found), depth)
-            found = [Branch(one.parts + other.parts) for one in found for other in others]
+            ours, theirs = (sum(each.steps for each in side) for side in (found, others))
+            self._spend(ours * len(others) + theirs * len(found), depth)
+            found = [Branch(a.parts + b.parts, a.steps + b.steps) for a in found for b in others]
         return found
 
     def _combined(self, schema: Schema) -> Iterator[list[object]]:
@@ -179,6 +181,14 @@ def _from_python(text: str) -> str:
         with suppress(*errors), warnings.catch_warnings(action="ignore"):
             return json.dumps(ast.literal_eval(text.strip()), allow_nan=False)
     return dumps(text)
+
+
+def _steps_to_read(schema: Schema) -> int:
+    """Its keywords and the names that it lists, and a step for each 100 bytes of its choices."""
+    lists = (schema.get(keyword) for keyword in ("type", "properties", "required"))
+    names = sum(len(each) for each in lists if isinstance(each, list | dict))
+    choices = [schema[keyword] for keyword in ("enum", "const") if keyword in schema]
+    return 1 + len(schema) + names + (len(dumps(choices)) // 100 if choices else 0)
 
 
 def _listed(branch: Branch, keyword: str) -> Iterator[str]:

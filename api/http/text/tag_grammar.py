@@ -102,11 +102,12 @@ class TagGrammar:
             texts, others = self._told_apart(branches, texts, others)
         values = []
         if texts:
-            text = self._any_text
-            if ANYTHING not in texts:
+            text, closing = self._any_text, tags.after_value
+            if ANYTHING not in texts:  # so the padding must not count as text
+                closing = tags.padding + closing
                 text = rules.terminal(f"{one_of(texts)} & {self._ruled_text}")
             opening = f"{rules.markup(tags.after_key)} {rules.literal(tags.padding)}"
-            values.append(f"{opening} {rules.through(text, tags.padding + tags.after_value)}")
+            values.append(f"{opening} {rules.through(text, closing)}")
         if others or not texts:
             value = self._json(schema, {"type": sorted(others)} if texts else {})
             opening = rules.markup(tags.after_json_key or tags.after_key)

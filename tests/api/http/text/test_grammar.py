@@ -264,6 +264,7 @@ def test_a_rule_for_a_string_without_quotes_is_refused_or_skipped(schema, named)
     "case",
     [
         "qwen3-coder, no opening",
+        "qwen3-coder, no line break after a value",
         "llama, with its tag",
         "llama, with a type",
         "llama, an answer in JSON",

@@ -17,6 +17,7 @@ from markups import (
 )
 from mistakes import CASES
 
+from mixfleet.api.http.text.arguments import Parameters
 from mixfleet.api.http.text.tool_parser import MessageParser
 
 AWKWARD = ["a", "007", "é🍮", " ", "\n", '"', "\\", "{", "}", "<", "</", "<tool", "</arg_", "true"]
@@ -145,6 +146,12 @@ def test_references_that_loop_or_multiply_leave_an_argument_untyped(width):
     offered = {"f": {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels}}
     text = written(model := served("qwen3-coder"), calls=[("f", {"a": 1})])
     assert parsed(model, [text], offered)[2] == [("f", '{"a": 1}')]
+
+
+def test_a_long_list_of_choices_is_not_read_for_each_alternative():
+    choices = {"enum": [str(n) for n in range(50_000)]}
+    assert Parameters({}).branches(choices)
+    assert not Parameters({}).branches(choices | {"anyOf": [{}] * 1000})
 
 
 def test_without_tools_nothing_is_a_call():
