@@ -1,6 +1,7 @@
 """The dashboard's routes. The page at / needs no key, and so holds no data."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -9,10 +10,13 @@ from fastapi.responses import HTMLResponse
 
 from mixfleet.api.http.service import Service
 from mixfleet.api.pages.dashboard import ModelView, live, shell
-from mixfleet.api.pages.expectations import Expectations, expectations_of
+from mixfleet.api.pages.expectations import UNKNOWN, Expectations, expectations_of
 from mixfleet.executor.launch.process import in_process
 from mixfleet.planner.plan.schema import Plan
 
+log = logging.getLogger(__name__)
+
+PREDICTIONS_WAIT_S = 1.0
 _HEADERS = {"Cache-Control": "no-store", "X-Frame-Options": "DENY"}
 
 
@@ -21,15 +25,15 @@ class _Panel:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._simulating = asyncio.Lock()
-        self._known: tuple[Plan, Expectations] | None = None
+        self._simulated: Plan | None = None
+        self._simulation: asyncio.Task[Expectations] | None = None
 
-    async def view(self) -> ModelView:
-        service, (plan, expected) = self._service, await self._plan_in_force()
+    def view(self) -> ModelView:
+        service = self._service
         return ModelView(
             name=service.model.name,
-            plan=plan,
-            expected=expected,
+            plan=service.backend.plan,
+            expected=self._expected(),
             statuses=service.backend.status(),
             queue=service.queue,
             held=service.backend.held,
@@ -39,13 +43,28 @@ class _Panel:
             trend=service.metrics.history.trend(),
         )
 
-    async def _plan_in_force(self) -> tuple[Plan, Expectations]:
-        """A short simulation, once for each plan, and only if someone looks."""
-        async with self._simulating:
-            while not self._known or self._known[0] is not self._service.backend.plan:
-                plan = self._service.backend.plan
-                self._known = plan, await in_process(partial(expectations_of, plan))
-            return self._known
+    async def prepare(self) -> None:
+        """Wait a little for a short simulation, which runs once for each plan that is looked at.
+
+        A lost host brings a new plan, and the figures must not go missing just then.
+        """
+        plan = self._service.backend.plan
+        if not self._simulation or self._simulated is not plan:
+            self._simulated = plan
+            self._simulation = asyncio.create_task(in_process(partial(expectations_of, plan)))
+            self._simulation.add_done_callback(_log_failure)
+        await asyncio.wait([self._simulation], timeout=PREDICTIONS_WAIT_S)
+
+    def _expected(self) -> Expectations:
+        simulation, current = self._simulation, self._simulated is self._service.backend.plan
+        if current and simulation and simulation.done() and not simulation.exception():
+            return simulation.result()
+        return UNKNOWN
+
+
+def _log_failure(simulation: asyncio.Task[Expectations]) -> None:
+    if not simulation.cancelled() and (error := simulation.exception()):
+        log.error("The dashboard has no predictions for its replicas: %s", error)
 
 
 def dashboard(services: Sequence[Service]) -> APIRouter:
@@ -57,7 +76,7 @@ def dashboard(services: Sequence[Service]) -> APIRouter:
 
     @router.get("/dashboard")
     async def show_figures() -> Response:
-        views = await asyncio.gather(*(panel.view() for panel in panels))
-        return HTMLResponse(live(views), headers=_HEADERS)
+        await asyncio.gather(*(panel.prepare() for panel in panels))
+        return HTMLResponse(live([panel.view() for panel in panels]), headers=_HEADERS)
 
     return router

@@ -21,10 +21,13 @@ class Expectations:
     Prefill replicas are left out of `running` and `kv_tokens`: they hold a request too briefly.
     """
 
-    queue: float  # requests with no token yet, in the whole fleet
+    queue: float | None  # requests with no token yet, in the whole fleet
     card_busy: Mapping[str, float]
     running: Mapping[str, float]
     kv_tokens: Mapping[str, float]
+
+
+UNKNOWN = Expectations(None, {}, {}, {})
 
 
 def expectations_of(plan: Plan) -> Expectations:

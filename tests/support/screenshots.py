@@ -29,7 +29,7 @@ def plan(browser, folder):
     targets = ["--ttft", "5s", "--tpot", "100ms"]
     subprocess.run([MIXFLEET, "plan", fleet, *targets, "--html", html], check=True)
     with opened(browser, html.as_uri(), WIDE) as page:
-        page.locator("#notes").evaluate("notes => notes.remove()")
+        page.locator("#memory, #notes, #terms").evaluate_all("all => all.forEach(e => e.remove())")
         save(page, "plan.png")
 
 

@@ -1,5 +1,6 @@
 """The dashboard in a browser, over the real HTTP server; and the arithmetic behind it."""
 
+import asyncio
 import os
 import re
 import signal
@@ -202,6 +203,14 @@ def test_each_card_of_a_sampled_fleet_has_the_load_that_a_full_run_gives():
     assert sum(expected.running.values()) == pytest.approx(decoding, rel=0.25)
     queue = run.requests_per_s * run.ttft_ms_mean / 1000
     assert expected.queue == pytest.approx(queue, rel=0.5)
+
+
+def test_the_figures_do_not_wait_for_the_predictions(model, monkeypatch):
+    monkeypatch.setattr("mixfleet.api.http.dashboard.in_process", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr("mixfleet.api.http.dashboard.PREDICTIONS_WAIT_S", 0)
+    with serve_in_thread(ScriptedBackend(), model) as url:
+        figures = httpx.get(f"{url}/dashboard", timeout=PATIENCE_S).text
+    assert "1 of 1 replica ready" in figures and "predicted \N{EN DASH}" in figures
 
 
 def test_dropped_targets_show_in_the_status_and_on_the_dashboard(model):
