@@ -11,7 +11,7 @@ from mixfleet.planner.cost.work import StepSize
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import divides_evenly, split_stage
-from mixfleet.planner.plan.placement import Formats, Speculation
+from mixfleet.planner.plan.placement import Formats, Shard, Speculation
 
 
 class DraftCost:
@@ -28,17 +28,21 @@ class DraftCost:
         cards: Sequence[CardType],
         stage: Formats,
         link: Link,
+        shards: Sequence[Shard],
     ) -> None:
+        """`shards` are the stage's own, by which an MTP head is cut too."""
         capabilities = capabilities_of(engine)
         self._own_model = speculation.uses_draft_model
         self._async_scheduling = capabilities.batching_rule.async_scheduling
         self._modules = 1 if self._own_model else max(drafter.mtp_modules, 1)
         weights = (drafter.quantization or stage.dtype) if self._own_model else stage.weights
         formats = Formats(dtype=stage.dtype, weights=weights, kv=stage.kv)
-        sharded = capabilities.shards_draft_model and divides_evenly(drafter, len(cards))
-        holders = cards if sharded else cards[:1]
-        self.runs = sharded or not capabilities.shards_draft_model  # on these cards, at all
-        shards = split_stage(drafter, [1] * len(holders))
+        holders, self.runs = cards, True  # on these cards, at all
+        if self._own_model:
+            sharded = capabilities.shards_draft_model and divides_evenly(drafter, len(cards))
+            holders = cards if sharded else cards[:1]
+            self.runs = sharded or not capabilities.shards_draft_model
+            shards = split_stage(drafter, [1] * len(holders))
         self.parts = [ModelShard(drafter, shard, formats) for shard in shards]  # from rank 0 on
         self._cost = StageCost(drafter, engine, holders, shards, formats, link)
         self._counts = self._cost.layer_counts((0, len(drafter.layers)))

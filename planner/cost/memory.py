@@ -18,6 +18,7 @@ from mixfleet.planner.models.architecture import (
     TensorSpec,
 )
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FLOAT_FORMATS, weight_bytes_per_value
+from mixfleet.planner.models.sharding import key_heads_of
 from mixfleet.planner.plan.placement import Formats, Limits, Memory, Shard, Span, length
 
 if TYPE_CHECKING:  # the decoder uses this module where there is no YAML reader
@@ -45,8 +46,10 @@ class ModelShard:
     @cached_property
     def shares(self) -> dict[Split, float]:
         model, shard = self.architecture, self.shard
+        heads, key_heads = length(shard.heads) / model.heads, model.linear_key_heads
         return {
-            "heads": length(shard.heads) / model.heads,
+            "heads": heads,
+            "key_heads": length(key_heads_of(model, shard)) / key_heads if key_heads else heads,
             "kv_heads": length(shard.kv_heads) / model.kv_heads,
             "mlp": length(shard.mlp) / model.mlp_width,
             "vocab": length(shard.vocab) / model.vocab,
@@ -59,11 +62,12 @@ class ModelShard:
         if weights == self.architecture.quantization:
             return tensor.quantized or self.formats.dtype
         is_router = tensor.block == "mlp" and tensor.split == "none"
-        sensitive = is_router or tensor.block in ("embedding", "head") or not tensor.matrix
+        sensitive = is_router or tensor.block in ("embedding", "head") or not tensor.shape
         return self.formats.dtype if sensitive else weights
 
     def weights_bytes(self, tensors: Iterable[TensorSpec]) -> float:
-        return sum(self._whole_bytes(tensor) * self.shares[tensor.split] for tensor in tensors)
+        held = (tensor for tensor in tensors if self.shares[tensor.split])
+        return sum(self._whole_bytes(tensor) * self.shares[tensor.split] for tensor in held)
 
     def _whole_bytes(self, tensor: TensorSpec) -> float:
         held_as = self.format_of(tensor)
@@ -99,7 +103,7 @@ class ModelShard:
         return (ceil(last) - int(first)) / kv_heads
 
     def state_bytes_per_sequence(self, layer: Layer) -> float:
-        return layer.cache_spec().bytes_per_sequence(self.shares["heads"])
+        return layer.cache_spec().bytes_per_sequence(self.shares["key_heads"])
 
     def activation_bytes_per_token(self, layer: Layer) -> float:
         """A token's peak bytes, in the MLP: gate, up, their product and the residual stream."""

@@ -128,7 +128,8 @@ class ReplicaCost:
         speculation, last = replica.speculation, replica.stages[-1]
         if speculation and (drafter := speculation.drafter(architecture, draft)):
             cards = [fleet.cards[rank.id].type for rank in last.cards]
-            self.draft = DraftCost(speculation, drafter, engine, cards, last, self.stages[-1].link)
+            link = self.stages[-1].link
+            self.draft = DraftCost(speculation, drafter, engine, cards, last, link, last.cards)
         self._microbatches = replica.limits.microbatches
         builds = [stage.build for stage in self.stages]
         self._twins = [builds.index(build) for build in builds]

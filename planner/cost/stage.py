@@ -133,6 +133,7 @@ class StageCost:
         self._blocks = [kind.blocks for kind in self.kinds]
         self._speed = engine.speed(cards[0])
         self._hop_tensors = capabilities_of(engine).hop_tensors
+        self._picks_bytes = capabilities_of(engine).hop_pick_bytes * architecture.shared_picks
         self._value_bytes = BYTES_PER_VALUE[formats.dtype]
         parts = [ModelShard(architecture, shard, formats) for shard in shards]
         distinct = {
@@ -205,7 +206,7 @@ class StageCost:
         """The bytes of activations that go to the next stage."""
         model = self.architecture
         tensors = max(model.residual_streams, self._hop_tensors)
-        return tokens * model.hidden * tensors * self._value_bytes
+        return tokens * (model.hidden * tensors * self._value_bytes + self._picks_bytes)
 
 
 def all_reduce_s(

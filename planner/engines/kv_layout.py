@@ -3,7 +3,7 @@
 A replica has one pool of blocks. Its layers form groups, each with a block table of its own, and
 any block can serve any group. So a block is as large as the group that is fullest on that rank.
 
-`KvLayout` is the native engine's: one group, in which every layer keeps every token.
+`KvLayout` is the native engine's: one group, beside the pools that `SidePools` sizes.
 `HybridKvLayout` is that of vLLM's hybrid KV cache manager, which `vllm_kv_groups.py` builds.
 Counts of tokens and blocks may be numbers or arrays.
 """
@@ -18,7 +18,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Span
+from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Span, Speculation
 
 # What a group keeps of a request: every token, a sliding window, the current chunk, recurrent
 # state, or a ring of one block.
@@ -26,6 +27,7 @@ Kind = Literal["full", "window", "chunk", "state", "ring"]
 
 # A pool has this much beyond its `kv_tokens`, for the null block of any attention back end.
 _LARGEST_KERNEL_BLOCK_TOKENS = 128
+_SPARE_STATES = 4  # so that even a replica for one request at a time keeps a few conversations
 
 
 class PoolLimits(NamedTuple):
@@ -66,6 +68,35 @@ class TransferSize(NamedTuple):
             sum(rank.state_bytes for rank in ranks) / link_efficiency,
             tuple((n, each / link_efficiency) for rank in ranks for n, each in rank.windows),
         )
+
+
+class SidePools(NamedTuple):
+    """The native engine's pools for what does not grow with the context: windows and states.
+
+    Each holds twice what the running requests can need. So it never limits them, and the rest keeps
+    what a cached prefix must have beside its pages.
+    """
+
+    window: int = 0  # of the model's sliding-window layers, if it has any
+    has_state: bool = False
+    drafts: int = 0
+
+    @classmethod
+    def of(cls, model: Architecture, speculation: Speculation | None = None) -> "SidePools":
+        caches = [layer.cache_spec() for layer in model.distinct_layers]
+        window = max((cache.window or 0 for cache in caches if cache.slides), default=0)
+        has_state = any(cache.recent_values for cache in caches)
+        return cls(window, has_state, speculation.tokens if speculation else 0)
+
+    def window_pages(
+        self, pages: Any, max_sequences: Any, step_tokens: Any, page_tokens: int = PAGE_TOKENS
+    ) -> Any:
+        """The size of the windows' pool, beside a main pool of so many pages."""
+        each = ceil((self.window + self.drafts) / page_tokens) + 2  # both ends may be inside a page
+        return np.minimum(pages, 2 * max_sequences * each + np.ceil(step_tokens / page_tokens))
+
+    def state_slots(self, max_sequences: Any) -> Any:
+        return 2 * max_sequences + _SPARE_STATES
 
 
 @dataclass(frozen=True)
@@ -116,7 +147,10 @@ class KvLayout:
     groups: tuple[KvGroup, ...]
     layers: int
     block_tokens: int = PAGE_TOKENS
-    state_bytes: tuple[float, ...] = ()  # of each layer, kept beside the pool for each sequence
+    side: SidePools = SidePools()
+    # Of each layer, and then of a draft's: its bytes in a slot of state, and in a window's page.
+    state_bytes: tuple[float, ...] = ()
+    window_bytes: tuple[float, ...] = ()
 
     @property
     def state_block_tokens(self) -> int | None:
@@ -146,14 +180,28 @@ class KvLayout:
         pages = np.diff(self._bytes_before)[:, : self.layers]
         return np.asarray(pages.sum(axis=0) * (pages.sum(axis=1).max() / (pages.sum() or 1)))
 
-    def pool_bytes(self, layers: Span, blocks: Any, max_sequences: Any) -> Any:
+    def pool_bytes(self, layers: Span, blocks: Any, max_sequences: Any, step_tokens: Any) -> Any:
         """All the cache of a stage with these layers."""
-        state_bytes = sum(self.state_bytes[slice(*layers)])
-        return blocks * self.block_bytes(*layers) + max_sequences * state_bytes
+        first, end = layers
+        held = slice(first, end + (end == self.layers))
+        side_bytes = self.side_bytes(held, blocks, max_sequences, step_tokens)
+        return blocks * self.block_bytes(first, end) + side_bytes
+
+    def side_bytes(self, layers: slice, blocks: Any, max_sequences: Any, step_tokens: Any) -> Any:
+        """What some layers take beyond their blocks: their states, less what windows free."""
+        slots = self.side.state_slots(max_sequences) + 1  # a graph's padding writes to the last
+        side_bytes = slots * sum(self.state_bytes[layers])
+        if page_bytes := sum(self.window_bytes[layers]):
+            kept = self.side.window_pages(blocks, max_sequences, step_tokens)
+            return side_bytes - (blocks - kept) * page_bytes
+        return side_bytes
 
     def transfer_size(self, layers: Span) -> TransferSize:
         """What a KV transfer sends of these layers."""
-        token_bytes, state_bytes, windows = 0.0, float(sum(self.state_bytes[slice(*layers)])), []
+        state_bytes = float(sum(self.state_bytes[slice(*layers)]))
+        window_bytes = sum(self.window_bytes[slice(*layers)]) / PAGE_TOKENS
+        token_bytes = -window_bytes
+        windows = [(self.side.window, window_bytes)] if window_bytes else []
         for group, before in zip(self.groups, self._bytes_before, strict=True):
             page_bytes = float(before[layers[1]] - before[layers[0]])
             if group.kind == "full":

@@ -101,9 +101,11 @@ def kv_capacity(
             if block_bytes := layout.block_bytes(*span):  # or else the stage limits no tokens
                 blocks = max(free_bytes // block_bytes, 0)
                 kv_tokens = min(kv_tokens, int(layout.kv_tokens(blocks, pool)))
-            if layout.pool_bytes(span, layout.blocks_for(pool.max_context, pool), 1) > free_bytes:
+            one_request = layout.blocks_for(pool.max_context, pool)
+            if layout.pool_bytes(span, one_request, 1, pool.step_tokens) > free_bytes:
                 sequences = 0
-            fitting = np.count_nonzero(layout.pool_bytes(span, needed, counts) <= free_bytes)
+            taken_bytes = layout.pool_bytes(span, needed, counts, pool.step_tokens)
+            fitting = np.count_nonzero(taken_bytes <= free_bytes)
             sequences = min(sequences, max(int(fitting), 1))
     return KvCapacity(tuple(weights), kv_tokens, sequences)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from mixfleet.planner.models.cache import CacheSpec
 
-Split = Literal["heads", "kv_heads", "mlp", "vocab", "none"]
+Split = Literal["heads", "kv_heads", "key_heads", "mlp", "vocab", "none"]
 Block = Literal["attention", "mlp", "experts", "embedding", "head"]
 
 
@@ -83,6 +83,13 @@ class Indexer:
     head_dim: int
     pool: int = 1  # tokens that share one cached key
     shared: bool = False  # reuses an earlier layer's choice, so has no weights or keys
+    interleaved_rope: bool = False  # which may differ from the model's
+    reads_tail: bool = True  # the latest tokens, that fill no pool yet, are always read
+
+    @property
+    def picks(self) -> int:
+        """The pools that a token reads at most: those chosen, and the one still being filled."""
+        return self.top_k // self.pool + (1 if self.pool > 1 else 0)
 
 
 def _indexer_values(indexer: Indexer | None) -> float:
@@ -100,6 +107,7 @@ class GroupedAttention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    gated: bool = False  # each query comes with a gate for its head's output
     value_dim: int | None = None  # where values are not as wide as keys
     chunked: bool = False  # the window does not slide: a token reads from the start of its chunk
     sinks: bool = False  # each head has a learned logit that takes part in the softmax
@@ -134,16 +142,22 @@ class LatentAttention:
     nope_dim: int
     value_dim: int
     indexer: Indexer | None = None
+    norm_eps: float = 1e-6  # of the latents' norms, which most families fix whatever the config says
     window: ClassVar[None] = None
     kind: ClassVar = "latent"
 
     def cache_spec(self) -> CacheSpec:
+        indexer = self.indexer
+        # Until a pool is full, its tokens' keys wait with the gates that will weigh them.
+        pools = indexer if indexer and indexer.pool > 1 and not indexer.shared else None
         return CacheSpec(
             kv_heads=1,
             vectors=1,
             width=self.kv_rank + self.rope_dim,
-            indexer_values=_indexer_values(self.indexer),
-            indexer_pool=self.indexer.pool if self.indexer else 1,
+            indexer_values=_indexer_values(indexer),
+            indexer_pool=indexer.pool if indexer else 1,
+            recent_values=2 * pools.head_dim if pools else 0,
+            recent_tokens=pools.pool - 1 if pools else 0,
         )
 
 
@@ -188,13 +202,28 @@ class LinearAttention:
     state_bytes: int  # recurrent and convolution state of one sequence
     key_heads: int = 0  # that the `heads` share
     rule: Literal["gated_delta", "kda", "mamba2"] = "gated_delta"
+    conv_kernel: int = 4
+    fp32_state: bool = True  # or else it has the activations' format
+    least_log_decay: float | None = None  # if a sigmoid bounds the decay, in place of a softplus
     window: ClassVar[None] = None
     kind: ClassVar = "linear"
+
+    @property
+    def decays(self) -> int:
+        """How many rates of decay a token has in each head."""
+        return self.key_dim if self.rule == "kda" else 1
 
     def cache_spec(self) -> CacheSpec:
         key_heads = self.key_heads or self.heads
         channels = self.heads * self.value_dim + 2 * key_heads * self.key_dim
-        return CacheSpec(state_bytes=self.state_bytes, conv_token_bytes=2 * channels)
+        return CacheSpec(
+            state_bytes=self.state_bytes,
+            conv_token_bytes=2 * channels,
+            recurrence_values=self.heads * self.key_dim * self.value_dim,
+            fp32_recurrence=self.fp32_state,
+            recent_values=channels + self.heads * (1 + self.decays),
+            recent_tokens=self.conv_kernel - 1,
+        )
 
 
 @dataclass(frozen=True)
@@ -269,6 +298,14 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Sinkhorn:
+    """How hyper-connections make the matrix that mixes residual streams doubly stochastic."""
+
+    iterations: int
+    eps: float
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A text model's shape, layer by layer.
 
@@ -292,8 +329,11 @@ class Architecture:
     norm_eps: float
     rope: Rope
     activation: str = "silu"
+    swiglu_limit: float | None = None  # that an MLP's gate and up are clamped to
     sandwich_norms: bool = False  # each block's output is normalised too
+    zero_centred_norms: bool = False  # a norm's gain is its stored weight plus one
     residual_streams: int = 1  # hidden-sized vectors a token carries between layers
+    sinkhorn: Sinkhorn | None = None  # where hyper-connections mix those streams
     quantization: str | None = None  # the format of the checkpoint's quantized tensors
     quantization_group: int = 1  # MLP shards are cut at multiples of this
     packing: str | None = None  # how the checkpoint lays those tensors out, such as "awq gemm"
@@ -312,6 +352,26 @@ class Architecture:
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:
         return tuple({id(layer): layer for layer in self.layers}.values())
+
+    @cached_property
+    def linear_key_heads(self) -> int:
+        """The key heads of its delta-rule layers, which a stage's ranks hold whole. 0 for none."""
+        shapes = (layer.attention for layer in self.distinct_layers)
+        linear = (each for each in shapes if isinstance(each, LinearAttention))
+        return next((each.key_heads for each in linear if each.rule != "mamba2"), 0)
+
+    @cached_property
+    def shared_picks(self) -> int:
+        """How many picks an indexer makes for each token, if later layers reuse them. Else 0."""
+        shapes = (layer.attention for layer in self.distinct_layers)
+        indexers = (each.indexer for each in shapes if isinstance(each, LatentAttention))
+        return next((each.picks for each in indexers if each and each.shared), 0)
+
+    def picks_into(self, layer: int) -> int:
+        """How many of an earlier indexer's picks each token must bring to this layer."""
+        shapes = (each.attention for each in self.layers[layer:] if layer)
+        indexer = next((each.indexer for each in shapes if isinstance(each, LatentAttention)), None)
+        return indexer.picks if indexer and indexer.shared else 0
 
     def end_tensors(self, *, first: bool, last: bool) -> tuple[TensorSpec, ...]:
         """What a stage holds beside layers. One that has both ends holds a tied matrix once."""

@@ -46,6 +46,7 @@ class ModelFamily:
     mtp: MtpHead | None = None
     kv_format: str | None = None  # where the model was trained for a quantized cache
     interleaved_rope: bool = False
+    zero_centred_norms: bool = False
     layer_prefix: str = "model.layers"
     renames: Mapping[str, str] = field(default_factory=dict)  # of the words of a tensor's name
     old_keys: Mapping[str, str] = field(default_factory=dict)  # each with its usual spelling
@@ -160,6 +161,7 @@ QWEN3_5 = ModelFamily(
         "linear_num_value_heads": 32,
     },
     mtp=MtpHead("mtp_num_hidden_layers", prefix="mtp.layers"),
+    zero_centred_norms=True,
 )
 QWEN3_5_MOE = QWEN3_5.but({"num_key_value_heads": 2}, mlp=partial(mlp.qwen_experts, shared=True))
 QWEN3_NEXT = QWEN3_5_MOE.but(
@@ -501,6 +503,7 @@ GLM_MOE_DSA = GLM4_MOE_LITE.but(
         "index_topk": 2048,
         "index_head_dim": 128,
         "index_n_heads": 32,
+        "indexer_rope_interleave": True,
     },
     attention=partial(latent, sparse=True),
 )
@@ -509,6 +512,7 @@ GLM5_NEXT = GLM_MOE_DSA.but(
         "max_position_embeddings": 1048576,
         "q_lora_rank": 1536,
         "index_kpool": 16,
+        "swiglu_limit": 10.0,
         "hc_mult": 4,
         "linear_num_heads": 64,
         "linear_head_dim": 128,

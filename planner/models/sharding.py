@@ -62,12 +62,20 @@ def split_stage(architecture: Architecture, weights: Sequence[float]) -> tuple[S
     )
 
 
+def key_heads_of(architecture: Architecture, shard: Shard) -> Span:
+    """The key heads that a rank holds of each delta-rule layer. A small shard may have none."""
+    heads, key_heads = architecture.heads, architecture.linear_key_heads
+    first, last = ((2 * cut * key_heads + heads) // (2 * heads) for cut in shard.heads)
+    return first, last
+
+
 def level_memory(architecture: Architecture, weights: Sequence[float]) -> tuple[Shard, ...]:
     """Split as `split_stage` does, but let the MLP make up for KV heads that divide unevenly."""
     shards = split_stage(architecture, weights)
     sizes: Counter[str] = Counter()
     for tensor in (tensor for layer in architecture.layers for tensor in layer.tensors):
         sizes[tensor.split] += tensor.parameters
+    sizes["heads"] += sizes["key_heads"]
     divided = sizes["heads"] + sizes["kv_heads"] + sizes["mlp"]
     left = [
         divided * weight / sum(weights)

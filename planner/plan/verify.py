@@ -250,9 +250,12 @@ def _memory_faults(plan: Plan, replica: Replica, stage: Stage, rank: Rank) -> It
 
     shares = {"none": 1.0, "vocab": _size(rank.vocab) / model.vocab}
     shares |= {"heads": _size(rank.heads) / model.heads, "mlp": _size(rank.mlp) / model.mlp_width}
-    shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads}
+    shares |= {"kv_heads": _size(rank.kv_heads) / model.kv_heads, "key_heads": shares["heads"]}
+    if key_heads := model.linear_key_heads:  # it has those whose middle lies among its heads
+        middles = ((index + 0.5) * model.heads / key_heads for index in range(key_heads))
+        shares["key_heads"] = sum(rank.heads[0] < at <= rank.heads[1] for at in middles) / key_heads
     weights = _weights_bytes(model, stage.layers, stage.weights, stage.dtype, shares)
-    cache = _cache_bytes(model, stage.layers, stage.kv, shares["heads"], replica, card.type)
+    cache = _cache_bytes(model, stage.layers, stage.kv, shares, replica, card.type)
     offloaded = cache * replica.host_kv_tokens / max(limits.kv_tokens, 1)
     if replica.kv_blocks:  # vLLM fits its blocks to the bytes, so it needs only some
         offloaded = min(offloaded, replica.host_kv_tokens)
@@ -303,7 +306,7 @@ def _draft_bytes(
     span = (0, len(draft.layers))
     weights = _weights_bytes(draft, span, held_as, stage.dtype, shares)
     card = plan.fleet.cards[rank.id].type
-    return weights, _cache_bytes(draft, span, stage.kv, shares["heads"], replica, card)
+    return weights, _cache_bytes(draft, span, stage.kv, shares, replica, card)
 
 
 def _size(span: Span) -> int:
@@ -331,9 +334,15 @@ def _weights_bytes(
 
 
 def _cache_bytes(
-    model: Architecture, layers: Span, kv: str, heads_share: float, replica: Replica, card: CardType
+    model: Architecture,
+    layers: Span,
+    kv: str,
+    shares: dict[str, float],
+    replica: Replica,
+    card: CardType,
 ) -> float:
     """Count a rank's bytes of cache for these layers."""
+    heads_share = shares["heads"]
     limits, attentions = replica.limits, [each.attention for each in model.layers[slice(*layers)]]
     if replica.kv_blocks:
         longest = sum(_vllm_request_bytes(a, kv, heads_share, replica, card) for a in attentions)
@@ -341,12 +350,15 @@ def _cache_bytes(
     total = 0.0
     for attention in attentions:
         if isinstance(attention, LinearAttention):
-            total += attention.state_bytes * heads_share * limits.max_sequences
+            total += attention.state_bytes * shares["key_heads"] * limits.max_sequences
         elif not isinstance(attention, NoAttention):
             vectors, values = _vectors_per_token(attention, heads_share)
             values += _indexer_keys_per_token(attention) * _indexer_width(attention)
             scales_bytes = 2 * vectors if _BITS[kv] == 8 else 0
-            total += (values * _BITS[kv] / 8 + scales_bytes) * limits.kv_tokens
+            kept = limits.kv_tokens
+            if isinstance(attention, GroupedAttention) and attention.window:
+                kept = min(kept, limits.max_sequences * attention.window + limits.max_batch_tokens)
+            total += (values * _BITS[kv] / 8 + scales_bytes) * kept
     return total
 
 

@@ -11,6 +11,11 @@ from typing import Literal
 
 from mixfleet.planner.scheduling.kv_pages import PagePool
 
+# The pool that a number is of: the main one, or either of those in `side_pools.py`.
+Table = Literal["pages", "window", "state"]
+
+_copy_ids = count()
+
 
 @dataclass(eq=False, slots=True)
 class KvCopy:
@@ -21,6 +26,7 @@ class KvCopy:
 
     id: int
     direction: Literal["store", "load"]
+    table: Table
     pages: list[int] = field(default_factory=list)
     host_pages: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
@@ -39,12 +45,13 @@ class HostTier:
         tokens: int,
         worth_loading: Callable[[int, int], bool] | None,
         page_tokens: int,
+        table: Table = "pages",
     ) -> None:
         """`worth_loading(start, end)` says whether to load these positions or to compute them."""
         self._cards, self._host = cards, PagePool(tokens // page_tokens)
         self._page_tokens = page_tokens
         self._worth_loading = worth_loading or (lambda start, end: True)
-        self._ids = count()
+        self._table = table
         self._unsent: list[KvCopy] = []
         self._storing: dict[bytes, KvCopy] = {}  # by hash, while the page on the cards is intact
         self._loading: set[bytes] = set()
@@ -66,12 +73,15 @@ class HostTier:
         room = self._host.available - self._host.unused_among(kept) if new else 0
         if pages := self._cards.cached_prefix(new[:room]):
             if not self._unsent or self._unsent[-1].direction != "store":
-                self._unsent.append(KvCopy(next(self._ids), "store"))
+                self._unsent.append(KvCopy(next(_copy_ids), "store", self._table))
             copy, new = self._unsent[-1], new[: len(pages)]
             copy.pages += pages
             copy.host_pages += self._host.allocate(len(pages))
             copy.hashes += new
             self._storing.update(dict.fromkeys(new, copy))
+
+    def holds(self, page_hash: bytes) -> bool:
+        return bool(self._host.cached_prefix([page_hash]))
 
     def is_loading(self, page_hash: bytes) -> bool:
         return page_hash in self._loading
@@ -84,7 +94,8 @@ class HostTier:
 
     def load(self, hashes: list[bytes], pages: list[int]) -> KvCopy:
         """Fill newly allocated pages with those that `loadable` has just counted."""
-        copy = KvCopy(next(self._ids), "load", pages, self._host.cached_prefix(hashes), hashes)
+        held = self._host.cached_prefix(hashes)
+        copy = KvCopy(next(_copy_ids), "load", self._table, pages, held, hashes)
         self._host.share(copy.host_pages)
         self._cards.share(pages)
         self._loading.update(hashes)

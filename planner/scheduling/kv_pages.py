@@ -97,6 +97,18 @@ class PagePool:
         for page in filter(self._evictable.__contains__, reversed(pages)):
             self._evictable.move_to_end(page)
 
+    def demote(self, page: int) -> None:
+        """Make a page the first to be evicted, if it is cached and nobody uses it."""
+        if page in self._evictable:
+            self._evictable.move_to_end(page, last=False)
+
+    def forget(self, page_hash: bytes) -> None:
+        """Take a hash out of the prefix cache. Whoever uses its page keeps that."""
+        if (page := self._page_by_hash.get(page_hash)) is not None:
+            self._uncache(page, page_hash)
+            if self._evictable.pop(page, None):
+                self._free.append(page)
+
     def allocate(self, count: int) -> list[int]:
         """Take pages to write in. `count` must not exceed `available`."""
         first_taken = max(0, len(self._free) - count)
@@ -117,11 +129,14 @@ class PagePool:
 
     def _evict(self) -> int:
         page, page_hash = self._evictable.popitem(last=False)
+        self._uncache(page, page_hash)
+        return page
+
+    def _uncache(self, page: int, page_hash: bytes) -> None:
         del self._page_by_hash[page_hash]
         self._hash_of[page] = None
         if self.on_evict:
             self.on_evict(page_hash)
-        return page
 
     def cache(self, pages: Iterable[int], hashes: Iterable[bytes]) -> None:
         """Put full pages in the prefix cache. Of two with one hash, the first is kept."""

@@ -5,6 +5,8 @@ from dataclasses import InitVar, dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from mixfleet.planner.scheduling.kv_pages import extend_hashes
+
 FinishReason = Literal["stop", "length", "abort"]
 # A request's part in a KV transfer. "out": it is to be prefilled and then leased. "leased": it is
 # prefilled, and keeps its pages for the transfer. "in": its KV is on its way here.
@@ -60,6 +62,24 @@ class Request:
     def output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
+    def hash_pages(self, pages: int, page_tokens: int) -> None:
+        """Make `page_hashes` cover its first `pages` pages.
+
+        One that shares with nobody gets a salt of its own, to find its pages after a preemption.
+        """
+        if len(self.page_hashes) < pages:
+            salt = f"own {self.id}" if self.salt is None else str(self.salt)
+            extend_hashes(self.page_hashes, self.tokens, pages, salt, page_tokens)
+
+
+class SideWork(NamedTuple):
+    """What a step adds to a request's sliding window or recurrent state."""
+
+    window_pages: Sequence[int] = ()  # to append to the table of its window layers
+    slot: int | None = None  # of its state, in its first work
+    restore: int | None = None  # the snapshot to copy into that slot first
+    snapshots: Sequence[tuple[int, int]] = ()  # to take: the tokens before each, and its slot
+
 
 class Work(NamedTuple):
     """One request's part of a step. Position p lives in page `table[p // PAGE_TOKENS]`."""
@@ -90,6 +110,7 @@ class Step:
     chunks: list[Work]  # of prefills
     sampled: list[Request]  # those whose work samples, in the order of `work`
     awaited: Sequence[int] = ()  # the last decodes take these outputs of the step before
+    side: dict[Request, SideWork] = field(default_factory=dict)
 
     @property
     def tokens(self) -> list[int]:

@@ -42,11 +42,12 @@ from math import inf
 from mixfleet.common.errors import InputError
 from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
-from mixfleet.planner.engines.kv_layout import HybridPool
+from mixfleet.planner.engines.kv_layout import HybridPool, SidePools
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
 from mixfleet.planner.scheduling.host_tier import HostTier, KvCopy
-from mixfleet.planner.scheduling.kv_pages import PagePool, extend_hashes, pages_for
+from mixfleet.planner.scheduling.kv_pages import PagePool, pages_for
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
+from mixfleet.planner.scheduling.side_pools import SidePool, side_pool
 
 
 def longest_request(limits: Limits) -> int:
@@ -81,13 +82,15 @@ class Scheduler:
         *,
         ahead: bool = False,
         hybrid: HybridPool | None = None,
+        side: SidePools | None = None,
         host_tokens: int = 0,
         worth_loading: Callable[[int, int], bool] | None = None,
         page_tokens: int = PAGE_TOKENS,
     ) -> None:
         """`ahead` needs the native rule, one microbatch, no drafts, and one token a sample.
 
-        With `hybrid`, requests take as much of the pool as they would in vLLM. A prefix in host
+        With `hybrid`, requests take as much of the pool as they would in vLLM. With `side`, windows
+        and recurrent state have pools of their own, as in the native engine. A prefix in host
         memory is loaded if `worth_loading(start, end)` says so of its positions, or is not given.
         Workers have one size of page. A simulator may ask for a multiple, to have fewer to count.
         """
@@ -102,6 +105,7 @@ class Scheduler:
         self._host = (
             HostTier(self._pool, host_tokens, worth_loading, page_tokens) if host_tokens else None
         )
+        self._side = side and side_pool(side, limits, self._pool, host_tokens, page_tokens)
         self._loads: dict[KvCopy, Request] = {}
         self.host_hit_tokens = 0  # loaded from host memory so far
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -222,7 +226,9 @@ class Scheduler:
             self._finish(request, reason)
             return
         request.hand_off = None
-        if request.pages:
+        if request.pages and self._side and not kv_arrived:  # its cached prefix alone is no use
+            self._requeue(request)
+        elif request.pages:
             self._pending.pop(request, None)
             self._running[request_id] = self._in_transfer.pop(request_id)
             if kv_arrived:
@@ -262,18 +268,31 @@ class Scheduler:
 
     def next_copies(self) -> list[KvCopy]:
         """The copies to and from host memory that are due, each once."""
-        return self._host.take_copies() if self._host else []
+        if not self._host:
+            return []
+        return self._host.take_copies() + (self._side.host.take_copies() if self._side else [])
 
     def finish_copy(self, copy: KvCopy) -> None:
         """Take note that every rank has made a copy. A request that waited for it can now run."""
-        assert self._host
-        self._host.finish(copy)
+        tier = self._side.host if self._side and copy.table != "pages" else self._host
+        assert tier
+        tier.finish(copy)
         self._turned_away = None
-        request = self._loads.pop(copy, None)
-        if request and not request.finish_reason:
+        if not (request := self._loads.pop(copy, None)):
+            return
+        if copy.table == "pages" and not request.finish_reason:
             self.host_hit_tokens += len(copy.pages) * self.page_tokens
+        if request in self._loads.values():
+            return
+        if not request.finish_reason:
             self._running[request.id] = self._in_transfer.pop(request.id)
             self._prefilling.append(request)
+        elif request.pages:
+            self._free(request)
+
+    def side_entries(self, request: Request) -> list[int]:
+        """The window pages or the slot of state of a leased or reserved request, if it has any."""
+        return self._side.transferred(request) if self._side else []
 
     def repeatable_rounds(self, decodes: int, prefill_tokens: int) -> int:
         """How often a round of steps could repeat, before a request or a prefill is about to end.
@@ -380,10 +399,25 @@ class Scheduler:
         sampled = decodes + [chunk.request for chunk in chunks if chunk.sample]
         id, forget = self._steps_issued, self._freed_ids
         step = Step(id, forget, decodes, positions, drafts, new_pages, chunks, sampled, awaited)
+        if self._side:
+            self._provide(self._side, step)
+        elif chunks:
+            self._cache_chunks(chunks)
         self._steps_issued += 1
         self._freed_ids = []
         self._in_flight.append(step)
         return step
+
+    def _provide(self, side: SidePool, step: Step) -> None:
+        """Give a step's requests what they need of the side pool, and take back the rest."""
+        parts = [(r, at, at + 1) for r, at in zip(step.decodes, step.positions, strict=True)]
+        parts += [(each.request, each.start, each.start + len(each.tokens)) for each in step.chunks]
+        for request, start, settled in parts:
+            end = settled + len(step.drafts.get(request, ()))
+            if work := side.advance(request, start, settled, end):
+                step.side[request] = work
+        self._cache_chunks(step.chunks)
+        side.after_step()
 
     def finish_step(
         self, step: Step, outputs: Sequence[Sequence[int]]
@@ -515,10 +549,13 @@ class Scheduler:
             elif fresh:  # no later request may overtake one that has yet to start
                 break
         self._prefilling.extendleft(reversed(unfinished))
-        for chunk in chunks:  # only now, so that none reads a page that the same step writes
+        return chunks
+
+    def _cache_chunks(self, chunks: Sequence[Work]) -> None:
+        """Cache a formed step's pages. Any sooner, one request could read what another writes."""
+        for chunk in chunks:
             if chunk.request.salt is not None:
                 self._cache_full_pages(chunk.request)
-        return chunks
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Where a request's next prefill chunk ends: at its start, if the budget allows none.
@@ -572,18 +609,9 @@ class Scheduler:
             return False
         if self._turned_away is request and self._pool.available <= self._available_then:
             return False
-        cached, hosted = [], 0
-        if request.salt is not None or request.preemptions:
-            reusable = (
-                len(request.tokens) - 1
-            ) // self.page_tokens  # the last token must give logits
-            if len(request.page_hashes) < reusable:
-                self._hash_pages(request, reusable)
-            cached = self._pool.cached_prefix(request.page_hashes[:reusable])
-            if self._host and not incoming and len(cached) < reusable:
-                if self._host.is_loading(request.page_hashes[len(cached)]):
-                    return False  # it will share what another request is loading
-                hosted = self._host.loadable(request.page_hashes[:reusable], len(cached))
+        if not (prefix := self._find_prefix(request)):
+            return False
+        cached, hosted, found = prefix
         missing = self._pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # Without a spare page for each running request, the newcomer may soon be preempted.
         spare = self.running if self.rule.keeps_spare_pages else 0
@@ -603,29 +631,52 @@ class Scheduler:
             request.loaded_tokens = hosted * self.page_tokens
         del self._waiting[request.id]
         if incoming:
+            if self._side:
+                self._side.expect(request)
             self._in_transfer[request.id] = request
             self._pending[request] = self._steps_issued
             return True
         self._admissible -= 1
+        loads = [self._side.start(request, loaded.stop, found)] if self._side else []
         if self._host and hosted:
+            loads.append(self._host.load(request.page_hashes[loaded], request.pages[loaded]))
+        if any(loads):
             self._in_transfer[request.id] = request
-            copy = self._host.load(request.page_hashes[loaded], request.pages[loaded])
-            self._loads[copy] = request
+            self._loads.update(dict.fromkeys(filter(None, loads), request))
         else:
             self._running[request.id] = request
             self._prefilling.append(request)
         return True
 
+    def _find_prefix(self, request: Request) -> tuple[list[int], int, int] | None:
+        """Look a waiting request up in the prefix cache. None if it has to wait.
+
+        Returns the pages that it can share, how many more to load from host memory, and how many
+        were found in all, counting those that lack their window or state.
+        """
+        side, incoming = self._side, request.hand_off == "in"
+        if side and not side.has_room:
+            return None
+        if request.salt is None and not request.preemptions:
+            return [], 0, 0
+        reusable = (len(request.tokens) - 1) // self.page_tokens  # the last token must give logits
+        request.hash_pages(reusable, self.page_tokens)
+        hashes, hosted = request.page_hashes[:reusable], 0
+        cached = self._pool.cached_prefix(hashes)
+        if self._host and not incoming and len(cached) < reusable:
+            if self._host.is_loading(hashes[len(cached)]):
+                return None  # it will share what another request is loading
+            hosted = self._host.loadable(hashes, len(cached))
+        found = len(cached) + hosted
+        if not side:
+            return cached, hosted, found
+        usable = side.shareable(request) if incoming else side.resumable(request, found)
+        if usable is None:
+            return None
+        return cached[:usable], min(max(usable - len(cached), 0), hosted), found
+
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
-
-    def _hash_pages(self, request: Request, pages: int) -> None:
-        """Hash a request's first `pages` pages.
-
-        One that shares with nobody gets a salt of its own, to find its pages after a preemption.
-        """
-        salt = f"own {request.id}" if request.salt is None else str(request.salt)
-        extend_hashes(request.page_hashes, request.tokens, pages, salt, self.page_tokens)
 
     def _surcharge(self, request: Request, pages: int) -> int:
         if not self._hybrid:
@@ -659,9 +710,11 @@ class Scheduler:
         )
         if end > first:
             self._turned_away = None
-            self._hash_pages(request, end)
+            request.hash_pages(end, self.page_tokens)
             self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
             request.pages_cached = end
+            if self._side:
+                self._side.cache(request, first, end)
             if self._host:
                 self._host.store(request.page_hashes[first:end])
 
@@ -682,9 +735,12 @@ class Scheduler:
         It will recompute whatever the prefix cache has lost by the time it runs again.
         """
         self._cache_full_pages(request)
-        self._free(request)
         request.preemptions += 1
         self.preemptions += 1
+        self._requeue(request)
+
+    def _requeue(self, request: Request) -> None:
+        self._free(request)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
@@ -693,6 +749,8 @@ class Scheduler:
         if not request.pages:
             del self._waiting[request.id]
             return
+        if self._side and request in self._loads.values():
+            return  # it keeps its place until the copies end, so that the side pool has room
         if request.salt is not None:
             self._cache_full_pages(request)  # a conversation's next turn repeats its output
         self._free(request)
@@ -707,6 +765,8 @@ class Scheduler:
         self._drafts.pop(request, None)
         if self._host:  # its prefix is the last to leave there too
             self._host.store(request.page_hashes[: request.pages_cached])
+        if self._side:
+            self._side.free(request)
         self._pool.release(request.pages)
         self._set_surcharge(request, 0)
         request.pages = []

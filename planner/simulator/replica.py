@@ -9,6 +9,7 @@ from random import Random
 from typing import Protocol
 
 from mixfleet.planner.cost.work import StepSize
+from mixfleet.planner.engines.kv_layout import SidePools
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.scheduling.drafting import DraftPolicy
@@ -78,7 +79,8 @@ class SimulatedReplica:
             replica.limits,
             rule,
             ahead=ahead,
-            hybrid=self.replica_class.pool,
+            hybrid=pool,
+            side=None if pool else SidePools.of(sample.architecture, replica.speculation),
             host_tokens=replica.host_kv_tokens,
             worth_loading=copies.beats_computing if copies and rule.weighs_loads else None,
             page_tokens=page_tokens,
@@ -157,9 +159,11 @@ class SimulatedReplica:
             return
         for copy in self.scheduler.next_copies():
             free_s = self._copies_free_s[copy.direction]
+            # A token's time includes its share of the windows and states that are copied with it.
+            tokens = len(copy.pages) * self.scheduler.page_tokens if copy.table == "pages" else 0
             for stage, token_s in enumerate(cost.stage_token_s):
                 start_s = max(self._clock.now_s, self._free_s[stage], free_s[stage])
-                free_s[stage] = start_s + len(copy.pages) * self.scheduler.page_tokens * token_s
+                free_s[stage] = start_s + tokens * token_s
             self._clock.at(max(free_s), self._finish_copy, copy)
 
     def _finish_copy(self, copy: KvCopy) -> None:

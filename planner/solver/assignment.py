@@ -227,7 +227,9 @@ def _memory(
     last = end == table.layers.count
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
     layout = stage.kv[rank].layout
-    kv_bytes = layout.pool_bytes((start, end), _kv_blocks(partition), limits.max_sequences)
+    kv_bytes = layout.pool_bytes(
+        (start, end), _kv_blocks(partition), limits.max_sequences, limits.max_batch_tokens
+    )
     memory = on_card.account((start, end), limits, kv_bytes)
     workspace = table.workspace_bytes(on_card, table.points[[partition.point]], start == 0, last)[0]
     workspace += (end - start) * on_card.layer_workspace_bytes

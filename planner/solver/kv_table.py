@@ -66,13 +66,17 @@ class KvTable:
     def layer_bytes(self, layer: int) -> FloatArray:
         """[point]"""
         pool_bytes = self.layout.layer_block_bytes[layer] * self._least_blocks
-        state_bytes = self.layout.state_bytes[layer] if self.layout.state_bytes else 0
-        return np.asarray(pool_bytes + state_bytes * self._points.max_sequences)
+        return np.asarray(pool_bytes + self._side_bytes(layer))
 
     @property
     def last_stage_bytes(self) -> FloatArray:
         """[point]: what the last stage holds beyond its layers: a draft's, and any padding."""
-        return np.asarray(self._last_block_bytes * self._least_blocks)
+        pool_bytes = self._last_block_bytes * self._least_blocks
+        return np.asarray(pool_bytes + self._side_bytes(self.layout.layers))
+
+    def _side_bytes(self, layer: int) -> Any:
+        limits = self._least_blocks, self._points.max_sequences, self._step_tokens
+        return self.layout.side_bytes(slice(layer, layer + 1), *limits)
 
     def transfer_bytes(self, layer: int) -> float:
         """What a KV transfer sends of one layer, for a mean request."""

@@ -227,7 +227,7 @@ class StageCostTable:
         last_s = cost.fixed_s(batch, last=True)
         draft, speculation = None, config.speculation
         if speculation and (drafter := speculation.drafter(model, problem.draft)):
-            draft = DraftCost(speculation, drafter, engine, types, formats, link)
+            draft = DraftCost(speculation, drafter, engine, types, formats, link, group.shards)
             last_s = last_s + draft.step_s(batch, speculation.tokens)
         earlier_s = cost.fixed_s(batch, last=False) + np.zeros(len(points))
         efficiency = engine.speed(types[0]).link_efficiency

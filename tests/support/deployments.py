@@ -61,7 +61,9 @@ def plan_for(model, *layouts, card=CPU, **limits):
         for shard in split_stage(model.architecture, weights):
             held, part = next(cards), ModelShard(model.architecture, shard, formats)
             pages = bounds.kv_tokens // PAGE_TOKENS
-            kv_bytes = paged_layout(part).pool_bytes(span, pages, bounds.max_sequences)
+            kv_bytes = paged_layout(part).pool_bytes(
+                span, pages, bounds.max_sequences, bounds.max_batch_tokens
+            )
             rank = RankMemory(part, engine, held.type, held.free_bytes)
             memory = rank.account(span, bounds, kv_bytes)
             ranks.append(Rank(**asdict(shard), id=held.id, type=held.type.name, memory=memory))

@@ -62,6 +62,7 @@ def grouped(
         qkv_bias=on(qkv_bias),
         out_bias=on(out_bias),
         qk_norm=on(qk_norm),
+        gated=gated,
         value_dim=value_dim,
         sinks=on(sinks),
     )

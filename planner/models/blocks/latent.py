@@ -13,7 +13,9 @@ SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 USUAL_RATIOS = {"sliding_attention": 0, SPARSE: 4, HEAVY: 128}
 
 
-def latent(config: Config, index: int, *, sparse: bool = False) -> AttentionPart:
+def latent(
+    config: Config, index: int, *, sparse: bool = False, norm_eps: float = 1e-6
+) -> AttentionPart:
     """Read multi-head latent attention (MLA), with an indexer if it is `sparse`."""
     hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     bias = config.flag("attention_bias")
@@ -25,6 +27,7 @@ def latent(config: Config, index: int, *, sparse: bool = False) -> AttentionPart
         nope_dim=config.integer("qk_nope_head_dim"),
         value_dim=config.integer("v_head_dim"),
         indexer=indexer,
+        norm_eps=norm_eps,
     )
     queries = heads * (shape.nope_dim + shape.rope_dim)
     if "q_lora_rank" in config:
@@ -50,6 +53,8 @@ def _indexer(config: Config, index: int) -> tuple[Indexer, list[TensorSpec]]:
         head_dim=config.integer("index_head_dim"),
         pool=config.integer("index_kpool", 1),
         shared=_shares_indexer(config, index),
+        interleaved_rope=config.flag("indexer_rope_interleave"),
+        reads_tail=config.flag("index_kpool_always_select_tail", True),
     )
     if indexer.shared:
         return indexer, []

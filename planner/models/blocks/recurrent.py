@@ -1,5 +1,8 @@
 """Reads the hybrids, most of whose layers keep a recurrent state in place of a KV cache."""
 
+from dataclasses import replace
+from math import inf
+
 from mixfleet.planner.models.architecture import LinearAttention, NoAttention
 from mixfleet.planner.models.blocks.grouped import SPARSE_KINDS, grouped, qwen_gated
 from mixfleet.planner.models.blocks.latent import latent
@@ -33,22 +36,36 @@ def qwen_hybrid(config: Config, index: int, *, fused: bool = False) -> Attention
     else:
         inputs = {"qkv": channels, "z": values, "b": heads, "a": heads}
     tensors = [
-        *LINEAR_ATTN.vector("conv1d.weight", channels * kernel, "heads"),
-        *LINEAR_ATTN.vector("dt_bias", heads, "heads"),
-        *LINEAR_ATTN.vector("A_log", heads, "heads"),
+        *LINEAR_ATTN.vector("conv1d.weight", channels * kernel, "key_heads"),
+        *LINEAR_ATTN.vector("dt_bias", heads, "key_heads"),
+        *LINEAR_ATTN.vector("A_log", heads, "key_heads"),
         *LINEAR_ATTN.vector("norm.weight", value_dim),
-        *LINEAR_ATTN.row("out_proj", values, hidden, "heads"),
+        *LINEAR_ATTN.row("out_proj", values, hidden, "key_heads"),
     ]
     for name, outputs in inputs.items():
-        tensors += LINEAR_ATTN.column(f"in_proj_{name}", hidden, outputs, "heads")
+        tensors += LINEAR_ATTN.column(f"in_proj_{name}", hidden, outputs, "key_heads")
     value_bytes = config.choice("mamba_ssm_dtype", STATE_BYTES, "auto")
     state_bytes = _state_bytes(values * key_dim * value_bytes, channels, kernel)
-    return LinearAttention(heads, key_dim, value_dim, state_bytes, key_heads), tensors
+    shape = LinearAttention(heads, key_dim, value_dim, state_bytes, key_heads)
+    return replace(shape, conv_kernel=kernel, fp32_state=value_bytes == 4), tensors
 
 
 def glm_hybrid(config: Config, index: int) -> AttentionPart:
     """Kimi delta attention layers, with sparse latent attention between them."""
-    return _kda(config) if _is_linear(config, index) else latent(config, index, sparse=True)
+    if _is_linear(config, index):
+        return _kda(config, _glm_least_log_decay(config))
+    return latent(config, index, sparse=True, norm_eps=config.number("rms_norm_eps"))
+
+
+def _glm_least_log_decay(config: Config) -> float | None:
+    nested, usual = config.section("linear_attn_config"), -5.0
+    stated = config.values.get("linear_lower_bound", usual)
+    bound = nested.values.get("gate_lower_bound", stated)
+    if bound is None:
+        return usual if nested.values and nested.flag("safe_gate", True) else None
+    if not isinstance(bound, int | float) or not -inf < bound <= 0:
+        config.fail(f"the lower bound of the forget gate must be at most 0, not {bound!r}.")
+    return float(bound)
 
 
 def kimi_hybrid(config: Config, index: int) -> AttentionPart:
@@ -70,7 +87,7 @@ def _is_linear(config: Config, index: int) -> bool:
     return (index + 1) % config.integer("full_attention_interval", 4) != 0
 
 
-def _kda(config: Config) -> AttentionPart:
+def _kda(config: Config, least_log_decay: float | None = None) -> AttentionPart:
     """Read Kimi delta attention (KDA), whose state is always in float32."""
     hidden, nested = config.integer("hidden_size"), config.section("linear_attn_config")
     heads = nested.integer("num_heads", config.integer("linear_num_heads"))
@@ -78,20 +95,21 @@ def _kda(config: Config) -> AttentionPart:
     kernel = nested.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim"))
     width = heads * head_dim
     tensors = [
-        *SELF_ATTN.vector("conv1d.weight", 3 * width * kernel, "heads"),
-        *SELF_ATTN.vector("dt_bias", width, "heads"),
-        *SELF_ATTN.vector("A_log", heads, "heads"),
+        *SELF_ATTN.vector("conv1d.weight", 3 * width * kernel, "key_heads"),
+        *SELF_ATTN.vector("dt_bias", width, "key_heads"),
+        *SELF_ATTN.vector("A_log", heads, "key_heads"),
         *SELF_ATTN.vector("o_norm.weight", head_dim),
-        *SELF_ATTN.column("b_proj", hidden, heads, "heads"),
-        *SELF_ATTN.row("o_proj", width, hidden, "heads"),
+        *SELF_ATTN.column("b_proj", hidden, heads, "key_heads"),
+        *SELF_ATTN.row("o_proj", width, hidden, "key_heads"),
     ]
     for name in "qkv":
-        tensors += SELF_ATTN.column(f"{name}_proj", hidden, width, "heads")
+        tensors += SELF_ATTN.column(f"{name}_proj", hidden, width, "key_heads")
     for low_rank_gate in "fg":
         tensors += SELF_ATTN.column(f"{low_rank_gate}_a_proj", hidden, head_dim, "none")
-        tensors += SELF_ATTN.column(f"{low_rank_gate}_b_proj", head_dim, width, "heads")
+        tensors += SELF_ATTN.column(f"{low_rank_gate}_b_proj", head_dim, width, "key_heads")
     state_bytes = _state_bytes(4 * width * head_dim, 3 * width, kernel)
-    return LinearAttention(heads, head_dim, head_dim, state_bytes, heads, "kda"), tensors
+    shape = LinearAttention(heads, head_dim, head_dim, state_bytes, heads, "kda", kernel)
+    return replace(shape, least_log_decay=least_log_decay), tensors
 
 
 def nemotron_layers(config: Config) -> Config:
@@ -138,7 +156,8 @@ def _mamba2(config: Config) -> AttentionPart:
         tensors += SELF_ATTN.vector("conv1d.bias", channels, "heads")
     value_bytes = config.choice("mamba_ssm_cache_dtype", STATE_BYTES, "float32")
     state_bytes = _state_bytes(width * state_size * value_bytes, channels, kernel)
-    return LinearAttention(heads, state_size, head_dim, state_bytes, groups, "mamba2"), tensors
+    shape = LinearAttention(heads, state_size, head_dim, state_bytes, groups, "mamba2", kernel)
+    return replace(shape, fp32_state=value_bytes == 4), tensors
 
 
 def _state_bytes(recurrence_bytes: int, channels: int, kernel: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from math import isqrt
 
-from mixfleet.planner.models.architecture import TensorSpec
+from mixfleet.planner.models.architecture import Sinkhorn, TensorSpec
 from mixfleet.planner.models.blocks.tensors import Module, norm
 from mixfleet.planner.models.config import Config
 
@@ -18,6 +18,9 @@ class PreNorms:
     def streams(self, config: Config) -> int:
         """How many hidden-sized vectors a token carries between layers."""
         return 1
+
+    def sinkhorn(self, config: Config) -> Sinkhorn | None:
+        return None
 
     def in_layer(self, config: Config, index: int) -> list[TensorSpec]:
         hidden = config.integer("hidden_size")
@@ -80,6 +83,9 @@ class HyperConnections(PreNorms):
 
     def streams(self, config: Config) -> int:
         return config.integer("hc_mult")
+
+    def sinkhorn(self, config: Config) -> Sinkhorn:
+        return Sinkhorn(config.integer("hc_sinkhorn_iters", 20), config.number("hc_eps", 1e-6))
 
     def in_layer(self, config: Config, index: int) -> list[TensorSpec]:
         streams, tensors = self.streams(config), super().in_layer(config, index)
