@@ -14,7 +14,7 @@ from mixfleet.common.threads import collect_seldom, in_background
 from mixfleet.executor.checkpoints import Checkpoints
 from mixfleet.executor.engines.native.messages import Ready, Sampled, StepMessage
 from mixfleet.executor.engines.native.worker.loop import DriverChannel, beat
-from mixfleet.executor.engines.native.worker.requests import RunningRequests, batch_of, gained_by
+from mixfleet.executor.engines.native.worker.requests import RunningRequests, gained_by
 from mixfleet.executor.launch.base import ConnectedWorker
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.process import Child
@@ -53,7 +53,7 @@ def main() -> None:
     channel.send(Ready())
     for order in channel.orders():
         if isinstance(order, StepMessage):
-            batch = batch_of(pieces := requests.advance(order))
+            pieces, batch = requests.advance(order)
             tokens = WORDS.start + batch.starts[batch.outputs > 0] * 7919 % len(WORDS)
             channel.send(Sampled(order.id, gained_by(pieces, tokens), []))
 

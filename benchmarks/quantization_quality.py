@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 from mixfleet.executor.checkpoints import fetch_checkpoint
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.decoder import Decoder
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -23,6 +24,7 @@ from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats
+from mixfleet.planner.scheduling.kv_pages import pages_for
 
 WINDOW_TOKENS = 512
 DECODE_STEPS = 12
@@ -41,7 +43,7 @@ def windows(folder: Path, count: int) -> list[list[int]]:
 def build(folder: Path, model: Architecture, formats: Formats) -> Decoder:
     (whole,), layers = split_stage(model, [1]), (0, len(model.layers))
     loader = WeightLoader(Checkpoint(folder), model, whole, torch.float32, CPU, formats.weights)
-    return load_decoder(loader, layers, formats, WINDOW_TOKENS)
+    return load_decoder(loader, layers, formats, CacheSize(pages_for(WINDOW_TOKENS)))
 
 
 def step(decoder: Decoder, tokens: list[int], start: int = 0) -> torch.Tensor:

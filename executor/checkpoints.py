@@ -10,9 +10,16 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from mixfleet.common.errors import InputError
-from mixfleet.executor.model.loader.weight_index import SINGLE_FILE, weight_map
+from mixfleet.executor.model.loader.weight_index import (
+    SINGLE_FILE,
+    missing_matrix,
+    text_name,
+    weight_map,
+)
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Model
+from mixfleet.planner.models.headers import OTHER_TOWERS
+from mixfleet.planner.plan.placement import MTP
 from mixfleet.planner.plan.schema import Plan
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]  # configs, tokenizer and index
@@ -24,7 +31,7 @@ class HostFiles:
     """What one host loads."""
 
     model: Model
-    layers: frozenset[int] | None  # None is the whole checkpoint
+    layers: frozenset[int] | None  # an MTP head follows the last. None is the whole checkpoint.
     draft: Model | None
 
 
@@ -55,6 +62,9 @@ def files_by_host(plan: Plan) -> dict[str, HostFiles]:
         for stage in replica.stages:
             for rank in stage.cards:
                 layers[cards[rank.id].host].update(range(*stage.layers))
+        if replica.speculation and replica.speculation.draft == MTP:
+            last = replica.stages[-1]
+            layers[cards[last.cards[0].id].host].add(last.layers[1])
         if replica.uses_draft_model:
             drafters = replica.ranks if engine.shards_draft_model else replica.stages[-1].cards[:1]
             drafting.update(cards[rank.id].host for rank in drafters)
@@ -110,17 +120,27 @@ def needed_files(folder: Path, model: Model, layers: Collection[int] | None) -> 
     """The names of the files with these layers, and with the embedding and head beside them."""
     if not (files := weight_map(folder)):
         return [SINGLE_FILE] if layers is None or layers else []
+    if layers and (module := missing_matrix(model.architecture, layers, files)):
+        raise InputError(
+            f"{model.source} does not hold {module} in a layout that the native engine loads. "
+            "Use the model's original checkpoint, or plan with --engine vllm."
+        )
     return sorted(
         {file for tensor, file in files.items() if layers is None or _loads(model, layers, tensor)}
     )
 
 
 def _loads(model: Model, layers: Collection[int], tensor: str) -> bool:
+    tensor, count = text_name(tensor), len(model.architecture.layers)
     if layer := LAYER.match(tensor):
         return int(layer[1]) in layers
-    first, last = 0 in layers, len(model.architecture.layers) - 1 in layers
+    first, last, drafts = 0 in layers, count - 1 in layers, count in layers
+    if tensor.startswith("mtp."):
+        return drafts
+    if OTHER_TOWERS.search(tensor):
+        return False
     if tensor.startswith("model.embed_tokens."):
-        return first or (last and model.architecture.tied)
+        return first or drafts or (last and model.architecture.tied)
     if tensor.startswith(("model.norm.", "lm_head.")):
         return last
     return bool(layers)  # under a name that we do not know, it could be anywhere

@@ -8,7 +8,6 @@ import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,9 +15,8 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.self_check import TOLERANCES, check_or_warn, error_of, warn
-from mixfleet.executor.model.backends.torch.attention import Attend
 from mixfleet.executor.model.backends.triton.recorder import CudaRecorder
-from mixfleet.executor.model.batch import ForwardBatch, Ints
+from mixfleet.executor.model.batch import ForwardBatch, Ints, padded
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.devices import upload
 from mixfleet.executor.model.layers.mlp import MoE, SequentialExperts
@@ -32,19 +30,9 @@ MOST_PAGES = 2**18  # in one step's tables
 Forward = Callable[[Tensor, ForwardBatch], Tensor]
 
 
-@runtime_checkable
-class Replayable(Protocol):
-    """An attention that can take a step from buffers of fixed size."""
-
-    def lay_out(self, batch: ForwardBatch, rows: int) -> Ints | None: ...
-
-    def bind(self, slots: Tensor, pages: Tensor, table: Tensor) -> Attend: ...
-
-
 class DecodeGraphs:
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, sizes: Sequence[int], recorder: CudaRecorder) -> None:
-        assert isinstance(decoder.attention, Replayable)
         self._decoder, self._attention, self._recorder = decoder, decoder.attention, recorder
         self.sizes = sorted(sizes)
         nothing = np.zeros(0, np.int64)
@@ -52,9 +40,11 @@ class DecodeGraphs:
         most, device = self.sizes[-1], decoder.device
         numbers = sum(map(len, self._lay_out(self._idle, most) or ())) + MOST_PAGES
         self._numbers = torch.zeros(numbers, dtype=torch.int64, device=device)
-        shape, dtype = (most, decoder.architecture.hidden), decoder.attention.cache.dtype
-        self._hidden = torch.zeros(shape, dtype=dtype, device=device)
-        self._exchange = torch.zeros_like(self._hidden)
+        dtype, boundaries = decoder.cache.dtype, (decoder.entrance, decoder.exit)
+        self._hidden, self._output, self._exchange = (
+            torch.zeros(most, width, dtype=dtype, device=device)
+            for width in (*(each.width(dtype) for each in boundaries), decoder.architecture.hidden)
+        )
         with recorder.session():  # the largest first, so that the others reuse its memory
             self._replays = {size: self._record(size) for size in reversed(self.sizes)}
 
@@ -69,9 +59,11 @@ class DecodeGraphs:
         rows = self.sizes[min(1, len(self.sizes) - 1)]
         tokens = np.zeros(rows, np.int64)
         batch = ForwardBatch.on_own_pages(np.array([0]), np.array([rows]), 1, tokens)
-        noise = torch.randn(self._hidden[:rows].shape, generator=torch.Generator().manual_seed(0))
-        hidden, alone = noise.to(self._hidden), replace(self._decoder, all_reduce=lambda part: part)
-        return error_of(self._forward(hidden, batch, alone), alone.forward(hidden, batch))
+        alone = replace(self._decoder, all_reduce=lambda part: part)
+        hidden, values = torch.zeros_like(self._hidden[:rows]), alone.entrance.values
+        hidden[:, :values] = torch.randn(rows, values, generator=torch.Generator().manual_seed(0))
+        outputs = self._forward(hidden, batch, alone), alone.forward(hidden, batch)
+        return error_of(*(alone.exit.unpack(each)[0] for each in outputs))
 
     def _forward(self, hidden: Tensor, batch: ForwardBatch, decoder: Decoder) -> Tensor:
         rows = len(hidden)
@@ -87,17 +79,18 @@ class DecodeGraphs:
             if (total := decoder.all_reduce(part)) is not part:  # NCCL sums in place
                 part.copy_(total)
         last()
-        return self._exchange[:rows].clone()  # it may still be on its way when the next step runs
+        return self._output[:rows].clone()  # it may still be on its way when the next step runs
 
     def _lay_out(self, batch: ForwardBatch, size: int) -> list[Ints] | None:
-        """Positions, prompt lengths, slots and attention's table, each aligned to 16 bytes."""
-        if (table := self._attention.lay_out(batch, size)) is None:
+        """Positions, prompt lengths and attention's arrays, each followed by any alignment."""
+        if (arrays := self._attention.lay_out(batch, size)) is None:
             return None
-        by_row = np.zeros((3, size + size % 2), np.int64)
-        by_row[2] = -1
-        rows = len(batch.tokens)
-        by_row[:, :rows] = batch.positions, batch.by_row(batch.prompt_lengths), batch.slots
-        return [*by_row, table, np.zeros(len(table) % 2, np.int64)]
+        by_row = [
+            padded(each, size) for each in (batch.positions, batch.by_row(batch.prompt_lengths))
+        ]
+        return [
+            part for each in by_row + arrays for part in (each, np.zeros(len(each) % 2, np.int64))
+        ]
 
     def _fill(self, *arrays: Ints) -> None:
         numbers = np.concatenate(arrays)
@@ -107,14 +100,14 @@ class DecodeGraphs:
         arrays, replays = self._lay_out(self._idle, size) or [], []
         self._fill(*arrays)
         cuts = np.cumsum([len(array) for array in arrays]).tolist()
-        positions, prompt_lengths, slots, table, _, pages = self._numbers.tensor_split(cuts)
-        attend = self._attention.bind(slots[:size], pages, table)
+        positions, prompt_lengths, *tables, pages = self._numbers.tensor_split(cuts)[::2]
+        attention = self._attention.bind(pages, *tables)
         exchange = self._exchange[:size]
 
         def run(all_reduce: Callable[[Tensor], Tensor]) -> None:
             decoder = replace(self._decoder, all_reduce=all_reduce)
-            inputs = self._hidden[:size], positions[:size], prompt_lengths[:size]
-            exchange.copy_(decoder.run_layers(*inputs, attend))
+            inputs = self._hidden[:size], positions, prompt_lengths
+            self._output[:size] = decoder.run_layers(*inputs, attention)
 
         def cut(part: Tensor) -> Tensor:
             if length(self._decoder.shard.heads) == self._decoder.architecture.heads:
@@ -146,7 +139,7 @@ def record_decodes(
     """
     mlps = (layer.mlp for layer in decoder.weights.layers)
     waits = any(isinstance(mlp, MoE) and isinstance(mlp.experts, SequentialExperts) for mlp in mlps)
-    if waits or not isinstance(decoder.attention, Replayable):
+    if waits or not decoder.attention.replayable:
         return None
     kept: list[DecodeGraphs] = []
     planned_bytes = GRAPH_BYTES + len(decoder.weights.layers) * GRAPH_LAYER_BYTES
@@ -168,7 +161,7 @@ def record_decodes(
             gc.collect()  # a graph must not be destroyed while another is being recorded
         return 0.0
 
-    tolerance = TOLERANCES[decoder.attention.cache.dtype]
+    tolerance = TOLERANCES[decoder.cache.dtype]
     subject = "the graph of a decode step"
     finding = check_or_warn(decoder.device, subject, record_and_compare, tolerance)
     return kept[0] if kept and not finding.problem else None
@@ -178,7 +171,8 @@ def record_decodes(
 def warmed(decoder: Decoder) -> Decoder:
     """Run one token with no other rank, so that every kernel is compared and compiled now."""
     zero, model = np.zeros(1, np.int64), decoder.architecture
-    hidden = torch.zeros(1, model.hidden).to(decoder.device, decoder.attention.cache.dtype)
+    dtype = decoder.cache.dtype
+    hidden = torch.zeros(1, decoder.entrance.width(dtype), dtype=dtype, device=decoder.device)
     alone = replace(decoder, all_reduce=lambda part: part)
     alone.forward(hidden, ForwardBatch.on_own_pages(zero, zero + 1, 1, zero))
     if decoder.weights.head:

@@ -10,7 +10,7 @@ Counts of tokens and blocks may be numbers or arrays.
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
 from typing import Any, Literal, NamedTuple
@@ -147,7 +147,7 @@ class KvLayout:
     groups: tuple[KvGroup, ...]
     layers: int
     block_tokens: int = PAGE_TOKENS
-    side: SidePools = SidePools()
+    side: SidePools = field(default_factory=SidePools)
     # Of each layer, and then of a draft's: its bytes in a slot of state, and in a window's page.
     state_bytes: tuple[float, ...] = ()
     window_bytes: tuple[float, ...] = ()

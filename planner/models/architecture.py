@@ -142,7 +142,7 @@ class LatentAttention:
     nope_dim: int
     value_dim: int
     indexer: Indexer | None = None
-    norm_eps: float = 1e-6  # of the latents' norms, which most families fix whatever the config says
+    norm_eps: float = 1e-6  # of the latents' norms; most families ignore the config's
     window: ClassVar[None] = None
     kind: ClassVar = "latent"
 

@@ -17,6 +17,11 @@ Table = Literal["pages", "window", "state"]
 _copy_ids = count()
 
 
+def hosted_count(on_cards: int, kv_tokens: int, host_tokens: int) -> int:
+    """How many entries host memory has of a pool. It mirrors all pools in the same proportion."""
+    return on_cards * host_tokens // kv_tokens
+
+
 @dataclass(eq=False, slots=True)
 class KvCopy:
     """Pages that every rank is to copy: to host memory in a "store", and back in a "load".

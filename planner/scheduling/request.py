@@ -13,7 +13,7 @@ FinishReason = Literal["stop", "length", "abort"]
 KvTransferState = Literal["out", "leased", "in"]
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Request:
     """One sequence, and its state in a scheduler.
 

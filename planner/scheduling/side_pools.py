@@ -8,11 +8,12 @@ its own tier in host memory. `SidePools` sizes it so that running requests never
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 from mixfleet.planner.engines.kv_layout import SidePools
 from mixfleet.planner.plan.placement import Limits
-from mixfleet.planner.scheduling.host_tier import HostTier, KvCopy, Table
+from mixfleet.planner.scheduling.host_tier import HostTier, KvCopy, Table, hosted_count
 from mixfleet.planner.scheduling.kv_pages import PagePool
 from mixfleet.planner.scheduling.request import Request, SideWork
 
@@ -25,13 +26,14 @@ def side_pool(
     sizes: SidePools, limits: Limits, main: PagePool, host_tokens: int, page_tokens: int
 ) -> "SidePool | None":
     """The pool that the model needs, if any. No family that we serve has both kinds."""
-    host_share = host_tokens / limits.kv_tokens
+    hosted = partial(hosted_count, kv_tokens=limits.kv_tokens, host_tokens=host_tokens)
     if sizes.has_state:
-        return StateSlots(sizes.state_slots(limits.max_sequences), host_share, page_tokens)
+        slots = sizes.state_slots(limits.max_sequences)
+        return StateSlots(slots, hosted(slots), page_tokens)
     if sizes.window:
         running = limits.max_sequences, limits.max_batch_tokens
         pages = int(sizes.window_pages(main.size, *running, page_tokens))
-        return WindowPages(pages, host_share, page_tokens, sizes.window, main)
+        return WindowPages(pages, hosted(pages), page_tokens, sizes.window, main)
     return None
 
 
@@ -40,10 +42,9 @@ class SidePool(ABC):
 
     table: ClassVar[Table]
 
-    def __init__(self, size: int, host_share: float, page_tokens: int) -> None:
+    def __init__(self, size: int, host_size: int, page_tokens: int) -> None:
         self.pool, self._page_tokens = PagePool(size), page_tokens
-        host_tokens = int(size * host_share) * page_tokens
-        self.host = HostTier(self.pool, host_tokens, None, page_tokens, self.table)
+        self.host = HostTier(self.pool, host_size * page_tokens, None, page_tokens, self.table)
 
     @property
     def has_room(self) -> bool:
@@ -125,9 +126,9 @@ class WindowPages(SidePool):
     table = "window"
 
     def __init__(
-        self, size: int, host_share: float, page_tokens: int, window: int, main: PagePool
+        self, size: int, host_size: int, page_tokens: int, window: int, main: PagePool
     ) -> None:
-        super().__init__(size, host_share, page_tokens)
+        super().__init__(size, host_size, page_tokens)
         self._window, self._main = window, main
         self._held: dict[Request, _Window] = {}
         self._moved: list[tuple[Request, int]] = []  # each with the position that it goes on from
@@ -239,8 +240,8 @@ class StateSlots(SidePool):
 
     table = "state"
 
-    def __init__(self, size: int, host_share: float, page_tokens: int) -> None:
-        super().__init__(size, host_share, page_tokens)
+    def __init__(self, size: int, host_size: int, page_tokens: int) -> None:
+        super().__init__(size, host_size, page_tokens)
         self._interval = -(-ANSWER_SNAPSHOT_TOKENS // page_tokens) * page_tokens
         self._held: dict[Request, _State] = {}
         self._restored: list[int] = []

@@ -1,8 +1,8 @@
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
-from checkpoints import build_checkpoint
+from checkpoints import add_mtp_head, build_checkpoint, mtp_drafts
 
 from mixfleet.executor.launch.local import LOOPBACK
 from mixfleet.planner.models.sources import load_model
@@ -17,6 +17,20 @@ def tiny(tmp_path_factory):
         folder = tmp_path_factory.mktemp(variant)
         reference = build_checkpoint(folder, variant, **options)
         return load_model(str(folder)), reference
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def with_mtp(tmp_path_factory):
+    """As `tiny`, with an MTP head. The third part gives the drafts that should follow a text."""
+
+    @cache
+    def build(variant, **options):
+        folder = tmp_path_factory.mktemp(variant)
+        reference = build_checkpoint(folder, variant, **options)
+        head = add_mtp_head(folder, variant, **options)
+        return load_model(str(folder)), reference, partial(mtp_drafts, reference, head)
 
     return build
 

@@ -8,6 +8,7 @@ import torch
 
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -31,7 +32,7 @@ def logits_of(model, prompt, dtype="fp32", weights=None, kv=None):
     formats = Formats(dtype=dtype, weights=weights or dtype, kv=kv or dtype)
     checkpoint = Checkpoint(Path(model.source))
     loader = WeightLoader(checkpoint, architecture, whole, DTYPES[dtype], CPU, weights)
-    decoder = load_decoder(loader, layers, formats, PROMPT_TOKENS)
+    decoder = load_decoder(loader, layers, formats, CacheSize(PROMPT_TOKENS // 16))
 
     logits = []
     for start, end in [(0, 17), (17, 18), (18, PROMPT_TOKENS)]:

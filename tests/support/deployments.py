@@ -22,6 +22,7 @@ from mixfleet.planner.cost.kv_pool import paged_layout
 from mixfleet.planner.cost.memory import ModelShard, RankMemory
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import (
+    MTP,
     NGRAM,
     PAGE_TOKENS,
     Formats,
@@ -115,8 +116,9 @@ def split(plan, prefillers=1):
 
 
 def speculating(plan, draft=None, tokens=3, acceptance=0.7):
-    """Every replica that decodes drafts with this model, or else by n-gram lookup."""
-    speculation = Speculation(draft.source if draft else NGRAM, tokens, acceptance)
+    """Every replica that decodes drafts with this model or MTP, or else by n-gram lookup."""
+    source, draft = (MTP, None) if draft == MTP else (draft.source if draft else NGRAM, draft)
+    speculation = Speculation(source, tokens, acceptance)
     replicas = [
         replica if replica.role == "prefill" else replace(replica, speculation=speculation)
         for replica in plan.replicas

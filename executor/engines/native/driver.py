@@ -11,12 +11,13 @@ from mixfleet.executor.engines.native import messages
 from mixfleet.executor.engines.native.meter import Meter
 from mixfleet.executor.engines.native.scheduled import ScheduledRequest, Shipment
 from mixfleet.executor.engines.native.speculation.ngrams import Corpus
-from mixfleet.executor.engines.native.speculation.proposer import DraftProposer
+from mixfleet.executor.engines.native.speculation.proposer import proposer_for
 from mixfleet.executor.engines.native.worker_group import Outcome, WorkerGroup
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import NOT_FINITE, ReplicaStatus
 from mixfleet.planner.cost.offload import HostCopyCost
 from mixfleet.planner.cost.pipeline import ReplicaCost
+from mixfleet.planner.engines.kv_layout import SidePools
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.scheduling.host_tier import KvCopy
@@ -33,22 +34,23 @@ class Driver:
     ) -> None:
         self.replica, self.workers = replica, workers
         self.error: str | None = None
-        self._architecture = plan.model.architecture
+        self.architecture = plan.model.architecture
         draft = plan.draft_model.architecture if plan.draft_model else None
-        cost = ReplicaCost(plan.fleet, self._architecture, plan.engine, replica, draft)
+        cost = ReplicaCost(plan.fleet, self.architecture, plan.engine, replica, draft)
         self._scheduler = Scheduler(
             replica.limits,
             ahead=workers.ahead,
+            side=SidePools.of(self.architecture, replica.speculation),
             host_tokens=replica.host_kv_tokens,
             worth_loading=HostCopyCost(plan.fleet, plan.engine, replica, cost).beats_computing
             if replica.host_kv_tokens
             else None,
         )
         self.meter = Meter(cost)
-        self._proposer = replica.speculation and DraftProposer(
+        self._proposer = replica.speculation and proposer_for(
             replica.speculation, self._scheduler, cost, plan.workload, corpus
         )
-        self._in_flight: deque[tuple[Step, int]] = deque()  # each with its draft model's depth
+        self._in_flight: deque[tuple[Step, int]] = deque()  # each with its depth of drafts
         self._scheduled: dict[int, ScheduledRequest] = {}  # by request
         self._hand_offs: dict[int, ScheduledRequest] = {}  # by number
         self._copies: dict[int, KvCopy] = {}  # that the workers are making
@@ -120,7 +122,7 @@ class Driver:
         """Let a KV transfer write to the reserved pages, past those of the prefix cache."""
         scheduled.hand_off, request = hand_off, scheduled.request
         self._hand_offs[hand_off] = scheduled
-        extent = _extent(request, request.cached_tokens, request.prompt_tokens)
+        extent = self._extent(request, request.cached_tokens, request.prompt_tokens)
         self.workers.tell(messages.Expect(hand_off, extent))
 
     def resume(
@@ -136,8 +138,6 @@ class Driver:
         if self._scheduled.pop(scheduled.request.id, None):
             self._leave_hand_off(scheduled)
             self._scheduler.abort(scheduled.request.id)
-            if self._proposer:
-                self._proposer.forget(scheduled.request)
             self._issue_steps()
 
     def _open(
@@ -161,7 +161,7 @@ class Driver:
 
     def _cache_salt(self, inflight: InflightRequest) -> str:
         """The salt of a request's cached pages: only requests with the same one share any."""
-        scaling = self._architecture.rope.scaling
+        scaling = self.architecture.rope.scaling
         # LongRoPE rotates all of a long prompt differently, its first tokens too.
         long = (
             scaling.get("rope_type") == "longrope"
@@ -173,9 +173,13 @@ class Driver:
         if not self.up:
             return
         while step := self._scheduler.next_step():
-            depth = self._proposer.model_depth() if self._proposer else 0
+            depth = self._proposer.worker_depth() if self._proposer else 0
             self._in_flight.append((step, depth))
             chunks = [*_decodes(step), *map(self._chunk, step.chunks)]
+            if step.side:
+                requests = chain(step.decodes, (work.request for work in step.chunks))
+                for request, each in zip(requests, chunks, strict=True):
+                    each.side = step.side.get(request)
             self.workers.send(messages.StepMessage(step.id, step.forget, chunks, depth))
             for chunk in step.chunks:
                 scheduled = self._scheduled[chunk.request.id]
@@ -192,7 +196,9 @@ class Driver:
     def _issue_copies(self) -> None:
         for copy in self._scheduler.next_copies():
             self._copies[copy.id] = copy
-            self.workers.copy(messages.Copy(copy.id, copy.direction, copy.pages, copy.host_pages))
+            self.workers.copy(
+                messages.Copy(copy.id, copy.direction, copy.table, copy.pages, copy.host_pages)
+            )
 
     def _chunk(self, work: Work) -> messages.Chunk:
         request, admission = work.request, None
@@ -201,9 +207,17 @@ class Driver:
             inflight = self._scheduled[request.id].inflight
             known = request.tokens if inflight.sampling.logits_options else []
             admission = messages.Admission(len(inflight.prompt), inflight.sampling, earlier, known)
-        return messages.Chunk(
+        chunk = messages.Chunk(
             request.id, work.start, work.tokens, int(work.sample), work.new_pages, admission
         )
+        if not work.sample:
+            chunk.following = request.tokens[work.start + len(work.tokens)]
+        return chunk
+
+    def _extent(self, request: Request, start: int, end: int) -> messages.Extent:
+        pages = request.pages[start // PAGE_TOKENS : pages_for(end)]
+        side = self._scheduler.side_entries(request) if end == request.prompt_tokens else []
+        return messages.Extent((start, end), pages, side)
 
     def _ship_what_is_new(self, scheduled: ScheduledRequest, shipment: Shipment) -> None:
         number, step, computed = (
@@ -213,7 +227,7 @@ class Driver:
         )
         assert number is not None and step is not None
         if computed > shipment.shipped:
-            extent = _extent(scheduled.request, shipment.shipped, computed)
+            extent = self._extent(scheduled.request, shipment.shipped, computed)
             shipment.shipped = computed
             self.workers.tell(
                 messages.Ship(number, step, extent, shipment.transfers, shipment.addresses)
@@ -288,7 +302,3 @@ def _decodes(step: Step) -> list[messages.Chunk]:
             chunk.tokens += step.drafts.get(request, ())
             chunk.outputs = len(chunk.tokens)
     return chunks
-
-
-def _extent(request: Request, start: int, end: int) -> messages.Extent:
-    return messages.Extent((start, end), request.pages[start // PAGE_TOKENS : pages_for(end)])

@@ -16,6 +16,8 @@ from mixfleet.executor.launch.auth_socket import FRAME_LENGTH, Address
 from mixfleet.executor.types import Logprobs, SamplingParams
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import Replica, Span
+from mixfleet.planner.scheduling.host_tier import Table
+from mixfleet.planner.scheduling.request import SideWork
 
 # msgspec cannot tell the kinds of attention and MLP apart without tags.
 ARCHITECTURE = TypeAdapter(Architecture)
@@ -62,6 +64,8 @@ class Chunk(WorkerMessage, gc=False):  # a step makes hundreds, and they hold no
     outputs: int  # how many of the last tokens have a successor sampled: one, and any drafts
     new_pages: Sequence[int]
     admission: Admission | None = None
+    side: SideWork | None = None
+    following: int = 0  # the token after a chunk that has no outputs, which an MTP head reads
 
 
 class StepMessage(WorkerMessage, tag=True):
@@ -70,7 +74,7 @@ class StepMessage(WorkerMessage, tag=True):
     id: int
     forget: list[int]  # requests that have ended or been preempted
     chunks: list[Chunk]
-    drafts: int = 0  # how many the draft model should propose for each request's next step
+    drafts: int = 0  # how many the workers should propose for each request's next step
 
 
 class Extent(WorkerMessage):
@@ -78,6 +82,7 @@ class Extent(WorkerMessage):
 
     positions: Span
     pages: list[int]
+    side: list[int]  # if they end the prompt: its window's pages, or its slot of state
 
 
 class Ship(WorkerMessage, tag=True):
@@ -108,6 +113,7 @@ class Copy(WorkerMessage, tag=True):
 
     id: int
     direction: Literal["store", "load"]
+    table: Table
     pages: list[int]
     host_pages: list[int]
 
@@ -130,7 +136,7 @@ class Sampled(WorkerMessage, tag=True):
 
     step: int
     tokens: list[list[int]]  # for each chunk that has outputs: its accepted drafts, and one more
-    drafts: list[list[int]]  # for the same chunks, from a draft model
+    drafts: list[list[int]]  # for the same chunks, from a draft model or an MTP head
     # By request, for the few that have any:
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)  # its tokens are not to be used

@@ -11,7 +11,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from mixfleet.executor.model.backends.torch.attention import AttentionBackend, PagedAttention
+from mixfleet.executor.model.backends.torch.linear_attention import DeltaRule
 from mixfleet.executor.model.backends.torch.matmul import Hadamard, Kernel, choose_kernel
+from mixfleet.executor.model.backends.torch.ring import Ring
+from mixfleet.executor.model.backends.torch.sparse_attention import SparseAttention
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.mlp import (
@@ -22,9 +25,11 @@ from mixfleet.executor.model.layers.mlp import (
     SequentialExperts,
 )
 from mixfleet.executor.model.layers.sampler import sample
+from mixfleet.executor.model.layers.streams import HyperConnection, read_streams, write_streams
 from mixfleet.executor.model.quantization.formats import Matrix, rms_norm
 from mixfleet.executor.types import SamplingParams
 from mixfleet.planner.cost.memory import ATTENTION_WORKSPACE_BYTES
+from mixfleet.planner.models.architecture import Indexer, LinearAttention
 
 
 class Operations:
@@ -49,6 +54,14 @@ class Operations:
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return silu(gate).mul_(up)
+
+    def read_streams(self, streams: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
+        """A block's input, from [rows, streams, hidden], and the mix that `write_streams` takes."""
+        return read_streams(streams, connection)
+
+    def write_streams(self, streams: Tensor, update: Tensor, mix: Tensor) -> Tensor:
+        """New residual streams: the old ones mixed, and each with a share of a block's output."""
+        return write_streams(streams, update, mix)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
         """Choose a token for each row. The tokens stay on the device."""
@@ -80,3 +93,12 @@ class Operations:
     ) -> AttentionBackend:
         """Make the attention over a cache, given a window for each of its layers."""
         return PagedAttention(cache, windows, heads, ATTENTION_WORKSPACE_BYTES)
+
+    def sparse_attention(
+        self, indexer: Indexer, latents: KvCache, keys: KvCache | None, heads: int
+    ) -> SparseAttention:
+        """Make attention over the tokens that an indexer picks. Shared indexers have no keys."""
+        return SparseAttention(indexer, latents, keys, heads)
+
+    def delta_rule(self, shape: LinearAttention, recurrence: KvCache, ring: Ring) -> DeltaRule:
+        return DeltaRule(shape, recurrence, ring)

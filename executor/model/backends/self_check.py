@@ -11,13 +11,22 @@ import torch
 from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
+from mixfleet.executor.model.backends.state_checks import (
+    poisoned,
+    run_delta_rule,
+    run_sparse_attention,
+    run_streams,
+)
 from mixfleet.executor.model.backends.torch.attention import AttentionBackend, HeadNorm
+from mixfleet.executor.model.backends.torch.linear_attention import DeltaRule
 from mixfleet.executor.model.backends.torch.matmul import (
     DenseMatmul,
     DequantMatmul,
     Hadamard,
     Kernel,
 )
+from mixfleet.executor.model.backends.torch.ring import Ring
+from mixfleet.executor.model.backends.torch.sparse_attention import SparseAttention
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.mlp import (
@@ -28,9 +37,10 @@ from mixfleet.executor.model.layers.mlp import (
     SequentialExperts,
 )
 from mixfleet.executor.model.layers.rope import Rotary
+from mixfleet.executor.model.layers.streams import HyperConnection
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
-from mixfleet.planner.models.architecture import Rope
+from mixfleet.planner.models.architecture import Indexer, LinearAttention, Rope
 from mixfleet.planner.plan.placement import PAGE_TOKENS
 
 REFERENCE = Operations()
@@ -130,11 +140,13 @@ class KernelComparer:
         ends = np.cumsum(STEPS, axis=0)
         pages_each = int(ends.max()) // PAGE_TOKENS + 1
         shuffled = np.random.default_rng(0).permutation(pages_each * len(STEPS[0]))
-        ours, theirs = (_poisoned(like, len(shuffled) * PAGE_TOKENS) for _ in range(2))
+        ours, theirs = (poisoned(like, len(WINDOWS), len(shuffled) * PAGE_TOKENS) for _ in range(2))
         fast = self.fast.attention(ours, WINDOWS, heads)
         reference = REFERENCE.attention(replace(theirs, dtype=torch.float32), WINDOWS, heads)
         parts, kv_heads, width = like.vectors.shape[2:]
         ropes = [Rope(1e4, width), Rope(1e4, width // 4 * 2, interleaved=True), Rope(1e6, width)]
+        if parts == 1:  # RoPE turns only the end of a latent
+            ropes = [replace(rope, dims=width // 16 * 2) for rope in ropes]
         gains = 1 + self._random(heads + kv_heads, width) / 4
         errors = []
         for step, (counts, rope) in enumerate(zip(np.array(STEPS), ropes, strict=True)):
@@ -148,10 +160,11 @@ class KernelComparer:
                 attend = attention.prepare(batch)
                 rotation = Rotary(rope, dtype, self.device).at(positions, positions)
                 norm = HeadNorm(gains.to(dtype), EPS) if step == len(STEPS) - 1 else None
+                latent_norm = HeadNorm(gains[0, : width - rope.dims].to(dtype), EPS)
                 mixed = [
                     attend.grouped(layer, own, heads, rotation, norm)
                     if parts == 2
-                    else attend(layer, own[:, :heads].clone(), own[:, heads:].clone())
+                    else attend.latent(layer, own, rotation, latent_norm)
                     for layer, own in enumerate(qkv.to(dtype, copy=True) for _ in WINDOWS)
                 ]
                 results.append(torch.stack(mixed))
@@ -172,18 +185,6 @@ class KernelComparer:
     def _random(self, *shape: int, seed: int = 0) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         return torch.randn(shape, generator=generator).to(self.device, self.dtype)
-
-
-def _poisoned(like: KvCache, slots: int) -> KvCache:
-    """A cache full of NaNs, as a failed request may leave, so that reading too far shows."""
-
-    def filled(held: Tensor) -> Tensor:
-        fresh = held.new_empty(len(WINDOWS), slots, *held.shape[2:])
-        fresh.view(torch.uint8).fill_(255)
-        return fresh
-
-    scales = None if like.scales is None else filled(like.scales)
-    return replace(like, layers=(0, len(WINDOWS)), vectors=filled(like.vectors), scales=scales)
 
 
 @dataclass(frozen=True)
@@ -307,6 +308,37 @@ class CheckedOperations(Operations):
         chosen = self._trusted(subject, lambda: self._compare.attention(cache, heads), least)
         return chosen.attention(cache, windows, heads)
 
+    def sparse_attention(
+        self, indexer: Indexer, latents: KvCache, keys: KvCache | None, heads: int
+    ) -> SparseAttention:
+        run = partial(
+            run_sparse_attention, indexer=indexer, latents=latents, keys=keys, heads=heads
+        )
+        subject = f"sparse attention with {heads} heads, in {_name(latents.vectors.dtype)}"
+        least = TOLERANCES.get(latents.vectors.dtype, EIGHT_BIT_TOLERANCE)
+        return self._agreeing(subject, run, least).sparse_attention(indexer, latents, keys, heads)
+
+    def delta_rule(self, shape: LinearAttention, recurrence: KvCache, ring: Ring) -> DeltaRule:
+        run = partial(run_delta_rule, shape=shape, recurrence=recurrence, ring=ring)
+        subject = f"the delta rule with {recurrence.vectors.shape[3]} key heads of {shape.key_dim}"
+        return self._agreeing(subject, run).delta_rule(shape, recurrence, ring)
+
+    def read_streams(self, streams: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
+        run = partial(run_streams, like=streams, connection=connection)
+        return self._agreeing(_streams_subject(streams), run).read_streams(streams, connection)
+
+    def write_streams(self, streams: Tensor, update: Tensor, mix: Tensor) -> Tensor:
+        failed = self.findings[_streams_subject(streams)].problem
+        return (REFERENCE if failed else self.fast).write_streams(streams, update, mix)
+
+    def _agreeing(
+        self, subject: str, run: Callable[[Operations], Tensor], least_tolerance: float = 0.0
+    ) -> Operations:
+        def measure() -> float:
+            return error_of(run(self.fast), run(REFERENCE).float())
+
+        return self._trusted(subject, measure, least_tolerance)
+
     def _for_rows(self, name: str, rows: Tensor, limit: float | None = None) -> Operations:
         key = name, rows.shape[1], limit
         if key not in self._by_width:
@@ -322,6 +354,10 @@ class CheckedOperations(Operations):
             device, tolerance = self._compare.device, max(self._tolerance, least_tolerance)
             self.findings[subject] = check_or_warn(device, subject, measure, tolerance)
         return REFERENCE if self.findings[subject].problem else self.fast
+
+
+def _streams_subject(streams: Tensor) -> str:
+    return f"the mixing of {streams.shape[1]} residual streams of {streams.shape[2]}"
 
 
 def _format(kernel: Kernel) -> str:

@@ -109,10 +109,15 @@ class MoE:
     route: Route
     experts: RoutedExperts
     shared: GatedMlp | None
+    shared_gate: Linear | None = None  # to one logit, that weighs the shared expert
 
     def __call__(self, rows: Tensor) -> Tensor:
         total = self.experts(rows, *self.route(rows))
-        return (total.add_(self.shared(rows)) if self.shared else total).to(rows.dtype)
+        if self.shared and self.shared_gate:
+            total.addcmul_(self.shared(rows), self.shared_gate(rows).sigmoid_())
+        elif self.shared:
+            total.add_(self.shared(rows))
+        return total.to(rows.dtype)
 
 
 def expert_columns(model: Architecture, shard: Shard, experts: Experts) -> list[Span]:

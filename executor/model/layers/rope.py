@@ -1,7 +1,7 @@
 """Rotary position embeddings, with each scaling as transformers defines it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,9 +19,17 @@ class Rotation:
 
     def apply_(self, heads: Tensor) -> None:
         """Rotate [rows, heads, head_dim] in place."""
+        if not self.rope.dims:
+            return
         pairs = torch.unflatten(heads[..., : self.rope.dims], -1, self.cos.shape[-2:])
         swapped = pairs.flip(_pair_axis(self.rope))
         pairs.mul_(self.cos).addcmul_(swapped, self.sin)
+
+    def paired(self, *, interleaved: bool) -> "Rotation":
+        """The same angles, for heads whose pairs are neighbours, or else halves."""
+        if interleaved == self.rope.interleaved:
+            return self
+        return Rotation(self.cos.mT, self.sin.mT, replace(self.rope, interleaved=interleaved))
 
 
 class Rotary:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -36,19 +37,31 @@ class ProjectionReader:
     def dtype(self) -> torch.dtype:
         return DTYPES[self.slice.formats.dtype]
 
-    def linear(self, *cuts: Cut, biased: bool = False) -> Linear:
+    def linear(self, *cuts: Cut, biased: Sequence[bool] = ()) -> Linear:
         """Read matrices that take the same input as one projection, side by side."""
-        if not biased:
-            return Linear(self._kernels(cuts))
+        alike = groupby(
+            cuts, lambda cut: (self.slice.format_of(cut.record), self._as_published(cut))
+        )
+        kernels = tuple(kernel for _, run in alike for kernel in self._kernels(list(run)))
+        if not any(biased):
+            return Linear(kernels)
         biases = [
             self.checkpoint.read(f"{cut.module}.bias", cut.shape[:1], slice(*cut.outputs))
-            for cut in cuts
+            if has_bias
+            else torch.zeros(length(cut.outputs))
+            for cut, has_bias in zip(cuts, biased, strict=True)
         ]
-        return Linear(self._kernels(cuts), self.keep(torch.cat(biases)))
+        return Linear(kernels, torch.cat([self.keep(bias) for bias in biases]))
 
-    def matrix(self, cut: Cut) -> Matrix:
-        held_as = self.slice.format_of(cut.record)
-        return self._published(cut) if self._as_published(cut) else self._convert([cut], held_as)
+    def widened(self, cut: Cut) -> Tensor:
+        """Read a matrix in the activations' format, however it is stored."""
+        return self._joined([cut], self.dtype)
+
+    def gain(self, name: str, size: int) -> Tensor:
+        """Read what a norm multiplies by."""
+        stored = self.checkpoint.read(name, (size,))
+        centred = self.slice.architecture.zero_centred_norms
+        return self.keep(stored.float() + 1 if centred else stored)
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.keep(self.checkpoint.read(name, (size,)))
@@ -58,8 +71,6 @@ class ProjectionReader:
 
     def _kernels(self, cuts: Sequence[Cut]) -> tuple[Kernel, ...]:
         held_as, published = self.slice.format_of(cuts[0].record), self._as_published(cuts[0])
-        if len({(self.slice.format_of(cut.record), self._as_published(cut)) for cut in cuts}) > 1:
-            return tuple(kernel for cut in cuts for kernel in self._kernels([cut]))
         if published:
             parts = [self._published(cut) for cut in cuts]
             matrices = [whole] if (whole := stack(parts)) else parts
@@ -78,25 +89,25 @@ class ProjectionReader:
 
     def _convert(self, cuts: Sequence[Cut], held_as: str, mixed: bool = False) -> Matrix:
         """Convert a tile at a time, so that no matrix is ever whole in a wider format."""
-        tiles = (tile for cut in cuts for tile in self._tiles(cut))
-        if held_as not in DTYPES:
-            floats = (tile.to(self.device, torch.float32) for tile in tiles)
-            whole = stack(
-                [quantize(hadamard_rotate(tile) if mixed else tile, held_as) for tile in floats]
-            )
-            assert whole
-            return whole
+        if held_as in DTYPES:
+            return Floats(self._joined(cuts, DTYPES[held_as]))
+        floats = (tile.to(self.device, torch.float32) for cut in cuts for tile in self._tiles(cut))
+        whole = stack(
+            [quantize(hadamard_rotate(tile) if mixed else tile, held_as) for tile in floats]
+        )
+        assert whole
+        return whole
+
+    def _joined(self, cuts: Sequence[Cut], dtype: torch.dtype) -> Tensor:
         outputs, inputs = sum(length(cut.outputs) for cut in cuts), length(cuts[0].inputs)
         # Inputs first: at small batches torch multiplies by that up to twice as fast on a CPU.
         strides = (1, outputs) if self.device.type == "cpu" else (inputs, 1)
-        weight = torch.empty_strided(
-            (outputs, inputs), strides, dtype=DTYPES[held_as], device=self.device
-        )
+        weight = torch.empty_strided((outputs, inputs), strides, dtype=dtype, device=self.device)
         filled = 0
-        for tile in tiles:
+        for tile in (tile for cut in cuts for tile in self._tiles(cut)):
             weight[filled : filled + len(tile)] = tile
             filled += len(tile)
-        return Floats(weight)
+        return weight
 
     def _tiles(self, cut: Cut) -> Iterator[Tensor]:
         source = self._published(cut) if cut.record.quantized else self._floats(cut)
@@ -105,7 +116,7 @@ class ProjectionReader:
             yield source.band(band, dtype)
 
     def _floats(self, cut: Cut) -> Floats:
-        name = f"{cut.module}.weight"
+        name = f"{cut.module}.weight" if cut.record.name.endswith(".weight") else cut.module
         weight = self.checkpoint.read(name, cut.shape, slice(*cut.outputs), slice(*cut.inputs))
         if weight.dtype not in DTYPES.values():
             raise InputError(

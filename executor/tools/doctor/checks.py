@@ -27,6 +27,7 @@ from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.cuda_graphs import fastest_forward
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.devices import DTYPES
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.tools.doctor.models import (
     ModelShape,
@@ -102,12 +103,12 @@ def _in_every_format(shape: ModelShape, dtype: str, device: torch.device) -> Ite
     """Load one layer in each format, which compares its kernels with the reference."""
 
     def load(model: Architecture, formats: Formats) -> None:
-        whole_decoder(model, formats, PAGE_TOKENS, device)
+        whole_decoder(model, formats, CacheSize(pages=1), device)
 
     for weights, kv in ((dtype, None), *SMALL_FORMATS):
         formats = Formats(dtype=dtype, weights=weights, kv=kv or dtype)
         subject = f"a layer of {shape.name} with {weights} weights"
-        yield examine(subject, partial(load, shape.last_layer(), formats), 0)
+        yield examine(subject, partial(load, shape.last_layers(), formats), 0)
 
 
 def _against_transformers(shape: ModelShape, dtype: str, device: torch.device) -> float:
@@ -122,9 +123,10 @@ def _against_transformers(shape: ModelShape, dtype: str, device: torch.device) -
     expected = reference(torch.from_numpy(texts)).logits
     with TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
-        formats, slots = Formats(dtype=dtype, weights=dtype, kv=dtype), len(pages) * PAGE_TOKENS
+        formats = Formats(dtype=dtype, weights=dtype, kv=dtype)
+        size = CacheSize(len(pages), states=requests)
         checkpoint = Checkpoint(Path(folder))
-        decoder = whole_decoder(shape.architecture, formats, slots, device, checkpoint)
+        decoder = whole_decoder(shape.architecture, formats, size, device, checkpoint)
     forward = fastest_forward(decoder, most_decode_rows=8)
 
     def step(batch: ForwardBatch) -> Tensor:

@@ -15,6 +15,7 @@ from mixfleet.common.errors import InputError
 from mixfleet.executor.model.cuda_graphs import warmed
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.devices import DTYPES, cuda_capability
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -58,9 +59,10 @@ class ModelShape:
     def architecture(self) -> Architecture:
         return read_architecture(self.config, self.name)
 
-    def last_layer(self) -> Architecture:
-        """The model cut down to its last layer, which has experts if any layer does."""
-        return replace(self.architecture, layers=self.architecture.layers[-1:])
+    def last_layers(self) -> Architecture:
+        """The model cut down to the last layer of each kind of attention, with experts if any."""
+        kinds = {layer.attention: layer for layer in self.architecture.layers}
+        return replace(self.architecture, layers=tuple(kinds.values()))
 
     def in_transformers(self, dtype: torch.dtype, device: torch.device) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -99,11 +101,11 @@ def dtypes_of(device: torch.device) -> tuple[str, ...]:
 def whole_decoder(
     model: Architecture,
     formats: Formats,
-    kv_tokens: int,
+    size: CacheSize,
     device: torch.device,
     checkpoint: Checkpoint | None = None,
 ) -> Decoder:
     """Load a whole model as a worker would, comparing each of its kernels with the reference."""
     checkpoint, (whole,) = checkpoint or RandomCheckpoint(device), split_stage(model, [1])
     loader = WeightLoader(checkpoint, model, whole, DTYPES[formats.dtype], device, formats.weights)
-    return warmed(load_decoder(loader, (0, len(model.layers)), formats, kv_tokens))
+    return warmed(load_decoder(loader, (0, len(model.layers)), formats, size))

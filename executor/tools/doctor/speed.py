@@ -17,6 +17,7 @@ from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.model.batch import ForwardBatch, Ints
 from mixfleet.executor.model.cuda_graphs import fastest_forward
 from mixfleet.executor.model.devices import DTYPES, download, synchronize
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.tools.doctor.models import ModelShape, whole_decoder
 from mixfleet.executor.types import NOT_FINITE, SamplingParams
 from mixfleet.planner.cost.memory import ModelShard
@@ -117,9 +118,10 @@ class _Generator:
     ) -> None:
         model, self._loads = shape.architecture, loads
         self._step_tokens = max(load.input_tokens for load in loads)
-        slots = max(load.requests * _pages_each(load) for load in loads) * PAGE_TOKENS
-        self._decoder = whole_decoder(model, formats, slots, device)
-        self._forward = fastest_forward(self._decoder, max(load.requests for load in loads))
+        pages = max(load.requests * _pages_each(load) for load in loads)
+        requests = max(load.requests for load in loads)
+        self._decoder = whole_decoder(model, formats, CacheSize(pages, states=requests), device)
+        self._forward = fastest_forward(self._decoder, requests)
         self._slice = ModelShard(model, split_stage(model, [1])[0], formats)
 
     def time(self) -> list[TimedRun]:
@@ -188,7 +190,8 @@ def _batch(load: SpeedLoad, requests: Ints, start: int, tokens: Ints) -> Forward
     ones, each = np.ones_like(requests), _pages_each(load)
     batch = ForwardBatch.on_own_pages(ones * start, ones * tokens.shape[1], each, tokens.ravel())
     pages = (requests[:, None] * each + np.arange(each)).ravel()
-    return replace(batch, pages=pages, prompt_lengths=ones * load.input_tokens)
+    states, prompt_lengths = replace(batch.states, slots=requests), ones * load.input_tokens
+    return replace(batch, pages=pages, prompt_lengths=prompt_lengths, given_states=states)
 
 
 def _generate(model: Any, load: SpeedLoad) -> None:

@@ -18,7 +18,7 @@ from mixfleet.planner.cost.speculation import best_speedup
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models.architecture import Architecture, Model
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import NGRAM, Formats, Speculation
+from mixfleet.planner.plan.placement import MTP, NGRAM, Formats, Speculation
 from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.workload.prompts import ChatTokenizer
 
@@ -241,6 +241,14 @@ def model_acceptance(run: SampleRun, examples: Sequence[Example], draft: Model) 
 
     drafters = map(drafter, range(len(examples)))
     return _priced(measure(draft.source, examples, drafters, _depth(run.plan)), run.plan, shape)
+
+
+def mtp_acceptance(plan: Plan, examples: Sequence[Example], replay: LayerwiseReplay) -> Acceptance:
+    def drafter(example: Example, drafts: Sequence[list[int]]) -> Drafter:
+        return lambda text, depth: drafts[len(text) - len(example.asked) - 1]
+
+    drafters = map(drafter, examples, replay.mtp_drafts(depth := _depth(plan)))
+    return _priced(measure(MTP, examples, drafters, depth), plan, None)
 
 
 def measure(

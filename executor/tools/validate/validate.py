@@ -10,6 +10,7 @@ from mixfleet.executor.tools.validate.metrics import (
     Quality,
     compare,
     model_acceptance,
+    mtp_acceptance,
     ngram_acceptance,
     replayed_logprobs,
     served_agreement,
@@ -109,6 +110,9 @@ def validate(
         )
     served = served_agreement(fullest)
     drafts = [ngram_acceptance(plan, examples)]
+    heads = reference.architecture.mtp_modules, plan.model.architecture.mtp_modules
+    if heads == (1, 1) and isinstance(expected, LayerwiseReplay):
+        drafts.append(mtp_acceptance(plan, examples, expected))
     if draft:
         drafts.append(model_acceptance(run, examples, draft))
     return Validation(

@@ -70,7 +70,7 @@ class KvTransfer:
         if received.reserved and received.hand_off is None:
             number = next(_numbers)
             target.expect(received, number)
-            routes = transfers(self._source.replica, target.replica)
+            routes = transfers(target.architecture, self._source.replica, target.replica)
             shipment = Shipment(routes, target.workers.addresses, received.request.cached_tokens)
             self._source.ship(self._sent, number, shipment)
         if not self._output:

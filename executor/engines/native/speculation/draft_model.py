@@ -1,76 +1,62 @@
-"""Drafts from a small model, on the card that samples. Its KV uses the target's page numbers.
+"""Drafts from a small model, on the card that samples.
 
 Its cache can lag the target's: after a KV transfer, or while speculation is backed off. So it notes
-what it wrote in each slot, and catches up on whatever differs. A mistake here costs only speed.
+what it wrote in each slot, and catches up on whatever differs. Recurrent state has no slots to
+share, so a model with any reads every request from its start.
 """
 
-from array import array
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import astuple
+from torch import Tensor
 
+from mixfleet.executor.engines.native.speculation.drafter import Drafter
 from mixfleet.executor.engines.native.worker.requests import (
     RequestSlice,
     Running,
     batch_of,
     slots_of,
 )
-from mixfleet.executor.model.batch import Ints
-from mixfleet.executor.model.cuda_graphs import fastest_forward
+from mixfleet.executor.model.batch import NO_SNAPSHOTS, Ints, StateBatch
 from mixfleet.executor.model.decoder import Decoder
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.types import NOT_FINITE
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits
-from mixfleet.planner.scheduling.kv_pages import pages_for
 
 
-class DraftModel:
-    """Runs the draft model after each of the target's steps."""
+class DraftModel(Drafter):
+    """Gives no drafts for a request that it is far behind."""
 
-    def __init__(self, load: Callable[[int], Decoder], limits: Limits, most_drafts: int) -> None:
-        """`load` is told how many tokens the cache must hold."""
-        # Drafts run ahead of the pages that the scheduler has given, into spare ones.
-        spare = np.arange(limits.max_sequences * pages_for(most_drafts))
-        self._spare_pages = spare.reshape(limits.max_sequences, -1) + pages_for(limits.kv_tokens)
-        slots = limits.kv_tokens + spare.size * PAGE_TOKENS
-        self._decoder = load(slots)
+    def __init__(
+        self, load: Callable[[CacheSize], Decoder], limits: Limits, most_drafts: int
+    ) -> None:
         # After all of its drafts were accepted, a request is two tokens behind.
-        self._forward = fastest_forward(self._decoder, 2 * limits.max_sequences)
-        self._written = np.full(slots, -1)  # each slot's `_stamps`
+        super().__init__(load, limits, most_drafts, rows_each=2)
+        cache = self.decoder.cache
+        self._has_state = bool(cache.by_page("state"))
+        self._written = np.full(cache.size.pages * PAGE_TOKENS, -1)  # each slot's `_stamps`
         self._max_batch_tokens = limits.max_batch_tokens
 
     def follow(
-        self, step: Sequence[RequestSlice], gained: Sequence[list[int]], count: int
+        self, step: Sequence[RequestSlice], hidden: Tensor, gained: Sequence[list[int]], count: int
     ) -> list[list[int]]:
-        """Take in a step, with what each piece that has outputs gained.
-
-        Returns `count` drafts for each of those pieces, or none for one that it is far behind.
-        """
         new = iter(gained)
-        for request, start, tokens, outputs in map(astuple, step):
-            request.text[start:] = (
-                tokens[: len(tokens) - outputs + 1] + next(new) if outputs else tokens
-            )
+        for piece in step:
+            piece.request.text[piece.start :] = piece.known + (next(new) if piece.outputs else [])
         if not count:
             return []
-        drafts: dict[Running, list[int]] = {}
-        requests = []
-        for piece, spare in zip(step, self._spare_pages, strict=False):
-            self._skip_what_is_cached(piece.request)
-            requests.append(
-                replace(piece.request, pages=piece.request.pages + array("q", spare.tolist()))
-            )
-            if piece.outputs:
-                drafts[requests[-1]] = []
+        drafts: dict[Running, list[int]] = {piece.request: [] for piece in step if piece.outputs}
+        requests = [piece.request for piece in step]
+        for request in () if self._has_state else requests:
+            self._skip_what_is_cached(request)
         pieces = self._catch_up(requests, drafts)
         while pieces:
             drafting, pieces = self._run(pieces), []
             for piece, token in drafting:
-                request, start, tokens, _ = astuple(piece)
-                drafts[request].append(token)
-                if len(drafts[request]) < count:
-                    pieces.append(RequestSlice(request, start + len(tokens), [token], outputs=1))
+                drafts[piece.request].append(token)
+                if len(drafts[piece.request]) < count:
+                    pieces.append(RequestSlice(piece.request, piece.end, [token], outputs=1))
         return list(drafts.values())
 
     def _skip_what_is_cached(self, request: Running) -> None:
@@ -80,9 +66,8 @@ class DraftModel:
         """
         tokens = np.array(request.text[request.read : -1], np.int64)
         positions = request.read + np.arange(len(tokens))
-        held = self._written[slots_of(np.array(request.pages), positions)] == self._stamps(
-            positions, tokens
-        )
+        slots = slots_of(np.array(request.pages), positions)
+        held = self._written[slots] == self._stamps(positions, tokens)
         request.read += len(held) if held.all() else int(held.argmin())
 
     def _catch_up(
@@ -100,12 +85,24 @@ class DraftModel:
 
     def _run(self, pieces: Sequence[RequestSlice]) -> list[tuple[RequestSlice, int]]:
         """Run these slices, and give the likeliest next token of each that has an output."""
-        batch, decoder = batch_of(pieces), self._decoder
+        batch, decoder = batch_of(pieces, [self._table(p.request) for p in pieces]), self.decoder
+        if self._has_state:
+            batch = replace(batch, given_states=self._fold_in(pieces))
         hidden = self._forward(decoder.embed(batch), batch)
         self._written[batch.slots] = self._stamps(batch.positions, batch.tokens)
         if not (sampling := [piece for piece in pieces if piece.outputs]):
             return []
         return list(zip(sampling, decoder.logits(hidden, batch).argmax(1).tolist(), strict=True))
 
+    def _fold_in(self, pieces: Sequence[RequestSlice]) -> StateBatch:
+        """Let each request's state take in its text, and none of its drafts."""
+        rows = []
+        for piece in pieces:
+            request, folded = piece.request, piece.request.read
+            request.read = min(piece.end, len(request.text))
+            rows.append((request.seat, folded, request.read))
+        seats, before, after = np.array(rows).T
+        return StateBatch(seats, before, after, NO_SNAPSHOTS)
+
     def _stamps(self, positions: Ints, tokens: Ints) -> Ints:
-        return positions * self._decoder.architecture.vocab + tokens
+        return positions * self.decoder.architecture.vocab + tokens

@@ -20,6 +20,7 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore, Work  # t
 from mixfleet.common.errors import MixfleetError
 from mixfleet.common.threads import in_background
 from mixfleet.executor.engines.native.messages import ARCHITECTURE, Assignment, StepMessage
+from mixfleet.executor.model.decoder import Boundary
 from mixfleet.executor.model.devices import DTYPES, claim, collective_library, synchronize
 
 PATIENCE = timedelta(seconds=240)  # ranks start at different times, from disks of unlike speeds
@@ -172,9 +173,12 @@ class RankGroups:
 
     def __init__(self, assignment: Assignment, stage: int, doing: Callable[[str], None]) -> None:
         replica, card = assignment.replica, assignment.card
-        self._hidden = ARCHITECTURE.validate_json(assignment.model.architecture_json).hidden
+        model = ARCHITECTURE.validate_json(assignment.model.architecture_json)
         self._dtype_before = DTYPES[replica.stages[stage - 1].dtype]
-        tested_values = min(replica.limits.max_batch_tokens * self._hidden, MOST_TESTED_VALUES)
+        self._width = Boundary.before(model, replica.stages[stage].layers[0]).width(
+            self._dtype_before
+        )
+        tested_values = min(replica.limits.max_batch_tokens * model.hidden, MOST_TESTED_VALUES)
         doing("waiting for the other ranks")
         # The first rank's is also the server, which must last as long as any link.
         self._store = meet(assignment.rendezvous, card, [rank.id for rank in replica.ranks])
@@ -200,7 +204,7 @@ class RankGroups:
         """
         if self.previous:
             rows = sum(len(chunk.tokens) for chunk in step.chunks)
-            self.previous.expect((rows, self._hidden), self._dtype_before, rank=0)
+            self.previous.expect((rows, self._width), self._dtype_before, rank=0)
 
 
 def _shared_library(store: Store, card: str, cards: Sequence[str], device: torch.device) -> str:

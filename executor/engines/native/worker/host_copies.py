@@ -1,9 +1,10 @@
 """One rank's KV pages in host memory, and the threads that copy them beside the steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
+from typing import get_args
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from mixfleet.common.threads import in_background
 from mixfleet.common.units import format_bytes
 from mixfleet.executor.engines.native.messages import Copied, Copy
 from mixfleet.executor.model.devices import claim, mark, pin, upload, use_side_stream
-from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.executor.model.kv_cache import RankCache
 from mixfleet.planner.plan.placement import PAGE_TOKENS
+from mixfleet.planner.scheduling.host_tier import Table, hosted_count
 
 PARCEL_BYTES = 2**23  # the most that a copy takes on the card at once, unless one page is more
 
@@ -26,9 +28,8 @@ class HostPool:
     """Pages of one of the cache's tensors, as raw bytes, with each page's layers side by side."""
 
     def __init__(self, cached: Tensor, host_pages: int) -> None:
-        """`cached` is [layers, slots, ...]."""
-        whole = cached[:, : cached.shape[1] // PAGE_TOKENS * PAGE_TOKENS].view(torch.uint8)
-        self._card = whole.view(len(cached), -1, PAGE_TOKENS * whole[0, 0].numel()).transpose(0, 1)
+        """`cached` is [pages, layers, bytes]."""
+        self._card = cached
         # Zeroed, so that the memory is taken now and not under load.
         self._host = torch.zeros(host_pages, *self._card.shape[1:], dtype=torch.uint8)
         if not pin(self._host, cached.device):
@@ -59,14 +60,19 @@ class HostCopier:
 
     def __init__(
         self,
-        cache: KvCache,
+        caches: Sequence[RankCache],
         host_tokens: int,
         report: Callable[[Copied], None],
         reporting_failure: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._device = cache.vectors.device
-        tensors = (each for each in (cache.vectors, cache.scales) if each is not None)
-        self._pools = [HostPool(each, host_tokens // PAGE_TOKENS) for each in tensors]
+        """The first cache is the model's. Of any other, only the main pages are copied."""
+        self._device, size = caches[0].device, caches[0].size
+        self._pools: dict[Table, list[HostPool]] = {}
+        for table in get_args(Table):
+            held = caches if table == "pages" else caches[:1]
+            count = hosted_count(size.count(table), size.pages * PAGE_TOKENS, host_tokens)
+            tensors = (each for cache in held for each in cache.by_page(table))
+            self._pools[table] = [HostPool(each, count) for each in tensors if count]
         self._report, self._reporting_failure = report, reporting_failure
         self._queues: dict[str, _Queue] = {"store": SimpleQueue(), "load": SimpleQueue()}
         for queue in self._queues.values():
@@ -86,7 +92,7 @@ class HostCopier:
             for order, steps_done in iter(queue.get, None):
                 if steps_done:
                     steps_done.wait()  # the stream waits, and not this thread
-                for pool in self._pools:
+                for pool in self._pools[order.table]:
                     pool.copy(order)
                 if copied := mark(self._device):
                     copied.synchronize()

@@ -141,7 +141,7 @@ def _follow_orders(channel: DriverChannel, on_loaded: Callable[[], None]) -> Non
         if replica.host_kv_tokens:
             progress("taking host memory for KV", 1)
             guard = partial(_failure_reported, channel)
-            copier = HostCopier(runner.cache, replica.host_kv_tokens, channel.send, guard)
+            copier = HostCopier(runner.hosted_caches, replica.host_kv_tokens, channel.send, guard)
             stack.enter_context(closing(copier))
         take: Callable[[StepMessage], None] = run
         if assignment.ahead:

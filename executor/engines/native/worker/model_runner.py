@@ -22,6 +22,8 @@ from mixfleet.executor.engines.native.messages import (
     StepMessage,
 )
 from mixfleet.executor.engines.native.speculation.draft_model import DraftModel
+from mixfleet.executor.engines.native.speculation.drafter import Drafter
+from mixfleet.executor.engines.native.speculation.mtp_head import MtpHead
 from mixfleet.executor.engines.native.worker.distributed import LEADER, RankGroups
 from mixfleet.executor.engines.native.worker.logits_processors import (
     LogitsProcessor,
@@ -30,18 +32,19 @@ from mixfleet.executor.engines.native.worker.logits_processors import (
 from mixfleet.executor.engines.native.worker.requests import (
     RequestSlice,
     RunningRequests,
-    batch_of,
     gained_by,
 )
 from mixfleet.executor.launch.devices import require_memory
 from mixfleet.executor.model.batch import ForwardBatch, offsets
 from mixfleet.executor.model.cuda_graphs import fastest_forward, warmed
 from mixfleet.executor.model.devices import DTYPES, claim, download, free_bytes, upload
-from mixfleet.executor.model.loader.assembly import load_decoder
+from mixfleet.executor.model.kv_cache import CacheSize, RankCache
+from mixfleet.executor.model.loader.assembly import load_decoder, load_mtp_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
+from mixfleet.planner.engines.kv_layout import SidePools
 from mixfleet.planner.models.sharding import split_stage
-from mixfleet.planner.plan.placement import Shard, length
+from mixfleet.planner.plan.placement import MTP, Shard, length
 
 
 class Stopwatch:
@@ -86,6 +89,7 @@ class StartedStep:
 
     step: StepMessage
     pieces: Sequence[RequestSlice]
+    hidden: Tensor | None  # the last layer's output, if a drafter is to have it
     tokens: Tensor  # on the device, one for each output, as `Decoder.embed_tokens` takes them
     on_host: Callable[[], Tensor]
     processing: StepProcessing | None
@@ -111,6 +115,7 @@ class ModelRunner:
         self._dtype = DTYPES[stage.dtype]
         # The plan leaves room for a row of logits for each sequence, but drafts bring more.
         self._most_logit_rows = max(replica.limits.max_sequences, FEW_LOGIT_ROWS)
+        self._vocab_widths = [length(each.vocab) for each in stage.cards]
         self._requests = RunningRequests()
         self._latest: StartedStep | None = None
         samples = self._is_last and rank is stage.cards[LEADER]
@@ -121,11 +126,12 @@ class ModelRunner:
 
         require_memory([rank], free_bytes(device))
         self.links = RankGroups(assignment, index, lambda activity: progress(activity, 0))
+        loader = self._loader(assignment.model, rank)
         self._decoder = load_decoder(
-            self._loader(assignment.model, rank),
+            loader,
             stage.layers,
             stage,
-            replica.limits.kv_tokens,
+            CacheSize.of(replica.limits, SidePools.of(loader.architecture, replica.speculation)),
             self.links.stage.all_reduce,
             lambda share: progress("loading weights", share),
         )
@@ -135,9 +141,29 @@ class ModelRunner:
         self._forward = fastest_forward(
             warmed(self._decoder), min(decode_rows, replica.limits.max_batch_tokens)
         )
-        self.cache = self._decoder.attention.cache
-        self._draft = None
-        if assignment.draft and replica.speculation:
+        self.cache = self._decoder.cache
+        self._drafter = self._load_drafter(assignment, loader, progress)
+
+    @property
+    def hosted_caches(self) -> list[RankCache]:
+        """The caches whose pages host memory mirrors. A draft model can read its own again."""
+        head = self._drafter
+        return [self.cache, head.decoder.cache] if isinstance(head, MtpHead) else [self.cache]
+
+    def _load_drafter(
+        self, assignment: Assignment, target: WeightLoader, progress: Callable[[str, float], None]
+    ) -> Drafter | None:
+        replica, stage, speculation = (
+            assignment.replica,
+            self._stage,
+            assignment.replica.speculation,
+        )
+        if speculation and speculation.draft == MTP and self._is_last:
+            progress("loading the MTP head", 1)
+            weights, all_reduce = self._decoder.weights, self.links.stage.all_reduce
+            load = partial(load_mtp_decoder, target, weights, stage, all_reduce=all_reduce)
+            return MtpHead(load, replica, self._decoder, self._likeliest)
+        if speculation and assignment.draft:
             loader = self._loader(assignment.draft)
             load = partial(
                 load_decoder,
@@ -146,7 +172,8 @@ class ModelRunner:
                 stage,
                 progress=lambda _: progress("loading the draft model", 1),
             )
-            self._draft = DraftModel(lambda slots: warmed(load(slots)), replica.limits, drafts)
+            return DraftModel(load, replica.limits, speculation.tokens)
+        return None
 
     def _loader(self, files: ModelFiles, shard: Shard | None = None) -> WeightLoader:
         """A loader for this shard, or without one, for a whole model in its checkpoint's format."""
@@ -159,16 +186,18 @@ class ModelRunner:
     def run(self, step: StepMessage) -> Sampled | None:
         """Run a step. Only the last stage's leader samples, as unlike cards round differently."""
         started = self.start(step)
-        return self.finish(started) if started else None
+        sampled = self.finish(started) if started else None
+        return sampled if self.links.stage.rank == LEADER else None
 
     @torch.inference_mode()
     def start(self, step: StepMessage) -> StartedStep | None:
         """Give the card all of the step's work. An accelerator is not waited for."""
-        pieces = self._requests.advance(step)
-        batch = batch_of(pieces)
+        pieces, batch = self._requests.advance(step)
         processing = self._logits_processor.advance(step) if self._logits_processor else None
         passed_on = self._receive(batch)
         with self.stopwatch.running():
+            if batch.given_states:
+                self._restore_snapshots(step)
             hidden = self._embed(batch) if passed_on is None else passed_on
             hidden = self._forward(hidden, batch)
             if processing and self._latest and self._latest.processing:
@@ -176,23 +205,40 @@ class ModelRunner:
             tokens = self._sample(hidden, batch, pieces, processing) if self._is_last else None
         if self.links.next:
             self.links.next.send(hidden, rank=1)
+        if isinstance(self._drafter, MtpHead):  # every rank has a part of it
+            tokens = self._from_leader(tokens, len(batch.output_rows))
         if tokens is not None:
-            self._latest = StartedStep(step, pieces, tokens, download(tokens), processing)
+            kept = hidden if self._drafter else None
+            self._latest = StartedStep(step, pieces, kept, tokens, download(tokens), processing)
         return self._latest
 
     @torch.inference_mode()
     def finish(self, started: StartedStep) -> Sampled:
-        """Wait for the step's tokens. With no draft model, another thread may do this."""
+        """Wait for the step's tokens. With no drafter, another thread may do this."""
         step, pieces = started.step, started.pieces
         gained = gained_by(pieces, started.on_host().numpy())
         sampled = Sampled(step.id, gained, [])
         if started.processing:
             started.processing.finish(sampled)
         started.finished.set()
-        if self._draft:
+        if self._drafter and started.hidden is not None:
             with self.stopwatch.running():
-                sampled.drafts = self._draft.follow(pieces, gained, step.drafts)
+                sampled.drafts = self._drafter.follow(pieces, started.hidden, gained, step.drafts)
         return sampled
+
+    def _restore_snapshots(self, step: StepMessage) -> None:
+        for side in (chunk.side for chunk in step.chunks if chunk.side):
+            if side.restore is not None and side.slot is not None:
+                self.cache.copy_state(side.restore, side.slot)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        whole = self.links.stage.gather(logits, self._vocab_widths)
+        return self._from_leader(None if whole is None else whole.argmax(1), len(logits))
+
+    def _from_leader(self, tokens: Tensor | None, count: int) -> Tensor:
+        if tokens is None:
+            tokens = torch.empty(count, dtype=torch.int64, device=self._device)
+        return self.links.stage.broadcast(tokens) if count else tokens
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         """Embed the batch. Tokens that the step before is sampling never go by the host."""
@@ -207,11 +253,14 @@ class ModelRunner:
     def _receive(self, batch: ForwardBatch) -> Tensor | None:
         if self._previous is None:
             return None
-        shape = (len(batch.tokens), self._decoder.architecture.hidden)
+        rows, entrance = len(batch.tokens), self._decoder.entrance
         if self.links.previous:
-            sent = self.links.previous.receive(shape, DTYPES[self._previous.dtype], rank=0)
-            return self.links.stage.broadcast(sent.to(self._dtype))
-        room = torch.empty(shape, dtype=self._dtype, device=self._device)
+            dtype = DTYPES[self._previous.dtype]
+            sent = self.links.previous.receive((rows, entrance.width(dtype)), dtype, rank=0)
+            return self.links.stage.broadcast(entrance.converted(sent, self._dtype))
+        room = torch.empty(
+            rows, entrance.width(self._dtype), dtype=self._dtype, device=self._device
+        )
         return self.links.stage.broadcast(room)
 
     def _sample(
@@ -222,10 +271,9 @@ class ModelRunner:
         processing: StepProcessing | None,
     ) -> Tensor | None:
         """A token for each output row, on the leader alone."""
-        widths = [length(rank.vocab) for rank in self._stage.cards]
         tokens = [hidden.new_empty(0, dtype=torch.int64)]
         for part in _in_parts(batch, self._most_logit_rows):
-            logits = self.links.stage.gather(self._decoder.logits(hidden, part), widths)
+            logits = self.links.stage.gather(self._decoder.logits(hidden, part), self._vocab_widths)
             if logits is not None:
                 sampled = compress(pieces, part.outputs)
                 settings = [p.request.admission.sampling for p in sampled for _ in range(p.outputs)]

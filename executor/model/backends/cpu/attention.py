@@ -60,7 +60,7 @@ class InPlaceStep(Attend):
             skipped = runs(np.zeros_like(counts), counts) * size
             firsts = np.repeat(offsets(queries), counts) + skipped
             bundles = np.stack((firsts, np.minimum(np.repeat(queries, counts) - skipped, size)), 1)
-        tables = batch.by_row(offsets(batch.page_counts))
+        tables = batch.by_row(batch.tables)
         self._arrays = [
             np.ascontiguousarray(array, np.int64)
             for array in (batch.pages, batch.positions, tables, lone_rows, bundles)

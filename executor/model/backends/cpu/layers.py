@@ -16,7 +16,7 @@ from mixfleet.executor.model.backends.cpu.attention import (
 from mixfleet.executor.model.backends.cpu.library import LayerView, ProjectionView, address
 from mixfleet.executor.model.backends.cpu.matmul import PackedMatmul
 from mixfleet.executor.model.backends.self_check import TOLERANCES, check_or_warn, error_of
-from mixfleet.executor.model.backends.torch.attention import Attend
+from mixfleet.executor.model.backends.stage import AttentionStep
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.decoder import Decoder
 from mixfleet.executor.model.layers.attention import GQAttention
@@ -30,8 +30,9 @@ class FusedDecoder(Decoder):
     views: Array[LayerView]
 
     def run_layers(
-        self, hidden: Tensor, positions: Tensor, prompt_lengths: Tensor, attend: Attend
+        self, hidden: Tensor, positions: Tensor, prompt_lengths: Tensor, attention: AttentionStep
     ) -> Tensor:
+        (attend,) = attention.by_pool.values()
         assert isinstance(attend, InPlaceStep)
         assert hidden.shape == (attend.view.rows, self.architecture.hidden)
         rotation = self.rotary.at(positions, prompt_lengths)
@@ -59,7 +60,8 @@ def fuse_layers(decoder: Decoder) -> Decoder:
     """Fuse a stage's sole rank, if its layers are dense and all on the compiled kernels."""
     model, shard = decoder.architecture, decoder.shard
     whole = (length(shard.heads), length(shard.mlp)) == (model.heads, model.mlp_width)
-    if not whole or not isinstance(decoder.attention, InPlaceAttention):
+    backends = [type(backend) for backend in decoder.attention.backends.values()]
+    if not whole or backends != [InPlaceAttention]:
         return decoder
     views = [view for layer in decoder.weights.layers if (view := _view_of(layer))]
     if len(views) < len(decoder.weights.layers):
@@ -80,6 +82,8 @@ def fuse_layers(decoder: Decoder) -> Decoder:
 def _view_of(layer: LayerWeights) -> LayerView | None:
     attention, mlp = layer.self_attn, layer.mlp
     if not (isinstance(attention, GQAttention) and isinstance(mlp, GatedMlp)) or mlp.limit:
+        return None
+    if attention.gates_last is not None:
         return None
     linears = attention.qkv, attention.out, mlp.gate_up, mlp.down
     projections = [_projection(each) for each in linears]

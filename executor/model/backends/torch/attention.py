@@ -64,7 +64,7 @@ def cut_tiles(
     starts = batch.starts[requests] + skipped
     first_keys = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
     keys = _aligned(starts + queries - first_keys)
-    tables = offsets(batch.page_counts)[requests]
+    tables = batch.tables[requests]
 
     def tile(pieces: Ints) -> AttentionTile:
         ahead = np.minimum(np.arange(queries[pieces].max()), queries[pieces, None] - 1)
@@ -98,7 +98,7 @@ def _doublings(counts: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    weight: Tensor  # a row for each query head, then each key head
+    weight: Tensor  # a row for each query head, then each key head; or one for a latent
     eps: float
 
 
@@ -124,6 +124,16 @@ class Attend(ABC):
             torch.mul(rms_norm(queries_keys, None, norm.eps), norm.weight, out=queries_keys)
         rotation.apply_(queries_keys)
         return self(layer, qkv[:, :heads], qkv[:, heads:])
+
+    def latent(self, layer: int, vectors: Tensor, rotation: Rotation, norm: HeadNorm) -> Tensor:
+        """Norm, rotate, cache and attend, from [rows, heads + 1, width], whose last is the latent.
+
+        The norm covers the latent's first values, and RoPE the rest of every vector.
+        """
+        rank = len(norm.weight)
+        vectors[:, -1, :rank] = rms_norm(vectors[:, -1, :rank], norm.weight, norm.eps)
+        rotation.apply_(vectors[..., rank:])
+        return self(layer, vectors[:, :-1], vectors[:, -1:])
 
 
 class AttentionBackend(Protocol):

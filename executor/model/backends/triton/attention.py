@@ -19,7 +19,7 @@ from mixfleet.executor.model.backends.triton.target import (
     power_above,
     power_below,
 )
-from mixfleet.executor.model.batch import ForwardBatch, Ints
+from mixfleet.executor.model.batch import ForwardBatch, Ints, padded
 from mixfleet.executor.model.devices import upload
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.rope import Rotation
@@ -53,35 +53,38 @@ class TritonAttention:
 
     def prepare(self, batch: ForwardBatch) -> Attend:
         few, device = batch.counts <= FEW_QUERIES, self.cache.vectors.device
-        decodes = self._decodes(batch, np.flatnonzero(few))
+        decodes = self.cut_decodes(batch, np.flatnonzero(few))
         prompts = cut_pieces(batch, np.flatnonzero(~few), self._group, self._wide.pairs, None, 0)
         arrays = batch.slots, batch.pages, decodes, prompts
-        return _Step(self, *(upload(array, device) for array in arrays))
+        return TritonStep(self, *(upload(array, device) for array in arrays))
 
-    # For graphs, which need the same shapes at every step:
-
-    def lay_out(self, batch: ForwardBatch, rows: int) -> Ints | None:
-        """A table whose size depends on `rows` alone, or None unless the batch is all decodes."""
+    def lay_out(self, batch: ForwardBatch, rows: int) -> list[Ints] | None:
+        """A graph's arrays, or None unless the batch is all decodes. Padding has slot -1."""
         if batch.counts.max(initial=0) > FEW_QUERIES:
             return None
-        pieces = self._decodes(batch, np.arange(len(batch.counts)))
+        return [padded(batch.slots, rows, -1), self.padded_decodes(batch, rows)]
+
+    def bind(self, pages: Tensor, slots: Tensor, decodes: Tensor) -> "TritonStep":
+        return TritonStep(self, slots, pages, decodes.view(-1, FIELDS), decodes[:0])
+
+    def cut_decodes(self, batch: ForwardBatch, requests: Ints | None = None) -> Ints:
+        """The pieces of these requests, or of all."""
+        requests = np.arange(len(batch.counts)) if requests is None else requests
+        widest, pairs = max(self._windows), self._narrow.pairs
+        return cut_pieces(batch, requests, self._group, pairs, widest, self._most_split)
+
+    def padded_decodes(self, batch: ForwardBatch, rows: int) -> Ints:
         most = rows * parts_of(self._group, self._narrow.pairs) + self._most_split
-        table = np.zeros((most, FIELDS), np.int64)
-        table[: len(pieces)] = pieces
-        return table.ravel()
+        return padded(self.cut_decodes(batch), most).ravel()
 
-    def bind(self, slots: Tensor, pages: Tensor, table: Tensor) -> Attend:
-        """Make a step that reads these tensors when it runs. Padding has a negative slot."""
-        return _Step(self, slots, pages, table.view(-1, FIELDS), table[:0])
-
-    def attend(self, layer: int, queries: Tensor, step: "_Step") -> Tensor:
+    def attend(self, layer: int, queries: Tensor, step: "TritonStep") -> Tensor:
         """Attend over what is in the cache, and overwrite the queries with the result."""
         queries = queries.contiguous()
         if len(step.decodes):
             shape = (self._most_split, self._kv_heads, self._narrow.pairs)
             sums = queries.new_empty(*shape, self._width, dtype=torch.float32)
             logs = queries.new_empty(shape, dtype=torch.float32)
-            self._launch(layer, queries, step.pages, step.decodes, self._narrow, sums, logs)
+            self._launch(layer, queries, step, step.decodes, self._narrow, sums, logs)
             attention_kernels.merge[(self._kv_heads, min(len(step.decodes), self._most_split))](
                 queries,
                 step.decodes,
@@ -94,20 +97,14 @@ class TritonAttention:
                 columns=min(self._body, 128),
             )
         if len(step.prompts):
-            self._launch(layer, queries, step.pages, step.prompts, self._wide)
+            self._launch(layer, queries, step, step.prompts, self._wide)
         return queries.flatten(1)
-
-    def _decodes(self, batch: ForwardBatch, requests: Ints) -> Ints:
-        widest = max(self._windows)
-        return cut_pieces(
-            batch, requests, self._group, self._narrow.pairs, widest, self._most_split
-        )
 
     def _launch(
         self,
         layer: int,
         queries: Tensor,
-        pages: Tensor,
+        step: "TritonStep",
         pieces: Tensor,
         tiles: Tiles,
         sums: Tensor | None = None,
@@ -117,7 +114,8 @@ class TritonAttention:
             queries,
             as_bytes(self.cache.vectors[layer]),
             None if self.cache.scales is None else self.cache.scales[layer],
-            pages,
+            step.pages,
+            step.picks,
             pieces,
             sums,
             logs,
@@ -126,6 +124,8 @@ class TritonAttention:
             kv_heads=self._kv_heads,
             group=self._group,
             latent=self._parts == 1,
+            pool=step.pool,
+            pick_columns=0 if step.picks is None else step.picks.shape[1],
             width=self._width,
             body=self._body,
             tail=self._tail,
@@ -154,12 +154,14 @@ class TritonAttention:
 
 
 @dataclass(frozen=True)
-class _Step(Attend):
+class TritonStep(Attend):
     attention: TritonAttention
     slots: Tensor
     pages: Tensor
     decodes: Tensor
     prompts: Tensor
+    picks: Tensor | None = None  # for sparse attention: each row's pools of so many tokens
+    pool: int = 1
 
     def __call__(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         store(self.attention.cache, layer, self.slots, keys_values)
@@ -169,4 +171,8 @@ class _Step(Attend):
         self, layer: int, qkv: Tensor, heads: int, rotation: Rotation, norm: HeadNorm | None
     ) -> Tensor:
         queries = store(self.attention.cache, layer, self.slots, qkv, rotation, norm)
+        return self.attention.attend(layer, queries, self)
+
+    def latent(self, layer: int, vectors: Tensor, rotation: Rotation, norm: HeadNorm) -> Tensor:
+        queries = store(self.attention.cache, layer, self.slots, vectors, rotation, norm)
         return self.attention.attend(layer, queries, self)

@@ -23,6 +23,7 @@ def attend(
     cache: tl.tensor,
     scales: tl.tensor,
     pages: tl.tensor,
+    picks: tl.tensor,  # if given, a request is one row, and its keys are counted among these
     pieces: tl.tensor,
     partial_sums: tl.tensor,
     partial_logs: tl.tensor,
@@ -31,6 +32,8 @@ def attend(
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     latent: tl.constexpr,
+    pool: tl.constexpr,
+    pick_columns: tl.constexpr,
     width: tl.constexpr,
     body: tl.constexpr,
     tail: tl.constexpr,
@@ -66,8 +69,14 @@ def attend(
     for first_key in range(low, high, tile_keys):
         key = first_key + tl.arange(0, tile_keys)
         held = key < high  # any other slot may hold a NaN
-        page = tl.load(pages + table + key // PAGE_TOKENS, held, other=0)
-        entry = (page * PAGE_TOKENS + key % PAGE_TOKENS) * (1 if latent else 2) * kv_heads + kv_head
+        token = key
+        if picks is not None:
+            picked = tl.load(picks + first_row * pick_columns + key // pool, held, other=0)
+            token = picked * pool + key % pool
+        page = tl.load(pages + table + token // PAGE_TOKENS, held, other=0)
+        entry = (page * PAGE_TOKENS + token % PAGE_TOKENS) * (
+            1 if latent else 2
+        ) * kv_heads + kv_head
         vectors = widen(_load(cache, entry * width, held, 0, body, width)).to(dtype)
         scores = tl.dot(query, tl.trans(vectors), input_precision="ieee")
         if tail:

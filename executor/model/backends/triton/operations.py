@@ -8,19 +8,27 @@ from torch import Tensor
 
 from mixfleet.executor.model.backends.base import Operations
 from mixfleet.executor.model.backends.torch.attention import AttentionBackend
+from mixfleet.executor.model.backends.torch.linear_attention import DeltaRule
 from mixfleet.executor.model.backends.torch.matmul import Kernel
+from mixfleet.executor.model.backends.torch.ring import Ring
+from mixfleet.executor.model.backends.torch.sparse_attention import SparseAttention
 from mixfleet.executor.model.backends.triton.attention import TritonAttention
 from mixfleet.executor.model.backends.triton.experts import GroupedExperts
+from mixfleet.executor.model.backends.triton.linear_attention import TritonDeltaRule
 from mixfleet.executor.model.backends.triton.matmul import TritonMatmul
 from mixfleet.executor.model.backends.triton.routing import FusedRouter
 from mixfleet.executor.model.backends.triton.rows import add_norm, gate
 from mixfleet.executor.model.backends.triton.sampling import sample
+from mixfleet.executor.model.backends.triton.sparse_attention import TritonSparseAttention
+from mixfleet.executor.model.backends.triton.streams import read_streams, write_streams
 from mixfleet.executor.model.backends.triton.target import Target
 from mixfleet.executor.model.batch import Ints
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.mlp import ExpertSource, Route, RoutedExperts, Router
+from mixfleet.executor.model.layers.streams import HyperConnection
 from mixfleet.executor.model.quantization.formats import Matrix, Quantized
 from mixfleet.executor.types import SamplingParams
+from mixfleet.planner.models.architecture import Indexer, LinearAttention
 
 
 class CudaOperations(Operations):
@@ -38,6 +46,12 @@ class CudaOperations(Operations):
 
     def gate(self, gate_up: Tensor, limit: float | None = None) -> Tensor:
         return gate(gate_up, limit)
+
+    def read_streams(self, streams: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
+        return read_streams(streams, connection)
+
+    def write_streams(self, streams: Tensor, update: Tensor, mix: Tensor) -> Tensor:
+        return write_streams(streams, update, mix)
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingParams], positions: Ints) -> Tensor:
         return sample(logits, settings, positions)
@@ -59,6 +73,14 @@ class CudaOperations(Operations):
         self, cache: KvCache, windows: Sequence[int | None], heads: int
     ) -> AttentionBackend:
         return TritonAttention(cache, windows, heads, self._target)
+
+    def sparse_attention(
+        self, indexer: Indexer, latents: KvCache, keys: KvCache | None, heads: int
+    ) -> SparseAttention:
+        return TritonSparseAttention(indexer, latents, keys, heads, self._target)
+
+    def delta_rule(self, shape: LinearAttention, recurrence: KvCache, ring: Ring) -> DeltaRule:
+        return TritonDeltaRule(shape, recurrence, ring)
 
 
 def no_experts(rows: Tensor, picked: Tensor, weights: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def cut_pieces(
             offsets(batch.counts)[owners],
             batch.counts[owners] * group,
             batch.starts[owners],
-            offsets(batch.page_counts)[owners],
+            batch.tables[owners],
             first_pairs,
             np.zeros_like(parts),
             parts,

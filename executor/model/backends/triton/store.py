@@ -23,13 +23,16 @@ def store(
 ) -> Tensor:
     """Cache the last of each row's vectors, and return the others, which are its queries.
 
-    A row whose slot is negative is not cached.
+    A row whose slot is negative is not cached. With a latent, only its first values have the norm,
+    and RoPE turns the rest of each vector.
     """
     count, each, width = vectors.shape
     parts, kv_heads = cache.vectors.shape[2:4]
     heads = each - parts * kv_heads
     queries = vectors.new_empty(count, heads, width)
     padded = power_above(width)
+    rank = len(norm.weight) if norm and parts == 1 else 0
+    rotation = rotation if rotation and rotation.rope.dims else None
     together = power_below(PROGRAM_VALUES // padded)
     _store[(count, parts_of(each, together))](
         vectors.contiguous(),
@@ -45,6 +48,7 @@ def store(
         heads=heads,
         turned=heads + kv_heads,
         width=width,
+        rank=rank,
         dims=rotation.rope.dims if rotation else 0,
         interleaved=bool(rotation and rotation.rope.interleaved),
         together=together,
@@ -68,6 +72,7 @@ def _store(
     heads: tl.constexpr,
     turned: tl.constexpr,  # the queries and keys, which come before the values
     width: tl.constexpr,
+    rank: tl.constexpr,
     dims: tl.constexpr,
     interleaved: tl.constexpr,
     together: tl.constexpr,
@@ -80,19 +85,25 @@ def _store(
     source = vectors + (row * each + head) * width
     values = tl.load(source + column, real, other=0.0).to(tl.float32)
 
+    if rank:
+        normed = (head == heads) & (column < rank)
+        squares = tl.sum(tl.where(normed, values * values, 0.0), 1, keep_dims=True)
+        own = tl.load(norm + column, column < rank, other=0.0).to(tl.float32)
+        values = tl.where(normed, values * tl.rsqrt(squares / rank + eps) * own, values)
     if cos is not None:
-        turns = (head < turned) & (column < dims)
-        partner = column ^ 1 if interleaved else (column + dims // 2) % dims
+        rotary, dim = (column >= rank) & (column < rank + dims), tl.maximum(column - rank, 0)
+        turns = (head < turned) & rotary
+        partner = rank + (dim ^ 1 if interleaved else (dim + dims // 2) % dims)
         partners = tl.load(source + partner, turns, other=0.0).to(tl.float32)
-        if norm is not None:
+        if norm is not None and not rank:
             gain = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
             own = tl.load(norm + head * width + column, real & (head < turned), other=0.0)
             values = tl.where(head < turned, values * gain * own.to(tl.float32), values)
             theirs = tl.load(norm + head * width + partner, turns, other=0.0)
             partners *= gain * theirs.to(tl.float32)
-        angle = row * dims + column
-        rotated = values * tl.load(cos + angle, column < dims, other=0.0).to(tl.float32)
-        rotated += partners * tl.load(sin + angle, column < dims, other=0.0).to(tl.float32)
+        angle = row * dims + dim
+        rotated = values * tl.load(cos + angle, rotary, other=0.0).to(tl.float32)
+        rotated += partners * tl.load(sin + angle, rotary, other=0.0).to(tl.float32)
         values = tl.where(turns, rotated, values)
 
     if queries is not None:

@@ -16,7 +16,7 @@ from deployments import (
     until,
 )
 
-from mixfleet.executor.engines.native.kv_transfer.connector import TcpTransport
+from mixfleet.executor.engines.native.kv_transfer.transport import TcpTransport
 from mixfleet.executor.types import Generation, SamplingParams
 from mixfleet.planner.scheduling.drafting import DraftPolicy
 

@@ -23,7 +23,7 @@ from deployments import (
 )
 
 from mixfleet.executor.engines.native.kv_transfer import connector, coordinator
-from mixfleet.executor.engines.native.kv_transfer.connector import TcpTransport
+from mixfleet.executor.engines.native.kv_transfer.transport import TcpTransport
 from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.types import Generation, GenerationError, SamplingParams

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 import pytest
 from deployments import PATIENCE_S, plan_for
 
-from mixfleet.executor.engines.native.kv_transfer.connector import TcpTransport
 from mixfleet.executor.engines.native.kv_transfer.routes import transfers
+from mixfleet.executor.engines.native.kv_transfer.transport import TcpTransport
 from mixfleet.executor.launch.auth_socket import NONCE_BYTES
 
 HOST = "127.0.0.1"
