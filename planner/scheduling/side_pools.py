@@ -193,9 +193,12 @@ class WindowPages(SidePool):
         held.pages += self.pool.allocate(max(missing, 0))
 
     def _slide(self, request: Request, position: int) -> None:
-        """Release the pages that have left the window. Few are where a prompt is likely to end."""
+        """Release the pages that have left the window. Few are where a prompt is likely to end.
+
+        It keeps the window of the last page boundary, from which the next turn would go on.
+        """
         held = self._held[request]
-        if (count := self._first_page(position) - held.first) <= 0:
+        if (count := self._needed(position // self._page_tokens).start - held.first) <= 0:
             return
         for index, page in enumerate(held.pages[:count], held.first):
             self.pool.release([page])
@@ -257,7 +260,8 @@ class StateSlots(SidePool):
         last = (known - 1 - TEMPLATE_TOKENS) // page_tokens
         marks = [pages * page_tokens for pages in sorted({min(cached, last), last})]
         (slot,) = self.pool.allocate(1)
-        self._held[request] = _State(slot, resumed * page_tokens, known, marks, *snapshot)
+        restore = snapshot[0] if snapshot else None
+        self._held[request] = _State(slot, resumed * page_tokens, known, marks, restore)
         return copy
 
     def expect(self, request: Request) -> None:
@@ -270,8 +274,9 @@ class StateSlots(SidePool):
         for position in held.marks if settled <= held.known else [passed]:
             due = held.folded < position <= settled and request.salt is not None
             if due and self.pool.available:
-                self._taken.append(_Snapshot(request, position, *self.pool.allocate(1), held))
-                snapshots.append((position, self._taken[-1].slot))
+                (slot,) = self.pool.allocate(1)
+                self._taken.append(_Snapshot(request, position, slot, held))
+                snapshots.append((position, slot))
         held.folded = settled
         if held.started:
             return SideWork(snapshots=snapshots) if snapshots else None

@@ -160,6 +160,7 @@ def build_checkpoint(folder, variant="llama", *, files="one", **config):
     values, most mistakes in attention would change no token.
     """
     family, changes = VARIANTS[variant]
+    config = {key: list(each) if isinstance(each, tuple) else each for key, each in config.items()}
     values, kind = TINY | changes | config, AutoModelForCausalLM
     if family in WRAPPED:
         tied = {"tie_word_embeddings": values["tie_word_embeddings"]}

@@ -19,22 +19,33 @@ import triton
 from interpreter import TARGETS
 from triton.backends.compiler import GPUTarget
 
+from mixfleet.executor.model.backends.state_checks import (
+    run_delta_rule,
+    run_sparse_attention,
+    run_streams,
+)
 from mixfleet.executor.model.backends.torch.attention import HeadNorm
+from mixfleet.executor.model.backends.torch.ring import Ring
 from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.devices import DTYPES
 from mixfleet.executor.model.kv_cache import KvCache
 from mixfleet.executor.model.layers.mlp import ExpertSource, GatedMlp, Linear, Router
 from mixfleet.executor.model.layers.rope import Rotary
+from mixfleet.executor.model.layers.streams import HyperConnection
 from mixfleet.executor.model.quantization.formats import CODES, Floats, Quantized
 from mixfleet.executor.types import SamplingParams
 from mixfleet.planner.models.architecture import (
     Experts,
     GroupedAttention,
+    Indexer,
     LatentAttention,
+    LinearAttention,
     Rope,
     Routing,
+    Sinkhorn,
 )
+from mixfleet.planner.models.cache import CacheSpec
 from mixfleet.planner.plan.placement import Formats
 
 CPU = torch.device("cpu")
@@ -52,17 +63,55 @@ def attend(operations, dtype, name, kv, counts=(1, 100)):
     shape, counts = SHAPES[name], np.array(counts)
     formats = Formats(dtype=dtype, weights=dtype, kv=kv)
     kv_heads = (0, getattr(shape, "kv_heads", 1))
-    cache = KvCache.allocate(shape, (0, 1), kv_heads, 256, formats, CPU)
+    cache = KvCache.allocate(shape.cache_spec(), [0], kv_heads, 256, formats, CPU)
     batch = ForwardBatch.on_own_pages(counts * 0, counts, 8, np.zeros(counts.sum(), np.int64))
     step = operations.attention(cache, [None], shape.heads).prepare(batch)
     parts, kv_heads, width = cache.vectors.shape[2:]
     qkv = torch.empty(counts.sum(), shape.heads + parts * kv_heads, width, dtype=cache.dtype)
-    if parts == 1:
-        step(0, qkv[:, :-1], qkv[:, -1:])
-        return
     positions = torch.from_numpy(batch.positions)
+    if parts == 1:
+        rotation = Rotary(Rope(1e4, shape.rope_dim, True), cache.dtype, CPU).at(
+            positions, positions
+        )
+        step.latent(0, qkv, rotation, HeadNorm(qkv[0, 0, : shape.kv_rank], 1e-6))
+        return
     rotation = Rotary(Rope(1e4, width), cache.dtype, CPU).at(positions, positions)
     step.grouped(0, qkv, shape.heads, rotation, HeadNorm(qkv[0], 1e-6))
+
+
+def attend_sparsely(operations, dtype, kv, pool):
+    """At the shapes of DeepSeek V3.2, or with pools, of GLM-5.3-Flash."""
+    indexer, formats = Indexer(2048, 64, 128, pool), Formats(dtype=dtype, weights=dtype, kv=kv)
+    widths = 576 if pool == 1 else 512, indexer.head_dim
+    specs = (CacheSpec(kv_heads=1, vectors=1, width=width) for width in widths)
+    caches = (KvCache.allocate(spec, [0], (0, 1), 16, formats, CPU) for spec in specs)
+    run_sparse_attention(operations, indexer, *caches, heads=16)
+
+
+def recur(operations, dtype, rule):
+    key_heads, least = (2, -5.0) if rule == "kda" else (1, None)
+    shape = LinearAttention(2, 128, 128, 0, key_heads, rule, least_log_decay=least)
+    cache = shape.cache_spec()
+    recurrence, recent = (
+        KvCache.allocate(
+            CacheSpec(kv_heads=key_heads, vectors=1, width=values // key_heads),
+            [0],
+            (0, key_heads),
+            1,
+            Formats(dtype=held_as, weights=held_as, kv=held_as),
+            CPU,
+        )
+        for values, held_as in ((cache.recurrence_values, "fp32"), (cache.recent_values, dtype))
+    )
+    run_delta_rule(operations, shape, recurrence, Ring(recent, 3, 3))
+
+
+def mix_streams(operations, dtype):
+    logits = torch.empty(24)
+    connection = HyperConnection(
+        torch.empty(24, 4 * 4096), logits, logits, Sinkhorn(20, 1e-6), 1e-5
+    )
+    run_streams(operations, torch.empty(1, 4, 4096, dtype=DTYPES[dtype]), connection)
 
 
 def kernel(operations, dtype, weights, outputs=4096, inputs=4096):
@@ -118,12 +167,18 @@ def cases(dtype, everything):
         yield multiply, dtype, "fp8 blocks", 129
         yield route, dtype, "fp8", 1
         yield pass_over_rows, dtype
+        yield attend_sparsely, dtype, "fp8", 4
+        yield recur, dtype, "kda"
+        yield mix_streams, dtype
         return
     for each in (dtype, "fp32"):
         yield from product([attend], [each], SHAPES, (each, "int8", "fp8"))
         yield from product([multiply], [each], WEIGHTS, (1, 32, 64, 129))
         yield from product([route], [each], (each, *WEIGHTS), (1, 100))
         yield pass_over_rows, each
+        yield from product([attend_sparsely], [each], (each, "int8", "fp8"), (1, 4))
+        yield from product([recur], [each], ("gated_delta", "kda"))
+        yield mix_streams, each
 
 
 def describe(compiled):

@@ -126,6 +126,22 @@ def speculating(plan, draft=None, tokens=3, acceptance=0.7):
     return replace(plan, replicas=tuple(replicas), draft_model=draft)
 
 
+def offloading(plan, tokens=2048):
+    def charged(replica, rank):
+        host_kv_bytes = rank.memory.kv_bytes * tokens // replica.limits.kv_tokens
+        return replace(rank, memory=replace(rank.memory, host_kv_bytes=host_kv_bytes))
+
+    def tiered(replica):
+        stages = [
+            replace(stage, cards=tuple(charged(replica, rank) for rank in stage.cards))
+            for stage in replica.stages
+        ]
+        return replace(replica, host_kv_tokens=tokens, stages=tuple(stages))
+
+    replicas = [each if each.role == "decode" else tiered(each) for each in plan.replicas]
+    return replace(plan, replicas=tuple(replicas))
+
+
 def prompts(*lengths, seed=0):
     generator = random.Random(seed)
     return [[generator.randrange(VOCAB) for _ in range(length)] for length in lengths]
@@ -162,6 +178,19 @@ async def complete(backend, prompts, tokens, sampling=GREEDY):
     """All at once."""
     streams = [backend.generate(Generation(prompt, tokens, sampling)) for prompt in prompts]
     return await asyncio.gather(*map(rest_of, streams))
+
+
+async def ask(backend, prompt, tokens=6, salt=""):
+    """The answer, and how many tokens of the prompt were cached."""
+    generation = Generation(prompt, tokens, GREEDY, cache_salt=salt)
+    pieces = [each async for each in backend.generate(generation)]
+    return [token for each in pieces for token in each.ids], pieces[0].cached_tokens
+
+
+async def stored(backend):
+    """Wait until every copy has been made, since a page that is evicted sooner is not kept."""
+    drivers = [each.instance for each in backend._replicas.supervisors]
+    await until(lambda: not any(driver._copies for driver in drivers))
 
 
 class ThreadLauncher(LocalLauncher):

@@ -49,7 +49,7 @@ def make_strict(patch):
         return patched[core]
 
     def check(pointers, mask):
-        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
         if used.size:
             low, high = int(used.min()), int(used.max())
             assert any(first <= low and high < end for first, end in spans), "out of bounds"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -43,7 +42,8 @@ class Checkpoint:
         with _open(path) as file:
             stored = file.get_slice(stored_name)
             if place:
-                stored = torch.atleast_1d(stored[place.expert]).chunk(place.parts)[place.part]
+                whole = stored[place.expert]  # a scalar, if it is the scale of a whole matrix
+                stored = whole.chunk(place.parts)[place.part] if whole.numel() > 1 else whole
             found = list(stored.shape) if place else stored.get_shape()
             if shape is not None and found != list(shape):
                 raise InputError(

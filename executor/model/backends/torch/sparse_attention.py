@@ -6,7 +6,7 @@ and then the one that is still filling. How many of them count follows from the 
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -37,7 +37,8 @@ def tokens_read(positions: Ints, indexer: Indexer) -> Ints:
 
 def key_slots(batch: ForwardBatch, pool: int) -> Ints:
     """Where the key goes of each pool that the step fills."""
-    return batch.slots[(batch.positions + 1) % pool == 0] // pool
+    slots: Ints = batch.slots[(batch.positions + 1) % pool == 0] // pool
+    return slots
 
 
 class SparseAttend(Attend):
@@ -139,13 +140,13 @@ class KeyPooling:
         arrays = [
             upload(each, self.ring.cache.vectors.device) for each in self._arrays(batch, None)
         ]
-        return partial(self._pool, *arrays)
+        return partial(self._pool, arrays)
 
     def lay_out(self, batch: ForwardBatch, rows: int) -> list[Ints] | None:
         return self._arrays(batch, rows) or None
 
     def bind(self, pages: Tensor, *arrays: Tensor) -> PoolKeys:
-        return partial(self._pool, *arrays)
+        return partial(self._pool, arrays)
 
     def _arrays(self, batch: ForwardBatch, rows: int | None) -> list[Ints]:
         pool = self.ring.history + 1
@@ -156,17 +157,9 @@ class KeyPooling:
         ring = self.ring.lay_out(batch, rows)
         return [members.ravel(), *ring] if ring else []
 
-    def _pool(
-        self,
-        members: Tensor,
-        slots: Tensor,
-        sources: Tensor,
-        targets: Tensor,
-        layer: int,
-        inputs: Tensor,
-        bias: Tensor,
-    ) -> Tensor:
-        extended = self.ring.extend(layer, inputs, slots, sources, targets)
+    def _pool(self, arrays: Sequence[Tensor], layer: int, inputs: Tensor, bias: Tensor) -> Tensor:
+        members, *ring = arrays
+        extended = self.ring.extend(layer, inputs, *ring)
         pools = extended.index_select(0, members).view(-1, len(bias), inputs.shape[2])
         keys, gates = pools.tensor_split(2, 2)
         return (gates + bias).softmax(1).mul_(keys).sum(1, keepdim=True).to(inputs.dtype)

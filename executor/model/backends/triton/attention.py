@@ -55,8 +55,10 @@ class TritonAttention:
         few, device = batch.counts <= FEW_QUERIES, self.cache.vectors.device
         decodes = self.cut_decodes(batch, np.flatnonzero(few))
         prompts = cut_pieces(batch, np.flatnonzero(~few), self._group, self._wide.pairs, None, 0)
-        arrays = batch.slots, batch.pages, decodes, prompts
-        return TritonStep(self, *(upload(array, device) for array in arrays))
+        slots, pages, *pieces = (
+            upload(a, device) for a in (batch.slots, batch.pages, decodes, prompts)
+        )
+        return TritonStep(self, slots, pages, decodes=pieces[0], prompts=pieces[1])
 
     def lay_out(self, batch: ForwardBatch, rows: int) -> list[Ints] | None:
         """A graph's arrays, or None unless the batch is all decodes. Padding has slot -1."""

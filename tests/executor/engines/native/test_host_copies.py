@@ -1,7 +1,6 @@
 """KV in host memory, on the real workers."""
 
 import asyncio
-from dataclasses import replace
 from random import Random
 from threading import Event
 
@@ -9,16 +8,18 @@ import pytest
 import torch
 from checkpoints import greedy
 from deployments import (
-    GREEDY,
     ONE_CARD,
     UNEVEN,
+    ask,
     complete,
     holds_nothing,
+    offloading,
     plan_for,
     prompts,
     serving,
     speculating,
     split,
+    stored,
     until,
 )
 
@@ -29,7 +30,6 @@ from mixfleet.executor.engines.native.messages import Copy
 from mixfleet.executor.engines.native.worker import host_copies
 from mixfleet.executor.engines.native.worker.host_copies import HostPool
 from mixfleet.executor.launch.local import LocalLauncher
-from mixfleet.executor.types import Generation
 from mixfleet.planner.cost.offload import HostCopyCost
 from mixfleet.planner.plan.placement import PAGE_TOKENS
 from mixfleet.planner.simulator.arrivals import TraceReplay
@@ -48,52 +48,20 @@ def loading_always_pays(monkeypatch):
     monkeypatch.setattr(HostCopyCost, "beats_computing", lambda *_: True)
 
 
-def offloading(plan, tokens=2048):
-    def charged(replica, rank):
-        host_kv_bytes = rank.memory.kv_bytes * tokens // replica.limits.kv_tokens
-        return replace(rank, memory=replace(rank.memory, host_kv_bytes=host_kv_bytes))
-
-    def tiered(replica):
-        stages = [
-            replace(stage, cards=tuple(charged(replica, rank) for rank in stage.cards))
-            for stage in replica.stages
-        ]
-        return replace(replica, host_kv_tokens=tokens, stages=tuple(stages))
-
-    replicas = [each if each.role == "decode" else tiered(each) for each in plan.replicas]
-    return replace(plan, replicas=tuple(replicas))
-
-
-async def ask(backend, prompt, tokens=6, salt=""):
-    """The answer, and how many tokens of the prompt were cached."""
-    generation = Generation(prompt, tokens, GREEDY, cache_salt=salt)
-    pieces = [each async for each in backend.generate(generation)]
-    return [token for each in pieces for token in each.ids], pieces[0].cached_tokens
-
-
 def loaded(backend):
     return sum(status.host_hit_tokens for status in backend.status())
-
-
-async def stored(backend):
-    """Wait until every copy has been made, since a page that is evicted sooner is not kept."""
-    drivers = [each.instance for each in backend._replicas.supervisors]
-    await until(lambda: not any(driver._copies for driver in drivers))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
 def test_pages_come_back_bit_for_bit_wherever_they_are_put(dtype, monkeypatch):
     monkeypatch.setattr(host_copies, "PARCEL_BYTES", 5000)
-    cached = torch.randn(3, 10 * PAGE_TOKENS + 1, 2, 2, 4).to(dtype)  # with a slot to spare
+    cached = torch.randn(3, 10, PAGE_TOKENS * 16).to(dtype).view(torch.uint8).transpose(0, 1)
     pool, before = HostPool(cached, host_pages=8), cached.clone()
 
-    def pages(tensor, which):
-        return tensor.view(torch.uint8)[:, :-1].unflatten(1, (10, -1))[:, which]
-
-    pool.copy(Copy(0, "store", [7, 0, 3, 9, 4], [2, 7, 0, 1, 5]))
-    pool.copy(Copy(1, "load", [1, 2, 5, 6, 8], [5, 1, 0, 7, 2]))
-    assert torch.equal(pages(cached, [1, 2, 5, 6, 8]), pages(before, [4, 9, 3, 0, 7]))
-    assert torch.equal(pages(cached, [0, 3, 4, 7, 9]), pages(before, [0, 3, 4, 7, 9]))
+    pool.copy(Copy(0, "store", "pages", [7, 0, 3, 9, 4], [2, 7, 0, 1, 5]))
+    pool.copy(Copy(1, "load", "pages", [1, 2, 5, 6, 8], [5, 1, 0, 7, 2]))
+    assert torch.equal(cached[[1, 2, 5, 6, 8]], before[[4, 9, 3, 0, 7]])
+    assert torch.equal(cached[[0, 3, 4, 7, 9]], before[[0, 3, 4, 7, 9]])
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def batch_of(starts, counts):
 
 def attention_over(cache, window, workspace_bytes):
     spec = CacheSpec(kv_heads=KV_HEADS, vectors=2, width=cache.shape[-1])
-    held = KvCache(spec, (0, 1), (0, KV_HEADS), torch.float32, cache.unflatten(2, (2, KV_HEADS)))
+    held = KvCache(spec, [0], (0, KV_HEADS), torch.float32, cache.unflatten(2, (2, KV_HEADS)))
     return PagedAttention(held, [window], HEADS, workspace_bytes)
 
 

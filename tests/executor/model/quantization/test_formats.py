@@ -36,7 +36,7 @@ def normal(*shape):
 
 def cache_of(attention, kv, layers=(0, 1), kv_heads=(0, 1), dtype="fp32"):
     formats = Formats(dtype=dtype, weights=dtype, kv=kv)
-    return KvCache.allocate(attention, layers, kv_heads, 32, formats, CPU)
+    return KvCache.allocate(attention.cache_spec(), range(*layers), kv_heads, 32, formats, CPU)
 
 
 def test_every_fp8_code_decodes_as_torch_casts_it():

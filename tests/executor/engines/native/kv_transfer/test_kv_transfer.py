@@ -107,7 +107,7 @@ def test_kv_changes_format_on_the_way(tiny, monkeypatch, source, target):
         assert outcomes(backend) == (1, 0)
 
     serving(plan, session)
-    assert len(held) == 4 * 2
+    assert len(held) == 2 * 2  # a parcel from each stage to each rank
     for key, entries in held.items():
         assert (entries - sent[key]).norm() < (0.04 if target == "fp8" else 0.01) * entries.norm()
 
@@ -139,9 +139,9 @@ def test_kv_leaves_during_the_prefill_and_a_cached_prefix_is_not_sent_again(tiny
         KvCache.write,
     )
 
-    def count(cache, layer, kv_heads, slots, entries):
-        write(cache, layer, kv_heads, slots, entries)
-        written.extend(slots.tolist() * (layer == 3))
+    def count(cache, layers, kv_heads, slots, entries):
+        write(cache, layers, kv_heads, slots, entries)
+        written.extend(slots.tolist())
 
     async def session(backend):
         first = asyncio.create_task(complete(backend, [shared + endings[0]], 4))

@@ -36,7 +36,7 @@ def test_every_target_rank_gets_its_rectangle_once_from_ranks_that_hold_it(tiny)
             for rank in stage.cards
         }
         sent = Counter()
-        for transfer in transfers(source, target):
+        for transfer in transfers(model.architecture, source, target):
             part = cells(transfer.layers, transfer.kv_heads)
             assert part and set(part) <= set(held[transfer.source])
             sent.update((transfer.target, cell) for cell in part)
@@ -45,7 +45,8 @@ def test_every_target_rank_gets_its_rectangle_once_from_ranks_that_hold_it(tiny)
 
 def test_ranks_that_replicate_a_head_share_the_sending_in_the_narrower_format(tiny):
     plan = plan_for(tiny()[0], [(4, [1] * 4, "bf16")], [(4, [1], "fp32", {"kv": "int8"})])
-    assert [(t.source, t.layers, t.kv_heads, t.format) for t in transfers(*plan.replicas)] == [
+    routes = transfers(plan.model.architecture, *plan.replicas)
+    assert [(t.source, t.layers, t.kv_heads, t.format) for t in routes] == [
         ("box/0", (0, 2), (0, 1), "int8"),
         ("box/1", (2, 4), (0, 1), "int8"),
         ("box/2", (0, 2), (1, 2), "int8"),

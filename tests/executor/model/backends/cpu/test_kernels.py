@@ -69,7 +69,9 @@ def packed(fast, matrix, held_as):
 
 def cache_of(attention, kv_heads, kv="fp32", pages=1):
     formats = Formats(dtype="fp32", weights="fp32", kv=kv)
-    return KvCache.allocate(attention, (0, 1), (0, kv_heads), pages * PAGE_TOKENS, formats, CPU)
+    return KvCache.allocate(
+        attention.cache_spec(), [0], (0, kv_heads), pages * PAGE_TOKENS, formats, CPU
+    )
 
 
 @pytest.mark.parametrize("held_as", FORMATS)

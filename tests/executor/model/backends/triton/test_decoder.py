@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from checkpoints import VARIANTS
 from decoding import CPU
 from deployments import prompts
 
@@ -16,6 +17,7 @@ from mixfleet.executor.model.backends.self_check import REFERENCE, error_of
 from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.cuda_graphs import DecodeGraphs, record_decodes
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -36,7 +38,12 @@ def decoder_of(model, operations=TRITON, shares=(1,), layers=2, weights="fp32", 
     loader = WeightLoader(
         checkpoint, model.architecture, shard, torch.float32, CPU, weights, operations
     )
-    return load_decoder(loader, (0, layers), Formats(dtype="fp32", weights=weights, kv=kv), 16 * 12)
+    return load_decoder(
+        loader,
+        (0, layers),
+        Formats(dtype="fp32", weights=weights, kv=kv),
+        CacheSize(12, states=3, drafts=2),
+    )
 
 
 def batch_of(starts, counts, tokens=None):
@@ -58,9 +65,19 @@ def logits_in_chunks(decoder, prompt):
     return torch.cat(logits)
 
 
-@pytest.mark.parametrize("variant", ["mistral", "glm4_moe", "glm4", "deepseek_v3"])
+def shallow(tiny, variant):
+    """Two layers, with one of each kind that the family has."""
+    kinds = {"layer_types": slice(1, 3), "indexer_types": slice(2), "mlp_layer_types": slice(2)}
+    config = VARIANTS[variant][1]
+    return tiny(variant, **SHALLOW, **{k: tuple(config[k][kinds[k]]) for k in kinds if k in config})
+
+
+@pytest.mark.parametrize(
+    "variant",
+    ["mistral", "glm4_moe", "glm4", "deepseek_v3", "glm_moe_dsa", "glm5_next", "qwen3_5"],
+)
 def test_logits_equal_transformers(tiny, variant):
-    (model, reference), (prompt,) = tiny(variant, **SHALLOW), prompts(23)
+    (model, reference), (prompt,) = shallow(tiny, variant), prompts(23)
     expected = reference(torch.tensor([prompt])).logits[0]
     found = logits_in_chunks(decoder_of(model), prompt)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
@@ -85,16 +102,18 @@ class Counting:
 
 
 @pytest.mark.parametrize(
-    ("variant", "shares"), [("llama-longrope", (1,)), ("deepseek_v3", (1, 2))], ids=["alone", "TP"]
+    ("variant", "shares"),
+    [("llama-longrope", (1,)), ("deepseek_v3", (1, 2)), ("glm5_next", (1, 2))],
+    ids=["alone", "TP", "state"],
 )
 def test_replays_equal_unrecorded_steps(tiny, variant, shares):
-    model, _ = tiny(variant, **SHALLOW)
+    model, _ = shallow(tiny, variant)
     plain, recorded = (
         replace(decoder_of(model, shares=shares), all_reduce=Counting(len(shares)))
         for _ in range(2)
     )
     replayed = DecodeGraphs(recorded, [1, 4], Tape())
-    assert not recorded.attention.cache.vectors.any() and not recorded.all_reduce.rows
+    assert not recorded.cache.parts["kv"].vectors.any() and not recorded.all_reduce.rows
     steps = [
         batch_of([0, 0, 0], [2, 1, 1]),
         batch_of([2, 1], [1, 2]),  # padded, over the last step's rows
@@ -108,7 +127,7 @@ def test_replays_equal_unrecorded_steps(tiny, variant, shares):
         found = list(map(replayed.forward, inputs[:3], steps))
     found.append(replayed.forward(inputs[3], steps[3]))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(recorded.attention.cache.vectors, plain.attention.cache.vectors)
+    torch.testing.assert_close(recorded.cache.parts["kv"].vectors, plain.cache.parts["kv"].vectors)
     if len(shares) > 1:
         assert recorded.all_reduce.rows == plain.all_reduce.rows
 

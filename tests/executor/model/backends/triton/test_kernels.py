@@ -238,7 +238,7 @@ def test_crowded_experts():
 def cache_for(shape, dtype, kv, slots):
     kv_heads = (0, getattr(shape, "kv_heads", 1))
     return KvCache.allocate(
-        shape, (0, 1), kv_heads, slots, Formats(dtype=dtype, weights=dtype, kv=kv), CPU
+        shape.cache_spec(), [0], kv_heads, slots, Formats(dtype=dtype, weights=dtype, kv=kv), CPU
     )
 
 
