@@ -231,6 +231,8 @@ class AttentionCost:
         self._moving_token_s = 0.0  # a CPU keeps a chunk's values in its caches
         if card.device != "cpu":
             self._moving_token_s = moved * BYTES_PER_VALUE[dtype] * self._byte_s
+            scalar_flops = _scalar_flops(card) * speed.attention_efficiency
+            self._moving_token_s += work.scalar_flops_per_token / scalar_flops
 
     def seconds(self, batch: StepSize) -> Amount:
         work, sharpness = self._work, self._sharpness

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.cost.amounts import Amount, minimum
 from mixfleet.planner.engines.native_kernels import runs_triton
+from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import (
     Architecture,
     DenseMlp,
     Experts,
+    LatentAttention,
     Layer,
+    LinearAttention,
     Split,
     TensorSpec,
 )
@@ -167,9 +170,32 @@ class RankMemory:
             return 0.0
         return max(map(self.slice.state_bytes_per_sequence, self._kinds))
 
+    @property
+    def _activation_bytes_per_token(self) -> float:
+        """The peak over its layers: in an MLP, or in attention that keeps wide rows."""
+        part, engine = self.slice, capabilities_of(self.engine)
+        model, values = part.architecture, [0.0]
+        for layer in self._kinds:
+            match layer.attention:
+                case LatentAttention(heads=heads) as shape if engine.absorbs_latent_prefill:
+                    each = 2 * layer.cache_spec().width + shape.nope_dim + shape.value_dim
+                    values.append(heads * each * part.shares["heads"])
+                case LinearAttention(heads=heads) as shape if engine.scans_token_by_token:
+                    # As projected, reordered, joined to the ring, and convolved.
+                    each = layer.cache_spec().recent_values + heads * shape.value_dim
+                    values.append(4 * each * part.shares["key_heads"])
+        attention = max(values) + (1 + model.residual_streams) * model.hidden
+        mlp_bytes = max(map(part.activation_bytes_per_token, self._kinds))
+        return max(mlp_bytes, attention * BYTES_PER_VALUE[part.formats.dtype])
+
     def layer_weights_bytes(self, layer: Layer) -> float:
         """A layer's weights on this card, with what its engine pads 16-bit experts by."""
         part, held_bytes = self.slice, self.slice.weights_bytes(layer.tensors)
+        if capabilities_of(self.engine).absorbs_latent_prefill:  # by unquantized weights
+            for tensor in (each for each in layer.tensors if "kv_b_proj" in each.name):
+                values = tensor.parameters * part.shares[tensor.split]
+                widened_bytes = values * BYTES_PER_VALUE[part.formats.dtype]
+                held_bytes += widened_bytes - part.weights_bytes([tensor])
         multiple = _FLOAT_EXPERT_MULTIPLES.get(int(self.card.compute_capability or 0))
         if not (
             multiple and self.engine.memory.pads_layer_groups and isinstance(layer.mlp, Experts)
@@ -198,7 +224,7 @@ class RankMemory:
     ) -> Amount:
         """The memory beside weights and KV, at the peak of the largest step the limits allow."""
         fixed = self.standing_bytes(sequences, max_context) + self.links_bytes(2 - first - last)
-        activations = batch_tokens * max(map(self.slice.activation_bytes_per_token, self._kinds))
+        activations = batch_tokens * self._activation_bytes_per_token
         row_bytes = self.slice.architecture.vocab * 4 * self.engine.memory.logit_copies
         logits = minimum(sequences, batch_tokens) * row_bytes
         return fixed + activations + logits if last else fixed + activations

@@ -93,7 +93,9 @@ class _LayerCost:
     ) -> None:
         speed, dtype, work = engine.speed(card), part.formats.dtype, layer_work(part, layer)
         self.projections = MatmulCost(work.projections, engine, card, dtype)
-        self.attention = AttentionCost(work.attention, speed, card, dtype)
+        self.attention = AttentionCost(
+            work.attention.under(capabilities_of(engine)), speed, card, dtype
+        )
         self.mlp = MatmulCost(work.mlp, engine, card, dtype)
         slowdown = generation_slowdown(speed, card)
         all_reduces, launches = layer.blocks if ranks > 1 else 0, None

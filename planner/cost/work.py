@@ -1,13 +1,13 @@
 """The arithmetic and the memory traffic of one rank's slice, whatever card it is on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
 from mixfleet.planner.cost.amounts import Amount, maximum, minimum
 from mixfleet.planner.cost.memory import ModelShard
-from mixfleet.planner.engines.capabilities import MatrixKind
+from mixfleet.planner.engines.capabilities import EngineCapabilities, MatrixKind
 from mixfleet.planner.models.architecture import (
     Architecture,
     CompressedAttention,
@@ -96,6 +96,15 @@ class AttentionWork:
     scanned_values: float = 0.0  # of each prompt token, in linear attention's chunked scan
     copied_values: float = 0.0  # of each prompt token, in expanding a latent into heads
     latent: bool = False  # decodes need a kernel for a latent cache
+    scalar_flops_per_token: float = 0.0  # of each prompt token, without tensor cores
+
+    def under(self, engine: EngineCapabilities) -> "AttentionWork":
+        """The work that an engine really does, where its kernels do more than they must."""
+        if self.latent and engine.absorbs_latent_prefill:
+            return replace(self, prefill_flops_per_pair=self.decode_flops_per_pair, copied_values=0)
+        if engine.scans_token_by_token:
+            return replace(self, scalar_flops_per_token=self.flops_per_token)
+        return self
 
     def keys_read(self, batch: StepSize) -> Amount:
         return self._reached(batch.decode_context, batch.decodes)

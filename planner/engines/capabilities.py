@@ -88,6 +88,10 @@ class EngineCapabilities:
     batching_rule: ClassVar[BatchingRule] = NATIVE_BATCHING  # `batching_rule_of` adds the details
     hop_tensors: ClassVar[int] = 1  # of the hidden size, that a stage sends on for each token
     hop_pick_bytes: ClassVar[int] = 0  # for each pick of an indexer, if those can cross a cut
+    # Whether prompts attend in the latent's own space, as decodes do, and not in expanded heads.
+    absorbs_latent_prefill: ClassVar[bool] = False
+    # Whether linear attention takes a prompt's tokens in turn, and not in chunks on tensor cores.
+    scans_token_by_token: ClassVar[bool] = False
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
     runs_mtp_head: ClassVar[bool] = False
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it

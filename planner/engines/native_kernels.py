@@ -21,6 +21,7 @@ from mixfleet.planner.models.architecture import (
     GroupedAttention,
     LatentAttention,
     Layer,
+    LinearAttention,
 )
 from mixfleet.planner.models.formats import FLOAT_FORMATS
 from mixfleet.planner.plan.placement import Shard, length
@@ -33,7 +34,8 @@ FEW_EXPERTS = 16
 _TRITON, _TENSOR_CORES, _FP8_TENSOR_CORES = 7.5, 8.0, 8.9
 _FEW_ROWS = 128  # beyond them, cuBLAS takes over where Triton has no tensor cores
 _LEAST_FP8_GROUP = 32  # inputs that one instruction multiplies, and so must share a scale
-_OWN_BIAS = re.compile(r"(?<!\.k_)(?<!\.v_)(?<!\.up_)proj\w*\.bias$")  # theirs join q's and gate's
+# The other projections' biases are added with those of q, gate and the latent.
+_OWN_BIAS = re.compile(r"(?<!\.k_)(?<!\.v_)(?<!\.up_)(?<!\.q_a_)proj\w*\.bias$")
 _COPIES_AT_A_CUT = 2  # into the buffer that an all-reduce sums, and out of it
 
 
@@ -51,17 +53,29 @@ BLOCKS = {
     "norm": Block(1, 1),
     "bias": Block(1, 1),
     "grouped attention": Block(3, 4, (3, 1)),
-    "latent attention": Block(17, 18, (1, 1, 1)),
-    "low-rank query": Block(1, 1, (1,)),
+    "output gate": Block(4, 4),
+    "latent attention": Block(6, 7, (2, 1)),
+    "sparse latent attention": Block(6, 6, (2, 1)),
+    "latent's RoPE": Block(1, 1),
+    "low-rank query": Block(2, 2, (1,)),
+    "indexer": Block(5, 5, (1,)),
+    "indexer's RoPE": Block(6, 6),
+    "pooling of keys": Block(11, 11),
+    "gated delta rule": Block(11, 11, (6, 1)),
+    "Kimi delta attention": Block(14, 14, (6, 1, 1, 1)),
+    "hyper-connection": Block(4, 4),
     "dense MLP": Block(1, 1, (2, 1), "mlp"),
     "routing": Block(4, 4),
     "run of experts": Block(1, 1, (2, 1), "experts"),
     "other ranks' experts": Block(1, 1),
     "shared expert": Block(2, 2, (2, 1), "mlp"),
+    "shared expert's gate": Block(2, 2),
 }
 
 
 class NativeKernels(EngineCapabilities):
+    absorbs_latent_prefill = True
+    scans_token_by_token = True
     sampler_passes = 4  # with top-k and top-p
 
     def has_fused_kernel(self, card: CardType, weights: str) -> bool:
@@ -84,7 +98,7 @@ class NativeKernels(EngineCapabilities):
         shard: Shard,
         matrices: Mapping[str, MatrixKind],
     ) -> Launches | None:
-        if not isinstance(layer.attention, GroupedAttention | LatentAttention):
+        if not isinstance(layer.attention, GroupedAttention | LatentAttention | LinearAttention):
             return None
         decode = prompt = 0
         for name in (*_attention_blocks(model, layer), *_mlp_blocks(model, layer, shard)):
@@ -102,13 +116,27 @@ class NativeKernels(EngineCapabilities):
 def _attention_blocks(model: Architecture, layer: Layer) -> Iterator[str]:
     yield from ["norm"] * (4 if model.sandwich_norms else 2)
     yield from ("bias" for tensor in layer.tensors if _OWN_BIAS.search(tensor.name))
+    if any(tensor.name.startswith("attn_hc") for tensor in layer.tensors):
+        yield from ["hyper-connection"] * 2
     match layer.attention:
-        case GroupedAttention():
+        case GroupedAttention(gated=gated):
             yield "grouped attention"
-        case LatentAttention():
-            yield "latent attention"
+            if gated:
+                yield "output gate"
+        case LatentAttention(indexer=indexer, rope_dim=rope_dim):
+            yield "sparse latent attention" if indexer else "latent attention"
+            if rope_dim:
+                yield "latent's RoPE"
             if any("q_a_proj" in tensor.name for tensor in layer.tensors):
                 yield "low-rank query"
+            if indexer and not indexer.shared:
+                yield "indexer"
+                if rope_dim:
+                    yield "indexer's RoPE"
+                if indexer.pool > 1:
+                    yield "pooling of keys"
+        case LinearAttention(rule=rule):
+            yield "Kimi delta attention" if rule == "kda" else "gated delta rule"
 
 
 def _mlp_blocks(model: Architecture, layer: Layer, shard: Shard) -> Iterator[str]:
@@ -119,6 +147,8 @@ def _mlp_blocks(model: Architecture, layer: Layer, shard: Shard) -> Iterator[str
     yield from ("routing", "run of experts")
     if mlp.shared_width:
         yield "shared expert"
+    if any("shared_expert_gate" in tensor.name for tensor in layer.tensors):
+        yield "shared expert's gate"
     if mlp.count > FEW_EXPERTS and length(shard.mlp) < model.mlp_width:
         yield "other ranks' experts"
         yield from ("run of experts" for cut in shard.mlp if cut * mlp.count % model.mlp_width)

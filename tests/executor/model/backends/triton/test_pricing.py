@@ -1,5 +1,6 @@
 """The planner prices the kernels that the real decoder picks, and as many as it launches."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from mixfleet.executor.model.backends.triton.operations import CudaOperations
 from mixfleet.executor.model.batch import ForwardBatch
 from mixfleet.executor.model.cuda_graphs import SIZES, DecodeGraphs
 from mixfleet.executor.model.devices import DTYPES
+from mixfleet.executor.model.kv_cache import CacheSize
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -67,7 +69,7 @@ class Rank:
         loader = WeightLoader(
             checkpoint, model, self.shard, torch.float16, CPU, self.formats.weights, self.operations
         )
-        return load_decoder(loader, (0, layers), self.formats, 320)
+        return load_decoder(loader, (0, layers), self.formats, CacheSize(20, states=2))
 
     def matrices(self, index):
         model = self.model.architecture
@@ -139,8 +141,9 @@ def check_each_layer(rank, counter, after=0):
     """A layer's launches are what it adds to those before it."""
     model, before = rank.model.architecture, None
     for index in range(after, len(model.layers)):
-        forward = rank.decoder(index + 1).forward
-        steps = batch_of(1, 2), batch_of(1, LONG_CHUNK)
+        # With this span, it ends alike whichever layer follows.
+        forward = replace(rank.decoder(index + 1), layers=(0, 0)).forward
+        steps = batch_of(1, 4), batch_of(1, LONG_CHUNK)  # either fills a pool of an indexer
         found = [counter.launches(forward, step, model.hidden) for step in steps]
         if before:
             added = [len(now) - len(then) for now, then in zip(found, before, strict=True)]
@@ -153,7 +156,19 @@ def check_each_layer(rank, counter, after=0):
 
 @pytest.mark.parametrize(
     "variant",
-    ["llama-biased", "qwen2", "glm4", "mixtral", "qwen3_moe", "glm4_moe_lite", "deepseek_v3"],
+    [
+        "llama-biased",
+        "qwen2",
+        "glm4",
+        "mixtral",
+        "qwen3_moe",
+        "glm4_moe_lite",
+        "deepseek_v3",
+        "glm_moe_dsa",
+        "glm5_next",
+        "qwen3_next",
+        "qwen3_5",
+    ],
 )
 def test_the_launches_of_each_kind_of_layer(tiny, counter, variant):
     check_each_layer(Rank(tiny(variant)[0], "L40S"), counter)
