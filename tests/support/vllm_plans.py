@@ -61,7 +61,7 @@ def vllm_plan(source, hosts, *pins, name="lab", engine="vllm"):
             layout = kv_layout(profile, part, card.type, speculation)
             pool = capabilities_of(profile).pool_limits(limits, stages, speculation)
             blocks = int(layout.blocks_for(limits.kv_tokens, pool))
-            kv_bytes = layout.pool_bytes(span, blocks, limits.max_sequences)
+            kv_bytes = layout.pool_bytes(span, blocks, limits.max_sequences, 0)
             held = RankMemory(part, profile, card.type, card.free_bytes)
             memory = held.account(span, limits, kv_bytes)
             ranks.append(Rank(**asdict(shard), id=card.id, type=card.type.name, memory=memory))

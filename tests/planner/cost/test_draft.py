@@ -147,9 +147,20 @@ def test_a_model_without_a_head_is_told_what_else_to_draft_with(draft):
         make_options(fleet_with(), {"model": draft, "speculate": "mtp"})
 
 
-def test_the_native_engine_refuses_mtp_and_names_vllm(model):
-    with pytest.raises(InfeasibleError, match=r"(?s)MTP.*--engine vllm"):
+def test_the_native_engine_refuses_a_head_of_two_modules_and_names_vllm(tmp_path):
+    model = write_model(tmp_path / "model", WITH_HEAD, num_nextn_predict_layers=2)
+    with pytest.raises(InfeasibleError, match=r"(?s)one module, not 2.*--engine vllm"):
         mixfleet.plan(fleet_with(cards=1), model=model, speculate="mtp", engine="native")
+
+
+def test_the_native_engine_cuts_the_head_as_it_cuts_the_last_stage(model):
+    def weights(speculation):
+        fleet = fleet_with(["a/0", "a/1", "a/2"], **speculation)
+        (replica,) = mixfleet.plan(fleet, model=model, **LOAD | {"engine": "native"}).replicas
+        return [rank.memory.weights_bytes for rank in replica.ranks]
+
+    drafting = weights({"speculation": {"draft": "mtp", "tokens": 2}})
+    assert all(more > less for more, less in zip(drafting, weights({}), strict=True))
 
 
 def test_a_head_of_two_modules_drafts_up_to_two_tokens_or_whole_rounds(tmp_path):

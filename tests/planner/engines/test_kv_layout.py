@@ -110,13 +110,13 @@ def test_a_window_is_reserved_for_every_step_in_flight():
     assert peaks == [128 + 67, 128 + 99, 128 + 129]
 
 
-def test_vllm_sends_the_last_window_and_the_native_engine_every_token():
+def test_a_transfer_sends_only_the_last_window():
     model, layer_bytes = architecture(WINDOWED), 4 * 2 * 128 * 2
     native = paged_layout(ModelShard(model, split_stage(model, [1])[0], BF16))
-    assert native.transfer_size((0, 8)).total_bytes(1000) == 8 * 1000 * layer_bytes
-    sent = hybrid_layout(model, BF16, tp=1).transfer_size((0, 8))
-    assert sent.total_bytes(1000) == (2 * 1000 + 6 * 128) * layer_bytes
-    assert sent.total_bytes(100) == 8 * 100 * layer_bytes
+    for layout in native, hybrid_layout(model, BF16, tp=1):
+        sent = layout.transfer_size((0, 8))
+        assert sent.total_bytes(1000) == (2 * 1000 + 6 * 128) * layer_bytes
+        assert sent.total_bytes(100) == 8 * 100 * layer_bytes
 
 
 def scheduler_of(config, blocks, max_context=4096):
@@ -175,17 +175,12 @@ def planned(folder, config, stages, engine="vllm", **pin):
     return mixfleet.plan(fleet_from_document(document), model=model, engine=engine, **lengths)
 
 
-def test_freed_windows_let_vllm_run_more_sequences_than_the_native_engine(tmp_path):
-    mixed = {"model_type": "qwen3", "use_sliding_window": True}
-    native, vllm = (
-        planned(tmp_path, WINDOWED | mixed, [8], engine).replicas[0]
-        for engine in ("native", "vllm")
-    )
-    assert native.kv_blocks is None
-    assert native.ranks[0].memory.kv_bytes == native.limits.kv_tokens * 8 * 2048
-    per_byte = [each.limits.kv_tokens / each.ranks[0].memory.kv_bytes for each in (native, vllm)]
-    assert per_byte[1] > 1.5 * per_byte[0]
-    assert vllm.limits.max_sequences > 2 * native.limits.max_sequences
+def test_native_window_layers_are_charged_for_windows_and_not_for_the_context():
+    model, page_bytes = architecture(WINDOWED), 16 * 2048
+    layout = paged_layout(ModelShard(model, split_stage(model, [1])[0], BF16))
+    # Each of four sequences has twice its window of 8 pages and 2 ends, and a step has 16.
+    assert layout.pool_bytes((0, 8), 4096, 4, 256) == (2 * 4096 + 6 * (80 + 16)) * page_bytes
+    assert layout.pool_bytes((0, 8), 50, 4, 256) == 8 * 50 * page_bytes
 
 
 @pytest.fixture(scope="module")

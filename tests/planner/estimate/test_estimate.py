@@ -137,7 +137,7 @@ def test_a_request_beyond_the_context_does_not_fit_whatever_the_memory(flags, re
 
 
 def test_a_renamed_native_profile_still_warns_of_a_model_that_it_cannot_serve():
-    result = small(model="zai-org/GLM-5", engine=replace(ENGINE, name="ours"))
+    result = small(model="openai/gpt-oss-20b", engine=replace(ENGINE, name="ours"))
     assert result.notes[0].startswith("This cannot be served")
 
 
@@ -195,7 +195,8 @@ def test_vllm_frees_windows_so_gpt_oss_fits_one_h100_at_its_whole_context(tmp_pa
     flags = {"memory_utilization": 0.95, "max_batch_tokens": 1024, "max_context": 131_072}
     model = write_model(tmp_path, GPT_OSS_120B)
     assert small(model=model, card="H100-SXM", **flags).fits
-    assert not small(model=model, card="H100-SXM", engine="native", **flags).fits
+    every_token = write_model(tmp_path / "full", GPT_OSS_120B, layer_types=["full_attention"] * 36)
+    assert not small(model=every_token, card="H100-SXM", **flags).fits
 
 
 def test_recurrent_state_and_a_vision_encoder_leave_the_pool_of_a_public_log(tmp_path):

@@ -58,13 +58,15 @@ def test_a_rectangle_moves_between_unlike_caches(kv):
         cache_of(GROUPED, kv, (4, 6), (1, 4)),
     )
     here, there = torch.tensor([3, 30, 7]), torch.tensor([9, 1, 2])
-    entries = normal(3, 3, source.spec.head_width) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
-    source.write(4, (0, 3), here, entries)
-    target.write(4, (1, 3), there, source.read(4, (1, 3), here))
-    for moved, entry in zip(target.read(4, (1, 3), there), entries[:, 1:], strict=True):
+    entries = normal(1, 3, 2, 3, source.spec.width)
+    entries *= torch.tensor([1e-6, 1, 1e6])[:, None, None, None]
+    source.write((4, 5), (0, 3), here, entries)
+    target.write((4, 5), (1, 3), there, source.read((4, 5), (1, 3), here))
+    (arrived,) = target.read((4, 5), (1, 3), there)
+    for moved, entry in zip(arrived, entries[0, :, :, 1:], strict=True):
         assert error(moved, entry) < ERRORS[kv]
-    assert target.read(4, (1, 4), torch.arange(32)).any(2).sum() == 3 * 2
-    assert not target.read(5, (1, 4), torch.arange(32)).any()
+    written = target.read((4, 6), (1, 4), torch.arange(32)).any(4)
+    assert written.flatten(1).sum(1).tolist() == [3 * 2 * 2, 0]
 
 
 @pytest.mark.parametrize("has_int8", [True, False], ids=["int8 kernel", "widening"])

@@ -1,6 +1,8 @@
 """Prefill on one replica and decode on another, and all that can go wrong in between."""
 
 import asyncio
+import sys
+import threading
 from threading import Event
 
 import pytest
@@ -22,7 +24,7 @@ from deployments import (
     until,
 )
 
-from mixfleet.executor.engines.native.kv_transfer import connector, coordinator
+from mixfleet.executor.engines.native.kv_transfer import connector, coordinator, parcels
 from mixfleet.executor.engines.native.kv_transfer.transport import TcpTransport
 from mixfleet.executor.engines.native.worker.model_runner import ModelRunner
 from mixfleet.executor.model.kv_cache import KvCache
@@ -69,7 +71,7 @@ def outcomes(backend):
     ],
 )
 def test_greedy_tokens_across_unlike_layouts(tiny, monkeypatch, variant, layouts):
-    monkeypatch.setattr(connector, "PARCEL_TOKENS", 10)
+    monkeypatch.setattr(parcels, "PARCEL_BYTES", 2500)
     model, reference = tiny(variant)
     asked = prompts(1, 16, 27, 70)
 
@@ -157,6 +159,42 @@ def test_kv_leaves_during_the_prefill_and_a_cached_prefix_is_not_sent_again(tiny
     serving(split(plan_for(model, ONE_CARD, ONE_CARD)), session)
 
 
+def test_steps_go_on_while_a_transfer_waits_for_its_card(tiny, monkeypatch):
+    """A card's events are mocked. The receiver's second wait lasts for twenty decode steps."""
+    (model, reference), waits, released = tiny(), [], Event()
+    (short, long), streams = prompts(5, 600), set()
+
+    class CardEvent:
+        def wait(self):
+            pass
+
+        def synchronize(self):
+            assert threading.current_thread() in streams  # so it waits for no step
+            waits.append(receives := sys._getframe(1).f_code.co_name == "_store")
+            if receives and len(waits) > 2:
+                assert released.wait(PATIENCE_S)
+
+    async def session(backend):
+        decoding = backend.generate(Generation(short, 1000, GREEDY))
+        await anext(decoding)
+        await until(lambda: outcomes(backend) == (1, 0))
+        arriving = asyncio.create_task(complete(backend, [long], 3))
+        await until(lambda: sum(waits) == 2)
+        steps = backend.status()[1].steps
+        await until(lambda: backend.status()[1].steps > steps + 20)
+        assert not arriving.done()
+        released.set()
+        assert await arriving == [greedy(reference, long, 3)]
+        await decoding.aclose()
+
+    monkeypatch.setattr(connector, "mark", lambda device: CardEvent())
+    monkeypatch.setattr(
+        connector, "use_side_stream", lambda _: streams.add(threading.current_thread())
+    )
+    serving(split(plan_for(model, ONE_CARD, ONE_CARD, max_batch_tokens=1024)), session)
+    assert len(waits) == 2 * 2  # at each end, one for each prompt: not for each layer
+
+
 def test_a_request_that_ends_with_its_first_token_is_not_decoded(tmp_path):
     reference, poison = build_checkpoint(tmp_path), VOCAB - 1
     reference.model.embed_tokens.weight.data[poison] = torch.inf
@@ -181,6 +219,7 @@ def test_a_request_that_ends_with_its_first_token_is_not_decoded(tmp_path):
 def test_a_failed_hand_off_is_recomputed(tiny, monkeypatch, fault):
     model, reference = tiny()
     asked = prompts(10, 70)
+    monkeypatch.setattr(parcels, "PARCEL_BYTES", 2500)  # so that it fails midway
     owner, name = (KvCache, "write") if fault == "storing" else (TcpTransport, "send")
     method, calls = getattr(owner, name), iter(range(10**6))
 
@@ -270,12 +309,12 @@ def test_kv_that_comes_after_an_abort_does_not_touch_the_next_owner(tiny, monkey
     receive, held = connector.KvConnector._receive, []
 
     def hold_the_first_request(*parcel):
-        held.append(parcel) if len(held) < 4 else receive(*parcel)
+        receive(*parcel) if held else held.append(parcel)
 
     async def session(backend):
         stream = backend.generate(Generation(given_up, 9, GREEDY))
         await anext(stream)
-        await until(lambda: len(held) == 4)
+        await until(lambda: held)
         await stream.aclose()
         stream = backend.generate(Generation(later, 11, GREEDY))
         start = [*(await anext(stream)).ids, *(await anext(stream)).ids]

@@ -21,7 +21,7 @@ from mixfleet.executor.model.backends.select import choose_operations
 from mixfleet.executor.model.backends.self_check import REFERENCE, KernelComparer, error_of
 from mixfleet.executor.model.backends.torch.matmul import DequantMatmul, hadamard_rotate
 from mixfleet.executor.model.batch import ForwardBatch
-from mixfleet.executor.model.kv_cache import KvCache
+from mixfleet.executor.model.kv_cache import CacheSize, KvCache
 from mixfleet.executor.model.loader.assembly import load_decoder
 from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
@@ -207,7 +207,7 @@ def test_dense_models_run_in_one_call_with_nothing_fallen_back(tiny, variant, we
             checkpoint, model.architecture, whole, torch.float32, CPU, weights, operations
         )
         decoder = load_decoder(
-            loader, (0, 4), Formats(dtype="fp32", weights=weights, kv="fp32"), 160
+            loader, (0, 4), Formats(dtype="fp32", weights=weights, kv="fp32"), CacheSize(10)
         )
         return type(decoder), decoder.forward(decoder.embed(batch), batch)
 
