@@ -23,6 +23,7 @@ class Totals:
     hand_offs: int = 0
     hand_off_s: float = 0.0
     hand_off_failures: int = 0
+    hand_off_error: str | None = None
     predicted_step_s: float = 0.0
     useful_flops: float = 0.0
     bytes_read: float = 0.0

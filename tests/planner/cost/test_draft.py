@@ -156,7 +156,8 @@ def test_the_native_engine_refuses_a_head_of_two_modules_and_names_vllm(tmp_path
 def test_the_native_engine_cuts_the_head_as_it_cuts_the_last_stage(model):
     def weights(speculation):
         fleet = fleet_with(["a/0", "a/1", "a/2"], **speculation)
-        (replica,) = mixfleet.plan(fleet, model=model, **LOAD | {"engine": "native"}).replicas
+        plan = mixfleet.plan(fleet, model=model, **LOAD | {"engine": "native"})
+        (replica,) = (each for each in plan.replicas if len(each.ranks) == 3)
         return [rank.memory.weights_bytes for rank in replica.ranks]
 
     drafting = weights({"speculation": {"draft": "mtp", "tokens": 2}})

@@ -79,6 +79,7 @@ class KvTransfer:
         if len(received.received) == len(target.replica.ranks):
             totals = self._source.meter.totals
             totals.hand_offs += 1
+            totals.hand_off_error = None
             totals.hand_off_s += time.monotonic() - self._prefilled_s
             self._end()
             target.resume(received, self._output, kv_arrived=True)
@@ -95,6 +96,7 @@ class KvTransfer:
         """
         self._end()
         self._source.meter.totals.hand_off_failures += 1
+        self._source.meter.totals.hand_off_error = trouble
         log.warning("A hand-off from %s failed: %s", self._source.replica.name, trouble)
         if self._target and self._target[0].up and not self._sent.suspect:
             target, scheduled = self._target

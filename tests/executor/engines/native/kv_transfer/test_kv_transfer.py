@@ -235,6 +235,8 @@ def test_a_failed_hand_off_is_recomputed(tiny, monkeypatch, fault):
             patch.setattr(coordinator, "LEASE_S", 0.1 if fault == "silence" else PATIENCE_S)
             assert await complete(backend, asked, 6) == [greedy(reference, p, 6) for p in asked]
         assert outcomes(backend) == (0, 2)
+        cause = {"sending": "cannot send", "storing": "cannot store", "silence": "did not arrive"}
+        assert cause[fault] in backend.status()[0].hand_off_error
         assert holds_nothing(backend)
         again = asked[1] + asked[0]  # which finds the recomputed pages in the cache
         assert await complete(backend, [again], 6) == [greedy(reference, again, 6)]
