@@ -11,6 +11,7 @@ from math import ceil
 from mixfleet.api.export import gateway
 from mixfleet.api.export.files import FOLDER, ROUTES
 from mixfleet.api.export.names import digest, replica_label
+from mixfleet.api.export.parsers import exported_parsers, parser_warnings
 from mixfleet.common.errors import InputError
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import (
@@ -122,14 +123,16 @@ class HostLayout:
         self, node: VllmNode, *, listen: str | None = None, devices: Sequence[str] | None = None
     ) -> VllmCommand:
         """A node's command. By default it sees all the host's cards, and listens on its address."""
+        plan = self.plans[node.replica.name]
         site = Site(
             listen=listen or self.head_address(node),
             head=self.head_address(node),
             ports=self.ports[node.replica.name],
             devices=stated_devices(node) if devices is None else devices,
             interface=node.host.interface,
+            parser_flags=exported_parsers(plan.model),
         )
-        return command_for(self.plans[node.replica.name], node, site)
+        return command_for(plan, node, site)
 
     def file_name(self, name: str) -> str:
         return f"{self.name}.{name}" if self.name else name
@@ -159,7 +162,8 @@ class HostLayout:
         }
 
     def warnings(self) -> list[str]:
-        return unreachable_hosts(self.hosts if len(self.hosts) > 1 else [])
+        hosts = self.hosts if len(self.hosts) > 1 else []
+        return [*unreachable_hosts(hosts), *parser_warnings(self.plan)]
 
 
 def supervised(

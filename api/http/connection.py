@@ -1,8 +1,8 @@
 """A client's connection: its key, its body, and the work that must end when it hangs up."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from hashlib import sha256
 from typing import TypeVar
 
@@ -35,15 +35,26 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            scope["tenant"] = sha256(key.encode("latin-1")).hexdigest()
-            if scheme.lower() != "bearer" or scope["tenant"] not in self._tenants:
-                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                response = error_response(RequestError(message, code="invalid_api_key", status=401))
+            known = (each for each in _tenants_named(Headers(scope=scope)) if each in self._tenants)
+            scope["tenant"] = next(known, None)
+            if scope["tenant"] is None:
+                message = (
+                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY', "
+                    "or as 'x-api-key: KEY'."
+                )
+                error = RequestError(message, code="invalid_api_key", status=401)
+                response = error_response(error, scope["path"])
                 response.headers["WWW-Authenticate"] = "Bearer"
                 await response(scope, receive, send)
                 return
         await self._app(scope, receive, send)
+
+
+def _tenants_named(headers: Headers) -> list[str]:
+    """The hashes of a request's keys. Anthropic's clients may send one in each header."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [sha256(key.encode("latin-1")).hexdigest() for key in keys if key]
 
 
 def tenant_of(request: Request) -> str:
@@ -82,6 +93,17 @@ class BodyReader:
                 raise RequestError(message, status=408) from None
             chunks = [b"".join(chunks)]
             yield chunks[0]
+        finally:
+            self._held_bytes -= size
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count these bytes as held, as those of a forwarded request are until it ends."""
+        if size > ALWAYS_HELD_BYTES and self._held_bytes + size > MAX_HELD_BYTES:
+            raise UnavailableError("The server is overloaded with large requests.")
+        self._held_bytes += size
+        try:
+            yield
         finally:
             self._held_bytes -= size
 

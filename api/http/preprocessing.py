@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.protocol import model_in
@@ -22,10 +22,15 @@ BODY_CPU_S = 20.0
 GRAMMAR_CPU_S = 0.5  # a worker compiles it again, and its replica waits meanwhile
 
 Result = TypeVar("Result")
+Outcome = TypeVar("Outcome", covariant=True)
 
 
 def _model_in(body: bytes, _: ServedModel) -> str | None:
     return model_in(body)
+
+
+class Work(Protocol[Outcome]):
+    def __call__(self, model: ServedModel, /, submission: Submission) -> Outcome: ...
 
 
 class _Lane:
@@ -64,16 +69,17 @@ class Preprocessor:
 
     async def prepare(self, submission: Submission) -> Prepared:
         """Turn a body into generations. Raises RequestError if it is invalid, or over a limit."""
-        prepared = await self._tokenize(submission)
+        prepared = await self.run(ServedModel.prepare, submission)
         for param, lark in prepared.grammars.items():
             await self._check_grammar(param, lark, submission.tenant)
         return prepared
 
-    async def _tokenize(self, submission: Submission) -> Prepared:
+    async def run(self, work: Work[Result], submission: Submission) -> Result:
+        """Do some work on a body. Raises RequestError if it takes too long."""
         first = (
             self._small_bodies if len(submission.body) <= SMALL_BODY_BYTES else self._large_bodies
         )
-        call = partial(ServedModel.prepare, submission=submission)
+        call = partial(work, submission=submission)
         for lane in (first, self._slow_bodies):
             with suppress(OverrunError):
                 return await lane.run(call, submission.tenant)

@@ -16,6 +16,7 @@ from mixfleet.api.http.app import create_app
 from mixfleet.api.http.listener import listening
 from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.http.openai.serving import ServedModel, sampling_defaults
+from mixfleet.api.http.parsers import parsers_for
 from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import RecentTraffic, TraceRecorder
 from mixfleet.api.http.sandbox import Sandbox
@@ -59,6 +60,8 @@ async def serve(
 ) -> None:
     """Serve the plan until SIGINT or SIGTERM has come and every worker is gone."""
     _allow_many_connections()
+    for each in models.backends:
+        each.use_parsers(parsers_for)
     listens, hung_up, terminated = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run() -> None:
@@ -134,6 +137,7 @@ async def _load_model(
         "max_context": backend.max_context,
         "defaults": defaults,
         "max_grammar_items": capabilities_of(plan.engine).max_grammar_items,
+        "forwards": backend.forwards,
     }
     model = ServedModel(tokenizer=Tokenizer(checkpoint), **settings)
     load = partial(ServedModel.preloaded, checkpoint, **settings)

@@ -10,7 +10,8 @@ from mixfleet.api.http.metrics import Metrics
 from mixfleet.api.http.openai.serving import ServedModel, unknown_model
 from mixfleet.api.http.preprocessing import Preprocessor
 from mixfleet.api.http.recording import RecentTraffic, TraceRecorder
-from mixfleet.executor.types import Backend, Failure
+from mixfleet.api.http.text.detokenizer import ChoiceDeltas
+from mixfleet.executor.types import Backend, Failure, Generation
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Service:
         """The recent ones of its replicas and its requests, the latest first."""
         both = (*self.backend.failures, *self.queue.failures)
         return sorted(both, key=lambda failure: -failure.last_at)
+
+    def observed(
+        self, pieces: ChoiceDeltas, generation: Generation, arrived_s: float
+    ) -> ChoiceDeltas:
+        """Pass one choice's pieces through the recorders and the metrics."""
+        for recorder in filter(None, (self.recorder, self.recent)):
+            pieces = recorder.recorded(pieces, generation, arrived_s)
+        return self.metrics.timed(pieces, len(generation.prompt), arrived_s)
 
     def status(self) -> dict[str, Any]:
         """Its part of /status. The dataclasses in it are frozen, so any thread may write them."""

@@ -151,7 +151,7 @@ class Dispatcher:
 
     def _context_for(self, request: InflightRequest) -> int:
         """The context to look for: room for its likely output, or else the most that is up."""
-        likely = request.length + request.expected_output
+        likely = max(request.length + request.expected_output, request.least_context)
         if self.can_take(likely):
             return likely
         return max(request.least_context, self._fallback.available_context)

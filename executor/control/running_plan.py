@@ -12,6 +12,13 @@ from mixfleet.executor.control.dispatcher import Dispatcher
 from mixfleet.executor.control.replica_set import ReplicaSet, context_of
 from mixfleet.executor.control.stragglers import StragglerDetector
 from mixfleet.executor.engines.base import Engine, ReplicaHandle
+from mixfleet.executor.engines.forwarding import (
+    ChooseParsers,
+    Forwarded,
+    ForwardedOutput,
+    ForwardedRequest,
+    ForwardingEngine,
+)
 from mixfleet.executor.engines.preflight import require_valid
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.types import Generation, ReplicaStatus, Tokens, UnavailableError
@@ -75,9 +82,30 @@ class RunningPlan(ABC):
         request = InflightRequest(
             generation, vocab, self.plan.workload.output_tokens, resumable=resumable
         )
+        self._require_a_replica(request)
+        return request.stream(self._dispatcher.place)
+
+    @property
+    def forwards(self) -> bool:
+        """Whether its engine takes whole requests, by `forward`."""
+        return isinstance(self._engine, ForwardingEngine)
+
+    def use_parsers(self, choose: ChooseParsers) -> None:
+        """Say how the answers to forwarded requests are to be parsed. Call it before entering."""
+        if isinstance(self._engine, ForwardingEngine):
+            self._engine.use_parsers(choose)
+
+    def forward(self, forwarded: Forwarded) -> AsyncGenerator[ForwardedOutput, None]:
+        plan = self.plan
+        vocab = plan.model.architecture.vocab
+        require_valid(forwarded, capabilities_of(plan.engine), vocab, self.max_context)
+        request = ForwardedRequest(forwarded, vocab, plan.workload.output_tokens)
+        self._require_a_replica(request)
+        return request.outputs(self._dispatcher.place)
+
+    def _require_a_replica(self, request: InflightRequest) -> None:
         if not (self._rolling or self._dispatcher.can_take(request.least_context)):
             raise UnavailableError("No replica that could take this request is up.")
-        return request.stream(self._dispatcher.place)
 
     async def _tick(self) -> None:
         while True:

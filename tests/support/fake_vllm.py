@@ -5,6 +5,9 @@ follow. A grammar or a presence penalty makes it mind where the prompt ends. Lik
 child process, and its nodes must meet before it answers. Each start leaves its arguments and
 environment in the folder $FAKE_VLLM_RECORDS, and the last request's body goes there too.
 
+Its own chat route answers as `chat_deltas` says, and hangs at the word in $FAKE_VLLM_HANGS_AT.
+It gives embeddings only under `--runner pooling`.
+
 WEDGE stops its engine, or starts that again, while its HTTP side goes on answering. SIGTERM aborts
 its requests before it exits. $FAKE_VLLM_LACKS may name "nixl", so that no KV cache arrives, or
 the routes "health_generate" and "models".
@@ -13,6 +16,7 @@ the routes "health_generate" and "models".
 import argparse
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -32,6 +36,8 @@ UNSTEADY = [14, 14, 14]  # one that each server answers differently, as unlike c
 STEERED = [-1]  # in the hash, after the prompt
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 TOKEN_S = 0.005
+IMAGE_TOKENS = 600
+CALL_ID = "a1b2c3d4e"  # Mistral's templates accept no other form
 WEDGE = signal.SIGUSR1
 BODY_DEFAULTS = {
     **dict.fromkeys(("model", "stream", "logprobs", "kv_transfer_params", "presence_penalty")),
@@ -90,6 +96,9 @@ def parse(words, environment):
         add(f"--{flag}", action="store_true")
     for flag in ("enable-prompt-tokens-details", "disable-uvicorn-access-log"):
         add(f"--{flag}", action="store_true")
+    add("--enable-auto-tool-choice", action="store_true")
+    for flag in ("tool-call-parser", "reasoning-parser", "runner"):
+        add(f"--{flag}")
     add("--max-num-queued-reqs", type=int)
     add("--node-rank", type=int, default=0)
     for flag in ("kv-cache-memory-bytes", "max-num-scheduled-tokens", "pp-microbatch-min-tokens"):
@@ -105,6 +114,7 @@ def parse(words, environment):
         flags.tensor_parallel_size * flags.pipeline_parallel_size, flags.nnodes
     )
     assert not left_over and 0 < flags.gpu_memory_utilization <= 1
+    assert flags.tool_call_parser or not flags.enable_auto_tool_choice
     assert flags.max_num_batched_tokens >= flags.max_num_seqs
     assert flags.headless == (0 < flags.node_rank < flags.nnodes)
     for name, separator, count in (
@@ -211,6 +221,10 @@ class Handler(BaseHTTPRequestHandler):
             self.refuse(400, "temperature must be in [0, 2]")
         elif body["repetition_penalty"] <= 0:
             self.refuse(400, "repetition_penalty must be greater than zero")
+        elif self.path == "/v1/embeddings":
+            self.embed(body)
+        elif self.path == "/v1/chat/completions":
+            self.chat(body)
         elif len(body["prompt"]) + body["max_tokens"] > flags.max_model_len:
             self.refuse(400, f"This model's maximum context length is {flags.max_model_len}")
         elif flags.max_num_queued_reqs and queued >= flags.max_num_queued_reqs:
@@ -271,6 +285,55 @@ class Handler(BaseHTTPRequestHandler):
             if reason:
                 break
 
+    def embed(self, body):
+        if self.flags.runner != "pooling":
+            return self.reply(404, {"detail": "Not Found"})
+        sizes = [len(each) for each in body["input"]]
+        data = [{"object": "embedding", "index": i, "embedding": [n]} for i, n in enumerate(sizes)]
+        usage = {"prompt_tokens": sum(sizes), "total_tokens": sum(sizes)}
+        return self.reply(200, {"model": body["model"], "data": data, "usage": usage})
+
+    def chat(self, body):
+        prompt, transfer = chat_prompt(body["messages"]), body["kv_transfer_params"] or {}
+        if body.get("tools") and not self.flags.enable_auto_tool_choice:
+            self.refuse(400, '"auto" tool choice requires --enable-auto-tool-choice')
+        elif len(prompt) >= (most := self.flags.max_model_len):
+            self.refuse(400, f"This model's maximum context length is {most} tokens.")
+        elif not body["stream"]:
+            kept = {"prompt": prompt, "remote_prefill_cached_tokens": 0}
+            reply = {"choices": [{"message": {"content": ""}, "finish_reason": "length"}]}
+            self.reply(200, reply | {"kv_transfer_params": kept if transfer else None})
+        else:
+            assert not transfer or transfer["prompt"] == prompt
+            self.begin(200)
+            with self.engine.slot(self):
+                self.write_chat(body, prompt)
+            self.send("data: [DONE]\n\n")
+
+    def write_chat(self, body, prompt):
+        deltas, most = chat_deltas(body), body["max_tokens"]
+        ending = "length" if most and most < len(deltas) else "tool_calls"
+        ending = "stop" if ending != "length" and "content" in deltas[-1] else ending
+        deltas, usage = deltas[:most], {"prompt_tokens": len(prompt), "completion_tokens": 0}
+        role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        for count, delta in enumerate(deltas, 1):
+            self.engine.step()
+            if delta.get("content", "") == os.environ.get("FAKE_VLLM_HANGS_AT"):
+                threading.Event().wait()
+            if count == 1:
+                self.event({"choices": [role], "prompt_token_ids": prompt, "usage": usage})
+            self.engine.steps += 1
+            reason = ending if count == len(deltas) else None
+            choice = {"delta": delta, "finish_reason": reason, "token_ids": [count % VOCAB]}
+            if body["logprobs"]:
+                scored = {"token": f"token_id:{count % VOCAB}", "logprob": -9.0}
+                best = [scored] * body.get("top_logprobs", 0)
+                choice["logprobs"] = {"content": [scored | {"top_logprobs": best}]}
+            usage["completion_tokens"] = count
+            self.event({"choices": [choice], "usage": usage})
+        details = {"prompt_tokens_details": {"cached_tokens": cached_tokens({"prompt": prompt})}}
+        self.event({"choices": [], "usage": usage | details})
+
     def event(self, document):
         self.send(f"data: {json.dumps(document, ensure_ascii=False)}\n\n")
 
@@ -302,6 +365,24 @@ def lacks(feature):
 
 def cached_tokens(body):
     return len(body["prompt"]) // 16 * 16
+
+
+def chat_prompt(messages):
+    """A token for each message, and many for each image."""
+    parts = [part for each in messages if type(each["content"]) is list for part in each["content"]]
+    return [1] * (len(messages) + IMAGE_TOKENS * sum("image_url" in part for part in parts))
+
+
+def chat_deltas(body):
+    """It reasons, and then calls the first tool, or repeats the last message a word at a time."""
+    last = body["messages"][-1]
+    if body.get("tools") and last["role"] != "tool":
+        named = {"name": body["tools"][0]["function"]["name"]}
+        calls = [{"id": CALL_ID, "type": "function", "function": named}]
+        calls += [{"function": {"arguments": part}} for part in ('{"city": ', '"Köln"}')]
+        return [{"reasoning": "Hm."}, {}, *({"tool_calls": [{"index": 0} | c]} for c in calls)]
+    text = last["content"] if type(last["content"]) is str else "A picture."
+    return [{"reasoning": "Hm."}, *({"content": word} for word in re.findall(r"\S+ ?", text))]
 
 
 def meet(flags):

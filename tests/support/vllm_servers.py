@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import fake_vllm
 import httpx
 from serving import wait_for
 
+from mixfleet.api.http.parsers import parsers_for
 from mixfleet.executor.engines.vllm.commands import Ports, Site, command_for, nodes_of
 
 KEY = "key-of-the-servers"
@@ -78,5 +80,7 @@ class VllmServers:
             return [self._scripts[name]]
         (replica,) = (each for each in self._plan.replicas if each.name == name)
         (node,) = nodes_of(self._plan.fleet, replica)
-        site = Site(listen="127.0.0.1", head="127.0.0.1", ports=Ports(0, 0, 0))
-        return [self.environment["MIXFLEET_VLLM"], *command_for(self._plan, node, site).words]
+        (plan,) = (each for each in self._plan.models if replica in each.replicas)
+        flags = parsers_for(plan.model, Path(plan.model.source))
+        site = Site(listen="127.0.0.1", head="127.0.0.1", ports=Ports(0, 0, 0), parser_flags=flags)
+        return [self.environment["MIXFLEET_VLLM"], *command_for(plan, node, site).words]

@@ -9,6 +9,7 @@ from mixfleet.api.export.kubernetes.gateway import gateway_manifests
 from mixfleet.api.export.kubernetes.objects import HTTP_PORT, Instance
 from mixfleet.api.export.kubernetes.placement import Placement
 from mixfleet.api.export.kubernetes.servers import network_policy, replica_manifests, service_name
+from mixfleet.api.export.parsers import parser_warnings
 from mixfleet.common.outputs import with_checksum
 from mixfleet.executor.engines.vllm.commands import nodes_of, url_of
 from mixfleet.planner.plan.schema import AnyPlan
@@ -27,7 +28,7 @@ def export_kubernetes(
     urls = {each.name: url_of(service_name(instance, each), HTTP_PORT) for each in plan.replicas}
     manifests += gateway_manifests(instance, urls)
 
-    warnings = [*placement.warnings()]
+    warnings = [*placement.warnings(), *parser_warnings(plan)]
     if instance.images[GATEWAY] == gateway.IMAGE:
         warnings.append(
             f"no registry has the gateway's image, {gateway.IMAGE}. Build the Dockerfile that -o "

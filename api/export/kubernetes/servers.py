@@ -21,6 +21,7 @@ from mixfleet.api.export.kubernetes.objects import (
 )
 from mixfleet.api.export.kubernetes.placement import Placement, Pod
 from mixfleet.api.export.names import replica_label
+from mixfleet.api.export.parsers import exported_parsers
 from mixfleet.api.export.supervise import LOADING_S, PROBE_FAILURES, PROBE_PERIOD_S
 from mixfleet.executor.engines.vllm.commands import (
     Ports,
@@ -119,8 +120,16 @@ def _template(
 
 def _command(instance: Instance, node: VllmNode, head: str, picks_cards: bool) -> VllmCommand:
     devices = stated_devices(node) if picks_cards else []
-    site = Site(listen="0.0.0.0", head=head, ports=PORTS, devices=devices, interface=POD_INTERFACE)
-    command = command_for(instance.plans[node.replica.name], node, site)
+    plan = instance.plans[node.replica.name]
+    site = Site(
+        listen="0.0.0.0",
+        head=head,
+        ports=PORTS,
+        devices=devices,
+        interface=POD_INTERFACE,
+        parser_flags=exported_parsers(plan.model),
+    )
+    command = command_for(plan, node, site)
     environment = {"HF_HOME": WEIGHT_CACHE, **command.environment}
     if picks_cards:
         environment["NVIDIA_VISIBLE_DEVICES"] = "all"

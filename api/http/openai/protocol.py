@@ -8,7 +8,7 @@ import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -22,16 +22,26 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.openai.chat import UNSUPPORTED_CODE, ChatMessage, Integer, Object, Tool
+from mixfleet.api.http.errors import TOO_LONG_CODE, RequestError
+from mixfleet.api.http.openai.chat import (
+    UNSUPPORTED_CODE,
+    ChatMessage,
+    Integer,
+    Object,
+    Tool,
+)
 from mixfleet.api.http.text.tool_formats import Schema
+
+if TYPE_CHECKING:
+    from mixfleet.api.http.text.tokenizer import Tokenizer
 
 Unsupported = Mapping[str, tuple[object, ...]]
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
+MAX_EMBEDDED = 2048  # as with OpenAI
 MAX_SCHEMA_BYTES = 2**20  # of each of `tools`, `response_format` and `chat_template_kwargs`
-MAX_STOP_CHARS = 1024
+MAX_STOPS, MAX_STOP_CHARS = 64, 1024
 
 # Parameters of OpenAI, vLLM and llama.cpp that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -70,7 +80,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def _json_object(body: bytes) -> dict[str, object]:
+def json_object(body: bytes) -> dict[str, object]:
     try:
         # Unlike the standard parser, this one refuses lone surrogates and endless nesting.
         document = from_json(body, allow_inf_nan=False)
@@ -83,7 +93,7 @@ def _json_object(body: bytes) -> dict[str, object]:
 
 def model_in(body: bytes) -> str | None:
     """The name of the model that a request is for, if it gives one."""
-    if not isinstance(name := _json_object(body).get("model"), str | None):
+    if not isinstance(name := json_object(body).get("model"), str | None):
         raise RequestError("model: Input should be a valid string.", "model")
     return name
 
@@ -102,14 +112,14 @@ def _refuse_unsupported(document: dict[str, object], unsupported: Unsupported) -
         )
 
 
-def _refuse_oversized(document: dict[str, object]) -> None:
+def _refuse_oversized(document: dict[str, object], history: str) -> None:
     """Apply the limits whose excess would make even validation slow."""
-    messages, tools = document.get("messages"), document.get("tools")
+    messages, tools = document.get(history), document.get("tools")
     if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
         raise RequestError(
             f"A chat may have {MAX_MESSAGES:,} messages, and this has {len(messages):,}.",
-            "messages",
-            code="context_length_exceeded",  # at which clients shorten their history
+            history,
+            code=TOO_LONG_CODE,  # at which clients shorten their history
         )
     if isinstance(tools, list) and len(tools) > MAX_TOOLS:
         raise RequestError(
@@ -161,6 +171,10 @@ def _tool_choice(value: object) -> object:
     )
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
@@ -192,12 +206,56 @@ class StreamOptions(Object):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Object):
+class Body(Object):
+    """The body of a request to any route."""
+
+    unsupported: ClassVar[Unsupported] = {}
+    history: ClassVar[str | None] = None  # the key that holds a chat's messages
+
+    model: str | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        return cls.from_document(json_object(body))
+
+    @classmethod
+    def from_document(cls, document: dict[str, object]) -> Self:
+        _refuse_unsupported(document, cls.unsupported)
+        _refuse_oversized(document, cls.history or "messages")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = ".".join(map(str, first["loc"]))
+            cause = first["msg"].removeprefix("Value error, ")
+            code = UNSUPPORTED_CODE if first["type"] == UNSUPPORTED_CODE else None
+            raise RequestError(f"{param}: {cause}.", param, code=code) from None
+
+
+class EmbeddingRequest(Body):
+    input: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = Field(None, ge=1)
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+
+    @field_validator("input")
+    @classmethod
+    def _require_some(cls, inputs: list[str | list[int]]) -> list[str | list[int]]:
+        if not all(inputs):
+            raise ValueError("should not be empty")
+        if len(inputs) > MAX_EMBEDDED:
+            raise ValueError(f"may have {MAX_EMBEDDED:,} texts, and this has {len(inputs):,}")
+        return inputs
+
+
+class GenerationRequest(Body):
     """What chat and text completions share."""
 
     unsupported: ClassVar[Unsupported] = UNSUPPORTED
+    # Whether a `max_tokens` that the context has no room for is lowered, instead of refused.
+    lowers_max_tokens: ClassVar[bool] = False
 
-    model: str | None = None
     n: Integer = Field(1, ge=1, le=128)
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
@@ -213,9 +271,8 @@ class GenerationRequest(Object):
     logit_bias: dict[Annotated[int, PlainValidator(_token_id)], Bias] = Field({}, max_length=1024)
     response_format: ResponseFormat = ResponseFormat(type="text")
     seed: Integer | None = None
-    stop: Annotated[list[Stop], Field(max_length=64), BeforeValidator(_listed)] = Field([])
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = Field([])
     stop_token_ids: list[int] = Field([], max_length=1024)
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -229,20 +286,6 @@ class GenerationRequest(Object):
     @property
     def choices(self) -> int:
         return self.n
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        document = _json_object(body)
-        _refuse_unsupported(document, cls.unsupported)
-        _refuse_oversized(document)
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            first = error.errors()[0]
-            param = ".".join(map(str, first["loc"]))
-            cause = first["msg"].removeprefix("Value error, ")
-            code = UNSUPPORTED_CODE if first["type"] == UNSUPPORTED_CODE else None
-            raise RequestError(f"{param}: {cause}.", param, code=code) from None
 
 
 class CompletionRequest(GenerationRequest):
@@ -266,8 +309,27 @@ class CompletionRequest(GenerationRequest):
         return self.n * len(self.prompt)
 
 
+class Message(ChatMessage):
+    """A message that may have images. Its `content` is then its text alone."""
+
+    parts: list[dict[str, Any]] = Field([], exclude=True)  # all of them, if any is an image
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_images_apart(cls, message: object) -> object:
+        if not isinstance(message, dict):
+            return message
+        content = message.get("content")
+        if not (isinstance(content, list) and any(map(_is_image, content))):
+            return message | {"parts": []}
+        texts = [part for part in content if not _is_image(part)]
+        return message | {"content": texts, "parts": content}
+
+
 class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    history = "messages"
+
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = None
     add_special_tokens: bool = False  # the template writes its own
@@ -280,6 +342,10 @@ class ChatRequest(GenerationRequest):
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.parts for message in self.messages)
 
     @property
     def offered(self) -> list[Tool]:
@@ -310,3 +376,33 @@ class ChatRequest(GenerationRequest):
         if choice == "required" and not names:
             raise ValueError("'required' needs tools")
         return choice
+
+
+class TranslatedChat(ChatRequest):
+    lowers_max_tokens = True  # agents ask for tens of thousands, however long their prompt
+
+
+class Translation(Body):
+    """A request in another API, which is served as the chat that it amounts to."""
+
+    # These mean what they do in a chat, which checks them.
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Integer | None = None
+    seed: Integer | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @abstractmethod
+    def as_chat(self, tokenizer: "Tokenizer") -> dict[str, Any]:
+        """Its own fields, as those of a chat completion."""
+
+    def require_answerable(self) -> None:
+        """Raise RequestError if it makes a prompt, but not one that gets the answer it asks for."""
+
+    def for_reply(self) -> Any:
+        """Whatever its reply needs to know of it."""
+
+    def translated(self, tokenizer: "Tokenizer") -> ChatRequest:
+        shared = {name: getattr(self, name) for name in Translation.model_fields}
+        return TranslatedChat.from_document(shared | self.as_chat(tokenizer))

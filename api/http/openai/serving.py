@@ -3,7 +3,7 @@
 import json
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -12,24 +12,30 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.openai.chat import Tool
+from mixfleet.api.http.errors import TOO_LONG_CODE, RequestError
+from mixfleet.api.http.openai.chat import UNSUPPORTED_CODE, Tool
+from mixfleet.api.http.openai.forwarded import chat_fields, embedding_fields, without_reasoning
 from mixfleet.api.http.openai.protocol import (
+    Body,
     ChatRequest,
     CompletionRequest,
+    EmbeddingRequest,
     GenerationRequest,
     StreamOptions,
+    Translation,
 )
 from mixfleet.api.http.text.grammar import Calling, GrammarWriter, require_narrow
-from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.api.http.text.tokenizer import USUAL_TOKEN_BYTES, Tokenizer
 from mixfleet.api.http.text.tool_formats import END_THINK, Schema, Thinking
 from mixfleet.common.errors import InputError
+from mixfleet.executor.engines.forwarding import Forwarded
 from mixfleet.executor.types import Generation, Grammar, LogitsOptions, SamplingParams
 from mixfleet.executor.vocabulary import json_config, matcher_for, trouble_of
 from mixfleet.planner.engines.native import NativeCapabilities
 
 log = logging.getLogger(__name__)
 
+USE_VLLM = "Serve the model with --engine vllm, which takes such a request whole."
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 # A chat's body may be far larger than its prompt, as templates drop earlier reasoning.
 CHAT_BODY_BYTES, CHAT_BODY_BYTES_PER_TOKEN = 3 * 2**20, 32
@@ -48,26 +54,39 @@ class Submission:
     """A request as it arrived, with the limits that were in force."""
 
     body: bytes
-    form: type[GenerationRequest]
+    form: type[Body]
     tenant: str  # stands for its API key; empty if the server has none
     max_context: int
     max_choices: int
+
+    def require_no_more_than_a_chat(self) -> None:
+        most_bytes = CHAT_BODY_BYTES + CHAT_BODY_BYTES_PER_TOKEN * self.max_context
+        if (size := len(self.body)) > most_bytes:
+            cause = f"the chat takes {size:,} bytes, and may take {most_bytes:,}"
+            raise _too_long(self.max_context, cause, self.form.history or "messages")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
     """All that the front needs of a request. Each prompt has `n` generations in a row."""
 
-    generations: list[Generation]
-    grammars: Mapping[str, str]  # to pass `check_grammar` first, by the parameter that it enforces
-    n: int
-    stop: list[str]
-    stream: bool
-    stream_options: StreamOptions
-    logprobs: bool
-    return_token_ids: bool
-    thinking: Thinking | None  # as the prompt leaves it
-    tools: Mapping[str, Schema]  # the parameters of each that the model may call
+    generations: Sequence[Generation]
+    # To pass `check_grammar` first, by the parameter that it enforces.
+    grammars: Mapping[str, str] = field(default_factory=dict)
+    n: int = 1
+    sequences: int  # that the engine will run
+    stop: Sequence[str] = ()
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    logprobs: bool = False
+    return_token_ids: bool = False
+    thinking: Thinking | None = None  # as the prompt leaves it
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of those on offer
+    for_reply: Any = None  # see `Translation.for_reply`
+
+    @property
+    def forwarded(self) -> bool:
+        return isinstance(self.generations[0], Forwarded)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +99,7 @@ class ServedModel:
     max_context: int
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a request leaves out
     max_grammar_items: int = NativeCapabilities.max_grammar_items
+    forwards: bool = False  # its engine takes the requests that we cannot treat exactly
 
     @classmethod
     def preloaded(cls, checkpoint: Path, **settings: Any) -> Self:
@@ -95,18 +115,25 @@ class ServedModel:
     def prepare(self, submission: Submission) -> Prepared:
         """Validate, template and tokenize a request. Its cost is the client's to choose."""
         limited = replace(self, max_context=submission.max_context)  # a new plan may change it
-        most_bytes = CHAT_BODY_BYTES + CHAT_BODY_BYTES_PER_TOKEN * limited.max_context
-        if submission.form is ChatRequest and (size := len(submission.body)) > most_bytes:
-            cause = f"the chat takes {size:,} bytes, and may take {most_bytes:,}"
-            raise limited._too_long(cause, "messages")
-        request = submission.form.parse(submission.body)
+        if submission.form.history and not (self.forwards and b"base64" in submission.body):
+            submission.require_no_more_than_a_chat()  # images have only the limit of any body
+        request, for_reply = submission.form.parse(submission.body), None
         self.check_name(request.model)
+        cache_salt = _cache_salt(submission.tenant, request.cache_salt)
+        if isinstance(request, EmbeddingRequest):
+            return limited._prepare_embeddings(request, cache_salt)
+        if isinstance(request, Translation):
+            request.require_answerable()
+            for_reply, request = request.for_reply(), request.translated(self.tokenizer)
+        assert isinstance(request, GenerationRequest)
         if request.choices > submission.max_choices:
             raise RequestError(
                 f"The request asks for {request.choices:,} choices, "
                 f"and the queue holds {submission.max_choices:,}."
             )
-        return limited._prepare(request, _cache_salt(submission.tenant, request.cache_salt))
+        if isinstance(request, ChatRequest) and limited._must_forward(request):
+            return replace(limited._prepare_forwarded(request, cache_salt), for_reply=for_reply)
+        return replace(limited._prepare(request, cache_salt), for_reply=for_reply)
 
     def check_grammar(self, param: str, lark: str) -> None:
         """Compile it as a worker will, so that a bad one is refused before any answer starts."""
@@ -118,6 +145,91 @@ class ServedModel:
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise unknown_model(str(name), [self.name])
+
+    def check_ids(self, ids: list[int], param: str) -> None:
+        for id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= id < self.vocab:
+                raise RequestError(
+                    f"Token id {id} is outside the vocabulary, 0 to {self.vocab - 1}.", param
+                )
+
+    def rendered(self, request: ChatRequest) -> str:
+        """A chat as the template writes it, for `Tokenizer.encode_chat`."""
+        messages = [message.for_template() for message in request.messages]
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.offered]
+        effort = self.tokenizer.effort_variables(request.reasoning_effort)
+        return self.tokenizer.render_chat(messages, effort | request.chat_template_kwargs, tools)
+
+    def _must_forward(self, request: ChatRequest) -> bool:
+        """Whether only the engine can treat it exactly. Raises RequestError if that cannot."""
+        reason = self.tokenizer.unparsed(tools=bool(request.offered))
+        if request.has_images:
+            reason = (
+                "The native engine takes no images: parts of type 'image_url' are not supported."
+            )
+        if reason and not self.forwards:
+            param = "messages"
+            if not (request.has_images or self.tokenizer.unparsed(tools=False)):
+                param = "tools"
+            raise RequestError(f"{reason} {USE_VLLM}", param, code=UNSUPPORTED_CODE)
+        return reason is not None
+
+    def _prepare_forwarded(self, request: ChatRequest, cache_salt: str) -> Prepared:
+        self._refuse_hopeless(_said(request), "messages")
+        self.check_ids(request.stop_token_ids, "stop_token_ids")
+        request = without_reasoning(request, self._opens_reasoning)
+        try:
+            prompt = self.tokenizer.encode_chat(self.rendered(request))
+        except RequestError:  # vLLM has its own way to write some models' prompts
+            prompt = self.tokenizer.encode(_said(request), add_special_tokens=False)
+        prompt = self._for_router(prompt)
+        room = self.max_context - len(prompt)
+        asked = request.max_completion_tokens or request.max_tokens
+        most = min(asked or self.defaults.get("max_tokens", room), room)
+        sampling, seed = self._sampling(request, None), request.seed
+        forwarded = Forwarded(
+            prompt,
+            most,
+            stop_token_ids=frozenset(request.stop_token_ids),
+            open_ended=most != asked,
+            cache_salt=cache_salt,
+            parent=uuid.uuid4().hex if request.n > 1 else None,
+            kind="chat",
+            fields=chat_fields(request) | {"max_tokens": most if most < room else None},
+            streamed=request.stream,
+        )
+        samplings = (
+            replace(sampling, seed=None if seed is None else seed + at) for at in range(request.n)
+        )
+        return _prepared(request, [replace(forwarded, sampling=each) for each in samplings])
+
+    def _prepare_embeddings(self, request: EmbeddingRequest, cache_salt: str) -> Prepared:
+        if not self.forwards:
+            message = f"The native engine gives no embeddings. {USE_VLLM}"
+            raise RequestError(message, code=UNSUPPORTED_CODE)
+        for each in request.input:
+            self.check_ids(each if isinstance(each, list) else [], "input")
+        longest = max(request.input, key=len)[: USUAL_TOKEN_BYTES * self.max_context]
+        if isinstance(longest, str):
+            longest = self.tokenizer.encode(longest, add_special_tokens=False)
+        forwarded = Forwarded(
+            self._for_router(longest),
+            max_tokens=1,
+            cache_salt=cache_salt,
+            kind="embeddings",
+            fields=embedding_fields(request),
+        )
+        return Prepared(generations=[forwarded], sequences=len(request.input))
+
+    def _for_router(self, estimate: list[int]) -> list[int]:
+        """An estimated prompt, made one that no check refuses. vLLM judges the real one."""
+        return [id for id in estimate if id < self.vocab][: self.max_context - 1] or [0]
+
+    def _opens_reasoning(self, request: ChatRequest) -> bool:
+        with suppress(RequestError):
+            prompt = self.tokenizer.encode_chat(self.rendered(request))
+            return self.tokenizer.thinking(prompt) == "open"
+        return False
 
     def _prepare(self, request: GenerationRequest, cache_salt: str) -> Prepared:
         thinking, calling, tools = None, None, {}
@@ -133,47 +245,29 @@ class ServedModel:
         lark = grammars.get("tools") or grammars.get("response_format")
         grammar = Grammar(lark, self.tokenizer.eos_ids, cache_salt) if lark else None
         sampling = self._sampling(request, grammar)
-        self._check_ids(request.stop_token_ids, "stop_token_ids")
+        self.check_ids(request.stop_token_ids, "stop_token_ids")
         eos_ids = () if request.ignore_eos else self.tokenizer.eos_ids
         stop_ids, seed = frozenset((*eos_ids, *request.stop_token_ids)), request.seed
         parent = uuid.uuid4().hex if request.choices > 1 else None
         generations = [
             Generation(
                 prompt,
-                self._max_tokens(request, prompt, default_tokens),
+                most := self._max_tokens(request, prompt, default_tokens),
                 sampling if seed is None else replace(sampling, seed=seed + index),
                 stop_ids,
-                open_ended=not (request.max_completion_tokens or request.max_tokens),
+                open_ended=most != (request.max_completion_tokens or request.max_tokens),
                 cache_salt=cache_salt,
                 parent=parent,
             )
             for prompt in prompts
             for index in range(request.n)
         ]
-        return Prepared(
-            generations=generations,
-            grammars=grammars,
-            n=request.n,
-            stop=request.stop,
-            stream=request.stream,
-            stream_options=request.stream_options,
-            logprobs=request.alternatives is not None,
-            return_token_ids=request.return_token_ids,
-            thinking=thinking,
-            tools=tools,
-        )
+        prepared = _prepared(request, generations)
+        return replace(prepared, grammars=grammars, thinking=thinking, tools=tools)
 
     def _chat_prompt(self, request: ChatRequest) -> list[int]:
-        tokenizer = self.tokenizer
-        said = (  # all of which the template keeps
-            each.content.rpartition(END_THINK)[2] if each.role == "assistant" else each.content
-            for each in request.messages
-        )
-        self._refuse_hopeless("".join(said), "messages")
-        messages = [message.for_template() for message in request.messages]
-        tools = [tool.model_dump(exclude_unset=True) for tool in request.offered]
-        effort = tokenizer.effort_variables(request.reasoning_effort)
-        rendered = tokenizer.render_chat(messages, effort | request.chat_template_kwargs, tools)
+        self._refuse_hopeless(_said(request), "messages")
+        tokenizer, rendered = self.tokenizer, self.rendered(request)
         self._refuse_hopeless(tokenizer.plain(rendered), "messages")
         ids = tokenizer.encode_chat(rendered, add_special_tokens=request.add_special_tokens)
         return self._checked(ids, "messages")
@@ -201,7 +295,7 @@ class ServedModel:
             raise RequestError("The prompt is empty.", param)
         if len(prompt) >= self.max_context:
             raise self._too_long(f"the prompt has {len(prompt)}, leaving none to answer", param)
-        self._check_ids(prompt, param)
+        self.check_ids(prompt, param)
         return prompt
 
     def _grammars(
@@ -241,15 +335,15 @@ class ServedModel:
     def _max_tokens(self, request: GenerationRequest, prompt: list[int], default: int) -> int:
         room = self.max_context - len(prompt)
         asked = request.max_completion_tokens or request.max_tokens
-        if asked and asked > room:
+        if asked and asked > room and not request.lowers_max_tokens:
             param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
             raise self._too_long(f"the prompt has {len(prompt)} and {param} is {asked}", param)
-        return asked or min(default, room)
+        return min(asked or default, room)
 
     def _sampling(self, request: GenerationRequest, grammar: Grammar | None) -> SamplingParams:
         left_out = self.defaults.keys() - request.model_fields_set
         request = request.model_copy(update={name: self.defaults[name] for name in left_out})
-        self._check_ids(list(request.logit_bias), "logit_bias")
+        self.check_ids(list(request.logit_bias), "logit_bias")
         if request.alternatives is not None:
             self.tokenizer.vocabulary()  # refuses if there is none to give the tokens' bytes
         logits_options = LogitsOptions(
@@ -268,20 +362,8 @@ class ServedModel:
             logprobs=request.alternatives,
         )
 
-    def _check_ids(self, ids: list[int], param: str) -> None:
-        for id in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= id < self.vocab:
-                raise RequestError(
-                    f"Token id {id} is outside the vocabulary, 0 to {self.vocab - 1}.", param
-                )
-
     def _too_long(self, cause: str, param: str) -> RequestError:
-        # These are OpenAI's opening words and code, which clients match to shorten their history.
-        return RequestError(
-            f"This model's maximum context length is {self.max_context} tokens, but {cause}.",
-            param,
-            code="context_length_exceeded",
-        )
+        return _too_long(self.max_context, cause, param)
 
 
 def sampling_defaults(checkpoint: Path) -> dict[str, Any]:
@@ -301,6 +383,36 @@ def sampling_defaults(checkpoint: Path) -> dict[str, Any]:
 def _cache_salt(tenant: str, own: str | None) -> str:
     """One name for the pair, in characters that vLLM accepts. Empty if there is neither."""
     return sha256(json.dumps([tenant, own]).encode()).hexdigest() if tenant or own else ""
+
+
+def _said(request: ChatRequest) -> str:
+    """The text of a chat that any template keeps."""
+    return "".join(
+        each.content.rpartition(END_THINK)[2] if each.role == "assistant" else each.content
+        for each in request.messages
+    )
+
+
+def _prepared(request: GenerationRequest, generations: Sequence[Generation]) -> Prepared:
+    return Prepared(
+        generations=generations,
+        n=request.n,
+        sequences=len(generations),
+        stop=request.stop,
+        stream=request.stream,
+        stream_options=request.stream_options,
+        logprobs=request.alternatives is not None,
+        return_token_ids=request.return_token_ids,
+    )
+
+
+def _too_long(max_context: int, cause: str, param: str) -> RequestError:
+    # These are OpenAI's opening words and code, which clients match to shorten their history.
+    return RequestError(
+        f"This model's maximum context length is {max_context} tokens, but {cause}.",
+        param,
+        code=TOO_LONG_CODE,
+    )
 
 
 def _calling(request: ChatRequest) -> Calling | None:

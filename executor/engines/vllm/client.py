@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import httpx2
 import msgspec
@@ -25,12 +25,24 @@ _METRICS = {
     "external_prefix_cache_hits_total": "connector_hit_tokens",
 }
 
+COMPLETIONS_ROUTE = "/v1/completions"
+_NO_SUCH_ROUTE = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+_INVALID = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+)
+
 Body = Mapping[str, object]
 KvTransferParams = Mapping[str, Any]  # vLLM's `kv_transfer_params`, which only vLLM reads
 
 
 class RefusedError(Exception):
     """The server is well, and has turned this request down."""
+
+
+class InvalidRequestError(RefusedError):
+    """The server is well, and finds the request itself at fault."""
 
 
 class RequestFailedError(RefusedError):
@@ -80,9 +92,12 @@ class _PromptLogprob(msgspec.Struct):
     logprob: float
 
 
-class _Choice(msgspec.Struct):
-    token_ids: list[int]
+class Choice(msgspec.Struct, kw_only=True):
     finish_reason: str | None = None
+
+
+class _Choice(Choice):
+    token_ids: list[int]
     logprobs: _Logprobs | None = None
     # For each token of the prompt but the first: that token, and the likeliest in its place.
     prompt_logprobs: list[dict[int, _PromptLogprob] | None] | None = None
@@ -92,8 +107,14 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
 class _Problem(msgspec.Struct):
@@ -101,11 +122,23 @@ class _Problem(msgspec.Struct):
     code: int | None = None  # the HTTP status, which a stream cannot give in any other way
 
 
-class _Reply(msgspec.Struct):
-    choices: list[_Choice] = msgspec.field(default_factory=list)
-    usage: _Usage | None = None
+AnyChoice = TypeVar("AnyChoice", bound=Choice)
+
+
+class Reply(msgspec.Struct, Generic[AnyChoice]):
+    """A document or a chunk, from any route."""
+
+    choices: list[AnyChoice] = msgspec.field(default_factory=list)
+    usage: Usage | None = None
     error: _Problem | None = None
     kv_transfer_params: dict[str, Any] | None = None
+
+
+class _Reply(Reply[_Choice]):
+    pass
+
+
+AnyReply = TypeVar("AnyReply", bound=Reply[Any])
 
 
 class ModelCard(msgspec.Struct):
@@ -120,11 +153,8 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
-_REPLIES = msgspec.json.Decoder(_Reply)
-
-
 class VllmClient:
-    """Sends requests to one server's /v1/completions, and asks after its health.
+    """Sends requests to one server, and asks after its health.
 
     Every method raises BrokenError if the server is at fault.
     """
@@ -189,11 +219,11 @@ class VllmClient:
         """Stream one request, with that many `alternatives` in any logprobs. Closing aborts it."""
         options = {"stream": True, "stream_options": {"include_usage": True}}
         last = None
-        async with aclosing(self._replies({**body, **options}, on_sent)) as replies:
+        replies = self.replies(COMPLETIONS_ROUTE, {**body, **options}, _Reply, on_sent)
+        async with aclosing(replies):
             async for reply in replies:
                 if last and reply.usage:
-                    details = reply.usage.prompt_tokens_details
-                    yield replace(last, cached_tokens=details.cached_tokens if details else None)
+                    yield replace(last, cached_tokens=reply.usage.cached_tokens)
                     return
                 for choice in reply.choices:
                     output = VllmOutput(choice.token_ids, logprobs=_logprobs(choice, alternatives))
@@ -206,13 +236,16 @@ class VllmClient:
                             raise await self._blame(f"it ended the request with '{reason}'")
         raise BrokenError("vLLM ended a stream before its last token")
 
-    async def prefill(self, body: Body, on_sent: Callable[[], None]) -> KvTransferParams | None:
+    async def prefill(
+        self, route: str, body: Body, on_sent: Callable[[], None]
+    ) -> KvTransferParams | None:
         """Compute its prompt, and hold the KV for whoever is given the result.
 
         None if the server holds nothing, as when it has no KV connector.
         """
         body = {**body, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        return (await self._complete(body, on_sent)).kv_transfer_params
+        (reply,) = [each async for each in self.replies(route, body, Reply[Choice], on_sent)]
+        return reply.kv_transfer_params
 
     async def score(self, tokens: Sequence[int], alternatives: int) -> list[Logprobs]:
         """The logprobs of each token but the first, with that many of the likeliest."""
@@ -235,22 +268,28 @@ class VllmClient:
 
     async def _complete(self, body: Body, on_sent: Callable[[], None]) -> _Reply:
         body = {**body, "return_token_ids": True}
-        return [reply async for reply in self._replies(body, on_sent)][-1]
+        return [reply async for reply in self.replies(COMPLETIONS_ROUTE, body, _Reply, on_sent)][-1]
 
-    async def _replies(
-        self, body: Body, on_sent: Callable[[], None]
-    ) -> AsyncGenerator[_Reply, None]:
+    async def replies(
+        self, route: str, body: Body, kind: type[AnyReply], on_sent: Callable[[], None]
+    ) -> AsyncGenerator[AnyReply, None]:
+        """Post a request, and yield its one reply or each chunk of its stream."""
+
         async def trace(event: str, _: object) -> None:
             if event.endswith("send_request_body.complete"):
                 on_sent()
 
-        body = {**body, "model": self.model}
+        content = msgspec.json.encode({**body, "model": self.model})
+        headers = {"Content-Type": "application/json"}
         try:
             async with self._http.stream(
-                "POST", "/v1/completions", json=body, extensions={"trace": trace}
+                "POST", route, content=content, headers=headers, extensions={"trace": trace}
             ) as response:
+                # Such a route may be absent from a server that is well.
+                if response.status_code in _NO_SUCH_ROUTE and route != COMPLETIONS_ROUTE:
+                    raise InvalidRequestError(f"vLLM does not serve {route} for this model")
                 if not response.is_success or not body.get("stream"):
-                    yield await self._read(await response.aread(), response.status_code)
+                    yield await self._read(await response.aread(), response.status_code, kind)
                     return
                 # `aiter_lines` would also break at the Unicode separators in generated text.
                 rest = b""
@@ -258,14 +297,16 @@ class VllmClient:
                     *lines, rest = (rest + received).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            yield await self._read(line.removeprefix(b"data: "), HTTPStatus.OK)
+                            yield await self._read(
+                                line.removeprefix(b"data: "), HTTPStatus.OK, kind
+                            )
         except httpx2.HTTPError as error:
             raise _unreachable(error) from error
 
-    async def _read(self, text: bytes, status: int) -> _Reply:
+    async def _read(self, text: bytes, status: int, kind: type[AnyReply]) -> AnyReply:
         self._require_key_accepted(status)
         try:
-            reply = _REPLIES.decode(text)
+            reply: AnyReply = msgspec.json.decode(text, type=kind)
         except msgspec.DecodeError as error:
             raise await self._blame(f"it answered {status} with {text[:200]!r}", status) from error
         if reply.error:
@@ -293,6 +334,8 @@ class VllmClient:
             return BrokenError(f"vLLM failed: {problem}")
         if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
             return OverloadedError(problem)
+        if status in _INVALID:
+            return InvalidRequestError(f"vLLM refused this request: {problem}")
         kind = RequestFailedError if status == HTTPStatus.INTERNAL_SERVER_ERROR else RefusedError
         return kind(f"vLLM failed this request: {problem}")
 
@@ -304,10 +347,15 @@ def _unreachable(error: httpx2.HTTPError) -> UnreachableError:
     return UnreachableError(f"{what} ({str(error).rstrip('.') or type(error).__name__})")
 
 
+def token_id(name: str) -> int:
+    """The id of a token, as vLLM names it under `return_tokens_as_token_ids`."""
+    return int(name.removeprefix("token_id:"))
+
+
 def _logprobs(choice: _Choice, alternatives: int) -> list[Logprobs]:
     def best(top: Mapping[str, float]) -> tuple[tuple[int, float], ...]:
         ranked = sorted(top.items(), key=lambda each: -each[1])[:alternatives]
-        return tuple((int(name.removeprefix("token_id:")), value) for name, value in ranked)
+        return tuple((token_id(name), value) for name, value in ranked)
 
     if not (given := choice.logprobs):
         return []

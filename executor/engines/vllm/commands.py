@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, zip_longest
 from math import gcd
 from pathlib import Path
 
@@ -71,6 +71,7 @@ class Site:
     model: str | None = None  # folders on its host; without them, vLLM downloads
     draft: str | None = None
     interface: str | None = None  # the network interface that holds the node's own address
+    parser_flags: Sequence[str] = ()  # those that the model's chat template calls for
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def command_for(plan: Plan, node: VllmNode, site: Site) -> VllmCommand:
         *_formats(plan, replica),
         *_limits(plan, node),
         *_extras(plan, replica, site),
-        *_protocol(),
+        *_protocol(site.parser_flags),
     ]
     arguments = [
         ("serve", site.model or location(plan.model)),
@@ -208,10 +209,19 @@ def _limits(plan: Plan, node: VllmNode) -> Options:
     yield "--gpu-memory-utilization", 0.01 if node.on_cpu else max(percent, 1) / 100
 
 
-def _protocol() -> Options:
+def _protocol(parser_flags: Sequence[str]) -> Options:
     """What our front end expects of the server."""
     yield "--generation-config", "vllm"  # or the checkpoint's own sampling defaults would apply
-    yield "--structured-outputs-config", {"backend": "guidance"}  # whose dialect our grammars are
+    # Our grammars are in the dialect of guidance. Those of vLLM's tool parsers are in xgrammar's,
+    # and under "auto" a grammar goes to whichever can read it.
+    config: dict[str, object] = {"backend": "auto" if parser_flags else "guidance"}
+    if "--reasoning-parser" in parser_flags:
+        # Ours describe the reasoning too. Otherwise vLLM would begin to apply one only after that.
+        config["enable_in_reasoning"] = True
+    yield "--structured-outputs-config", config
+    for word, following in zip_longest(parser_flags, parser_flags[1:], fillvalue="--"):
+        if word.startswith("--"):
+            yield word, None if following.startswith("--") else following
     yield "--enable-prompt-tokens-details", None
     yield "--disable-uvicorn-access-log", None
 

@@ -1,9 +1,11 @@
 """vLLM as the engine of a deployment."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from mixfleet.common.threads import unblocked
 from mixfleet.executor.checkpoints import Checkpoints, fetch_tokenizer
+from mixfleet.executor.engines.forwarding import ChooseParsers
 from mixfleet.executor.engines.preflight import require_runnable
 from mixfleet.executor.engines.vllm.processes import VllmProcesses, users_flags
 from mixfleet.executor.engines.vllm.replica import VllmReplica
@@ -19,6 +21,11 @@ class VllmEngine:
         self._launcher = launcher
         self._devices: dict[str, str] = {}  # by card
         self._checkpoints: dict[str, Checkpoints] = {}  # by host, each with the whole model
+        self._choose_parsers: ChooseParsers = lambda *_: ()
+        self._parser_flags: Sequence[str] = ()
+
+    def use_parsers(self, choose: ChooseParsers) -> None:
+        self._choose_parsers = choose
 
     def require_runnable(self, plan: Plan) -> None:
         require_runnable(plan, "vllm")
@@ -33,8 +40,12 @@ class VllmEngine:
         for host, files in (await self._launcher.fetch(plan)).items():
             if files.draft or host not in self._checkpoints:  # another replica may draft there
                 self._checkpoints[host] = files
-        return await unblocked(lambda: fetch_tokenizer(plan.model))
+        tokenizer = await unblocked(lambda: fetch_tokenizer(plan.model))
+        self._parser_flags = await unblocked(lambda: self._choose_parsers(plan.model, tokenizer))
+        return tokenizer
 
     def instance(self, plan: Plan, replica: Replica) -> VllmReplica:
-        servers = VllmProcesses(plan, replica, self._launcher, self._devices, self._checkpoints)
+        servers = VllmProcesses(
+            plan, replica, self._launcher, self._devices, self._checkpoints, self._parser_flags
+        )
         return VllmReplica(plan.fleet, replica, servers)

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Never
 
@@ -51,8 +51,9 @@ class VllmProcesses:
         launcher: Launcher,
         devices: Mapping[str, str],
         checkpoints: Mapping[str, Checkpoints],
+        parser_flags: Sequence[str],
     ) -> None:
-        self._plan, self._launcher = plan, launcher
+        self._plan, self._launcher, self._parser_flags = plan, launcher, parser_flags
         self._devices, self._checkpoints = devices, checkpoints
         self._nodes = nodes_of(plan.fleet, replica)
         self._started: list[tuple[VllmNode, Program]] = []
@@ -133,6 +134,7 @@ class VllmProcesses:
             devices=devices,
             model=files.model,
             draft=files.draft,
+            parser_flags=self._parser_flags,
         )
         command = command_for(self._plan, node, site)
         own = dict.fromkeys(command.own_address, self._launcher.address(host))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mixfleet.common.errors import InputError
+from mixfleet.executor.engines.forwarding import ChooseParsers
 from mixfleet.executor.engines.vllm.client import BrokenError, ModelCard, VllmClient
 from mixfleet.executor.engines.vllm.replica import POLL_S, VllmReplica
 from mixfleet.executor.engines.watchdog import SILENCE_S, step_deadline_s
@@ -33,6 +34,9 @@ class RemoteEngine:
         before = self._urls
         self._urls = before | {workers_of(each): urls[each.name] for each in plan.replicas}
         return {workers for workers, url in before.items() if self._urls[workers] != url}
+
+    def use_parsers(self, choose: ChooseParsers) -> None:
+        """The servers have those that they were exported with."""
 
     def require_runnable(self, plan: Plan) -> None:
         require_vllm(plan)

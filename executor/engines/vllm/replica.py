@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import aclosing
@@ -10,10 +11,13 @@ from typing import Never, Protocol, Self
 
 from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.engines.base import OnLoaded
+from mixfleet.executor.engines.forwarding import ForwardedRequest
 from mixfleet.executor.engines.request import InflightRequest
 from mixfleet.executor.engines.vllm.client import (
+    COMPLETIONS_ROUTE,
     BrokenError,
     Gauges,
+    InvalidRequestError,
     KvTransferParams,
     OverloadedError,
     RefusedError,
@@ -21,6 +25,7 @@ from mixfleet.executor.engines.vllm.client import (
     UnreachableError,
     VllmClient,
 )
+from mixfleet.executor.engines.vllm.forwarded import CHAT_ROUTE, chat_body, outputs_of
 from mixfleet.executor.engines.vllm.requests import body_of, starts_over
 from mixfleet.executor.engines.watchdog import SILENCE_S, step_deadline_s
 from mixfleet.executor.types import Logprobs, ReplicaStatus, WorkerStatus
@@ -31,6 +36,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.5
 PROBE_AFTER_S = 10.0  # with no sign of a step, before vLLM is asked to show one
+_TOO_LONG = re.compile("maximum (context|model) length")
 _SILENT = f"vLLM has not answered for {SILENCE_S:.0f} s"
 
 
@@ -155,7 +161,9 @@ class VllmReplica:
     def _take(self, request: InflightRequest, work: Coroutine[None, None, None]) -> None:
         def settle(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
-            if isinstance(error, RefusedError):
+            if isinstance(error, InvalidRequestError) and isinstance(request, ForwardedRequest):
+                _refuse(request, f"{str(error).rstrip('.')}.")
+            elif isinstance(error, RefusedError):
                 request.fail(str(error))
             elif isinstance(error, OverloadedError):  # it stays until then, and counts as load
                 retry = task.get_loop().call_later(POLL_S, request.interrupt, str(error), False)
@@ -180,6 +188,9 @@ class VllmReplica:
         request.holdings.callback(forget)
 
     async def _generate(self, request: InflightRequest, transfer: KvTransferParams | None) -> None:
+        if isinstance(request, ForwardedRequest):
+            await self._forward(request, transfer)
+            return
         if await self._write(request, _known(request), transfer):
             return
         if request.resumable:
@@ -216,11 +227,23 @@ class VllmReplica:
                     )
         return True
 
+    async def _forward(self, request: ForwardedRequest, transfer: KvTransferParams | None) -> None:
+        on_sent = partial(self._unsent.discard, request)
+        async with aclosing(outputs_of(self._client, request, transfer, on_sent)) as outputs:
+            async for output in outputs:
+                self._silent_s = self._stalled_s = 0
+                self._unanswered.discard(request)
+                request.add(output)
+
     # KV transfers. They are counted on the prefill replica.
 
     async def _prefill(self, request: InflightRequest, choose: Callable[[], Self | None]) -> None:
         on_sent = partial(self._unsent.discard, request)
-        transfer = await self._client.prefill(body_of(request, _known(request)), on_sent)
+        if isinstance(request, ForwardedRequest):
+            route, body = CHAT_ROUTE, chat_body(request)
+        else:
+            route, body = COMPLETIONS_ROUTE, body_of(request, _known(request))
+        transfer = await self._client.prefill(route, body, on_sent)
         self._silent_s = self._stalled_s = 0
         prefilled_s = time.monotonic()
 
@@ -359,6 +382,13 @@ async def first_of(*causes: Coroutine[None, None, str]) -> str:
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _refuse(request: ForwardedRequest, reason: str) -> None:
+    if _TOO_LONG.search(reason):
+        request.find_too_long(reason)
+    else:
+        request.fail(reason, bad_input=True)
 
 
 def _known(request: InflightRequest) -> Sequence[int]:

@@ -24,7 +24,7 @@ from serving import (
 from mixfleet.api.http import connection, listener
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.protocol import CompletionRequest
-from mixfleet.api.http.openai.responses import ChatReply
+from mixfleet.api.http.openai.replies import ChatReply
 from mixfleet.api.http.openai.serving import ServedModel, Submission, sampling_defaults
 from mixfleet.api.http.preprocessing import BODY_CPU_S, Preprocessor
 from mixfleet.api.http.recording import TraceRecorder

@@ -19,6 +19,7 @@ from vllm_plans import CPU, pin, vllm_plan
 
 from mixfleet.common.errors import InputError, MixfleetError
 from mixfleet.executor.engines.preflight import require_valid
+from mixfleet.executor.engines.vllm.requests import GUIDANCE_ONLY
 from mixfleet.executor.launch.local import LocalLauncher
 from mixfleet.executor.launch.ray import launcher_for
 from mixfleet.executor.types import (
@@ -140,7 +141,7 @@ def test_settings_stop_tokens_refusals_and_aborts(vllm, model):
             "frequency_penalty": 0.25,
             "repetition_penalty": 1.5,
             "logit_bias": {"7": -3.0},
-            "structured_outputs": {"grammar": GRAMMAR.lark},
+            "structured_outputs": {"grammar": GRAMMAR.lark + GUIDANCE_ONLY},
             "stop_token_ids": [VOCAB],
         }
         assert sent.items() <= fake_vllm.last_body(vllm).items()

@@ -7,7 +7,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,9 +16,10 @@ import msgspec
 
 from mixfleet.api.http.errors import describe
 from mixfleet.api.http.openai.serving import Prepared, ServedModel
+from mixfleet.api.http.reading import MessageReader, Usage, call_id, starts_over
 from mixfleet.api.http.text.detokenizer import ChoiceDelta, ChoiceDeltas
 from mixfleet.api.http.text.tokenizer import Tokenizer
-from mixfleet.api.http.text.tool_parser import CallDelta, Delta, MessageParser
+from mixfleet.api.http.text.tool_parser import CallDelta, Delta
 from mixfleet.common.errors import MixfleetError
 from mixfleet.executor.types import Logprobs
 
@@ -29,7 +30,7 @@ Scored = Iterable[tuple[int, Logprobs]]  # each with the token that was chosen
 def for_chat(scored: Scored, tokenizer: Tokenizer) -> Json:
     def entry(token: int, logprob: float) -> Json:
         data = tokenizer.bytes_of(token)
-        return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
+        return {"token": token_name(data), "logprob": logprob, "bytes": list(data)}
 
     content = [
         entry(token, chosen) | {"top_logprobs": [entry(*each) for each in best]}
@@ -49,9 +50,9 @@ class TextLogprobs:
         bytes_of = self._tokenizer.bytes_of
         tokens, logprobs, tops, offsets = [], [], [], []
         for token, (chosen, best) in scored:
-            tokens.append(_name(data := bytes_of(token)))
+            tokens.append(token_name(data := bytes_of(token)))
             logprobs.append(chosen)
-            tops.append({_name(bytes_of(id)): value for id, value in (*best, (token, chosen))})
+            tops.append({token_name(bytes_of(id)): value for id, value in (*best, (token, chosen))})
             offsets.append(self._characters)
             if self._tokenizer.has_text(token):
                 self._characters += sum(byte >> 6 != 0b10 for byte in data)  # those that begin one
@@ -63,7 +64,7 @@ class TextLogprobs:
         }
 
 
-def _name(data: bytes) -> str:
+def token_name(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -101,11 +102,9 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._prompt_tokens = sum(len(each.prompt) for each in request.generations[:: request.n])
-        self._completion_tokens = self._pieces = 0
+        self._tokens, self._pieces = Usage(request), 0
         # A step's worth at least, or it would fall ever further behind.
         self._pieces_per_turn = max(PIECES_PER_TURN, len(request.generations))
-        self._cached_tokens = [0] * len(request.generations)
         self._gathered = defaultdict[int, _Gathered](_Gathered)
 
     def _parse(self, piece: ChoiceDelta) -> Delta:
@@ -123,6 +122,8 @@ class Reply(ABC):
         async with aclosing(pieces):
             async for piece in pieces:
                 self._count(piece)
+                if starts_over(piece):
+                    self._gathered.pop(piece.index, None)
                 gathered = self._gathered[piece.index]
                 gathered.message.extend(self._parse(piece))
                 gathered.finish_reason = piece.finish_reason
@@ -161,18 +162,18 @@ class Reply(ABC):
                     chunk = {**self._head, "choices": [self._streamed_choice(piece)]}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield _event(chunk)
+                    yield data_line(chunk)
                     if (
                         not self._pieces % self._pieces_per_turn
                     ):  # a client that paused has a backlog
                         await asyncio.sleep(0)
             if options.include_usage:
-                yield _event({**self._head, "choices": [], "usage": self._usage()})
+                yield data_line({**self._head, "choices": [], "usage": self._usage()})
         except Exception as error:
             # The status has gone out, and clients take a stream that just ends for a success.
             if not isinstance(error, MixfleetError):
                 logger.exception("A stream failed")
-            yield _event(describe(error)[1])
+            yield data_line(describe(error)[1])
         yield "data: [DONE]\n\n"
 
     def _streamed_choice(self, piece: ChoiceDelta) -> Json:
@@ -199,18 +200,15 @@ class Reply(ABC):
 
     def _count(self, piece: ChoiceDelta) -> None:
         self._pieces += 1
-        self._completion_tokens += len(piece.token_ids)
-        if piece.cached_tokens:
-            self._cached_tokens[piece.index] = piece.cached_tokens
+        self._tokens.count(piece)
 
     def _usage(self) -> Json:
+        tokens = self._tokens
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(self._cached_tokens[:: self._request.n])
-            },
+            "prompt_tokens": tokens.prompt_tokens,
+            "completion_tokens": tokens.output_tokens,
+            "total_tokens": tokens.prompt_tokens + tokens.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": tokens.cached_tokens},
         }
 
 
@@ -236,24 +234,18 @@ class ChatReply(Reply):
 
     def __init__(self, model: ServedModel, request: Prepared) -> None:
         super().__init__(model, request)
-        self._tokenizer = tokenizer = model.tokenizer
+        self._tokenizer = model.tokenizer
         self._begun: set[int] = set()
-        self._parsers = [
-            MessageParser(request.thinking, tokenizer.markup, request.tools)
-            for _ in request.generations
-            if request.thinking or request.tools or tokenizer.markup.turns
-        ]
+        self._readers = [MessageReader(model, request) for _ in request.generations]
 
     def _parse(self, piece: ChoiceDelta) -> Delta:
-        if not self._parsers:
-            return super()._parse(piece)
-        return self._parsers[piece.index].add(piece.text, last=piece.finish_reason is not None)
+        return self._readers[piece.index].add(piece)
 
     def _content(self, index: int, delta: Delta, finish_reason: str | None) -> Json:
         # The role goes with the first token. Sent ahead, it would be timed as that token.
         message: Json = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        if finish_reason == "stop" and self._parsers and self._parsers[index].called:
+        if finish_reason == "stop" and self._readers[index].called:
             finish_reason = "tool_calls"
         key = "delta" if self._request.stream else "message"
         return {key: message | self._parts(delta), "finish_reason": finish_reason}
@@ -274,15 +266,15 @@ class ChatReply(Reply):
         if call.name is None:
             return place | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        id = f"call_{uuid.uuid4().hex[:24]}"
-        return place | {"id": id, "type": "function", "function": function}
+        return place | {"id": call_id(call), "type": "function", "function": function}
 
 
 def _scored(piece: ChoiceDelta) -> Scored:
     return zip(piece.token_ids, piece.logprobs, strict=False)  # a stop token has no logprobs
 
 
-def _event(document: Json) -> str:
+def data_line(document: Mapping[str, object]) -> str:
+    """The end of a server-sent event."""
     with suppress(UnicodeError):  # a tenth of the standard encoder's time, where all is ASCII
         return f"data: {msgspec.json.encode(document).decode('ascii')}\n\n"
     # Escaped to ASCII, since some clients also split lines at U+0085 and U+2028.

@@ -1,0 +1,1 @@
+"""The APIs that agents use, Anthropic's Messages and OpenAI's Responses, translated to a chat."""
