@@ -16,9 +16,9 @@ pytestmark = pytest.mark.slow
 TYPES = """
 card_types:
   big: {memory: 4 GiB, bandwidth: 200 GB/s, tflops: {bf16: 10, fp16: 10}}
-  small: {memory: 1.5 GiB, bandwidth: 100 GB/s, tflops: {bf16: 5, fp16: 5}}
-  old: {memory: 1.5 GiB, bandwidth: 100 GB/s, tflops: {fp16: 5}}
-  snail: {memory: 1.2 GiB, bandwidth: 1 GB/s, tflops: {bf16: 0.01}}
+  small: {memory: 2.3 GiB, bandwidth: 100 GB/s, tflops: {bf16: 5, fp16: 5}}
+  old: {memory: 2.1 GiB, bandwidth: 100 GB/s, tflops: {fp16: 5}}
+  snail: {memory: 1.7 GiB, bandwidth: 1 GB/s, tflops: {bf16: 0.01}}
   crumb: {memory: 100 MiB, bandwidth: 100 GB/s, tflops: {bf16: 5}}
 """
 SHORT = {"input_tokens": 200, "output_tokens": 20, "max_context": 1024}
@@ -104,7 +104,7 @@ pin:
         (
             "stages: [{cards: h/0, layers: 3}, {cards: h/2}]",
             InfeasibleError,
-            r"h/2 is \S+ MiB short",
+            r"h/2 is \S+ GiB short",
         ),
     ],
 )
@@ -131,12 +131,19 @@ def test_a_format_that_was_asked_for_is_never_swapped(plan):
 def test_a_model_too_big_says_by_how_much_and_each_remedy_works(plan):
     deep = DENSE | {"num_hidden_layers": 12}
     with pytest.raises(InfeasibleError) as refused:
-        plan("hosts: [{cards: [small]}]", deep)
+        plan("hosts: [{cards: [small]}]", deep, engine="native")
     assert re.search(r"it needs 1\.6\d GiB .* \d+ MiB short", str(refused.value))
     (weights,) = re.findall(r"--weights (\w+)", str(refused.value))
     (more,) = re.findall(r"(\d+) more hosts? with 1x small", str(refused.value))
-    assert plan("hosts: [{cards: [small]}]", deep, weights=weights).replicas[0].weights == weights
-    assert plan(f"hosts: [{{count: {int(more) + 1}, cards: [small]}}]", deep).replicas
+    assert (
+        plan("hosts: [{cards: [small]}]", deep, engine="native", weights=weights)
+        .replicas[0]
+        .weights
+        == weights
+    )
+    assert plan(
+        f"hosts: [{{count: {int(more) + 1}, cards: [small]}}]", deep, engine="native"
+    ).replicas
 
 
 def test_weights_keep_to_their_share_of_each_card(plan):
@@ -220,7 +227,10 @@ def test_a_pinned_phase_gets_a_partner_and_baselines_that_use_its_cards(plan):
 
 def test_a_tight_pin_gives_more_of_the_mlp_to_the_card_with_fewer_heads():
     pin = "pin: [{stages: [{cards: [h/0, h/1, h/2]}]}]"
-    fleet = parse_fleet(f"hosts: [{{name: h, cards: 3x RTX 3090}}]\n{pin}")
+    card = "{memory: 24.7 GiB, bandwidth: 936 GB/s, tflops: {bf16: 71}}"
+    fleet = parse_fleet(
+        f"hosts: [{{name: h, cards: 3x tight}}]\n{pin}\ncard_types: {{tight: {card}}}"
+    )
     made = mixfleet.plan(fleet, model="Qwen/Qwen3-32B", max_context=2048, output_tokens=20)
     first, _, last = made.replicas[0].ranks
     assert (first.kv_heads, last.kv_heads) == ((0, 3), (6, 8))

@@ -74,7 +74,7 @@ def test_the_division_equals_a_brute_force(tmp_path, seed, models):
 
 def test_models_that_cross_one_nic_share_its_bandwidth(tmp_path):
     """Each model needs a card of both hosts, and the network is all that limits it."""
-    card = {"memory": "1400 MiB", "bandwidth": "400 GB/s", "tflops": {"bf16": 30}}
+    card = {"memory": "2200 MiB", "bandwidth": "400 GB/s", "tflops": {"bf16": 30}}
     model = write_model(tmp_path / "model", num_hidden_layers=8)
     pipeline = [{"stages": [{"cards": f"{host}/{index}"} for host in "ab"]} for index in range(2)]
     document = {
