@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from mixfleet.hardware_profiles.fleet import CardType
 from mixfleet.planner.cost.amounts import Amount, minimum
+from mixfleet.planner.engines.capabilities import EngineCapabilities
 from mixfleet.planner.engines.native_kernels import runs_triton
-from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import (
     Architecture,
     DenseMlp,
@@ -133,6 +133,12 @@ class RankMemory:
     def usable_bytes(self) -> int:
         return int(self.free_bytes * self.engine.memory.utilization)
 
+    @cached_property
+    def _capabilities(self) -> EngineCapabilities:
+        from mixfleet.planner.engines.registry import capabilities_of  # which needs pydantic
+
+        return capabilities_of(self.engine)
+
     @property
     def _kinds(self) -> tuple[Layer, ...]:
         return self.slice.architecture.distinct_layers
@@ -173,7 +179,7 @@ class RankMemory:
     @property
     def _activation_bytes_per_token(self) -> float:
         """The peak over its layers: in an MLP, or in attention that keeps wide rows."""
-        part, engine = self.slice, capabilities_of(self.engine)
+        part, engine = self.slice, self._capabilities
         model, values = part.architecture, [0.0]
         for layer in self._kinds:
             match layer.attention:
@@ -191,7 +197,7 @@ class RankMemory:
     def layer_weights_bytes(self, layer: Layer) -> float:
         """A layer's weights on this card, with what its engine pads 16-bit experts by."""
         part, held_bytes = self.slice, self.slice.weights_bytes(layer.tensors)
-        if capabilities_of(self.engine).absorbs_latent_prefill:  # by unquantized weights
+        if self._capabilities.absorbs_latent_prefill:  # by unquantized weights
             for tensor in (each for each in layer.tensors if "kv_b_proj" in each.name):
                 values = tensor.parameters * part.shares[tensor.split]
                 widened_bytes = values * BYTES_PER_VALUE[part.formats.dtype]
