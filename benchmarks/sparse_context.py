@@ -83,9 +83,8 @@ def main() -> int:
     for part, by_context in laps.items():
         short, long = by_context.values()
         growth[part] = [b / a for a, b in zip(short, long, strict=True)]
-        print(
-            f"{part}: {1000 * median(short):.1f} ms, {1000 * median(long):.1f} ms, {spread(growth[part])}"
-        )
+        medians = ", ".join(f"{1000 * median(each):.1f} ms" for each in (short, long))
+        print(f"{part}: {medians}, {spread(growth[part])}")
     return int(median(growth["the rest"]) > MOST_GROWTH)
 
 

@@ -123,3 +123,8 @@ class ConnectedWorker:
 
     async def wait(self) -> str:
         return await self._process.wait()
+
+
+def network_environment(interface: str) -> dict[str, str]:
+    """Keeps a process's links to this interface. Without the "=", eth1 would also mean eth10."""
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}

@@ -21,7 +21,7 @@ import psutil
 from mixfleet.common.errors import InputError
 from mixfleet.common.threads import unblocked
 from mixfleet.executor.checkpoints import Checkpoints, fetch_host_files, files_by_host
-from mixfleet.executor.launch.base import ConnectedWorker, Program, Worker
+from mixfleet.executor.launch.base import ConnectedWorker, Program, Worker, network_environment
 from mixfleet.executor.launch.devices import (
     Device,
     list_devices,
@@ -58,11 +58,6 @@ def card_environment(card: Card, cards_on_machine: int) -> dict[str, str]:
     }
     tuning = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return {**pools, **tuning, **instruction_environment(card.instructions)}
-
-
-def network_environment(interface: str) -> dict[str, str]:
-    """Keeps a process's links to this interface. Without the "=", eth1 would also mean eth10."""
-    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
 class Machine:

@@ -60,13 +60,20 @@ class ModelShard:
         }
 
     def format_of(self, tensor: TensorSpec) -> str:
-        """The format that a tensor is held in. Only the projections of a layer get quantized."""
-        weights = self.formats.weights
+        """The format that a tensor is held in. Only the projections of a layer get quantized.
+
+        Beside narrow weights a float32 head would be most of what a step reads, so one that is
+        published in bf16 stays so, at no loss.
+        """
+        weights, dtype = self.formats.weights, self.formats.dtype
+        is_head = tensor.block == "head" and tensor.shape and not tensor.quantized
+        if is_head and dtype == "fp32" != weights and self.architecture.dtype == "bf16":
+            return "bf16"
         if weights == self.architecture.quantization:
-            return tensor.quantized or self.formats.dtype
+            return tensor.quantized or dtype
         is_router = tensor.block == "mlp" and tensor.split == "none"
         sensitive = is_router or tensor.block in ("embedding", "head") or not tensor.shape
-        return self.formats.dtype if sensitive else weights
+        return dtype if sensitive else weights
 
     def weights_bytes(self, tensors: Iterable[TensorSpec]) -> float:
         held = (tensor for tensor in tensors if self.shares[tensor.split])

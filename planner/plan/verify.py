@@ -328,7 +328,10 @@ def _weights_bytes(
         else:
             in_layer = tensor.block not in ("embedding", "head")
             shrinks = in_layer and tensor.matrix and not model.quantization
-            size = tensor.parameters * _BITS[weights if shrinks else dtype] / 8
+            bits = _BITS[weights if shrinks else dtype]
+            if tensor.block == "head" and tensor.matrix and weights != dtype:
+                bits = min(bits, _BITS[model.dtype])
+            size = tensor.parameters * bits / 8
         total += size * shares[tensor.split]
     return total
 

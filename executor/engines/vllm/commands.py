@@ -7,7 +7,7 @@ from itertools import groupby, zip_longest
 from math import gcd
 from pathlib import Path
 
-from mixfleet.executor.launch.local import network_environment
+from mixfleet.executor.launch.base import network_environment
 from mixfleet.hardware_profiles.fleet import Card, Fleet, Host
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.engines.vllm_kernels import has_sparse_mla

@@ -13,7 +13,8 @@ from subprocess import DEVNULL, PIPE
 from tempfile import TemporaryDirectory
 
 from mixfleet.common.errors import InputError
-from mixfleet.executor.launch.local import LOOPBACK, network_environment
+from mixfleet.executor.launch.base import network_environment
+from mixfleet.executor.launch.local import LOOPBACK
 from mixfleet.executor.launch.process import last_line, running
 from mixfleet.executor.tools.probe.links import rounds
 

@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from mixfleet.common.errors import MixfleetError
-from mixfleet.executor.launch.local import LOOPBACK, card_environment, network_environment
+from mixfleet.executor.launch.base import network_environment
+from mixfleet.executor.launch.local import LOOPBACK, card_environment
 from mixfleet.executor.launch.process import Child, last_line
 from mixfleet.executor.tools.probe.discovery import discover
 from mixfleet.executor.tools.probe.findings import Found, HostFindings

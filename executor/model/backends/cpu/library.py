@@ -17,6 +17,7 @@ _SIGNATURES = {
     "add_norm": "pppfiip",
     "gate": "piifp",
     "multiply": "ppip",
+    "look_up": "ppip",
     "rotate": "ppppf",
     "attend": "piipipip",
     "find_best": "piiip",

@@ -185,6 +185,21 @@ void multiply_block(const Matrix& matrix, const float* rows, Size count, float* 
 
 extern "C" Size panel_outputs() { return PANEL; }
 
+// The weights of some outputs of a matrix in FP32 or BF16, which makes it an embedding too.
+extern "C" void look_up(const Matrix* matrix, const Size* outputs, Size count, float* rows) {
+  const int steps = matrix->format == BF16 ? 2 : 1;
+  const Size words = ceil_div(matrix->inputs, steps);
+  for (Size row = 0; row < count; row++) {
+    const Size first = outputs[row] / PANEL * PANEL, width = std::min<Size>(PANEL, matrix->outputs - first);
+    const int32_t* own = matrix->words + first * words + outputs[row] - first;
+    for (Size at = 0; at < matrix->inputs; at++) {
+      uint32_t bits = own[at / steps * width];
+      if (steps == 2) bits = at % 2 ? bits & ~0xFFFFu : bits << 16;
+      memcpy(rows + row * matrix->inputs + at, &bits, sizeof bits);
+    }
+  }
+}
+
 extern "C" void multiply(const Matrix* matrix, const float* rows, Size count, float* out) {
   static constexpr decltype(&multiply_block<Fp32>) BY_FORMAT[] = {
       multiply_block<Fp32>, multiply_block<Bf16>, multiply_block<Int8>,

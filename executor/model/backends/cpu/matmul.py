@@ -64,13 +64,10 @@ class PackedMatmul:
         return out
 
     def weights_of(self, outputs: Tensor) -> Tensor:
-        assert self.format == FORMATS[torch.float32]
-        panel = self.library.panel_outputs()
-        lanes = outputs[:, None] % panel
-        firsts = outputs[:, None] - lanes
-        widths = (self.outputs - firsts).clamp_(max=panel)
-        places = (firsts * self.inputs + lanes).addcmul(widths, torch.arange(self.inputs))
-        return self.words.view(torch.float32).take(places)
+        rows = torch.empty(len(outputs), self.inputs)
+        outputs = outputs.contiguous()
+        self.library.look_up(byref(self.view), outputs.data_ptr(), len(outputs), rows.data_ptr())
+        return rows
 
 
 def _in_panels(values: Tensor, panel: int) -> Tensor:

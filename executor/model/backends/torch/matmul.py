@@ -87,6 +87,10 @@ class DequantMatmul:
 
         return _in_bands(rows, self.matrix, tile_values(rows.device) // rows.shape[1], multiply)
 
+    def weights_of(self, outputs: Tensor) -> Tensor:
+        assert isinstance(self.matrix, Floats)  # a tied head, which is narrow only beside float32
+        return self.matrix.weight[outputs].float()
+
 
 @dataclass(frozen=True)
 class W8A8Matmul:

@@ -74,6 +74,14 @@ def cache_of(attention, kv_heads, kv="fp32", pages=1):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_head_is_its_own_embedding(fast, dtype):
+    weight, tokens = torch.randn(75, 13).to(dtype), torch.tensor([74, 0, 33, 64, 33])
+    for operations in fast, REFERENCE:
+        table = operations.kernel(Floats(weight), "bf16", torch.float32)
+        assert table.weights_of(tokens).equal(weight[tokens].float())
+
+
 @pytest.mark.parametrize("held_as", FORMATS)
 def test_products_of_any_shape(fast, held_as):
     rng = random.Random(0)
