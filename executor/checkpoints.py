@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from mixfleet.common.errors import InputError
 from mixfleet.executor.model.loader.weight_index import (
     SINGLE_FILE,
+    layer_prefix,
     missing_matrix,
     text_name,
     weight_map,
@@ -121,6 +122,12 @@ def needed_files(folder: Path, model: Model, layers: Collection[int] | None) -> 
     if not (files := weight_map(folder)):
         return [SINGLE_FILE] if layers is None or layers else []
     if layers and (module := missing_matrix(model.architecture, layers, files)):
+        head = layer_prefix(model.architecture, len(model.architecture.layers)) + "."
+        if module.startswith(head) and not any(text_name(each).startswith(head) for each in files):
+            raise InputError(
+                f"The weights of the MTP head were left out of {model.source}. "
+                "Plan again without --speculate mtp."
+            )
         raise InputError(
             f"{model.source} does not hold {module} in a layout that the native engine loads. "
             "Use the model's original checkpoint, or plan with --engine vllm."

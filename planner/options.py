@@ -377,8 +377,14 @@ def _with_draft(options: PlanOptions) -> PlanOptions:
         return options
     architecture = options.model.architecture
     if MTP in sources and not architecture.mtp_layers:
+        stored = options.model.stored
+        why = (
+            "in its files, though its config has one"
+            if stored and stored.lacks_mtp
+            else "that mixfleet knows"
+        )
         raise InputError(
-            f"{options.model.source} has no multi-token prediction (MTP) head that mixfleet knows. "
+            f"{options.model.source} has no multi-token prediction (MTP) head {why}. "
             "Speculate with ngram or a draft model."
         )
     if len(models := sorted(sources - {NGRAM, MTP})) > 1:

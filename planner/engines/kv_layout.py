@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixfleet.planner.models.architecture import Architecture
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Span, Speculation
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Replica, Span, Speculation
 
 # What a group keeps of a request: every token, a sliding window, the current chunk, recurrent
 # state, or a ring of one block.
@@ -80,6 +80,11 @@ class SidePools(NamedTuple):
     window: int = 0  # of the model's sliding-window layers, if it has any
     has_state: bool = False
     drafts: int = 0
+    idle: int = 0  # further sequences that it has room for: a replica's `idle_sessions`
+
+    @classmethod
+    def of_replica(cls, model: Architecture, replica: Replica) -> "SidePools":
+        return cls.of(model, replica.speculation)._replace(idle=replica.idle_sessions)
 
     @classmethod
     def of(cls, model: Architecture, speculation: Speculation | None = None) -> "SidePools":
@@ -93,10 +98,11 @@ class SidePools(NamedTuple):
     ) -> Any:
         """The size of the windows' pool, beside a main pool of so many pages."""
         each = ceil((self.window + self.drafts) / page_tokens) + 2  # both ends may be inside a page
-        return np.minimum(pages, 2 * max_sequences * each + np.ceil(step_tokens / page_tokens))
+        windows = 2 * (max_sequences + self.idle)
+        return np.minimum(pages, windows * each + np.ceil(step_tokens / page_tokens))
 
     def state_slots(self, max_sequences: Any) -> Any:
-        return 2 * max_sequences + _SPARE_STATES
+        return 2 * (max_sequences + self.idle) + _SPARE_STATES
 
 
 @dataclass(frozen=True)

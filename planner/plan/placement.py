@@ -135,6 +135,8 @@ class Replica:
     # where every layer is charged for each of `kv_tokens`.
     kv_blocks: int | None = None
     host_kv_tokens: int = 0  # that its prefix cache holds in host memory; a multiple of PAGE_TOKENS
+    # Beyond `max_sequences`, how many sessions' windows or states the native engine has room for.
+    idle_sessions: int = 0
     stages: tuple[Stage, ...]
 
     @property

@@ -95,7 +95,7 @@ def _likeness(plan: Plan, replica: Replica) -> object:
         return id(card.type), card.reserved_bytes, rank.type, spans, rank.memory
 
     stages = ((s.layers, s.dtype, s.weights, s.kv, *map(rank_key, s.cards)) for s in replica.stages)
-    limits = replica.limits, replica.kv_blocks, replica.host_kv_tokens
+    limits = replica.limits, replica.kv_blocks, replica.host_kv_tokens, replica.idle_sessions
     return *limits, replica.speculation, replica.weights, replica.kv, *stages
 
 
@@ -175,6 +175,8 @@ def _replica_faults(plan: Plan, replica: Replica) -> Iterator[str]:
         return
     if min(vars(limits).values()) < 1 or limits.kv_tokens % PAGE_TOKENS:
         yield f"its limits must be positive, and kv_tokens a multiple of {PAGE_TOKENS}"
+    if replica.idle_sessions < 0:
+        yield "its idle_sessions must not be negative"
     if limits.max_context > min(limits.kv_tokens, model.max_context):
         yield f"max_context is more than kv_tokens, or than the model's {model.max_context:,}"
     if (blocks := replica.kv_blocks) is not None:
@@ -350,17 +352,17 @@ def _cache_bytes(
     if replica.kv_blocks:
         longest = sum(_vllm_request_bytes(a, kv, heads_share, replica, card) for a in attentions)
         return longest * limits.kv_tokens / limits.max_context
-    total = 0.0
+    total, sequences = 0.0, limits.max_sequences + replica.idle_sessions
     for attention in attentions:
         if isinstance(attention, LinearAttention):
-            total += attention.state_bytes * shares["key_heads"] * limits.max_sequences
+            total += attention.state_bytes * shares["key_heads"] * 2 * sequences
         elif not isinstance(attention, NoAttention):
             vectors, values = _vectors_per_token(attention, heads_share)
             values += _indexer_keys_per_token(attention) * _indexer_width(attention)
             scales_bytes = 2 * vectors if _BITS[kv] == 8 else 0
             kept = limits.kv_tokens
             if isinstance(attention, GroupedAttention) and attention.window:
-                kept = min(kept, limits.max_sequences * attention.window + limits.max_batch_tokens)
+                kept = min(kept, 2 * sequences * attention.window + limits.max_batch_tokens)
             total += (values * _BITS[kv] / 8 + scales_bytes) * kept
     return total
 

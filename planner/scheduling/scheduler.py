@@ -107,7 +107,8 @@ class Scheduler:
         )
         self._side = side and side_pool(side, limits, self._pool, host_tokens, page_tokens)
         self._loads: dict[KvCopy, Request] = {}
-        self.host_hit_tokens = 0  # loaded from host memory so far
+        self._loading_tokens: dict[Request, int] = {}
+        self.host_hit_tokens = 0  # of prefixes that the cards alone could not have resumed, so far
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         # Leased, reserved, or loading from host memory: it has pages, and takes no steps.
@@ -280,11 +281,11 @@ class Scheduler:
         self._turned_away = None
         if not (request := self._loads.pop(copy, None)):
             return
-        if copy.table == "pages" and not request.finish_reason:
-            self.host_hit_tokens += len(copy.pages) * self.page_tokens
         if request in self._loads.values():
             return
+        gained_tokens = self._loading_tokens.pop(request)
         if not request.finish_reason:
+            self.host_hit_tokens += gained_tokens
             self._running[request.id] = self._in_transfer.pop(request.id)
             self._prefilling.append(request)
         elif request.pages:
@@ -620,6 +621,10 @@ class Scheduler:
             self._turned_away, self._available_then = request, self._pool.available
             return False
         self._turned_away = None
+        on_cards = len(cached)
+        if self._side and self._host and not incoming:
+            on_cards = self._side.resumable_on_cards(request, on_cards)
+        loaded_tokens = (len(cached) + hosted - on_cards) * self.page_tokens
         self._pool.share(cached)
         loaded = slice(len(cached), len(cached) + hosted)
         request.pages_sent, request.pages_cached = 0, loaded.stop
@@ -628,7 +633,7 @@ class Scheduler:
         self._allocate(request, missing)
         if not request.preemptions:
             request.cached_tokens = request.num_computed_tokens
-            request.loaded_tokens = hosted * self.page_tokens
+            request.loaded_tokens = loaded_tokens
         del self._waiting[request.id]
         if incoming:
             if self._side:
@@ -642,6 +647,7 @@ class Scheduler:
             loads.append(self._host.load(request.page_hashes[loaded], request.pages[loaded]))
         if any(loads):
             self._in_transfer[request.id] = request
+            self._loading_tokens[request] = loaded_tokens
             self._loads.update(dict.fromkeys(filter(None, loads), request))
         else:
             self._running[request.id] = request

@@ -6,7 +6,7 @@ its own tier in host memory. `SidePools` sizes it so that running requests never
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
@@ -53,13 +53,23 @@ class SidePool(ABC):
 
     def resumable(self, request: Request, cached: int) -> int | None:
         """The most of a request's `cached` pages that it can go on from. None says to wait."""
-        hashes, longest, run = request.page_hashes[:cached], 0, 0
-        for index, page in enumerate(self.pool.pages_of(hashes)):
-            run = run + 1 if page is not None or self.host.holds(hashes[index]) else 0
-            if run >= len(self._needed(index + 1)):
-                longest = index + 1
+        hashes = request.page_hashes[:cached]
+        found = zip(self.pool.pages_of(hashes), hashes, strict=True)
+        longest = self._longest(page is not None or self.host.holds(each) for page, each in found)
         loading = any(self.host.is_loading(hashes[index]) for index in self._needed(longest))
         return None if loading else longest
+
+    def resumable_on_cards(self, request: Request, cached: int) -> int:
+        pages = self.pool.pages_of(request.page_hashes[:cached])
+        return self._longest(page is not None for page in pages)
+
+    def _longest(self, has_entry: Iterable[bool]) -> int:
+        longest = run = 0
+        for pages, has in enumerate(has_entry, 1):
+            run = run + 1 if has else 0
+            if run >= len(self._needed(pages)):
+                longest = pages
+        return longest
 
     @abstractmethod
     def start(self, request: Request, resumed: int, cached: int) -> KvCopy | None:

@@ -80,7 +80,7 @@ class SimulatedReplica:
             rule,
             ahead=ahead,
             hybrid=pool,
-            side=None if pool else SidePools.of(sample.architecture, replica.speculation),
+            side=None if pool else SidePools.of_replica(sample.architecture, replica),
             host_tokens=replica.host_kv_tokens,
             worth_loading=copies.beats_computing if copies and rule.weighs_loads else None,
             page_tokens=page_tokens,

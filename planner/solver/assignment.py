@@ -6,19 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
 from mixfleet.hardware_profiles.fleet import Card, CardType
-from mixfleet.planner.engines.kv_layout import PoolLimits
-from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Stage
+from mixfleet.planner.engines.kv_layout import KvLayout, PoolLimits
+from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Span, Stage
 from mixfleet.planner.solver.columns import Column
 from mixfleet.planner.solver.master import Packing
 from mixfleet.planner.solver.pricing.partition import LayerPartition
 from mixfleet.planner.solver.problem import Counts, HostClass, Piece, stages_of
 from mixfleet.planner.solver.stage_tables import positions
 
+_MOST_IDLE_SESSIONS = 4096
 _MOST_BLOCKS = 2**32  # where no layer caches tokens, nothing else limits a pool
 _MOST_CACHED_TOKENS = 2**26
 
@@ -161,6 +163,7 @@ def replica_of(placed: Placed, name: str) -> Replica:
         speculation=config.speculation,
         limits=_limits(partition),
         kv_blocks=_kv_blocks(partition) if table.stages[groups[0]].kv[0].is_hybrid else None,
+        idle_sessions=_idle_sessions(partition),
         stages=tuple(stages),
     )
 
@@ -184,6 +187,8 @@ def _limits(partition: LayerPartition) -> Limits:
         if table.cache_level:  # then what no running request needs keeps prefixes
             usable = np.maximum(usable, _MOST_CACHED_TOKENS)
         kv_tokens = max(least, min(most, usable))
+        if idle := _idle_sessions(partition):
+            kv_tokens = least + idle * _session_blocks(partition) * PAGE_TOKENS
     return Limits(
         max_sequences=int(point.max_sequences),
         max_batch_tokens=int(point.max_batch_tokens),
@@ -195,16 +200,47 @@ def _limits(partition: LayerPartition) -> Limits:
 
 def _spare_blocks(partition: LayerPartition) -> int:
     """The blocks that the tightest rank has room for, beyond those that its load needs."""
+    spare = [_MOST_BLOCKS]
+    for layout, layers, spare_bytes in _spare_by_rank(partition):
+        if block_bytes := layout.block_bytes(*layers):
+            spare.append(int(spare_bytes // block_bytes))
+    return min(spare)
+
+
+@lru_cache(maxsize=256)
+def _idle_sessions(partition: LayerPartition) -> int:
+    """How many sessions the spare memory keeps, if each has a window or a state beside pages."""
     table, groups = partition.table, stages_of(partition.template)
-    held, spare = table.layers.held(partition.cuts), [_MOST_BLOCKS]
+    kv, point = table.stages[groups[0]].kv[0], table.points[partition.point]
+    side = kv.layout.side
+    if not (table.cache_level and (side.window or side.has_state)):
+        return 0
+    needed = kv.blocks(len(groups))[partition.point]
+    each = 0 if "kv_tokens" in table.config.limits else _session_blocks(partition)
+    counts = np.arange(_MOST_IDLE_SESSIONS + 1)
+    sizes = needed + counts * each, point.max_sequences + counts, point.max_batch_tokens
+    fitting = []
+    for layout, layers, spare_bytes in _spare_by_rank(partition):
+        taken_bytes = layout.pool_bytes(layers, *sizes)
+        fitting.append(np.count_nonzero(taken_bytes[1:] - taken_bytes[0] <= spare_bytes))
+    return int(min(fitting))
+
+
+def _session_blocks(partition: LayerPartition) -> int:
+    workload = partition.table.config.workload
+    return ceil((workload.input_tokens + workload.output_tokens) / PAGE_TOKENS)
+
+
+def _spare_by_rank(partition: LayerPartition) -> Iterator[tuple[KvLayout, Span, float]]:
+    """Each rank's layout and layers, and its bytes beyond those that its load needs."""
+    table, groups = partition.table, stages_of(partition.template)
+    held = table.layers.held(partition.cuts)
     placed = zip(groups, positions(len(groups)), held, pairwise(partition.cuts), strict=True)
     for group, position, kinds, layers in placed:
         stage = table.stages[group]
         spare_bytes = stage.spare_bytes(kinds, layers, position, len(groups))[:, partition.point]
         for kv, rank_bytes in zip(stage.kv, spare_bytes, strict=False):
-            if block_bytes := kv.layout.block_bytes(*layers):
-                spare.append(int(rank_bytes // block_bytes))
-    return min(spare)
+            yield kv.layout, layers, rank_bytes
 
 
 def _pool_limits(partition: LayerPartition) -> PoolLimits:
@@ -227,8 +263,9 @@ def _memory(
     last = end == table.layers.count
     on_card = replace(stage.ranks[rank], card=card, free_bytes=free_bytes)
     layout = stage.kv[rank].layout
+    sequences = limits.max_sequences + _idle_sessions(partition)
     kv_bytes = layout.pool_bytes(
-        (start, end), _kv_blocks(partition), limits.max_sequences, limits.max_batch_tokens
+        (start, end), _kv_blocks(partition), sequences, limits.max_batch_tokens
     )
     memory = on_card.account((start, end), limits, kv_bytes)
     workspace = table.workspace_bytes(on_card, table.points[[partition.point]], start == 0, last)[0]

@@ -40,7 +40,7 @@ class Driver:
         self._scheduler = Scheduler(
             replica.limits,
             ahead=workers.ahead,
-            side=SidePools.of(self.architecture, replica.speculation),
+            side=SidePools.of_replica(self.architecture, replica),
             host_tokens=replica.host_kv_tokens,
             worth_loading=HostCopyCost(plan.fleet, plan.engine, replica, cost).beats_computing
             if replica.host_kv_tokens

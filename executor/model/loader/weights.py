@@ -1,7 +1,7 @@
 """One rank's weights: which slices of the checkpoint it reads, and the blocks they make."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -27,11 +27,13 @@ from mixfleet.executor.model.loader.layer import LayerReader
 from mixfleet.executor.model.loader.projections import ProjectionReader
 from mixfleet.executor.model.loader.weight_index import layer_prefix, mtp_joiner_names
 from mixfleet.executor.model.quantization.checkpoint_formats import Cut
+from mixfleet.executor.model.quantization.formats import Floats
 from mixfleet.planner.cost.memory import ModelShard
 from mixfleet.planner.models.architecture import Architecture, Experts, Sinkhorn
 from mixfleet.planner.plan.placement import Formats, Shard, Span, length
 
 EMBEDDING = "model.embed_tokens"
+SCALES = (".weight_scale", ".weight_scale_inv", ".scales")  # of a quantized matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +100,16 @@ class WeightLoader:
         model, reader, hidden = self.architecture, self.reader, self.architecture.hidden
         (layer,), names = model.mtp_layers, mtp_joiner_names(model)
         record = next(each for each in layer.tensors if each.name == "eh_proj.weight")
+        if model.quantization and any(
+            names["eh_proj"] + each in self.checkpoint for each in SCALES
+        ):
+            # Few quantizers touch it, so plans count it unquantized, and it is held so.
+            record = replace(
+                record, scheme=next(each.scheme for each in layer.tensors if each.scheme)
+            )
         joined = Cut(names["eh_proj"], record, (hidden, 2 * hidden), (0, hidden), (0, 2 * hidden))
+        matrix, held_as = Floats(reader.widened(joined)), reader.slice.formats.dtype
+        projection = reader.operations.kernel(matrix, held_as, self.dtype)
         token_norm, hidden_norm, final_norm = (
             reader.gain(f"{names[name]}.weight", hidden)
             for name in ("enorm", "hnorm", "shared_head.norm")
@@ -108,7 +119,7 @@ class WeightLoader:
             last_stage.embedding or self._embedding(last_stage.head),
             final_norm,
             last_stage.head,
-            Joiner(token_norm, hidden_norm, reader.linear(joined)),
+            Joiner(token_norm, hidden_norm, Linear((projection,))),
         )
 
     @cached_property

@@ -36,7 +36,6 @@ from mixfleet.executor.tools.doctor.models import (
     whole_decoder,
 )
 from mixfleet.executor.types import SamplingParams
-from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Formats
 
 CPU = torch.device("cpu")
@@ -48,7 +47,13 @@ _SMALL = {
     "num_attention_heads": 4,
     "max_position_embeddings": 1024,
 }
-# Heads are as wide as real ones. Every expert is active, or rounding would change which are.
+_LATENT = (
+    _SMALL
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": 128}
+    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+)
+# Heads are as wide as real ones. Every expert is active and the indexer picks every token, or
+# rounding would change which. The kernels' own comparisons cover those choices.
 SMALL_MODELS = (
     ModelShape(
         "Llama", _SMALL | {"model_type": "llama", "num_key_value_heads": 1, "head_dim": 128}
@@ -59,12 +64,16 @@ SMALL_MODELS = (
         | {"model_type": "qwen3_moe", "num_key_value_heads": 2, "head_dim": 64}
         | {"num_experts": 12, "num_experts_per_tok": 12, "moe_intermediate_size": 128},
     ),
+    ModelShape("DeepSeek with a latent", _LATENT | {"model_type": "deepseek_v3"}),
     ModelShape(
-        "DeepSeek with a latent",
+        "GLM-5 with an indexer",
+        _LATENT | {"model_type": "glm_moe_dsa", "index_topk": 512, "index_n_heads": 16},
+    ),
+    ModelShape(
+        "Qwen3.5 with linear attention",
         _SMALL
-        | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 2}
-        | {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-        | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+        | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+        | {"num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
     ),
 )
 # The rows of three requests: prompts, a mixed step, then decodes, drafts and a shrinking batch.
@@ -81,7 +90,7 @@ def check_card(
         with _fall_backs() as troubles:
             operations = choose_operations(device, DTYPES[dtype])
             found = []
-            for small in SMALL_MODELS:
+            for small in filter(ModelShape.is_in_transformers, SMALL_MODELS):
                 doing(f"Comparing a small {small.name} with transformers, in {dtype}.")
                 measure = partial(_against_transformers, small, dtype, device)
                 subject = f"the logits of a small {small.name}, against transformers"
@@ -100,15 +109,16 @@ def check_card(
 
 
 def _in_every_format(shape: ModelShape, dtype: str, device: torch.device) -> Iterator[Finding]:
-    """Load one layer in each format, which compares its kernels with the reference."""
+    """Load one layer of each kind in each format, which compares its kernels with the reference."""
 
-    def load(model: Architecture, formats: Formats) -> None:
-        whole_decoder(model, formats, CacheSize(pages=1), device)
+    def load(formats: Formats) -> None:
+        for model in shape.one_layer_each():  # in turn, since two might not fit the card
+            whole_decoder(model, formats, CacheSize(pages=1), device)
 
     for weights, kv in ((dtype, None), *SMALL_FORMATS):
         formats = Formats(dtype=dtype, weights=weights, kv=kv or dtype)
         subject = f"a layer of {shape.name} with {weights} weights"
-        yield examine(subject, partial(load, shape.last_layers(), formats), 0)
+        yield examine(subject, partial(load, formats), 0)
 
 
 def _against_transformers(shape: ModelShape, dtype: str, device: torch.device) -> float:

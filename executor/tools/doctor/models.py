@@ -21,7 +21,7 @@ from mixfleet.executor.model.loader.checkpoint import Checkpoint
 from mixfleet.executor.model.loader.weights import WeightLoader
 from mixfleet.planner.engines.native import native_refusal
 from mixfleet.planner.models import catalogue
-from mixfleet.planner.models.architecture import Architecture
+from mixfleet.planner.models.architecture import Architecture, LatentAttention, Layer
 from mixfleet.planner.models.reader import QUANTIZATION_KEYS, read_architecture
 from mixfleet.planner.models.sharding import split_stage
 from mixfleet.planner.plan.placement import Formats
@@ -49,8 +49,9 @@ class ModelShape:
             raise InputError(
                 f"'{name}' is neither a config.json nor a built-in model.{catalogue.hint(name)}"
             )
-        if any(shape.config.get(key) for key in QUANTIZATION_KEYS):
-            raise InputError(f"{name} is quantized. Name the model that it was made from.")
+        # Its weights are random, and quantized here to each format in turn.
+        plain = {key: each for key, each in shape.config.items() if key not in QUANTIZATION_KEYS}
+        shape = replace(shape, config=plain)
         if refusal := native_refusal(shape.architecture):
             raise InputError(f"{name} cannot be run: {refusal}.")
         return shape
@@ -59,10 +60,17 @@ class ModelShape:
     def architecture(self) -> Architecture:
         return read_architecture(self.config, self.name)
 
-    def last_layers(self) -> Architecture:
-        """The model cut down to the last layer of each kind of attention, with experts if any."""
-        kinds = {layer.attention: layer for layer in self.architecture.layers}
-        return replace(self.architecture, layers=tuple(kinds.values()))
+    def one_layer_each(self) -> list[Architecture]:
+        """The model cut down to one layer, for each kind of attention: with experts, if any has."""
+        model = self.architecture
+        whole = (layer for layer in model.layers if not _shares_picks(layer))
+        kinds = {layer.attention.kind: layer for layer in whole}
+        return [replace(model, layers=(layer,)) for layer in kinds.values()]
+
+    def is_in_transformers(self) -> bool:
+        from transformers import CONFIG_MAPPING
+
+        return self.config["model_type"] in CONFIG_MAPPING
 
     def in_transformers(self, dtype: torch.dtype, device: torch.device) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -70,6 +78,11 @@ class ModelShape:
         config = AutoConfig.for_model(**self.config)
         with device:
             return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+
+
+def _shares_picks(layer: Layer) -> bool:
+    shape = layer.attention
+    return isinstance(shape, LatentAttention) and bool(shape.indexer and shape.indexer.shared)
 
 
 class RandomCheckpoint(Checkpoint):

@@ -180,7 +180,6 @@ def test_a_missed_target_fails_a_gpu_alone():
         ("--device gpu", "not a torch device"),
         ("--device cpu", "choose a small --model"),
         ("--device cpu --model Qwen3-8C", "Did you mean"),
-        ("--device cpu --model Qwen3-32B-FP8", "is quantized"),
         ("--device cpu --model Qwen3-8B --output-tokens 1", "at least"),
         ("--device cpu --only checks --csv x.csv", "takes none"),
         ("--device cpu --model Qwen3-8B --csv nowhere/x.csv", "folder that exists"),

@@ -234,3 +234,14 @@ def test_limits_that_were_raised_beyond_the_pools_blocks_are_refused(uneven):
     longer = replace(replica.limits, max_context=832 * (replica.kv_blocks - 9))
     edited = replace(uneven, replicas=(replace(replica, limits=longer),))
     assert f"needs {replica.kv_blocks + 1} KV blocks" in engine.plan_refusal(edited)
+
+
+def test_spare_memory_keeps_the_states_of_idle_sessions_as_well_as_their_pages(tmp_path):
+    pin = {"stages": [{"cards": "a/0"}], "limits": {"max_sequences": 2}}
+    fleet = fleet_from_document({"hosts": [{"name": "a", "cards": "L4"}], "pin": [pin]})
+    load = {"input_tokens": 1000, "output_tokens": 50, "max_context": 4096, "turns": 3}
+    plan = mixfleet.plan(fleet, model=write_model(tmp_path, RECURRENT), engine="native", **load)
+    (replica,) = plan.replicas
+    memory = replica.ranks[0].memory
+    assert replica.idle_sessions > 100 and memory.used_bytes > 0.99 * memory.usable_bytes
+    assert replica.limits.kv_tokens > 1000 * replica.idle_sessions

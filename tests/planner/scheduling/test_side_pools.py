@@ -176,8 +176,10 @@ def test_steps_read_what_their_text_wrote_and_nothing_leaks(kind, mode, monkeypa
 def serve(scheduler, prompt, tokens=1):
     scheduler.add(request := Request(0, prompt, tokens))
     while not request.finish_reason:
-        step = scheduler.next_step()
-        scheduler.finish_step(step, [[0]] * len(step.sampled))
+        if step := scheduler.next_step():
+            scheduler.finish_step(step, [[0]] * len(step.sampled))
+        for copy in scheduler.next_copies():
+            scheduler.finish_copy(copy)
     return request
 
 
@@ -200,3 +202,9 @@ def test_a_shared_system_prompt_is_reused_from_the_third_request_on(kind):
     scheduler, system = Scheduler(limits(1, 16, 1024, 256), side=KINDS[kind]), [7] * 100
     cached = [serve(scheduler, system + [user] * 400).cached_tokens for user in range(4)]
     assert cached[2:] == [96, 96]
+
+
+def test_a_prefix_whose_state_alone_comes_from_host_memory_counts_as_a_hit_there():
+    scheduler = Scheduler(limits(1, pages=256), side=KINDS["state"], host_tokens=16 * 1024)
+    cached = [serve(scheduler, [user % 9] * 60).cached_tokens for user in range(10)]
+    assert cached[-1] == scheduler.host_hit_tokens == 48

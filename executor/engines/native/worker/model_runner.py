@@ -131,7 +131,7 @@ class ModelRunner:
             loader,
             stage.layers,
             stage,
-            CacheSize.of(replica.limits, SidePools.of(loader.architecture, replica.speculation)),
+            CacheSize.of(replica.limits, SidePools.of_replica(loader.architecture, replica)),
             self.links.stage.all_reduce,
             lambda share: progress("loading weights", share),
         )

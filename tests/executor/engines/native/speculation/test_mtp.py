@@ -105,3 +105,9 @@ def test_an_unknown_layout_is_refused_from_the_index_alone(indexed, tmp_path):
     model = indexed("qwen3_5_moe", lambda name: name.replace("gate_up_proj", "gate_up_proj_blocks"))
     with pytest.raises(InputError, match=r"layers.2.mlp.experts.0.gate_proj in a layout"):
         needed_files(tmp_path, model, {2, 3})
+
+
+def test_a_head_that_was_left_out_is_named(indexed, tmp_path):
+    model = indexed("qwen3_5", lambda name: name.replace("mtp.", "other."))
+    with pytest.raises(InputError, match="without --speculate mtp"):
+        needed_files(tmp_path, model, {3, 4})
