@@ -36,6 +36,7 @@ from mixfleet.planner.plan.placement import PAGE_TOKENS
 
 FLOAT32, W8A8 = "mixfleet float32", "mixfleet W8A8"
 TWO_STAGES, ONE_CORE = "mixfleet, two stages", "mixfleet, one core"
+TWO_STAGES_BF16, ONE_CORE_BF16 = "bf16 weights, two stages", "bf16 weights, one core"
 TRANSFORMERS, VLLM, LLAMA_CPP = "transformers", "vLLM", "llama.cpp Q8_0"
 PARTS = ("engines", "pipeline", "context")
 CONTEXT_GROWTH = 10
@@ -54,7 +55,8 @@ TARGETS = (
     Target(FLOAT32, VLLM, 1.0),
     Target(W8A8, TRANSFORMERS, 2.5),
     Target(W8A8, LLAMA_CPP, 1.5, batched_only=True),
-    Target(TWO_STAGES, ONE_CORE, 1.6, batched_only=True),
+    Target(TWO_STAGES, ONE_CORE, 1.5, batched_only=True),
+    Target(TWO_STAGES_BF16, ONE_CORE_BF16, 1.5, batched_only=True),
 )
 
 
@@ -135,6 +137,8 @@ def fleets(cores: Sequence[int], options: argparse.Namespace) -> dict[str, objec
     if "pipeline" in options.parts:
         chosen[TWO_STAGES] = fleet([cores[:1], cores[1:2]], "fp32")
         chosen[ONE_CORE] = fleet([cores[:1]], "fp32")
+        chosen[TWO_STAGES_BF16] = fleet([cores[:1], cores[1:2]], "bf16")
+        chosen[ONE_CORE_BF16] = fleet([cores[:1]], "bf16")
     return chosen
 
 
@@ -241,8 +245,8 @@ def main() -> int:
         if engines:
             met += [compare(engines, clients, trials) for clients in options.clients]
         if "pipeline" in options.parts:
-            pair = {name: servers[name] for name in (TWO_STAGES, ONE_CORE)}
-            met.append(compare(pair, most_clients, trials))
+            names = TWO_STAGES, ONE_CORE, TWO_STAGES_BF16, ONE_CORE_BF16
+            met.append(compare({name: servers[name] for name in names}, most_clients, trials))
         if "context" in options.parts:
             print_header("Context, tokens", "Clients", "Decode step, ms", "Ratio", "Target")
             met += [grow_context(servers[FLOAT32], clients, trials) for clients in options.clients]

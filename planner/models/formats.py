@@ -39,7 +39,9 @@ class FormatChoice:
 
 def stage_formats(choice: FormatChoice, own: str, cards: Sequence[CardType]) -> Formats | None:
     """What these cards hold under `choice`, for a checkpoint in `own`; None if they cannot."""
-    if choice.weights in FLOAT_FORMATS:
+    # A CPU's kernels widen bf16 weights in registers, and keep their activations in float32.
+    widens = choice.weights == "bf16" and all(card.device == "cpu" for card in cards)
+    if choice.weights in FLOAT_FORMATS and not widens:
         usable = [choice.weights] if all(card.flops(choice.weights) for card in cards) else []
     else:
         usable = [
