@@ -88,6 +88,7 @@ class Tokens(NamedTuple):
     finish_reason: Literal["stop", "length"] | None = None
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     logprobs: Sequence[Logprobs] = ()  # for each id, if they were asked for
+    more_ready: bool = False  # the next tokens have come already
 
 
 @dataclass(frozen=True)

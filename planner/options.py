@@ -143,7 +143,8 @@ class PlanOptions:
 
     def format_choice(self, weights: str | None, kv: str | None) -> FormatChoice:
         own = self.model.architecture
-        return FormatChoice(weights or own.quantization, kv or own.kv_format)
+        widens = capabilities_of(self.engine).cpu_widens_bf16
+        return FormatChoice(weights or own.quantization, kv or own.kv_format, widens)
 
     def serving_config(
         self,

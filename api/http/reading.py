@@ -16,7 +16,7 @@ class IdentifiedCall(CallDelta):
     id: str = ""
 
 
-class ParsedDelta(ChoiceDelta, frozen=True):
+class ParsedDelta(ChoiceDelta, frozen=True, kw_only=True):
     """A piece of a forwarded request's answer."""
 
     message: Delta

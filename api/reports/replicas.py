@@ -14,9 +14,9 @@ from mixfleet.planner.plan.placement import Memory, Rank, Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
 
 _MOST_MAP_CELLS, _FEWEST_MAP_CELLS, _BAR_CELLS = 16, 6, 10
-_MOST_GROUPS, _MOST_ROWS = 6, 18  # shown in full; the JSON has the rest
+_MOST_GROUPS, _MOST_ROWS = 6, 15  # shown in full; the JSON has the rest
 _MOST_RUNS = 4  # of replicas that get a group's KV
-_WHOLE_PLAN_ROWS = 20  # it is worth a few more to leave nothing out
+_WHOLE_PLAN_ROWS = 16  # since the line that names the rest is then not needed
 _COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
 _PARTS = (("█", "weights", "blue"), ("▓", "KV", "green"), ("░", "workspace", "yellow"))
 

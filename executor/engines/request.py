@@ -102,7 +102,9 @@ class InflightRequest:
             while self._unread or not self.ended:
                 if self._unread:
                     ids, reason, logprobs = self._unread.popleft()
-                    yield Tokens(ids, reason, self._cached_tokens or 0, logprobs)
+                    yield Tokens(
+                        ids, reason, self._cached_tokens or 0, logprobs, bool(self._unread)
+                    )
                 elif self._paused:
                     self._paused = False
                     place(self)

@@ -92,6 +92,7 @@ class EngineCapabilities:
     absorbs_latent_prefill: ClassVar[bool] = False
     # Whether linear attention takes a prompt's tokens in turn, and not in chunks on tensor cores.
     scans_token_by_token: ClassVar[bool] = False
+    cpu_widens_bf16: ClassVar[bool] = False  # in registers, so that activations stay in float32
     loads_whole_checkpoint: ClassVar[bool] = True  # on each host, whichever layers it keeps
     runs_mtp_head: ClassVar[bool] = False
     shards_draft_model: ClassVar[bool] = True  # or else the card that samples holds all of it

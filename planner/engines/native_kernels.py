@@ -75,6 +75,7 @@ BLOCKS = {
 
 class NativeKernels(EngineCapabilities):
     absorbs_latent_prefill = True
+    cpu_widens_bf16 = True
     scans_token_by_token = True
     sampler_passes = 4  # with top-k and top-p
 

@@ -126,7 +126,9 @@ def _replica(options: EstimateOptions, engine: EngineProfile) -> UniformReplica:
     network = parse_network(options.network) if options.network else DEFAULT_NETWORK
     link = _link(options.link, card, min(tp, tp * pp // hosts))
     link = replace(link, p2p=options.p2p).among([card])
-    return UniformReplica(model, card, tp, pp, hosts, link, network, _formats(options, card))
+    return UniformReplica(
+        model, card, tp, pp, hosts, link, network, _formats(options, card, engine)
+    )
 
 
 def _check_tp(model: Architecture, tp: int, engine: EngineProfile) -> None:
@@ -155,11 +157,12 @@ def _link(name: str | None, card: CardType, cards: int) -> Link:
     return link_profile(name, [card] * cards)
 
 
-def _formats(options: EstimateOptions, card: CardType) -> Formats:
+def _formats(options: EstimateOptions, card: CardType, engine: EngineProfile) -> Formats:
     model = options.model.architecture
     weights = _format("weights", options.weights, WEIGHT_FORMATS) or model.quantization
     kv = _format("kv", options.kv, KV_FORMATS) or model.kv_format
-    if formats := stage_formats(FormatChoice(weights, kv), model.dtype, [card]):
+    choice = FormatChoice(weights, kv, capabilities_of(engine).cpu_widens_bf16)
+    if formats := stage_formats(choice, model.dtype, [card]):
         return formats
     raise InputError(f"{card.name} has no {weights} arithmetic. Choose other weights.")
 

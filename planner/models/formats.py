@@ -35,12 +35,13 @@ class FormatChoice:
 
     weights: str | None = None
     kv: str | None = None
+    cpu_widens_bf16: bool = False  # the engine's CPU kernels take such weights with float32 rows
 
 
 def stage_formats(choice: FormatChoice, own: str, cards: Sequence[CardType]) -> Formats | None:
     """What these cards hold under `choice`, for a checkpoint in `own`; None if they cannot."""
-    # A CPU's kernels widen bf16 weights in registers, and keep their activations in float32.
-    widens = choice.weights == "bf16" and all(card.device == "cpu" for card in cards)
+    on_cpus = all(card.device == "cpu" for card in cards)
+    widens = choice.weights == "bf16" and choice.cpu_widens_bf16 and on_cpus
     if choice.weights in FLOAT_FORMATS and not widens:
         usable = [choice.weights] if all(card.flops(choice.weights) for card in cards) else []
     else:

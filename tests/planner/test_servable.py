@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from small_fleets import write_model
 
+import mixfleet
 from mixfleet.common.errors import InfeasibleError, InputError
 from mixfleet.executor.engines.preflight import require_runnable
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document
@@ -218,3 +219,11 @@ def test_every_placement_passes_the_engines_rules(seed):
 def test_a_users_own_profile_runs_on_its_base_engine(tmp_path, base, name):
     (profile := tmp_path / "own.yaml").write_text(f"format: 1\nbase: {base}\nname: {name}\n")
     assert servable(asked(engine=profile)).engine.server == base
+
+
+@pytest.mark.parametrize(("engine", "dtype"), [("native", "fp32"), ("vllm", "bf16")])
+def test_bf16_weights_on_a_cpu_get_the_activations_that_the_engine_has_kernels_for(engine, dtype):
+    fleet = mixfleet.load_fleet({"hosts": [{"cards": [{"type": "cpu", "memory": "16 GiB"}]}]})
+    flags = {"model": "Qwen/Qwen3-0.6B", "weights": "bf16", "tpot": "none", "max_context": 2048}
+    (stage,) = mixfleet.plan(fleet, engine=engine, **flags).replicas[0].stages
+    assert (stage.weights, stage.dtype) == ("bf16", dtype)

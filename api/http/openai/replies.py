@@ -153,8 +153,11 @@ class Reply(ABC):
         yield b'],"usage":' + encode(self._usage()) + b"}"
 
     async def events(self, pieces: ChoiceDeltas) -> AsyncGenerator[str, None]:
-        """Yield an event for each step's tokens, even without text: load testers time them."""
-        options = self._request.stream_options
+        """Yield an event for each step's tokens, even without text: load testers time them.
+
+        Events that are ready at once are yielded together, as a write costs more than an event.
+        """
+        options, unsent = self._request.stream_options, ""
         try:
             async with aclosing(pieces):
                 async for piece in pieces:
@@ -162,19 +165,21 @@ class Reply(ABC):
                     chunk = {**self._head, "choices": [self._streamed_choice(piece)]}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield data_line(chunk)
-                    if (
-                        not self._pieces % self._pieces_per_turn
-                    ):  # a client that paused has a backlog
+                    unsent += data_line(chunk)
+                    turn_is_over = not self._pieces % self._pieces_per_turn
+                    if turn_is_over or piece.finish_reason or not piece.more_ready:
+                        events, unsent = unsent, ""
+                        yield events
+                    if turn_is_over:  # a client that paused has a backlog
                         await asyncio.sleep(0)
             if options.include_usage:
-                yield data_line({**self._head, "choices": [], "usage": self._usage()})
+                unsent += data_line({**self._head, "choices": [], "usage": self._usage()})
         except Exception as error:
             # The status has gone out, and clients take a stream that just ends for a success.
             if not isinstance(error, MixfleetError):
                 logger.exception("A stream failed")
-            yield data_line(describe(error)[1])
-        yield "data: [DONE]\n\n"
+            unsent += data_line(describe(error)[1])
+        yield unsent + "data: [DONE]\n\n"
 
     def _streamed_choice(self, piece: ChoiceDelta) -> Json:
         content = self._content(piece.index, self._parse(piece), piece.finish_reason)

@@ -95,6 +95,7 @@ class ChoiceDelta(Struct, frozen=True):
     finish_reason: str | None
     cached_tokens: int
     logprobs: Sequence[Logprobs]  # if asked for: of each token, but not of a stop token
+    more_ready: bool = False  # the next delta follows with no wait
 
 
 ChoiceDeltas = AsyncGenerator[ChoiceDelta, None]
@@ -121,7 +122,13 @@ async def choice(
                 text += scanner.held
             ending = "stop" if scanner.stopped else reason
             piece = ChoiceDelta(
-                index, text, ids, ending, tokens.cached_tokens, tokens.logprobs[:count]
+                index,
+                text,
+                ids,
+                ending,
+                tokens.cached_tokens,
+                tokens.logprobs[:count],
+                tokens.more_ready,
             )
             if piece.finish_reason:
                 break

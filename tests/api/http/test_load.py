@@ -32,7 +32,7 @@ from mixfleet.api.http.sandbox import OverrunError
 from mixfleet.api.http.text.detokenizer import ChoiceDelta, merged
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.common.errors import InputError
-from mixfleet.executor.types import LogitsOptions, Logprobs, SamplingParams
+from mixfleet.executor.types import GenerationError, LogitsOptions, Logprobs, SamplingParams
 from mixfleet.planner.workload.traces import read_trace
 
 pytestmark = pytest.mark.slow
@@ -241,6 +241,21 @@ def test_a_large_reply_is_made_over_many_turns_of_the_event_loop(model, monkeypa
     counts = asyncio.run(main())
     assert counts[-1] == 1600 * 21
     assert max(after - before for before, after in pairwise(counts)) <= 64 * 21
+
+
+def test_events_that_are_ready_together_share_a_write_and_none_is_lost_to_a_failure(model):
+    async def pieces():
+        for more_ready in True, True, False, False, True:
+            yield ChoiceDelta(0, "a", [100], None, 0, (), more_ready)
+        raise GenerationError("It broke.")
+
+    async def writes():
+        reply = ChatReply(model, prepare_chat(model, stream=True))
+        return [part async for part in reply.events(pieces())]
+
+    parts = asyncio.run(writes())
+    assert [part.count('"content":"a"') for part in parts] == [3, 1, 1]
+    assert "It broke." in parts[-1] and parts[-1].endswith("data: [DONE]\n\n")
 
 
 @pytest.mark.parametrize(
