@@ -88,8 +88,7 @@ def test_cards_with_like_peaks_are_counted_together_only_if_their_overheads_are_
 def test_the_wiring_and_not_the_numbering_decides_the_tp_groups(near, far, pairs, tmp_path):
     fleet = fleet_of(tmp_path, paths(4, far, **{near: pairs}), "A100-PCIe-40GB")
     # One card alone cannot read its share of the weights within the target.
-    result = plan(
-        fleet, model="Qwen/Qwen3-14B", tpot="22ms", disaggregate="never", output_tokens=32
-    )
+    load = {"tpot": "22ms", "disaggregate": "never", "output_tokens": 32}
+    result = plan(fleet, model="Qwen/Qwen3-14B", engine="vllm", **load)
     stages = (stage for replica in result.replicas for stage in replica.stages)
     assert sorted("".join(sorted(rank.id[-1] for rank in s.cards)) for s in stages) == pairs
