@@ -64,8 +64,11 @@ def test_an_ordinary_conversation_gets_the_ids_that_transformers_gives(family, t
     assert prompt_of(model, messages=messages, tools=tools) == expected["input_ids"]
 
 
+AS_JSON = "{{ messages | map(attribute='content') | list | tojson }}" + END
+
+
 @pytest.mark.parametrize("marks", ["added", "special"])
-@pytest.mark.parametrize("template", [*TEMPLATES.values(), "{{ messages | tojson }}" + END])
+@pytest.mark.parametrize("template", [*TEMPLATES.values(), AS_JSON])
 @settings(seeded, max_examples=10)
 @given(text=HOSTILE)
 def test_typed_marks_stay_text_and_none_of_it_is_lost(template, marks, text):
