@@ -36,7 +36,7 @@ def cases(data: Path, scratch: Path) -> dict[str, list[str]]:
     without_a10.write_text("".join(line for line in lines if "name: a10," not in line))
     kv = [str(desk), *traced, "--kv", "bf16,fp8"]
     weights = [*kv, "--weights", "bf16,fp8,w8a8"]
-    stand_in = ["--model", str(data / "models/stand-in--GLM-5.3-Flash")]
+    stand_in = ["--model", str(data / "models/stand-in--GLM-5.3-Flash"), "--engine", "vllm"]
     return {
         "support-desk, by default": [str(desk)],
         "support-desk, no targets": [str(desk), *untimed],

@@ -77,9 +77,9 @@ def test_an_install_plans_without_torch_and_says_how_to_serve(source, clone, whe
         *command, "plan", "fleet.yaml", "--model", "Qwen/Qwen3-8B", "--json", cwd=tmp_path
     )
     assert json.loads(planned.stdout)["replicas"][0]["stages"][0]["layers"] == [0, 36]
-    flags = "--model", "Qwen/Qwen3-8B", "--engine", "vllm", "--out", "plan.json"
+    flags = "--model", "Qwen/Qwen3-8B", "--engine", "vllm", "-o", "plan.json"
     assert run(*command, "plan", "fleet.yaml", *flags, cwd=tmp_path).returncode == 0
-    exported = run(*command, "export", "plan.json", "--to", "compose", "--out", "out", cwd=tmp_path)
+    exported = run(*command, "export", "plan.json", "--to", "compose", "-o", "out", cwd=tmp_path)
     assert exported.returncode == 0, exported.stderr
     served = run(*command, "serve", "fleet.yaml", cwd=tmp_path)
     assert served.returncode == 1
