@@ -1,8 +1,10 @@
 """What `serve` and `gateway` share: the flags of the endpoint, and the process that runs it."""
 
 import logging
+import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -62,6 +64,15 @@ def prepare_process() -> Callable[[], bool]:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     return lambda: bool(hang_ups)
+
+
+def leave_out_torch() -> None:
+    """Keep transformers from importing torch, which only workers need. Call it before that import.
+
+    It would add seconds to the start, and double the front end's memory.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that there is none
 
 
 def endpoint_name(plan: "AnyPlan", given: str | None) -> str | None:

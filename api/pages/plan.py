@@ -10,7 +10,7 @@ from pathlib import Path
 from mixfleet.api.pages.chart import chart
 from mixfleet.api.pages.rendering import colours_of, render
 from mixfleet.api.pages.replica_groups import flows_of, groups_of, holdings_of, place_of
-from mixfleet.api.reports.advice import VALIDATE, cost_of, entry_keys, plan_command
+from mixfleet.api.reports.advice import ANY_FLEET, VALIDATE, cost_of, entry_keys, plan_command
 from mixfleet.api.reports.formatting import card_counts
 from mixfleet.api.reports.headline import headline_in_joint_plan, headline_of, joint_headline_of
 from mixfleet.api.reports.joint import shortfalls
@@ -42,13 +42,13 @@ _MOST_RUNS = 32  # of replicas that are named together
 _MOST_NAMED_HOSTS = 16  # a larger fleet's tiles say only which cards are in use
 
 
-def page_of(plan: AnyPlan) -> str:
+def page_of(plan: AnyPlan, fleet_file: str = ANY_FLEET) -> str:
     """The page of a plan for one model or for several. Its curves are simulated now."""
     if isinstance(plan, Plan):
-        return plan_page(plan, curve_of(plan))
+        return plan_page(plan, curve_of(plan), fleet_file)
     curves = in_parallel([partial(curve_of, each) for each in plan.models])
     sections = [
-        (_section(each, curve, f"-{index}"))
+        _section(each, curve, f"-{index}", fleet_file)
         for index, (each, curve) in enumerate(zip(plan.models, curves, strict=True))
     ]
     return render(
@@ -68,15 +68,15 @@ def page_of(plan: AnyPlan) -> str:
     )
 
 
-def plan_page(plan: Plan, curve: Sequence[Predicted]) -> str:
+def plan_page(plan: Plan, curve: Sequence[Predicted], fleet_file: str = ANY_FLEET) -> str:
     """The page's HTML. `curve` is the plan's own, and baselines are drawn if they have theirs."""
-    section = _section(plan, curve, "")
+    section = _section(plan, curve, "", fleet_file)
     return render(
         "plan.html", plan=plan, model_name=_short_name(plan.model.source), section=section
     )
 
 
-def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str) -> str:
+def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str, fleet_file: str) -> str:
     """All that a page says of one model. Where it has several, each has an `id_suffix`."""
     curves = {name: each.curve for name, each in plan.baselines.items() if each.curve}
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
@@ -110,7 +110,7 @@ def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str) -> str:
         charts=charts,
         cost_of=cost_of,
         entry_keys=entry_keys,
-        plan_command=plan_command,
+        plan_command=partial(plan_command, fleet_file=fleet_file),
         validate=VALIDATE,
     )
 

@@ -7,9 +7,11 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from mixfleet.api.reports.formatting import shell_path
 from mixfleet.planner.explain.purchases import format_price
 from mixfleet.planner.plan.schema import Advice, WhatIf
 
+ANY_FLEET = "FLEET"  # in a command, where the file that was planned is not known
 VALIDATE = "mixfleet validate try.json --prompts PROMPTS"
 _LINE = 76
 
@@ -28,14 +30,14 @@ def entry_keys(what_if: WhatIf) -> str:
     return ", ".join(f"{name}: '{value}'" for name, value in what_if.flags.items())
 
 
-def plan_command(what_if: WhatIf, advice: Advice) -> list[str]:
+def plan_command(what_if: WhatIf, advice: Advice, fleet_file: str) -> list[str]:
     """The command that plans with a change, in the parts between which a line may break."""
     flags = {**advice.flags, **what_if.flags}
     typed = (f"--{name.replace('_', '-')} {shlex.quote(value)}" for name, value in flags.items())
-    return ["mixfleet plan FLEET", *typed, "-o try.json"]
+    return [f"mixfleet plan {shell_path(fleet_file)}", *typed, "-o try.json"]
 
 
-def advice_report(advice: Advice, entry: str | None) -> Iterator[RenderableType]:
+def advice_report(advice: Advice, entry: str | None, fleet_file: str) -> Iterator[RenderableType]:
     """Every change, the verdict, and how to try the best change that needs no purchase.
 
     `entry` names the model, if the plan has several.
@@ -51,7 +53,7 @@ def advice_report(advice: Advice, entry: str | None) -> Iterator[RenderableType]
         if entry:
             yield Text(f"  put {entry_keys(best)} in its entry, and plan with -o try.json")
         else:
-            yield Text(_continued(plan_command(best, advice)))
+            yield Text(_continued(plan_command(best, advice, fleet_file)))
         yield Text(f"  {check}")
 
 

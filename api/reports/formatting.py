@@ -1,5 +1,6 @@
 """The tables, figures and short names that reports and pages are made of."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -69,3 +70,8 @@ def ranges_by_host(ids: Sequence[str]) -> list[str]:
 def _runs(numbers: Sequence[int]) -> str:
     runs = (list(run) for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0][1]}-{run[-1][1]}" if len(run) > 1 else str(run[0][1]) for run in runs)
+
+
+def shell_path(path: str) -> str:
+    """A path as one argument of a command, which no shell or parser of flags reads otherwise."""
+    return shlex.quote(f"./{path}" if path.startswith("-") else path)

@@ -17,9 +17,9 @@ from mixfleet.planner.explain.purchases import format_price, purchase_words
 from mixfleet.planner.plan.schema import AnyPlan, JointPlan, Plan
 
 
-def any_plan_report(plan: AnyPlan, *, verbose: bool = False) -> RenderableType:
+def any_plan_report(plan: AnyPlan, fleet_file: str, *, verbose: bool = False) -> RenderableType:
     if isinstance(plan, Plan):
-        return plan_report(plan, verbose=verbose)
+        return plan_report(plan, fleet_file=fleet_file, verbose=verbose)
     common = common_notes(plan)
     parts: list[RenderableType] = [Text(note, "bold red") for note in blockers(plan)]
     for each in plan.models:

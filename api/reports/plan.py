@@ -1,6 +1,5 @@
 """A plan on one screen."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -10,8 +9,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mixfleet.api.reports.advice import advice_report
-from mixfleet.api.reports.formatting import card_counts, card_ranges, format_figure, format_ms
+from mixfleet.api.reports.advice import ANY_FLEET, advice_report
+from mixfleet.api.reports.formatting import (
+    card_counts,
+    card_ranges,
+    format_figure,
+    format_ms,
+    shell_path,
+)
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
 from mixfleet.planner.explain.purchases import format_price
@@ -23,14 +28,18 @@ _MOST_NAMED = 6  # replicas or sets of cards, in a row of the summary
 
 
 def plan_report(
-    plan: Plan, *, verbose: bool = False, in_joint_plan: Collection[str] | None = None
+    plan: Plan,
+    *,
+    fleet_file: str = ANY_FLEET,
+    verbose: bool = False,
+    in_joint_plan: Collection[str] | None = None,
 ) -> RenderableType:
     """What stops the plan being served, and then the plan. `verbose` adds the solver's figures.
 
     `in_joint_plan` has the notes that the report for several models gives, with the idle cards.
     """
     entry = None if in_joint_plan is None else plan.name
-    advice = advice_report(plan.advice, entry) if plan.advice else ()
+    advice = advice_report(plan.advice, entry, fleet_file) if plan.advice else ()
     if in_joint_plan is not None:
         own = replace(plan, idle=(), notes=tuple(n for n in plan.notes if n not in in_joint_plan))
         return Group(*_heading(plan), ReplicaMaps(plan), _summary(own, verbose), *advice)
@@ -41,8 +50,7 @@ def plan_report(
 
 def next_step(plan: AnyPlan, saved: Path | None) -> Text:
     """The command to run next, on the file that the plan was saved in."""
-    name = str(saved or "plan.json")
-    file = shlex.quote(f"./{name}" if name.startswith("-") else name)
+    file = shell_path(str(saved or "plan.json"))
     hosts = {host for replica in plan.replicas for host in replica.hosts}
     if blockers(plan):
         command = f"mixfleet simulate {file}"

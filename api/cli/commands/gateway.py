@@ -1,6 +1,5 @@
 """`mixfleet gateway`"""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -50,7 +49,6 @@ def command(
     """
     hung_up_early = http.prepare_process()
     require_gateway_extra()
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that there is no torch
 
     from mixfleet.api.http.keys import read_keys, read_vllm_key, require_protection
     from mixfleet.api.http.port import claim
@@ -63,6 +61,7 @@ def command(
         read = partial(_plan_and_urls, plan_path, routes)
         plan, urls = read()
         gateway = JointGateway(plan, urls, vllm_key, _tokenizer_folders(plan, tokenizer or []))
+        http.leave_out_torch()
         from mixfleet.api.http.server import ServerOptions
 
         async def reload() -> None:

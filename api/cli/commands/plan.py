@@ -56,13 +56,13 @@ def command(
     if as_json:
         sys.stdout.buffer.write(plan_to_json(plan).encode())
     else:
-        console().print(any_plan_report(plan, verbose=verbose))
+        console().print(any_plan_report(plan, str(fleet), verbose=verbose))
     if saved:
         saved.write(plan_to_json(plan))
         note(f"Saved {output}")
     if page:
         with console(stderr=True).status("Drawing"):
-            text = page_of(plan)
+            text = page_of(plan, fleet.name)
         page.write(text)
         note(f"Saved {html}")
     if not as_json:

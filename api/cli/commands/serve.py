@@ -77,6 +77,7 @@ def command(
             http.recorders(plan, record_trace),
         )
 
+        http.leave_out_torch()
         from mixfleet.api.http.adapting import LoadFollower
         from mixfleet.api.http.server import ServerOptions, corpus_of
         from mixfleet.executor.joint_deployment import JointDeployment
@@ -140,7 +141,7 @@ def _plan(
                 raise InputError(f"This cannot be served: {reason}.")
         with planning_progress():
             planned = solve(options)
-        console(stderr=True).print(any_plan_report(planned))
+        console(stderr=True).print(any_plan_report(planned, str(path)))
         return planned
     if flags:
         given = ", ".join(f"--{name.replace('_', '-')}" for name in flags)

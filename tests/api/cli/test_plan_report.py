@@ -68,7 +68,7 @@ def test_advice_says_what_8_bits_cost_and_its_command_gives_the_gain(planned, tm
     out, _ = planned("--advise --ttft 2.5s --input-tokens 300 --max-context 1000 -o plan.json")
     assert re.search(r"8-bit weights +\+\d+%, costs some quality", out)
     assert "at some cost in the quality" in out and "for nothing" not in out
-    command = re.search(r"mixfleet plan FLEET (.*? -o try.json)\n", out, re.DOTALL)[1]
+    command = re.search(r"mixfleet plan fleet.yaml (.*? -o try.json)\n", out, re.DOTALL)[1]
     planned(command.replace("\\\n", ""))
     before, after = (load_plan(tmp_path / name) for name in ("plan.json", "try.json"))
     assert (after.targets, after.workload) == (before.targets, before.workload)

@@ -95,7 +95,7 @@ def test_the_page_draws_the_plan_to_scale(browser, folder):
         assert f"{plan.predicted.output_tokens_per_s:,.0f}" in page.inner_text(".figure")
         advice = page.inner_text("#advice")
         assert plan.advice.verdict in advice and "costs some quality" in advice
-        assert "mixfleet plan FLEET --kv bf16,fp8 -o try.json" in advice
+        assert "mixfleet plan fleet.yaml --kv bf16,fp8 -o try.json" in advice
         assert "mixfleet validate try.json" in advice
         topology = page.inner_text("#topology")
         for part in ("100 Mbit/s · 30 ms", "1 Gbit/s", "PCIe", plan.idle[0].reason):
