@@ -32,7 +32,7 @@ from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.options import make_options
 from mixfleet.planner.plan.schema import Plan, Predicted, SolverSummary
 from mixfleet.planner.plan.verify import faults
-from mixfleet.planner.solver.assignment import replica_of
+from mixfleet.planner.solver.placing.assignment import replica_of
 from mixfleet.planner.solver.solver import Solver
 
 TOLERANCE = 0.02

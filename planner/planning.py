@@ -48,7 +48,7 @@ from mixfleet.planner.servable import (
     with_servers_at_hand,
 )
 from mixfleet.planner.solver.baselines import CANNOT_RUN
-from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.packing.master import Status
 from mixfleet.planner.solver.solver import Solver, SolverResult
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from mixfleet.planner.solver.pricing.partition import stage_times_s
 from mixfleet.planner.solver.pricing.screen import screen
 from mixfleet.planner.solver.problem import HostClass, Problem, stages_of
 from mixfleet.planner.solver.solver import Solver, SolverResult
-from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import MIDDLE, StageCostTable
 from mixfleet.planner.topology import NetworkChannel, inside
 from mixfleet.planner.workload.workload import Slo
 

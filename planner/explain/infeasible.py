@@ -19,10 +19,10 @@ from mixfleet.planner.explain.what_if import (
 )
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.servable import card_refusals, engine_refusal, on_other_engines
-from mixfleet.planner.solver.master import MAX_NODES, Status
+from mixfleet.planner.solver.packing.master import MAX_NODES, Status
 from mixfleet.planner.solver.quick import quick_placement, quick_rate
-from mixfleet.planner.solver.shortfall import fleet_shortfall, least
 from mixfleet.planner.solver.solver import Solver
+from mixfleet.planner.solver.tables.shortfall import fleet_shortfall, least
 from mixfleet.planner.workload.workload import Slo
 
 _MOST_HOSTS, _MOST_SPARE_HOSTS = 64, 4

@@ -14,7 +14,7 @@ from mixfleet.planner.plan.schema import Plan
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.throughput import Optimum
 from mixfleet.planner.servable import refused_formats
-from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.packing.master import Status
 from mixfleet.planner.solver.problem import stages_of
 
 _MOST_REASONS = 2

@@ -9,7 +9,7 @@ from mixfleet.common.units import format_duration, parse_duration
 from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.solver.quick import quick_placement, quick_rate
-from mixfleet.planner.solver.shortfall import LONGEST_TARGET_S, least
+from mixfleet.planner.solver.tables.shortfall import LONGEST_TARGET_S, least
 from mixfleet.planner.workload.workload import Slo
 
 log = logging.getLogger(__name__)

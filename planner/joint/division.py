@@ -9,11 +9,11 @@ from math import floor
 from mixfleet.hardware_profiles.fleet import Fleet, Link
 from mixfleet.planner.joint.options import JointOptions, naming
 from mixfleet.planner.options import PlanOptions
-from mixfleet.planner.solver.assignment import Placed, bind
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort
 from mixfleet.planner.solver.columns import channel_traffic
-from mixfleet.planner.solver.flows import Flows
-from mixfleet.planner.solver.master import Demand, Packing
+from mixfleet.planner.solver.packing.master import Demand, Packing
+from mixfleet.planner.solver.placing.assignment import Placed, bind
+from mixfleet.planner.solver.placing.flows import Flows
 from mixfleet.planner.solver.problem import HostClass
 from mixfleet.planner.solver.solver import ROLES, SharedStock, Solver, free_classes
 

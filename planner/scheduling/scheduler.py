@@ -44,10 +44,9 @@ from mixfleet.hardware_profiles.fleet import Fleet
 from mixfleet.planner.engines.batching import NATIVE_BATCHING, BatchingRule
 from mixfleet.planner.engines.kv_layout import HybridPool, SidePools
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Replica
-from mixfleet.planner.scheduling.host_tier import HostTier, KvCopy
-from mixfleet.planner.scheduling.kv_pages import PagePool, pages_for
+from mixfleet.planner.scheduling.host_tier import KvCopy
+from mixfleet.planner.scheduling.kv_cache_manager import KvCacheManager
 from mixfleet.planner.scheduling.request import FinishReason, Request, Step, Work
-from mixfleet.planner.scheduling.side_pools import SidePool, side_pool
 
 
 def longest_request(limits: Limits) -> int:
@@ -96,16 +95,8 @@ class Scheduler:
         """
         self.limits, self.rule, self.ahead = limits, rule, ahead
         self.preemptions = 0
-        self._hybrid = hybrid if hybrid and hybrid.has_surcharges else None
         self.page_tokens = page_tokens
-        pool_tokens = hybrid.pages * PAGE_TOKENS if hybrid else limits.kv_tokens
-        if self._hybrid and page_tokens > PAGE_TOKENS:
-            pool_tokens += page_tokens  # a request's surcharge is rounded up, as its pages are
-        self._pool = PagePool(self._pages_for(pool_tokens))
-        self._host = (
-            HostTier(self._pool, host_tokens, worth_loading, page_tokens) if host_tokens else None
-        )
-        self._side = side and side_pool(side, limits, self._pool, host_tokens, page_tokens)
+        self._kv = KvCacheManager(limits, hybrid, side, host_tokens, worth_loading, page_tokens)
         self._loads: dict[KvCopy, Request] = {}
         self._loading_tokens: dict[Request, int] = {}
         self.host_hit_tokens = 0  # of prefixes that the cards alone could not have resumed, so far
@@ -121,9 +112,6 @@ class Scheduler:
         self._in_flight: deque[Step] = deque()
         self._freed_ids: list[int] = []
         self._steps_issued = 0
-        # The first waiting request, if it did not fit. A long prefix is slow to look up again.
-        self._turned_away: Request | None = None
-        self._available_then = 0
         # Async scheduling counts steps in turns. A turn may pass empty, and is then not issued.
         self._turn = 0
         self._turns_in_flight: deque[int] = deque()
@@ -153,11 +141,11 @@ class Scheduler:
     @property
     def kv_tokens_in_use(self) -> int:
         """The tokens in the pages that requests hold, without those only in the prefix cache."""
-        return (self._pool.size - self._pool.available) * self.page_tokens
+        return (self._kv.pool.size - self._kv.pool.available) * self.page_tokens
 
     @property
     def host_tokens_cached(self) -> int:
-        return self._host.cached_tokens if self._host else 0
+        return self._kv.host.cached_tokens if self._kv.host else 0
 
     @property
     def has_backlog(self) -> bool:
@@ -227,7 +215,7 @@ class Scheduler:
             self._finish(request, reason)
             return
         request.hand_off = None
-        if request.pages and self._side and not kv_arrived:  # its cached prefix alone is no use
+        if request.pages and self._kv.side and not kv_arrived:  # its cached prefix alone is no use
             self._requeue(request)
         elif request.pages:
             self._pending.pop(request, None)
@@ -269,16 +257,11 @@ class Scheduler:
 
     def next_copies(self) -> list[KvCopy]:
         """The copies to and from host memory that are due, each once."""
-        if not self._host:
-            return []
-        return self._host.take_copies() + (self._side.host.take_copies() if self._side else [])
+        return self._kv.take_copies()
 
     def finish_copy(self, copy: KvCopy) -> None:
         """Take note that every rank has made a copy. A request that waited for it can now run."""
-        tier = self._side.host if self._side and copy.table != "pages" else self._host
-        assert tier
-        tier.finish(copy)
-        self._turned_away = None
+        self._kv.finish_copy(copy)
         if not (request := self._loads.pop(copy, None)):
             return
         if request in self._loads.values():
@@ -293,7 +276,7 @@ class Scheduler:
 
     def side_entries(self, request: Request) -> list[int]:
         """The window pages or the slot of state of a leased or reserved request, if it has any."""
-        return self._side.transferred(request) if self._side else []
+        return self._kv.side.transferred(request) if self._kv.side else []
 
     def repeatable_rounds(self, decodes: int, prefill_tokens: int) -> int:
         """How often a round of steps could repeat, before a request or a prefill is about to end.
@@ -320,16 +303,16 @@ class Scheduler:
         """
         prefilling = self._prefilling[0] if self._prefilling else None
         requests = [request for request in self._running.values() if request is not prefilling]
+        kv = self._kv
         missing = [
-            self._pages_for(max(len(request.tokens), request.num_computed_tokens) + count)
-            - len(request.pages)
+            kv.missing_pages(request, max(len(request.tokens), request.num_computed_tokens) + count)
             for request in requests
         ]
         pairs = [pair for pair in zip(requests, missing, strict=True) if pair[1] > 0]
-        if sum(self._cost(*pair) for pair in pairs) > self._pool.available:
+        if sum(kv.cost(*pair) for pair in pairs) > kv.pool.available:
             return None
         for pair in pairs:
-            self._allocate(*pair)
+            kv.allocate(*pair)
         for request in requests:
             request.tokens += [token] * count
             request.num_computed_tokens += count
@@ -393,32 +376,14 @@ class Scheduler:
             request.num_computed_tokens = at + 1
             if not at % self.page_tokens and request not in new_pages:
                 new_pages[request] = _unsent_pages(request)
-        if self._host:  # an answer is stored as it grows, since its end may be evicted at once
-            for request in new_pages:
-                if request.salt is not None:
-                    self._cache_full_pages(request)
         sampled = decodes + [chunk.request for chunk in chunks if chunk.sample]
         id, forget = self._steps_issued, self._freed_ids
         step = Step(id, forget, decodes, positions, drafts, new_pages, chunks, sampled, awaited)
-        if self._side:
-            self._provide(self._side, step)
-        elif chunks:
-            self._cache_chunks(chunks)
+        self._kv.prepare(step)
         self._steps_issued += 1
         self._freed_ids = []
         self._in_flight.append(step)
         return step
-
-    def _provide(self, side: SidePool, step: Step) -> None:
-        """Give a step's requests what they need of the side pool, and take back the rest."""
-        parts = [(r, at, at + 1) for r, at in zip(step.decodes, step.positions, strict=True)]
-        parts += [(each.request, each.start, each.start + len(each.tokens)) for each in step.chunks]
-        for request, start, settled in parts:
-            end = settled + len(step.drafts.get(request, ()))
-            if work := side.advance(request, start, settled, end):
-                step.side[request] = work
-        self._cache_chunks(step.chunks)
-        side.after_step()
 
     def finish_step(
         self, step: Step, outputs: Sequence[Sequence[int]]
@@ -504,8 +469,8 @@ class Scheduler:
         for row, request in enumerate(sampled):
             if request.num_computed_tokens < request.fast_path_length:
                 rows.append(row)
-            elif 0 < request.fast_path_length < request.max_length - 1 and self._pool.available:
-                self._allocate(request, 1)
+            elif 0 < request.fast_path_length < request.max_length - 1 and self._kv.pool.available:
+                self._kv.allocate(request, 1)
                 rows.append(row)
         del rows[most - len(decodes) :]
         decodes += [sampled[row] for row in rows]
@@ -519,10 +484,10 @@ class Scheduler:
         for request in decodes:
             drafts, known = self._drafts.pop(request, ()), len(request.tokens)
             count = min(len(drafts), budget, request.max_length - known - 1)
-            if (missing := self._pages_for(known + count) - len(request.pages)) > 0:
-                while missing and self._cost(request, missing) > self._pool.available:
+            if (missing := self._kv.missing_pages(request, known + count)) > 0:
+                while missing and self._kv.cost(request, missing) > self._kv.pool.available:
                     missing -= 1
-                self._allocate(request, missing)
+                self._kv.allocate(request, missing)
                 count = min(count, len(request.pages) * self.page_tokens - known)
                 new_pages[request] = _unsent_pages(request)
             elif request.pages_sent < len(request.pages):
@@ -551,12 +516,6 @@ class Scheduler:
                 break
         self._prefilling.extendleft(reversed(unfinished))
         return chunks
-
-    def _cache_chunks(self, chunks: Sequence[Work]) -> None:
-        """Cache a formed step's pages. Any sooner, one request could read what another writes."""
-        for chunk in chunks:
-            if chunk.request.salt is not None:
-                self._cache_full_pages(chunk.request)
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Where a request's next prefill chunk ends: at its start, if the budget allows none.
@@ -601,146 +560,50 @@ class Scheduler:
         if not self._waiting:
             return False
         request = next(iter(self._waiting.values()))
-        incoming = request.hand_off == "in"  # then its source adds a token
+        incoming = request.hand_off == "in"
         # A prompt that waits to be pulled keeps its pages, but has given up its place.
         places = len(self._running) if self.rule.pulls_kv and not incoming else self.running
         if places >= self.limits.max_sequences or request.sampling:
             return False
         if not (incoming or self._admissible):
             return False
-        if self._turned_away is request and self._pool.available <= self._available_then:
-            return False
-        if not (prefix := self._find_prefix(request)):
-            return False
-        cached, hosted, found = prefix
-        missing = self._pages_for(len(request.tokens) + (1 if incoming else 0)) - len(cached)
         # Without a spare page for each running request, the newcomer may soon be preempted.
-        spare = self.running if self.rule.keeps_spare_pages else 0
-        needed = missing + self._surcharge(request, len(cached) + missing)
-        if needed + self._pool.unused_among(cached) + spare > self._pool.available:
-            self._turned_away, self._available_then = request, self._pool.available
+        spare_pages = self.running if self.rule.keeps_spare_pages else 0
+        if not (admission := self._kv.admit(request, spare_pages)):
             return False
-        self._turned_away = None
-        on_cards = len(cached)
-        if self._side and self._host and not incoming:
-            on_cards = self._side.resumable_on_cards(request, on_cards)
-        loaded_tokens = (len(cached) + hosted - on_cards) * self.page_tokens
-        self._pool.share(cached)
-        loaded = slice(len(cached), len(cached) + hosted)
-        request.pages_sent, request.pages_cached = 0, loaded.stop
-        request.num_computed_tokens = loaded.stop * self.page_tokens
-        request.pages = cached
-        self._allocate(request, missing)
-        if not request.preemptions:
-            request.cached_tokens = request.num_computed_tokens
-            request.loaded_tokens = loaded_tokens
         del self._waiting[request.id]
         if incoming:
-            if self._side:
-                self._side.expect(request)
             self._in_transfer[request.id] = request
             self._pending[request] = self._steps_issued
             return True
         self._admissible -= 1
-        loads = [self._side.start(request, loaded.stop, found)] if self._side else []
-        if self._host and hosted:
-            loads.append(self._host.load(request.page_hashes[loaded], request.pages[loaded]))
-        if any(loads):
+        if admission.loads:
             self._in_transfer[request.id] = request
-            self._loading_tokens[request] = loaded_tokens
-            self._loads.update(dict.fromkeys(filter(None, loads), request))
+            self._loading_tokens[request] = admission.loaded_tokens
+            self._loads.update(dict.fromkeys(admission.loads, request))
         else:
             self._running[request.id] = request
             self._prefilling.append(request)
         return True
-
-    def _find_prefix(self, request: Request) -> tuple[list[int], int, int] | None:
-        """Look a waiting request up in the prefix cache. None if it has to wait.
-
-        Returns the pages that it can share, how many more to load from host memory, and how many
-        were found in all, counting those that lack their window or state.
-        """
-        side, incoming = self._side, request.hand_off == "in"
-        if side and not side.has_room:
-            return None
-        if request.salt is None and not request.preemptions:
-            return [], 0, 0
-        reusable = (len(request.tokens) - 1) // self.page_tokens  # the last token must give logits
-        request.hash_pages(reusable, self.page_tokens)
-        hashes, hosted = request.page_hashes[:reusable], 0
-        cached = self._pool.cached_prefix(hashes)
-        if self._host and not incoming and len(cached) < reusable:
-            if self._host.is_loading(hashes[len(cached)]):
-                return None  # it will share what another request is loading
-            hosted = self._host.loadable(hashes, len(cached))
-        found = len(cached) + hosted
-        if not side:
-            return cached, hosted, found
-        usable = side.shareable(request) if incoming else side.resumable(request, found)
-        if usable is None:
-            return None
-        return cached[:usable], min(max(usable - len(cached), 0), hosted), found
-
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
-
-    def _surcharge(self, request: Request, pages: int) -> int:
-        if not self._hybrid:
-            return 0
-        held = pages_for(min(pages * self.page_tokens, request.max_length))
-        return self._pages_for(self._hybrid.surcharge(held, request.prompt_tokens) * PAGE_TOKENS)
-
-    def _cost(self, request: Request, pages: int) -> int:
-        """How much of the pool it takes to give a running request so many more pages."""
-        if not self._hybrid:
-            return pages
-        return pages + self._surcharge(request, len(request.pages) + pages) - request.surcharge
-
-    def _set_surcharge(self, request: Request, pages: int) -> None:
-        self._pool.withhold(pages - request.surcharge)
-        request.surcharge = pages
-
-    def _allocate(self, request: Request, pages: int) -> None:
-        if self._hybrid:
-            self._set_surcharge(request, self._surcharge(request, len(request.pages) + pages))
-        request.pages += self._pool.allocate(pages)
-        if request.hand_off != "out":
-            request.fast_path_length = min(
-                len(request.pages) * self.page_tokens, request.max_length - 1
-            )
-
-    def _cache_full_pages(self, request: Request) -> None:
-        first, end = (
-            request.pages_cached,
-            min(request.num_computed_tokens, len(request.tokens)) // self.page_tokens,
-        )
-        if end > first:
-            self._turned_away = None
-            request.hash_pages(end, self.page_tokens)
-            self._pool.cache(request.pages[first:end], request.page_hashes[first:end])
-            request.pages_cached = end
-            if self._side:
-                self._side.cache(request, first, end)
-            if self._host:
-                self._host.store(request.page_hashes[first:end])
 
     def _ensure_pages(self, request: Request) -> None:
         """Allocate pages for a request's new tokens, preempting the newest requests if need be.
 
         The oldest always gets its pages, or else waits for a KV transfer or a load to end.
         """
-        missing = self._pages_for(len(request.tokens)) - len(request.pages)
-        while request.pages and self._cost(request, missing) > self._pool.available:
+        kv = self._kv
+        missing = kv.missing_pages(request, len(request.tokens))
+        while request.pages and kv.cost(request, missing) > kv.pool.available:
             self._preempt(next(r for r in reversed(self._running.values()) if not r.hand_off))
         if request.pages:
-            self._allocate(request, missing)
+            kv.allocate(request, missing)
 
     def _preempt(self, request: Request) -> None:
         """Free a request's pages, and put it first among the waiting.
 
         It will recompute whatever the prefix cache has lost by the time it runs again.
         """
-        self._cache_full_pages(request)
+        self._kv.cache_full_pages(request)
         request.preemptions += 1
         self.preemptions += 1
         self._requeue(request)
@@ -755,28 +618,20 @@ class Scheduler:
         if not request.pages:
             del self._waiting[request.id]
             return
-        if self._side and request in self._loads.values():
+        if self._kv.side and request in self._loads.values():
             return  # it keeps its place until the copies end, so that the side pool has room
         if request.salt is not None:
-            self._cache_full_pages(request)  # a conversation's next turn repeats its output
+            self._kv.cache_full_pages(request)  # a conversation's next turn repeats its output
         self._free(request)
 
     def _free(self, request: Request) -> None:
-        self._turned_away = None
         if self._running.pop(request.id, None) is None:
             del self._in_transfer[request.id]
             self._pending.pop(request, None)
         elif not request.sampling:
             (self._prefilling if request in self._prefilling else self._decoding).remove(request)
         self._drafts.pop(request, None)
-        if self._host:  # its prefix is the last to leave there too
-            self._host.store(request.page_hashes[: request.pages_cached])
-        if self._side:
-            self._side.free(request)
-        self._pool.release(request.pages)
-        self._set_surcharge(request, 0)
-        request.pages = []
-        request.fast_path_length = 0
+        self._kv.free(request)
         if request.pages_sent:
             self._freed_ids.append(request.id)
 

@@ -15,7 +15,7 @@ from mixfleet.planner.search.capacity import LOAD_FACTOR, CapacitySearch, Predic
 from mixfleet.planner.search.spare import held_without_hosts
 from mixfleet.planner.simulator.metrics import Simulation
 from mixfleet.planner.simulator.sampling import FleetSample
-from mixfleet.planner.solver.flows import AS_SOLVED, LimitsScale
+from mixfleet.planner.solver.placing.flows import AS_SOLVED, LimitsScale
 from mixfleet.planner.solver.solver import SolverResult
 
 # Of the solver's rate. A placement that holds this much has limits that simulation agrees with.

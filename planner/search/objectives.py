@@ -13,10 +13,10 @@ from mixfleet.planner.options import PlanOptions
 from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.throughput import Optimum, best_held
 from mixfleet.planner.solver.column_generation import Effort
-from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.packing.master import Status
 from mixfleet.planner.solver.quick import quick_rate
-from mixfleet.planner.solver.shortfall import least
 from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
+from mixfleet.planner.solver.tables.shortfall import least
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from mixfleet.planner.search.evaluate import Evaluator
 from mixfleet.planner.search.objectives import HEADROOM, optimize
 from mixfleet.planner.search.throughput import NEARLY_AS_GOOD, SOLVED_NEARLY, Optimum, best_held
 from mixfleet.planner.solver.column_generation import Effort
-from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.packing.master import Status
 from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
 from mixfleet.planner.workload.workload import Slo
 

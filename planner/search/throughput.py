@@ -9,7 +9,7 @@ from mixfleet.planner.cost.queueing import MAX_DECODES
 from mixfleet.planner.search.evaluate import WELL_TUNED, Evaluator
 from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.column_generation import Effort
-from mixfleet.planner.solver.master import Status
+from mixfleet.planner.solver.packing.master import Status
 from mixfleet.planner.solver.problem import MAX_STAGES
 from mixfleet.planner.solver.solver import ROLES, Solver, SolverResult
 

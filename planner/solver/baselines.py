@@ -18,7 +18,7 @@ from mixfleet.planner.solver.problem import (
     TpGroup,
     stages_of,
 )
-from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable
 
 CANNOT_RUN = {
     "obvious": "no host's like cards serve the model by tensor parallelism",

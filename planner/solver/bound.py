@@ -15,9 +15,9 @@ from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.plan.placement import length
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, demand_classes
-from mixfleet.planner.solver.master import Demand, MasterProblem, Prices
+from mixfleet.planner.solver.packing.master import Demand, MasterProblem, Prices
 from mixfleet.planner.solver.problem import MAX_STAGES, Inventory, SlotKey
-from mixfleet.planner.solver.stage_tables import FIRST, LAST, MIDDLE, StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import FIRST, LAST, MIDDLE, StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel, NetworkPath
 

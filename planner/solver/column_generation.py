@@ -14,7 +14,7 @@ from math import inf
 
 from mixfleet.planner.solver.bound import upper_bound
 from mixfleet.planner.solver.columns import FEW_COLUMNS, Column, ColumnPool
-from mixfleet.planner.solver.master import Demand, MasterProblem, Packing, Prices, Status
+from mixfleet.planner.solver.packing.master import Demand, MasterProblem, Packing, Prices, Status
 from mixfleet.planner.solver.pricing.neighbourhood import canonical
 from mixfleet.planner.solver.problem import (
     MAX_STAGES,
@@ -23,7 +23,7 @@ from mixfleet.planner.solver.problem import (
     SlotKey,
     stages_of,
 )
-from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from mixfleet.planner.solver.problem import (
     TpGroup,
     stages_of,
 )
-from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.topology import NetworkChannel, Topology
 from mixfleet.planner.workload.workload import Workload

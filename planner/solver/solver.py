@@ -14,15 +14,14 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.formats import BYTES_PER_VALUE, FormatChoice, stage_formats
 from mixfleet.planner.options import DEFAULT_CONTEXT, PlanOptions
 from mixfleet.planner.plan.placement import Replica
-from mixfleet.planner.solver.assignment import bind
 from mixfleet.planner.solver.baselines import baseline_space
-from mixfleet.planner.solver.cache_levels import CacheLevels
 from mixfleet.planner.solver.column_generation import ColumnGeneration, Effort, Solution
 from mixfleet.planner.solver.columns import Column, ColumnPool, DemandClass, SearchSpace
-from mixfleet.planner.solver.flows import Flows
-from mixfleet.planner.solver.losses import MOST_HOSTS_APART, host_losses
-from mixfleet.planner.solver.master import Demand, Packing, Status
-from mixfleet.planner.solver.pins import pin_formats, place_pins
+from mixfleet.planner.solver.packing.losses import MOST_HOSTS_APART, host_losses
+from mixfleet.planner.solver.packing.master import Demand, Packing, Status
+from mixfleet.planner.solver.placing.assignment import bind
+from mixfleet.planner.solver.placing.flows import Flows
+from mixfleet.planner.solver.placing.pins import pin_formats, place_pins
 from mixfleet.planner.solver.problem import (
     MAX_STAGES,
     MAX_TENSOR_PARALLEL,
@@ -32,7 +31,8 @@ from mixfleet.planner.solver.problem import (
     host_classes,
     stages_of,
 )
-from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.tables.cache_levels import CacheLevels
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.workload.reuse import ReuseCurve, curve_of_sessions, curve_of_traffic
 from mixfleet.planner.workload.workload import Workload

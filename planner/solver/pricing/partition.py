@@ -10,7 +10,7 @@ from mixfleet.planner.cost.amounts import Amount, FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.solver.pricing.screen import promising_points
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
-from mixfleet.planner.solver.stage_tables import StageCostTable, positions
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable, positions
 
 Cuts = tuple[int, ...]  # where each stage starts, then the number of layers
 

@@ -15,7 +15,7 @@ from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.pipeline import round_trip_s
 from mixfleet.planner.cost.queueing import Ints
 from mixfleet.planner.solver.problem import PipelineTemplate, stages_of
-from mixfleet.planner.solver.stage_tables import StageCostTable, positions
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable, positions
 
 # How many of so many layers each stage takes.
 SplitRule = Callable[[PipelineTemplate, int], Sequence[int]]

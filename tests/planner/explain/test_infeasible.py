@@ -8,7 +8,7 @@ from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 from mixfleet.planner.explain.notes import plan_notes
 from mixfleet.planner.options import make_options
 from mixfleet.planner.search.objectives import optimize
-from mixfleet.planner.solver import master
+from mixfleet.planner.solver.packing import master
 
 HOSTS = "hosts: [{name: a, cards: [{type: L4, price: 1}, {type: L4, price: 1}]}]"
 

@@ -100,7 +100,7 @@ def run_at_random(seed, mode, rule):
         pass
 
     assert (scheduler.running, scheduler.waiting, scheduler.kv_tokens_in_use) == (0, 0, 0)
-    assert scheduler._host._host.available == host_pages
+    assert scheduler._kv.host._host.available == host_pages
     for request in requests:
         prompt, output = (
             request.tokens[: request.prompt_tokens],

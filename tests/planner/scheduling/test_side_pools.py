@@ -152,8 +152,8 @@ def run_at_random(seed, kind, mode):
         pass
 
     assert (scheduler.running, scheduler.waiting, scheduler.kv_tokens_in_use) == (0, 0, 0)
-    scheduler._side.after_step()
-    assert scheduler._side.pool.available == scheduler._side.pool.size
+    scheduler._kv.side.after_step()
+    assert scheduler._kv.side.pool.available == scheduler._kv.side.pool.size
     for request in requests:
         prompt, output = (
             request.tokens[: request.prompt_tokens],
@@ -185,7 +185,7 @@ def serve(scheduler, prompt, tokens=1):
 
 def test_a_window_holds_few_pages_however_long_the_context():
     scheduler = Scheduler(limits(1, 32, 4096, 256), side=SidePools(WINDOW))
-    assert scheduler._side.pool.size == 10
+    assert scheduler._kv.side.pool.size == 10
     assert serve(scheduler, range(3000), 1000).finish_reason == "length"
     assert serve(scheduler, [*range(3000), *[0] * 1000]).cached_tokens == 3984
 

@@ -16,9 +16,9 @@ from mixfleet import InfeasibleError
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, parse_fleet
 from mixfleet.planner.options import make_options
 from mixfleet.planner.search import evaluate
-from mixfleet.planner.solver import stage_tables
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
+from mixfleet.planner.solver.tables import stage_tables
 
 pytestmark = pytest.mark.slow
 

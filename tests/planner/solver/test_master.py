@@ -8,11 +8,11 @@ from small_fleets import LENGTHS, write_model
 
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 from mixfleet.planner.options import make_options
-from mixfleet.planner.solver import master
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.columns import DemandClass, column_of
-from mixfleet.planner.solver.losses import host_losses
-from mixfleet.planner.solver.master import Demand, HostPacking, MasterProblem, Status
+from mixfleet.planner.solver.packing import master
+from mixfleet.planner.solver.packing.losses import host_losses
+from mixfleet.planner.solver.packing.master import Demand, HostPacking, MasterProblem, Status
 from mixfleet.planner.solver.solver import ROLES, Solver
 
 # Presolving alone would settle problems this small.

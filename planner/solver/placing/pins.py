@@ -13,9 +13,8 @@ from mixfleet.planner.models.formats import FormatChoice
 from mixfleet.planner.models.sharding import level_memory
 from mixfleet.planner.options import PlanOptions, suits_mtp_head
 from mixfleet.planner.plan.placement import MTP, PAGE_TOKENS, Speculation
-from mixfleet.planner.solver.assignment import Placed
-from mixfleet.planner.solver.cache_levels import CacheLevels
 from mixfleet.planner.solver.columns import DemandClass, column_of
+from mixfleet.planner.solver.placing.assignment import Placed
 from mixfleet.planner.solver.pricing.partition import LayerPartition, best_partition
 from mixfleet.planner.solver.problem import (
     Inventory,
@@ -26,8 +25,9 @@ from mixfleet.planner.solver.problem import (
     shardings,
     stages_of,
 )
-from mixfleet.planner.solver.shortfall import missed_target, pin_shortfall
-from mixfleet.planner.solver.stage_tables import StageCostTable
+from mixfleet.planner.solver.tables.cache_levels import CacheLevels
+from mixfleet.planner.solver.tables.shortfall import missed_target, pin_shortfall
+from mixfleet.planner.solver.tables.stage_tables import StageCostTable
 from mixfleet.planner.solver.transfer_pools import TransferPools
 from mixfleet.planner.workload.workload import Slo
 

@@ -10,7 +10,7 @@ from mixfleet.hardware_profiles.fleet import Pin
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.sharding import apportion
 from mixfleet.planner.solver.problem import MAX_STAGES, PipelineTemplate, stages_of
-from mixfleet.planner.solver.stage_tables import MIDDLE, StageCostTable, positions
+from mixfleet.planner.solver.tables.stage_tables import MIDDLE, StageCostTable, positions
 from mixfleet.planner.workload.workload import Slo
 
 LONGEST_TARGET_S = 1e6

@@ -13,8 +13,8 @@ from mixfleet.planner.cost.amounts import FloatArray
 from mixfleet.planner.cost.offload import with_host_tier
 from mixfleet.planner.plan.losses import worst_losses
 from mixfleet.planner.plan.placement import Replica, replica_name
-from mixfleet.planner.solver.assignment import Placed, replica_of
 from mixfleet.planner.solver.columns import Column, DemandClass, channel_traffic
+from mixfleet.planner.solver.placing.assignment import Placed, replica_of
 from mixfleet.planner.solver.pricing.partition import LayerPartition, resized
 from mixfleet.planner.solver.problem import Problem
 from mixfleet.planner.topology import NetworkChannel

@@ -14,7 +14,7 @@ import numpy as np
 
 from mixfleet.planner.cost.queueing import ServingConfig
 from mixfleet.planner.solver.problem import Inventory, Problem
-from mixfleet.planner.solver.stage_tables import MIDDLE, CacheLevel, StageCostTable
+from mixfleet.planner.solver.tables.stage_tables import MIDDLE, CacheLevel, StageCostTable
 from mixfleet.planner.workload.reuse import CachedWorkload, ReuseCurve
 
 _MOST_LEVELS = 5  # on the cards: each is a table to search

@@ -14,8 +14,8 @@ from ortools.linear_solver import pywraplp
 
 from mixfleet.common.errors import MixfleetError
 from mixfleet.planner.solver.columns import Column, DemandClass
-from mixfleet.planner.solver.host_packing import HostPacking
-from mixfleet.planner.solver.losses import HostLoss
+from mixfleet.planner.solver.packing.host_packing import HostPacking
+from mixfleet.planner.solver.packing.losses import HostLoss
 from mixfleet.planner.solver.problem import MAX_STAGES, HostClass, Inventory, Piece, SlotKey
 from mixfleet.planner.topology import NetworkChannel
 

@@ -23,8 +23,8 @@ from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.models.architecture import Architecture
 from mixfleet.planner.models.formats import stage_formats
 from mixfleet.planner.plan.placement import Formats, Span
-from mixfleet.planner.solver.kv_table import KvTable
 from mixfleet.planner.solver.problem import Inventory, PipelineTemplate, Problem, TpGroup, stages_of
+from mixfleet.planner.solver.tables.kv_table import KvTable
 
 MIDDLE, FIRST, LAST = range(3)  # a stage's position, of four: an only stage is FIRST | LAST
 

@@ -15,10 +15,10 @@ from mixfleet.hardware_profiles.fleet import Card, CardType
 from mixfleet.planner.engines.kv_layout import KvLayout, PoolLimits
 from mixfleet.planner.plan.placement import PAGE_TOKENS, Limits, Memory, Rank, Replica, Span, Stage
 from mixfleet.planner.solver.columns import Column
-from mixfleet.planner.solver.master import Packing
+from mixfleet.planner.solver.packing.master import Packing
 from mixfleet.planner.solver.pricing.partition import LayerPartition
 from mixfleet.planner.solver.problem import Counts, HostClass, Piece, stages_of
-from mixfleet.planner.solver.stage_tables import positions
+from mixfleet.planner.solver.tables.stage_tables import positions
 
 _MOST_IDLE_SESSIONS = 4096
 _MOST_BLOCKS = 2**32  # where no layer caches tokens, nothing else limits a pool
