@@ -45,7 +45,8 @@ def bursts_of(optimum: Optimum, evaluator: Evaluator) -> Bursts | None:
     if not options.workload.has_bursts or not (traffic := options.workload.traffic):
         return None
     steady = options.without_bursts()
-    placements = list(filter(None, (optimum.steady_best, chosen)))
+    best = optimum.steady_best or chosen
+    placements = [best] if best.replicas == chosen.replicas else [best, chosen]
     with Evaluator(steady) as in_steady_state:
         in_steady_state.expect(placements[1:])
         steady_rate = max(map(in_steady_state.held_rate, placements))

@@ -179,9 +179,13 @@ class Evaluator:
         return search_of(self._options, layout, placement.rate).may_hold(rate)
 
     def _verdict(self, placement: SolverResult) -> Forked[Verdict]:
-        if placement.layout not in self._verdicts:
-            self._verdicts[placement.layout] = Forked(partial(judge, self._options, placement))
-        return self._verdicts[placement.layout]
+        if (layout := placement.layout) not in self._verdicts:
+            # On like cards, the plan and the baselines often come to the same replicas.
+            few = len(placement.columns) <= _MOST_TUNED
+            same = (tuple(placement.replicas), placement.rate) if few else layout
+            verdict = Forked(partial(judge, self._options, placement))
+            self._verdicts[layout] = self._verdicts.setdefault(same, verdict)
+        return self._verdicts[layout]
 
     def _tuned(self, placement: SolverResult) -> CapacitySearch:
         verdict = self._verdict(placement).result

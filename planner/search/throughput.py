@@ -216,7 +216,8 @@ def _with_steady_rivals(optimum: Optimum, evaluator: Evaluator) -> Optimum:
     def better(incumbent: SolverResult, rival: SolverResult) -> SolverResult:
         """A rival is searched for its own rate only if it passes where the incumbent fails."""
         held = evaluator.held_rate(incumbent)
-        if rival and (not held or evaluator.may_hold(rival, _WORTH_CHANGING * held)):
+        is_new = rival and rival.replicas != incumbent.replicas
+        if is_new and (not held or evaluator.may_hold(rival, _WORTH_CHANGING * held)):
             return max(incumbent, rival, key=evaluator.held_rate)
         return incumbent
 
