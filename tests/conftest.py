@@ -1,4 +1,10 @@
 import os
+from importlib import import_module
+
+import pytest
+
+from mixfleet.common import processes
+from mixfleet.common.threads import collect_seldom
 
 # Triton reads this when it is imported, which transformers may be the first to do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -12,3 +18,24 @@ def pytest_collection_modifyitems(items):
     """Long files first, so that no process is left to run one while the others idle."""
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (item.path.name != "test_docs.py", item.path not in slow))
+
+
+def pytest_collection_finish():
+    collect_seldom()  # or every full collection scans torch and transformers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_forks():
+    """Other tests keep the cores busy, so a fork only adds work. Commands still fork."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "usable_cores", lambda: 1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def simulation_effort(request, monkeypatch):
+    """Shorten simulations as a test's marker asks. A test that a plan holds keeps them whole."""
+    if marker := request.node.get_closest_marker("simulation_effort"):
+        simulate = import_module("mixfleet.planner.simulator.simulate")
+        for name in ("EFFORT", "_MOST_REQUESTS"):
+            monkeypatch.setattr(simulate, name, round(getattr(simulate, name) * marker.args[0]))

@@ -48,7 +48,7 @@ EFFORT = 1_000_000
 _STEP_EFFORT, _STAGE_EFFORT, _DRAFT_EFFORT = 25, 3, 4
 _MOST_EFFORTS, _FEWEST_TURNOVERS = 2, 0.65
 _MAX_RUNS = 3
-_FEWEST_REQUESTS = 200
+_FEWEST_REQUESTS, _MOST_REQUESTS = 200, 3000
 
 
 def simulate(
@@ -305,4 +305,4 @@ def _default_requests(
         0.25 + effort, max(_FEWEST_TURNOVERS, effort * _MOST_EFFORTS * EFFORT / each / (total or 1))
     )
     least = max(_FEWEST_REQUESTS * effort, total * turnovers)
-    return max(least, effort * min(3000, EFFORT / each))
+    return max(least, effort * min(_MOST_REQUESTS, EFFORT / each))

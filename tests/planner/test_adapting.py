@@ -9,6 +9,8 @@ from mixfleet.api.http.adapting import FIRST_PATIENCE, QUIET_WINDOWS, Patience
 from mixfleet.planner.adapting import Seen, headrooms_under, propose
 from mixfleet.planner.workload.traces import TraceRequest
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 MODEL = {"model": "Qwen/Qwen3-1.7B", "input_tokens": 400, "output_tokens": 20}
 
 

@@ -11,7 +11,7 @@ from mixfleet import InfeasibleError, InputError
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
 from mixfleet.planner.plan.file import plan_to_document
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation_effort(0.2)]
 
 TYPES = """
 card_types:

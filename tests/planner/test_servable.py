@@ -21,6 +21,8 @@ from mixfleet.planner.servable import with_own_float_kv
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 CPU = {"type": "cpu", "memory": "64 GiB"}
 ON_A0 = {"stages": [{"cards": ["a/0"]}]}
 FAST_NETWORK = {"bandwidth": "400 Gbit/s", "latency": "0.02 ms"}

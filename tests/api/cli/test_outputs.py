@@ -18,6 +18,8 @@ import mixfleet
 from mixfleet.planner import entry
 from mixfleet.planner.calibration import calibrate
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 MIXFLEET = Path(sys.executable).with_name("mixfleet")
 RELEASED = Path(__file__).parents[2] / "format_1"
 FLEET = """\

@@ -8,7 +8,7 @@ from commands import command_line
 from mixfleet.api.cli import output
 from mixfleet.planner.plan.file import load_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation_effort(0.2)]
 
 DEFAULTS = "defaults: {model: Qwen/Qwen3-8B, input_tokens: 600, output_tokens: 20}\n"
 TWO_HOSTS = """

@@ -26,6 +26,8 @@ from mixfleet.planner.plan.placement import Formats, Limits
 from mixfleet.planner.scheduling.request import Request
 from mixfleet.planner.scheduling.scheduler import Scheduler
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 GIB = 2**30
 BF16 = Formats(dtype="bf16", weights="bf16", kv="bf16")
 CARD = {"memory": "2 GiB", "bandwidth": "900 GB/s", "tflops": {"bf16": 100}}

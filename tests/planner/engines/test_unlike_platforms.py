@@ -10,6 +10,8 @@ from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, pars
 from mixfleet.planner.engines.registry import capabilities_of
 from mixfleet.planner.plan.file import plan_from_document, plan_to_document
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 FLAGS = {"model": "Qwen/Qwen3-14B", "output_tokens": 8, "disaggregate": "never"}  # 28 GiB
 SLICE = {"type": "A100-SXM-40GB", "mig": True, "memory": "19 GiB"}
 

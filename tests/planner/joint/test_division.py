@@ -13,6 +13,8 @@ from mixfleet.planner.joint.options import make_joint_options
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import Solver
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 FLAGS = LENGTHS | {"tpot": "none", "disaggregate": "never"}
 
 

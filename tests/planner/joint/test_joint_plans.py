@@ -14,6 +14,8 @@ from mixfleet.hardware_profiles.fleet_file.document import fleet_to_document
 from mixfleet.planner.entry import for_serving, options_for, solve
 from mixfleet.planner.plan.file import plan_from_document, plan_to_document
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 LARGE, SMALL = "Qwen/Qwen3-8B", "Qwen/Qwen3-1.7B"
 FLEET = {
     "name": "lab",
@@ -59,6 +61,7 @@ def test_sharing_a_host_beats_dividing_the_hosts(plan):
     assert plan["classify"].targets.tpot_s is None and plan["chat"].targets.tpot_s == 0.1
 
 
+@pytest.mark.simulation_effort(1)
 def test_every_rate_holds_when_all_grow_by_the_headroom(plan):
     for each in plan.models:
         run = mixfleet.simulate(plan, model=each.name, rate=each.rate * plan.headroom, seed=3)

@@ -12,7 +12,7 @@ from mixfleet.planner.options import make_options
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import Solver
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation_effort(0.2)]
 
 FLAGS = {"model": "Qwen/Qwen3-8B", "input_tokens": 600, "output_tokens": 40}
 PRICED = """
@@ -31,6 +31,7 @@ def timed():
     return plan(PRICED, ttft="2s", tpot="80ms")
 
 
+@pytest.mark.simulation_effort(1)
 def test_targets_hold_on_fresh_seeds(timed):
     runs = [mixfleet.simulate(timed, seed=seed) for seed in range(100, 110)]
     assert sum(run.ttft_ms_p99 <= 2000 and run.tpot_ms_p99 <= 80 for run in runs) >= 9

@@ -20,7 +20,7 @@ from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 from mixfleet.planner.solver.tables import stage_tables
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation_effort(0.2)]
 
 SMALL = {"model": "Qwen/Qwen3-8B", "input_tokens": 600, "output_tokens": 40}
 DESK = """
@@ -49,6 +49,7 @@ def solver_of(text, **flags):
 
 
 @pytest.mark.parametrize("seed", [3, 6, 28])
+@pytest.mark.simulation_effort(1)
 def test_an_adversary_finds_nothing_much_better(seed, tmp_path):
     outcome = contest(seed, tmp_path, tries=5)
     assert outcome.tried >= 3
@@ -67,6 +68,7 @@ def test_a_step_limit_set_by_hand_beats_neither_the_plan_nor_its_bound():
     assert by_hand.baselines == solved.baselines
 
 
+@pytest.mark.simulation_effort(1)
 def test_simulation_improves_limits_that_fall_short(monkeypatch):
     solver = solver_of(LONG_PROMPTS)
     placement = solver.baseline("obvious")

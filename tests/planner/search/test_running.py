@@ -11,6 +11,8 @@ from mixfleet.planner.entry import for_serving, options_for, solve
 from mixfleet.planner.replanning import replan
 from mixfleet.planner.search.running import sets_to_keep
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 FLAGS = {"model": "Qwen/Qwen3-8B", "input_tokens": 400, "output_tokens": 40, "ttft": "2s"}
 FLAGS |= {"disaggregate": "never"}
 HOSTS = [{"name": "a", "cards": "2x L40S"}, {"name": "b", "cards": "L40S"}]

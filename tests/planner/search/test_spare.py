@@ -10,6 +10,8 @@ import mixfleet
 from mixfleet import InfeasibleError, InputError
 from mixfleet.planner.plan.losses import worst_losses
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 FLAGS = {"model": "Qwen/Qwen3-14B", "input_tokens": 400, "output_tokens": 40, "ttft": "3s"}
 # The model needs two of the small cards, so a host of three has one left over.
 UNEVEN = [
@@ -44,6 +46,7 @@ def test_the_worst_loss_is_the_worst_of_all(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.simulation_effort(1)
 def test_a_surviving_plan_meets_its_targets_without_any_hosts_in_turn(count):
     made = plan(UNEVEN, survive=count)
     assert all(holds(made, *lost) for lost in combinations(made.fleet.hosts_by_name, count))

@@ -12,16 +12,19 @@ from mixfleet import InputError
 from mixfleet.api.pages.plan import plan_page
 from mixfleet.api.reports.plan import plan_report
 from mixfleet.hardware_profiles.fleet_file.load import parse_fleet
+from mixfleet.planner.explain import what_if
 from mixfleet.planner.options import make_options
 from mixfleet.planner.plan.file import plan_from_document, plan_to_document
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import Solver
 
+pytestmark = pytest.mark.simulation_effort(0.2)
+
 MODEL = "Qwen/Qwen3-8B"
 TARGETS = {"ttft": "3s", "tpot": "80ms"}
 SESSIONS = {"turns": 6, "think_time": "40s", "input_tokens": 700, "output_tokens": 20}
 PAIR = "hosts: [{name: a, cards: 2x A10}]"
-OFFLOADING = "hosts: [{name: a, cards: 2x A10, kv_offload: 128 GiB}]"  # what the advice adds
+OFFLOADING = "hosts: [{name: a, cards: 2x A10, kv_offload: 128 GiB}]"
 
 
 def plan(fleet, **flags):
@@ -87,6 +90,7 @@ def test_a_replay_holds_at_the_plans_rate_and_not_far_above(bursty):
 
 
 @pytest.mark.slow
+@pytest.mark.simulation_effort(1)
 def test_a_plan_for_steady_arrivals_promises_what_the_bursts_break(bursty):
     made, trace = bursty
     steady = plan(PAIR, trace=trace, arrivals="poisson", **TARGETS)
@@ -171,16 +175,28 @@ def test_rows_that_are_too_long_count_alike_with_and_without_bursts(tmp_path):
 
 
 @pytest.mark.slow
-def test_sessions_hold_and_host_memory_buys_what_the_advice_says():
-    plain = plan(PAIR, advise=True, **SESSIONS, **TARGETS)
-    roomy = plan(OFFLOADING, **SESSIONS, **TARGETS)
-    for made in (plain, roomy):
-        assert holds(made, 1, seed=7) and not holds(made, 1.5, seed=7, requests=1500)
-    assert roomy.reuse.host_hit_rate > 0.2 and not plain.reuse.host_hit_rate
+@pytest.mark.simulation_effort(1)
+@pytest.mark.parametrize("kv_offload", ["0 GiB", "64 GiB"])
+def test_sessions_hold(kv_offload):
+    made = plan(f"hosts: [{{cards: A10, kv_offload: {kv_offload}}}]", **SESSIONS, **TARGETS)
+    assert holds(made, 1, seed=7) and not holds(made, 1.5, seed=7, requests=1500)
+    assert (
+        made.reuse.host_hit_rate > 0.2 if kv_offload == "64 GiB" else not made.reuse.host_hit_rate
+    )
+    assert plan_from_document(plan_to_document(made)).workload == made.workload
+
+
+@pytest.mark.slow
+def test_host_memory_buys_what_the_advice_says(monkeypatch):
+    def only_host_memory(options, every=what_if._variations):
+        return (each for each in every(options) if "kv_offload" in each.name)
+
+    monkeypatch.setattr(what_if, "_variations", only_host_memory)
+    plain = plan("hosts: [{cards: A10}]", advise=True, **SESSIONS, **TARGETS)
+    roomy = plan("hosts: [{cards: A10, kv_offload: 64 GiB}]", **SESSIONS, **TARGETS)
     gain = roomy.predicted.requests_per_s / plain.predicted.requests_per_s - 1
-    (advised,) = (each.gain for each in plain.advice.what_ifs if "kv_offload" in each.move)
-    assert gain > 0.3 and advised == pytest.approx(gain, abs=0.03)
-    assert plan_from_document(plan_to_document(roomy)).workload == roomy.workload
+    (advised,) = plain.advice.what_ifs
+    assert gain > 0.3 and advised.gain == pytest.approx(gain, abs=0.03)
 
 
 def test_sessions_take_one_copy_of_the_weights_where_unique_prompts_take_two():

@@ -17,7 +17,7 @@ from mixfleet.planner.solver.baselines import CANNOT_RUN
 from mixfleet.planner.solver.column_generation import Effort
 from mixfleet.planner.solver.solver import ROLES, Solver
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.simulation_effort(0.2)]
 
 
 @pytest.fixture
