@@ -207,7 +207,7 @@ class ServingConfig:
 
     def _undominated(self, points: OperatingPoints) -> OperatingPoints:
         """Drops a point whose extra prefill adds no rate, even at the longest round trip."""
-        if self.longest_round_trip_s == inf or self.prefills_in_spells:
+        if self.longest_round_trip_s == inf or self.has_lulls:
             return points
         slowest_s = np.full(len(points), self.longest_round_trip_s)
         rate = self.rate(points, np.arange(len(points)), slowest_s)
@@ -249,6 +249,11 @@ class ServingConfig:
         prompts = [prompt for prompt, _ in self.workload.requests]
         long = np.percentile(prompts, self.targets.percentile) > _CHUNKS[-1]
         return self.role == "both" and self.targets.ttft_s is not None and bool(long)
+
+    @property
+    def has_lulls(self) -> bool:
+        """Whether steps of decodes alone are counted on, between those that hold a prompt."""
+        return self.prefills_in_spells or (self.role == "both" and self.latency_s < inf)
 
     @cached_property
     def longest_round_trip_s(self) -> float:
@@ -292,7 +297,7 @@ class ServingConfig:
         if self.role != "prefill":
             decodes = points.decodes[index]
             mean_trip_s = round_trip_s
-            if self.prefills_in_spells:
+            if self.has_lulls:
                 mean_trip_s = round_trip_s * (lull + (1 - lull) * self._held_up(points[index]))
             rate = littles_law_rate(depth, mean_trip_s, decodes, self._steps_per_request)
             latency_s += mean_trip_s * self._steps_per_request
@@ -315,7 +320,8 @@ class ServingConfig:
                     load = np.minimum(load, self._spell_load(capacity, round_trip_s, lull, drag))
                 capacity *= load
             rate = np.minimum(rate, capacity)
-        in_time = (lull * round_trip_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
+        paced_s = lull * round_trip_s if self.prefills_in_spells else round_trip_s
+        in_time = (paced_s <= self.longest_round_trip_s) & (latency_s <= self.latency_s)
         return np.asarray(rate * in_time)
 
     def _drag(self, points: OperatingPoints) -> FloatArray:

@@ -66,7 +66,7 @@ class _Templates:
         self.split = np.array([rule(s, table.layers.units) for s in templates]) if rule else None
 
     def lull(self, template: Ints, point: Ints) -> FloatArray:
-        if not self.table.config.prefills_in_spells:
+        if not self.table.config.has_lulls:
             return np.ones(len(point))
         return np.asarray(self.table.lull[self.groups[template], point[:, None]].max(axis=1))
 

@@ -270,8 +270,8 @@ class StageCostTable:
         )
 
     def _lull(self, cost: StageCost, batch: StepSize) -> FloatArray:
-        """That of a replica of this one stage. It is 1 unless prefills come in spells."""
-        if not self.config.prefills_in_spells:
+        """That of a replica of this one stage. It is 1 unless lulls are counted on."""
+        if not self.config.has_lulls:
             return np.ones(len(self.points))
         counts = cost.layer_counts((0, self.layers.count))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -126,8 +127,12 @@ def shows_each_model(server):
         page.select_option("[name=model]", "large")
         page.fill("[name=prompt]", "Hello")
         page.fill("[name=tokens]", "3")
-        page.click("[name=send]")
-        page.wait_for_selector("#outcome:has-text('3 tokens')", timeout=1000 * PATIENCE_S)
+        with page.expect_request("**/v1/**") as sent:
+            page.click("[name=send]")
+        assert sent.value.post_data_json["model"] == "large"
+        page.wait_for_selector("#outcome:not(:empty)", timeout=1000 * PATIENCE_S)
+        # The page samples with no seed, so the answer may end before its limit.
+        assert re.search(r"\b[123] tokens? in", page.inner_text("#outcome"))
 
 
 def takes_a_load_on_each(server):

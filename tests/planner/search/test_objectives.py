@@ -82,7 +82,6 @@ def test_cost_buys_the_cheapest_cards_that_hold_the_rate():
 
 def test_latency_trades_throughput_for_speed():
     fleet = "hosts: [{cards: 2x A100-SXM-40GB, link: nvlink}, {cards: L4}]"
-    # The native engine cuts its graphs at each all-reduce, and gains little from TP here.
     quick = plan(fleet, engine="vllm", objective="latency", rate=1)
     busy = plan(fleet, engine="vllm")
     assert [len(stage.cards) for r in quick.replicas for stage in r.stages] == [2]
@@ -100,6 +99,17 @@ def test_latency_trades_throughput_for_speed():
     assert slower.at_same_rate.tpot_ms_p50 > 1.4 * quick.predicted.tpot_ms_p50
     assert quick.baselines["obvious"].at_same_rate == quick.predicted
     assert not any(each.at_same_rate for each in busy.baselines.values())
+
+
+def test_a_latency_plan_counts_on_steps_without_a_prompt():
+    """TP slows the native engine's eager steps, but a light load leaves most steps in graphs."""
+    fleet, flags = "hosts: [{name: a, cards: 2x L40S, link: pcie4}]", {"output_tokens": 100}
+    made = plan(fleet, objective="latency", rate=1.5, **flags)
+    answer_ms = made.predicted.answer_ms(100)
+    for cards in ("[a/0]", "[a/0, a/1]"):
+        pinned = plan(f"{fleet}\npin: [{{stages: [{{cards: {cards}}}]}}]", **flags)
+        run = mixfleet.simulate(pinned, rate=1.5, requests=200)
+        assert answer_ms < 1.1 * (run.ttft_ms_p50 + 99 * run.tpot_ms_p50)
 
 
 def test_phases_split_on_a_fast_network_and_stay_together_on_a_slow_one():
