@@ -320,13 +320,14 @@ def _evidence_notes(evidence: Evidence, names: list[str]) -> list[str]:
         warning = "" if by_card else ", so expect larger errors than these"
         notes.append(f"Speeds are extrapolated for {', '.join(labels)}{warning}.")
     if evidence.held_out and (unseen or not by_card):
-        basis, error = f"{'cards' if by_card else 'measurements'} left out of", evidence.held_out
+        basis = f"{'cards' if by_card else 'measurements'} that the speed model had not seen"
+        error = evidence.held_out
     elif evidence.in_sample:
-        basis, error = "the measurements in", evidence.in_sample
+        basis, error = "the measurements that the speed model was built from", evidence.in_sample
     else:
         return notes
     notes.append(
-        f"On {basis} that fit, half of the predictions were within {error.median:.0%}, "
+        f"On {basis}, half of its predictions were within {error.median:.0%}, "
         f"and nine in ten within {error.p90:.0%}."
     )
     return notes

@@ -16,7 +16,7 @@ memory:
   pads_layer_groups: false
 gpu_evidence:
   provenance: >-
-    The native engine has never been measured on a GPU, so it borrows the constants fitted to
+    The native engine has never been measured on a GPU, so it borrows the speed model fitted to
     vLLM.
   borrowed: true
 cpu:

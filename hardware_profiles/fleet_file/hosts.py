@@ -112,7 +112,11 @@ class HostReader:
         types, network = [card.type for card in cards], self._network
         link = _card_link(entry, types) if entry.link else self._default_link(types, name)
         if link.p2p is None and _lacks_p2p(link, types):
-            self._assume("No p2p is given for {}: assumed none for GeForce or unlike cards.", name)
+            self._assume(
+                "No p2p (peer-to-peer access) is given for {}: assumed that GeForce or unlike "
+                "cards exchange data through the host's memory, which is slower.",
+                name,
+            )
         return Host(
             name=name,
             cards=tuple(cards),

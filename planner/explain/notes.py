@@ -42,7 +42,10 @@ def plan_notes(optimum: Optimum, evaluator: Evaluator) -> Iterator[str]:
         )
     if options.objective == "latency":
         most = evaluator.confirmed_rate(chosen)
-        yield f"The figures are for {optimum.rate:.3g} requests/s. It holds up to {most:.3g}."
+        yield (
+            f"The figures are for {optimum.rate:.3g} requests/s. The plan holds up to {most:.3g}, "
+            "with slower answers."
+        )
     if optimum.with_kept:
         yield "It keeps replicas that run today, as no other plan was found to be 3% better."
     if optimum.for_steady_arrivals:

@@ -126,8 +126,7 @@ def advise(
         what_ifs.append(WhatIf(each.name, each.kind, gain, price, flags, each.costs_quality))
     what_ifs.sort(key=lambda what_if: -what_if.gain)
     if options.objective != "throughput":
-        base = f"the most that the whole fleet could serve, {present:.3g} requests/s"
-        verdict = f"These gains are in {base}, and not in this plan's {options.objective}."
+        verdict = verdict_on_capacity(what_ifs, options.objective)
     else:
         verdict = _verdict(what_ifs)
     return Advice(tuple(what_ifs), verdict, flags_of(options))
@@ -175,6 +174,17 @@ def _eight_bit_weights(options: PlanOptions) -> Iterator[_Variation]:
         if not engine_refusal(published):
             name = "a checkpoint already quantized to W8A8"
             yield _quantized(name, published, model="W8A8_CHECKPOINT")
+
+
+def verdict_on_capacity(what_ifs: list[WhatIf], objective: str) -> str:
+    """For a plan whose objective is not the throughput that the gains are in."""
+    if not what_ifs or (best := what_ifs[0]).gain < _NOISE:
+        return "No single move lets the fleet serve 1% more."
+    cost = ", at some cost in the quality of answers" if best.costs_quality else ""
+    return (
+        f"Try {best.move} first: the whole fleet could serve {best.gain:.0%} more{cost}. That "
+        f"gain is in capacity, and not in this plan's {objective}, which a new plan would show."
+    )
 
 
 def _verdict(what_ifs: list[WhatIf]) -> str:

@@ -171,7 +171,8 @@ def test_assumptions_are_folded():
 def test_only_defaults_that_matter_are_stated():
     assert parse_fleet("hosts: [{cards: L4}]").assumptions == ()
     assert load_fleet(EXAMPLES / "three-sites.yaml").assumptions == (
-        "No p2p is given for lab-3090: assumed none for GeForce or unlike cards.",
+        "No p2p (peer-to-peer access) is given for lab-3090: assumed that GeForce or unlike cards "
+        "exchange data through the host's memory, which is slower.",
     )
     fleet = parse_fleet("network: 25GbE\nhosts: [{cards: L4, count: 2}]")
     assert fleet.assumptions == ("No network latency is given: assumed 200 us.",)
