@@ -1,7 +1,8 @@
 """A plan whose vLLM servers something else runs, such as systemd, Compose or Kubernetes."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -9,6 +10,7 @@ from mixfleet.executor.control.replica_set import context_of
 from mixfleet.executor.control.running_plan import RunningModels, RunningPlan, all_of
 from mixfleet.executor.engines.vllm.remote import RemoteEngine
 from mixfleet.executor.engines.vllm.replica import POLL_S
+from mixfleet.executor.types import ReplicaStatus
 from mixfleet.planner.plan.schema import AnyPlan, Plan
 
 FIRST_CONTACT_S = 2.0  # for servers that are up to be found so, before requests are refused
@@ -49,6 +51,14 @@ class Gateway(RunningPlan):
         finally:
             self._rolling = False
         await self._replicas.retire(leaving, plan)
+
+    def status(self) -> Sequence[ReplicaStatus]:
+        """A server that has failed stays so until it is back: nothing here is loading it."""
+        statuses = []
+        for each in super().status():
+            lost = each.state == "loading" and each.restarts
+            statuses.append(replace(each, external=True, state="failed" if lost else each.state))
+        return statuses
 
     async def _share_load(self) -> None:
         """Keep telling the router what other gateways have put on each server.

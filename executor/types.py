@@ -117,6 +117,7 @@ class ReplicaStatus:
     others_running: int = 0
     others_waiting: int = 0
     hand_off_error: str | None = None  # why its last KV transfer failed, until one succeeds
+    external: bool = False  # something else runs its server, so `restarts` counts its failures
     # Totals since the start:
     restarts: int = 0
     drafted_tokens: int = 0  # that the model checked

@@ -12,6 +12,7 @@ from mixfleet.api.http.metrics import Recent
 from mixfleet.api.pages.chart import linear_axis
 from mixfleet.api.pages.expectations import Expectations
 from mixfleet.api.pages.rendering import colours_of, render
+from mixfleet.api.reports.efficiency import of_cards_in_use, predicted_efficiency
 from mixfleet.api.reports.formatting import counted
 from mixfleet.executor.types import Failure, ReplicaStatus
 from mixfleet.planner.plan.schema import Plan
@@ -55,6 +56,20 @@ class ModelView:
         """How many requests got a 503 in the span."""
         return round(self.span.gain("requests_refused_total"))
 
+    @property
+    def trouble(self) -> str | None:
+        """The worst that is wrong, of all that can be while every replica is ready."""
+        readings = (self.span.then, self.span.now)
+        errors = [each.of("request_success_total").get("error", 0) for each in readings]
+        troubles = {
+            "requests refused": self.refused,
+            "requests failed": errors[1] > errors[0],
+            "KV transfers failing": any(status.hand_off_error for status in self.statuses),
+            "latency targets dropped": self.plan.dropped_targets,
+            "a replica has slowed": any(status.speed < 1 for status in self.statuses),
+        }
+        return next((words for words, is_so in troubles.items() if is_so), None)
+
 
 def live(views: Sequence[ModelView]) -> str:
     """Each model's figures. Where there are several, a table of them all comes first."""
@@ -76,8 +91,8 @@ def _overall(views: Sequence[ModelView]) -> tuple[str, str]:
         return "failed", "no replica ready" if down == len(views) else some
     if missing := sum(len(view.statuses) - view.ready for view in views):
         return "degraded", f"{counted(missing, 'replica')} not ready"
-    if any(view.refused for view in views):
-        return "degraded", "requests refused"
+    if trouble := next(filter(None, (view.trouble for view in views)), None):
+        return "degraded", trouble
     return "ready", "live"
 
 
@@ -91,6 +106,8 @@ def _figures(view: ModelView, id_suffix: str) -> str:
         view=view,
         plan=plan,
         expected=view.expected,
+        measured=of_cards_in_use(plan, view.recent.mfu, view.recent.tokens_per_gpu_s),
+        planned=predicted_efficiency(plan),
         replicas=[(s, placed.get(s.name), _condition(s)) for s in troubled_first],
         queue=view.queue,
         span=view.span,
@@ -101,5 +118,7 @@ def _figures(view: ModelView, id_suffix: str) -> str:
 
 
 def _condition(status: ReplicaStatus) -> str:
+    if status.external and status.error and status.state in ("loading", "failed"):
+        return "down"
     again = status.state == "loading" and (status.error or status.restarts)
     return "restarting" if again else status.state

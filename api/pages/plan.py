@@ -8,15 +8,18 @@ from math import log10
 from pathlib import Path
 
 from mixfleet.api.pages.chart import chart
+from mixfleet.api.pages.comparison import columns_of
 from mixfleet.api.pages.rendering import colours_of, render
 from mixfleet.api.pages.replica_groups import flows_of, groups_of, holdings_of, place_of
 from mixfleet.api.reports.advice import ANY_FLEET, VALIDATE, cost_of, entry_keys, plan_command
+from mixfleet.api.reports.efficiency import predicted_efficiency
 from mixfleet.api.reports.formatting import card_counts
 from mixfleet.api.reports.headline import headline_in_joint_plan, headline_of, joint_headline_of
-from mixfleet.api.reports.joint import shortfalls
+from mixfleet.api.reports.joint import models_with_objective, shortfalls
 from mixfleet.api.reports.plan import (
     bursts_summary,
     idle_by_reason,
+    likely_shortfall,
     loss_summary,
     reuse_summary,
     transition_summary,
@@ -49,13 +52,14 @@ def page_of(plan: AnyPlan, fleet_file: str = ANY_FLEET) -> str:
     curves = in_parallel([partial(curve_of, each) for each in plan.models])
     sections = [
         _section(each, curve, f"-{index}", fleet_file)
-        for index, (each, curve) in enumerate(zip(plan.models, curves, strict=True))
+        for index, (each, curve) in enumerate(zip(models_with_objective(plan), curves, strict=True))
     ]
     return render(
         "joint.html",
         plan=plan,
         sections=sections,
         shortfalls=shortfalls(plan),
+        at_risk=[each.served_name for each in plan.models if likely_shortfall(each)],
         headline=joint_headline_of(plan),
         baselines=_BASELINES,
         purchase_words=purchase_words,
@@ -89,6 +93,9 @@ def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str, fleet_file:
         "model.html",
         id_suffix=id_suffix,
         headline=headline_in_joint_plan(plan) if id_suffix else headline_of(plan),
+        efficiency=predicted_efficiency(plan),
+        likely_shortfall=likely_shortfall(plan),
+        columns=columns_of(plan),
         loss=loss_summary(plan),
         moves=transition_summary(plan),
         plan=plan,

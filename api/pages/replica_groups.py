@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from mixfleet.api.reports.formatting import card_ranges
+from mixfleet.api.reports.formatting import card_counts, card_ranges
 from mixfleet.api.reports.replicas import ReplicaGroup, kv_senders
 from mixfleet.planner.plan.placement import Memory, Rank, Replica, Stage, length
 from mixfleet.planner.plan.schema import Plan
@@ -20,7 +20,7 @@ def groups_of(plan: Plan) -> list[ReplicaGroup]:
 
     def key(replica: Replica) -> tuple[str | None, Hashable]:
         partners = replica.hands_off_to, senders.get(replica.name)
-        return reasons.get(replica.name), (partners, _shape(replica))
+        return reasons.get(replica.name), (partners, _shape(replica), _rough_share(replica))
 
     runs = groupby(plan.replicas, key=key)
     groups = [ReplicaGroup(list(run), reason) for (reason, _), run in runs]
@@ -36,24 +36,47 @@ def _shape(replica: Replica) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Flow:
-    """Requests that start on the same replicas. With `decoders`, their KV goes on to those."""
+class Alike:
+    """Replicas that each have the same types of card, and the same share of requests."""
 
-    starters: Sequence[str]
-    decoders: Sequence[str]
+    names: Sequence[str]
+    cards: str  # of each
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Requests that start on like replicas. With `decoders`, their KV goes on to one of those."""
+
+    starters: Alike
+    decoders: Sequence[Alike]
     share: float
 
 
 def flows_of(plan: Plan) -> list[Flow]:
-    """Each request is in just one of these, so their shares add up to 1."""
+    """Each request is in just one of these, so their shares add up to 1. The largest come first."""
+    named = {replica.name: replica for replica in plan.replicas}
     by_decoders: dict[tuple[str, ...], list[Replica]] = defaultdict(list)
     for replica in plan.replicas:
         if replica.role != "decode":
             by_decoders[replica.hands_off_to].append(replica)
-    return [
-        Flow([each.name for each in some], decoders, sum(each.share for each in some))
-        for decoders, some in sorted(by_decoders.items(), key=lambda pair: bool(pair[0]))
-    ]
+    flows = []
+    for targets, starters in by_decoders.items():
+        decoders = _alike(plan, [named[name] for name in targets])
+        for some in _alike(plan, starters):
+            flows.append(Flow(some, decoders, sum(named[name].share for name in some.names)))
+    return sorted(flows, key=lambda flow: -flow.share)
+
+
+def _alike(plan: Plan, replicas: Sequence[Replica]) -> list[Alike]:
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for replica in replicas:
+        cards = card_counts(plan.fleet, (rank.id for rank in replica.ranks))
+        names[cards, _rough_share(replica)].append(replica.name)
+    return [Alike(some, cards) for (cards, _), some in names.items()]
+
+
+def _rough_share(replica: Replica) -> str:
+    return f"{replica.share:.2g}"
 
 
 def place_of(stage: Stage) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """A plan in a few plain sentences: its objective, its result, and its gain over a simpler way."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mixfleet.api.reports.formatting import counted, format_figure, format_ms
@@ -27,6 +27,24 @@ class Headline:
     comparisons: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Costs:
+    """What a plan and today's deployment cost: prices an hour, or else numbers of cards."""
+
+    plans: float
+    todays: float
+    priced: bool
+
+
+def cost_against_today(plan: Plan) -> Costs:
+    today = plan.baselines.get("current")
+    todays_price = today.price_per_hour if today else 0.0
+    if plan.price and todays_price is not None:
+        return Costs(plan.price.per_hour, todays_price, priced=True)
+    todays_cards = sum(len(pin.cards) for pin in plan.fleet.current)
+    return Costs(len(plan.cards_in_use), todays_cards, priced=False)
+
+
 def headline_of(plan: Plan) -> Headline:
     rate = format_figure(plan.predicted.requests_per_s)
     if plan.objective == "latency":
@@ -50,7 +68,10 @@ def headline_of(plan: Plan) -> Headline:
 
 def headline_in_joint_plan(plan: Plan) -> Headline:
     """Of one of several models, whose own objective is only to hold its rate."""
-    return _throughput_headline(plan, f"hold {plan.rate:g} requests/s")
+    goal = f"hold {plan.rate:g} requests/s"
+    if plan.objective == "cost":
+        return replace(headline_of(plan), goal=goal)
+    return _throughput_headline(plan, goal)
 
 
 def joint_headline_of(plan: JointPlan) -> Headline:
@@ -63,9 +84,9 @@ def joint_headline_of(plan: JointPlan) -> Headline:
     def compare(name: str, other: JointBaseline) -> str:
         theirs = f"{format_figure(other.headroom)} times the rates"
         if plan.objective != "cost" or price is None or not other.price_per_hour:
-            return f"The plan holds {_against(plan.headroom, other.headroom)} {name} ({theirs})."
+            return f"The plan holds {against(plan.headroom, other.headroom)} {name} ({theirs})."
         return (
-            f"The plan costs {_against(price, other.price_per_hour)} {name} "
+            f"The plan costs {against(price, other.price_per_hour)} {name} "
             f"({format_price(other.price_per_hour)} an hour, for {theirs})."
         )
 
@@ -82,7 +103,7 @@ def _throughput_headline(plan: Plan, goal: str) -> Headline:
 
     def compare(name: str, other: Baseline) -> str:
         theirs = format_figure(other.requests_per_s)
-        gain = _against(rate, other.requests_per_s)
+        gain = against(rate, other.requests_per_s)
         return f"The plan serves {gain} {name} ({theirs} requests/s)."
 
     result = f"{format_figure(rate)} requests a second."
@@ -98,7 +119,7 @@ def _latency_comparisons(plan: Plan) -> Iterator[str]:
             return f"{_capital(name)} cannot take that load: it holds {theirs} requests/s."
         ours_ms, theirs_ms = plan.predicted.answer_ms(tokens), same.answer_ms(tokens)
         return (
-            f"At the same load, the plan takes {_against(ours_ms, theirs_ms, ' time')} {name} "
+            f"At the same load, the plan takes {against(ours_ms, theirs_ms, ' time')} {name} "
             f"({format_ms(theirs_ms)}). It holds up to {format_figure(most or 0)} requests/s, "
             f"against {format_figure(other.requests_per_s)}."
         )
@@ -112,20 +133,20 @@ def _latency_comparisons(plan: Plan) -> Iterator[str]:
 
 def _cost_comparisons(plan: Plan) -> Iterator[str]:
     """Today's deployment has cards of its own. The other baselines are on the plan's."""
-    rate, price = plan.predicted.requests_per_s, plan.price.per_hour if plan.price else None
+    rate, cost = plan.predicted.requests_per_s, cost_against_today(plan)
 
     def compare(name: str, other: Baseline) -> str:
         theirs = f"{format_figure(other.requests_per_s)} requests/s"
         if other.requests_per_s < (plan.rate or 0):
             theirs += ", which is too few"
         if other is not plan.baselines.get("current"):
-            gain = _against(rate, other.requests_per_s)
+            gain = against(rate, other.requests_per_s)
             return f"On the same cards, the plan serves {gain} {name} ({theirs})."
-        cards = sum(len(pin.cards) for pin in plan.fleet.current)
-        if price is None or not other.price_per_hour:
-            saving = _against(len(plan.cards_in_use), cards)
-            return f"The plan needs {saving} {name} ({counted(cards, 'card')}, for {theirs})."
-        saving, paid = _against(price, other.price_per_hour), format_price(other.price_per_hour)
+        saving = against(cost.plans, cost.todays)
+        if not cost.priced:
+            cards = counted(int(cost.todays), "card")
+            return f"The plan needs {saving} {name} ({cards}, for {theirs})."
+        paid = format_price(cost.todays)
         return f"The plan costs {saving} {name} ({paid} an hour, for {theirs})."
 
     return _comparisons(plan.baselines, compare, _rate_of)
@@ -160,8 +181,10 @@ def _rate_of(baseline: Baseline) -> float:
     return baseline.requests_per_s
 
 
-def _against(ours: float, theirs: float, of: str = "") -> str:
+def against(ours: float, theirs: float, of: str = "") -> str:
     """Such as "55% more than", "2.3 times as much as" or "the same as"."""
+    if not theirs:
+        return f"more{of} than" if ours else f"the same{of} as"
     ratio = ours / theirs
     if abs(ratio - 1) < 0.005:
         return f"the same{of} as"

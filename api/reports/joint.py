@@ -1,6 +1,7 @@
 """A plan for several models on one screen: how the fleet is divided, and then each model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -22,9 +23,14 @@ def any_plan_report(plan: AnyPlan, fleet_file: str, *, verbose: bool = False) ->
         return plan_report(plan, fleet_file=fleet_file, verbose=verbose)
     common = common_notes(plan)
     parts: list[RenderableType] = [Text(note, "bold red") for note in blockers(plan)]
-    for each in plan.models:
+    for each in models_with_objective(plan):
         parts += [plan_report(each, verbose=verbose, in_joint_plan=common), ""]
     return Group(*parts, *_overview(plan), _summary(plan, common, verbose))
+
+
+def models_with_objective(plan: JointPlan) -> list[Plan]:
+    """Each model's plan under the common objective, by which it is compared with today's."""
+    return [replace(each, objective=plan.objective) for each in plan.models]
 
 
 def common_notes(plan: JointPlan) -> list[str]:

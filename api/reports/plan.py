@@ -10,13 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 from mixfleet.api.reports.advice import ANY_FLEET, advice_report
+from mixfleet.api.reports.efficiency import predicted_efficiency
 from mixfleet.api.reports.formatting import (
     card_counts,
     card_ranges,
+    counted,
     format_figure,
     format_ms,
     shell_path,
 )
+from mixfleet.api.reports.headline import against, cost_against_today
 from mixfleet.api.reports.replicas import ReplicaMaps
 from mixfleet.common.units import format_duration
 from mixfleet.planner.explain.purchases import format_price
@@ -87,6 +90,26 @@ def loss_summary(plan: Plan) -> str | None:
     if loss.max_context < max(replica.limits.max_context for replica in plan.replicas):
         text += f", of up to {loss.max_context:,} tokens"
     return text
+
+
+def likely_shortfall(plan: Plan) -> str | None:
+    """A warning, if the plan holds what was asked of it but the low end of its range does not."""
+    predicted, bursts = plan.predicted, plan.bursts
+    needed = plan.rate or (bursts.recorded_requests_per_s if bursts else None)
+    if not (plan.likely_range and needed):
+        return None
+    low = predicted.requests_per_s * plan.likely_range.low / predicted.output_tokens_per_s
+    if not low < needed <= predicted.requests_per_s:
+        return None
+    wanted = f"{plan.rate:g} asked for" if plan.rate else f"{format_figure(needed)} of the trace"
+    remedy = "add cards"
+    if plan.objective == "cost":
+        room = format_figure(needed * predicted.requests_per_s / low)
+        remedy = f"plan for about {room} requests/s"
+    return (
+        f"Real cards may fall short: the likely range goes down to {format_figure(low)} "
+        f"requests/s, below the {wanted}. Measure the plan before you rely on it, or {remedy}."
+    )
 
 
 def _current_summary(plan: Plan) -> str | None:
@@ -193,7 +216,9 @@ def _heading(plan: Plan) -> Iterator[Text]:
         (plan.fleet.name, "bold"),
         f": {cards - len(plan.idle):,} of {cards:,} cards, {plan.engine.name} engine",
     )
-    lengths = f"{workload.input_tokens:,.0f} tokens in, {workload.output_tokens:,.0f} out"
+    lengths = (
+        f"{counted(round(workload.input_tokens), 'token')} in, {workload.output_tokens:,.0f} out"
+    )
     parts = [f"{lengths} (mean of the trace)" if workload.trace else lengths]
     if sessions := workload.sessions:
         parts = [
@@ -212,15 +237,15 @@ def _heading(plan: Plan) -> Iterator[Text]:
 
 
 def _predicted(plan: Plan) -> Text:
-    predicted = plan.predicted
+    predicted, efficiency = plan.predicted, predicted_efficiency(plan)
     rate = f"{format_figure(predicted.requests_per_s)} requests/s"
     ttft = f"TTFT {format_ms(predicted.ttft_ms_p50)}, p99 {format_ms(predicted.ttft_ms_p99)}"
     if plan.workload.has_one_token_answers:
-        return Text.assemble((rate, "bold"), f" · MFU {predicted.mfu:.0%}\n{ttft}")
+        return Text.assemble((rate, "bold"), f" · MFU {efficiency.mfu:.0%}\n{ttft}")
     return Text.assemble(
         (f"{format_figure(predicted.output_tokens_per_s)} tokens/s", "bold"),
-        f" at {rate} · {format_figure(predicted.tokens_per_gpu_s)} a card"
-        f" · MFU {predicted.mfu:.0%}\n{ttft}"
+        f" at {rate} · {format_figure(efficiency.tokens_per_gpu_s)} a card"
+        f"{' in use' if plan.idle else ''} · MFU {efficiency.mfu:.0%}\n{ttft}"
         f" · TPOT {format_ms(predicted.tpot_ms_p50)}, p99 {format_ms(predicted.tpot_ms_p99)}"
         f" · ITL p99 {format_ms(predicted.itl_ms_p99)}",
     )
@@ -248,11 +273,16 @@ def _baseline_lines(plan: Plan) -> Iterator[str]:
         yield " · ".join(
             [f"an answer takes {format_ms(ours.answer_ms(tokens))} at this rate", *times]
         )
-    elif running:
-        yield " · ".join(
+    else:
+        if plan.objective == "cost" and "current" in running:
+            del running["current"]  # it has cards of its own
+            cost = cost_against_today(plan)
+            yield f"costs {against(cost.plans, cost.todays)} current"
+        if gains := " · ".join(
             f"{ours.output_tokens_per_s / each.output_tokens_per_s:.2f}× {name}"  # noqa: RUF001
             for name, each in running.items()
-        )
+        ):
+            yield f"on the same cards, serves {gains}" if plan.objective == "cost" else gains
     yield from (f"{name} cannot run: {b.reason}" for name, b in plan.baselines.items() if b.reason)
 
 
@@ -266,6 +296,8 @@ def _summary(plan: Plan, verbose: bool) -> Table:
         if likely.unmeasured:
             text += f", with no measurement of {', '.join(likely.unmeasured)}"
         table.add_row("Likely", Text(text))
+    if shortfall := likely_shortfall(plan):
+        table.add_row("", Text(shortfall, "yellow"))
     if bursts := bursts_summary(plan):
         table.add_row("Traffic", Text(bursts))
     if reuse := reuse_summary(plan):

@@ -60,6 +60,8 @@ def _facts(plan: Plan, run: Simulation) -> Iterator[tuple[str, str]]:
         yield "Goodput", f"{run.goodput_requests_per_s:,.2f} requests/s within the targets"
         yield "Targets", _verdict(run)
     per_card = f"{run.tokens_per_gpu_s:,.1f} tokens per GPU-second"
+    if plan.idle:
+        per_card += ", idle cards included"
     yield "Efficiency", f"MFU {run.mfu:.1%}, MBU {run.mbu:.1%}, {per_card}"
     hits = f"{run.prefix_hit_rate:.0%} prefix hits"
     if any(replica.host_kv_tokens for replica in plan.replicas):

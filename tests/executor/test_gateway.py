@@ -122,6 +122,7 @@ def test_a_server_that_is_not_as_planned_is_refused(cluster_of, flags, key, mess
 
     async def session(gateway):
         await until(lambda: first(gateway).restarts > 1)
+        assert first(gateway).state == "failed"
         assert (
             message in first(gateway).error and cluster.servers.urls["r0"] in first(gateway).error
         )
@@ -181,7 +182,7 @@ def test_requests_outlive_a_server_which_is_taken_back(
         await until(lambda: first(gateway).steps and first(gateway).running)
         servers.send_signal("r0", fault)
         assert await answers == expected(200)
-        assert first(gateway).state != "ready"
+        assert (first(gateway).state, first(gateway).external) == ("failed", True)
         if cure:
             servers.send_signal("r0", cure)
         else:

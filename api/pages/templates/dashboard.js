@@ -143,8 +143,8 @@ async function generate(form, signal) {
     tokens = usage?.completion_tokens;
   }
   const seconds = (at) => ((at - sentAt) / 1000).toFixed(2);
-  const first = firstAt ? `, the first after ${seconds(firstAt)} s` : "";
-  const timing = `${tokens} tokens in ${seconds(performance.now())} s${first}`;
+  const first = firstAt && tokens > 1 ? `, the first after ${seconds(firstAt)} s` : "";
+  const timing = `${tokens} ${tokens === 1 ? "token" : "tokens"} in ${seconds(performance.now())} s${first}`;
   return `${cut ? "Cut off at the limit: " : ""}${timing}, as this browser saw it.`;
 }
 

@@ -109,7 +109,7 @@ def test_a_prompt_can_be_stopped_refused_or_lost(browser, model):
         backend.script = [100, 100]
         page.get_by_label("Up to").fill("1")
         page.get_by_label("Prompt").press("Control+Enter")
-        expect(page.locator("#outcome")).to_contain_text("Cut off at the limit")
+        expect(page.locator("#outcome")).to_contain_text("Cut off at the limit: 1 token in")
 
         backend.script = [100, GenerationError("The replica was lost.")]
         send(page)
@@ -187,6 +187,34 @@ def test_other_gateways_requests_and_a_failed_transfer_show(model):
     assert "Its last KV transfer failed: &lt;no NIXL&gt;." in figures
     assert re.search(r"KV transfers:.*>1,200</b> done and .*>3</b> failed", figures, re.DOTALL)
     assert re.search(r">37<.*>41<", figures, re.DOTALL)
+
+
+def test_the_pill_is_green_only_while_nothing_is_wrong(model, monkeypatch):
+    monkeypatch.setattr("mixfleet.api.http.dashboard.in_process", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr("mixfleet.api.http.dashboard.PREDICTIONS_WAIT_S", 0)
+    with serve_in_thread(backend := ScriptedBackend(), model) as url:
+
+        def figures(**totals):
+            backend.totals = totals
+            return httpx.get(f"{url}/dashboard", timeout=PATIENCE_S).text
+
+        def pill(**totals):
+            return re.search(r'value="(\w+)" hidden>(.*)</data>', figures(**totals)).groups()
+
+        assert pill(hand_off_error="no NIXL") == ("degraded", "KV transfers failing")
+        assert pill(hand_off_failures=3, hand_offs=1) == ("ready", "live")  # one has since worked
+        assert pill(speed=0.5) == ("degraded", "a replica has slowed")
+        backend.plan = replace(backend.plan, dropped_targets=Slo(tpot_s=0.05))
+        assert pill() == ("degraded", "latency targets dropped")
+        backend.script = [GenerationError("The replica was lost.")]
+        httpx.post(f"{url}/v1/completions", json={"prompt": [1]}, timeout=PATIENCE_S)
+        assert pill() == ("degraded", "requests failed")
+
+        for backend.state in ("loading", "failed"):
+            behind_a_gateway = figures(external=True, error="No connection.", restarts=2)
+            assert '"state down">down<' in behind_a_gateway
+            assert "2 failures" in behind_a_gateway
+            assert "restarting" not in behind_a_gateway
 
 
 @pytest.mark.slow

@@ -163,8 +163,8 @@ def test_a_split_plan_counts_each_request_once_and_prints_every_card(browser, fo
     with opened(browser, (tmp_path / "plan.html").as_uri(), PHONE) as page:
         rows = [row.split() for row in page.locator("#flows tbody tr").all_inner_texts()]
         assert rows[0][:2] == ["50%", "r0-r3"]
-        assert [(row[0], row[1], row[-1]) for row in rows[1:]] == [
-            ("12%", names[index], names[index + 4]) for index in range(4, 8)
+        assert [" ".join(row) for row in rows[1:]] == [
+            f"12% r{index} on 1 L40S sent → r{index + 4} on 1 L40S" for index in range(4, 8)
         ]
         assert "with KV from r7" not in page.inner_text("#layers")  # it is folded away
         page.emulate_media(media="print")
