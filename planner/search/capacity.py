@@ -43,7 +43,7 @@ _FALLS = (0.87, 0.8, 0.7, 0.5, 0.3, 0.2)  # of the rate, after each probe that m
 _NARROW = 1.3  # rates this near each other can be interpolated between
 _MIN_ROUND_TRIPS = 100
 _FEWEST_POOLED = 300  # requests, where replicas run together
-_SESSION_RUNS = 3
+_SESSION_RUNS, _SESSION_SEEDS = 3, 3
 _OVERLOAD = 1.15  # of a guessed rate
 LOAD_FACTOR = 0.93  # of the most that could be held: headroom, so that another seed agrees
 _PROBE_EFFORT = 0.5  # of a default run's
@@ -234,7 +234,7 @@ class CapacitySearch:
         for fall in _STEPS_DOWN if rate else ():
             prediction = self.at(rate)
             run = prediction.simulation
-            if run.stable and run.targets_met is not False:
+            if run.stable and run.targets_met is not False and self._other_seeds_agree(run, rate):
                 return prediction
             rate *= fall
             if not run.stable:
@@ -281,6 +281,20 @@ class CapacitySearch:
 
     def _run(self, rate: float) -> Simulation:
         return simulate_sample(self.layout, load_at(self._workload, rate), 0, self._targets)
+
+    def _other_seeds_agree(self, run: Simulation, rate: float) -> bool:
+        """Whether TTFT has room to spare on other seeds too, where it differs much among them.
+
+        It does with sessions. Their number wanders slowly, so one run sees few of its peaks.
+        """
+        if not (self._workload.sessions and self._targets.ttft_s):
+            return True
+        load, ttfts = load_at(self._workload, rate), [target_ratios(run)[0]]
+        for seed in range(_PROBE_SEED, _PROBE_SEED + _SESSION_SEEDS):
+            if not _WELL_CLEAR < max(ttfts) <= LOAD_FACTOR:
+                break
+            ttfts.append(target_ratios(simulate_sample(self.layout, load, seed, self._targets))[0])
+        return max(ttfts) <= LOAD_FACTOR
 
     def _ceiling(self) -> float:
         """The highest rate to try, from queueing theory with the simulated replicas as one server.

@@ -179,7 +179,8 @@ def test_rows_that_are_too_long_count_alike_with_and_without_bursts(tmp_path):
 @pytest.mark.parametrize("kv_offload", ["0 GiB", "64 GiB"])
 def test_sessions_hold(kv_offload):
     made = plan(f"hosts: [{{cards: A10, kv_offload: {kv_offload}}}]", **SESSIONS, **TARGETS)
-    assert holds(made, 1, seed=7) and not holds(made, 1.5, seed=7, requests=1500)
+    assert all(holds(made, 1, seed=seed) for seed in (6, 7, 8))
+    assert not holds(made, 1.5, seed=7, requests=1500)
     assert (
         made.reuse.host_hit_rate > 0.2 if kv_offload == "64 GiB" else not made.reuse.host_hit_rate
     )
