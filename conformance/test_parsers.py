@@ -17,6 +17,7 @@ from mistakes import CASES
 
 from mixfleet.api.http.openai.chat import ChatMessage, Function
 from mixfleet.api.http.text.arguments import dumps
+from mixfleet.api.http.text.efforts import LADDER
 from mixfleet.api.http.text.grammar import Calling, GrammarWriter
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.api.http.text.tool_formats import (
@@ -54,6 +55,18 @@ ANSWERS = [("It rains.", []), ("", [CALL]), ("I look.", [OTHER_CALL, CALL])]
 TOKEN = re.compile(r"<[|\uff5c][^\s<>'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]")
 # The cases in which we mean to differ, each with what vLLM does.
 VLLM_DIFFERS = {
+    "glm, a call drafted in reasoning": "makes the call",
+    "glm, a closing tag in a value": "cuts the value",
+    "glm, a call in a value": "cuts the value, and takes an argument from the quoted call",
+    "glm, no end of a key": "joins two keys",
+    "glm, no start of a key": "loses the argument",
+    "qwen3.5, a call drafted in reasoning": "makes the call",
+    "qwen3.5, a draft and then a call in reasoning": "makes both calls",
+    "qwen3.5, text after a call in reasoning that never ends": "drops it, or streams it as content",
+    "qwen3-coder, XML in a value": "cuts the value",
+    "qwen3-coder, calls in a value": "loses the value, and makes the quoted calls",
+    "qwen3-coder, keys as attributes": "calls with no arguments",
+    "qwen3-coder, keys as tags": "calls with no arguments",
     "glm, no end of a value": "joins two arguments",
     "glm, no end of the last value": "loses it",
     "glm, no end of a call": "joins two calls",
@@ -223,6 +236,23 @@ def test_an_agents_chat_reaches_the_model_whole_and_in_order(name):
         assert "weather.now" in prompt and not re.search("[0-9a-f]{32}", prompt)
         for kind in ("Question", "City", "Result"):
             assert re.findall(rf"{kind}\d", prompt) == re.findall(rf"{kind}\d", sent)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("glm5_2", "high high high high max max"),
+        ("glm5_3", "low low high high max max"),
+        ("qwen3_8", "low low - xhigh xhigh xhigh"),  # at medium it says nothing
+        ("gptoss", "low low medium high high high"),
+    ],
+)
+def test_the_prompt_names_the_nearest_effort(name, expected):
+    tokenizer = model_with(PUBLISHED[name]).tokenizer
+    for asked, word in zip(LADDER, expected.split(), strict=True):
+        prompt = tokenizer.render_chat(HELLO, tokenizer.effort_variables(asked)).lower()
+        named = re.findall(r"reasoning(?: effort)?(?::| is set to) (\w+)", prompt)
+        assert (named or ["-"]) == [word]
 
 
 def test_vllm_has_every_parser_that_we_name():

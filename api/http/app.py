@@ -26,6 +26,7 @@ from mixfleet.api.http.openai.protocol import Body, ChatRequest, CompletionReque
 from mixfleet.api.http.openai.replies import ChatReply, CompletionReply, Reply
 from mixfleet.api.http.openai.serving import Prepared, Submission
 from mixfleet.api.http.preprocessing import Work
+from mixfleet.api.http.reading import stop_scanner
 from mixfleet.api.http.service import Service, service_for, service_named
 from mixfleet.api.http.text.detokenizer import Detokenizer, choice, merged
 from mixfleet.api.http.tokenizing import count_tokens, detokenize, tokenize
@@ -108,7 +109,8 @@ def create_app(
                     # A completion continues its prompt's text, and a chat message starts afresh.
                     after = generation.prompt if kind is CompletionReply else ()
                     detokenizer = Detokenizer(model.tokenizer, after)
-                    pieces = choice(index, backend.generate(generation), detokenizer, request.stop)
+                    stops = stop_scanner(model, request)
+                    pieces = choice(index, backend.generate(generation), detokenizer, stops)
                     pieces = observe(pieces, generation)
                 choices.append(place.until_first(pieces))
             reply, pieces = kind(model, request), merged(choices)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mixfleet.api.http.openai.serving import Prepared, ServedModel
-from mixfleet.api.http.text.detokenizer import ChoiceDelta
+from mixfleet.api.http.text.detokenizer import ChoiceDelta, Reasoning, StopScanner
 from mixfleet.api.http.text.tool_parser import CallDelta, Delta, MessageParser
 
 
@@ -21,7 +21,6 @@ class ParsedDelta(ChoiceDelta, frozen=True, kw_only=True):
 
     message: Delta
     called: bool  # whether the answer ends with whole calls
-    stop_string: str | None
     prompt_tokens: int
     output_tokens: int  # so far
     first: bool  # from its replica
@@ -38,38 +37,38 @@ def call_id(call: CallDelta) -> str:
     return given or f"call_{uuid.uuid4().hex[:24]}"
 
 
+def stop_scanner(model: ServedModel, request: Prepared) -> StopScanner:
+    """Looks for one choice's stop strings, which are meant for its answer and not its reasoning."""
+    if not request.stop or request.thinking not in ("open", "optional"):
+        return StopScanner(request.stop)
+    return StopScanner(request.stop, Reasoning(request.thinking, model.tokenizer.markup))
+
+
 class MessageReader:
     """Sorts one choice's pieces into reasoning, content and calls."""
 
     def __init__(self, model: ServedModel, request: Prepared) -> None:
-        self.called = False  # whether it has made calls, and finished the last
-        self._tokenizer, self._stops = model.tokenizer, request.stop
+        self.called = False  # whether it has finished a call
+        self.stop_string: str | None = None  # that ended it
+        self.cut_short = False  # by the limit on tokens, or by the model inside its only call
         markup, self._parser = model.tokenizer.markup, None
         if request.thinking or request.tools or markup.turns:
             self._parser = MessageParser(request.thinking, markup, request.tools)
-        self._ids: list[int] = []
-        self._last: ChoiceDelta | None = None
+        self._has_calls = False
 
     def add(self, piece: ChoiceDelta) -> Delta:
-        self._last = piece
+        self.stop_string, self.cut_short = piece.stop_string, piece.finish_reason == "length"
         if isinstance(piece, ParsedDelta):
             self.called = piece.called
             return piece.message
-        if self._stops:
-            self._ids += piece.token_ids
         if not self._parser:
             return Delta(content=piece.text)
-        delta = self._parser.add(piece.text, last=piece.finish_reason is not None)
+        last, cut = piece.finish_reason is not None, self.cut_short or bool(self.stop_string)
+        delta = self._parser.add(piece.text, last=last, cut=cut)
         self.called = self._parser.called
+        self._has_calls |= bool(delta.calls)
+        self.cut_short |= last and not cut and self._has_calls and not self.called
         return delta
-
-    def stop_string(self) -> str | None:
-        """The one that ended the choice, if any did."""
-        if isinstance(self._last, ParsedDelta):
-            return self._last.stop_string
-        text = self._tokenizer.decode(self._ids)
-        ends = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        return min(ends)[2] if ends else None
 
 
 class Usage:

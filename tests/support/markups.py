@@ -218,13 +218,13 @@ def written(model, reasoning="", content="", calls=()):
     return both.removeprefix(prompt).rpartition(TURN)[0]
 
 
-def parsed(model, pieces, offered=PARAMETERS, prompt=None):
-    """The reasoning, the content, each call's name and arguments, and whether the last is whole."""
+def parsed(model, pieces, offered=PARAMETERS, prompt=None, cut=False):
+    """The reasoning, the content, each call's name and arguments, and whether any is finished."""
     markup = model.tokenizer.markup
     parser = MessageParser(markup.thinking(prompt or _prompt(model)), markup, offered)
     reasoning, content, calls = "", "", []
     for left, piece in zip(reversed(range(len(pieces))), pieces, strict=True):
-        delta = parser.add(piece, last=not left)
+        delta = parser.add(piece, last=not left, cut=cut and not left)
         reasoning, content = reasoning + delta.reasoning, content + delta.content
         for call in delta.calls:
             if call.name:

@@ -40,8 +40,80 @@ _INVOKE = '<DSMLinvoke name="weather">\n<DSMLparameter name="city" string="true"
 _DSML_DAYS = '<DSMLparameter name="days" string="false">3</DSMLparameter>\n</DSMLinvoke>'
 _ANALYSIS = "<|channel|>analysis<|message|>User greets. Reply.<|end|><|start|>assistant"
 _GREETS, _ARGUMENTS = "User greets. Reply.", '<|message|>{"city": "Köln"}'
+_XML = '<a>\n  <parameter name="db">x</parameter>\n  <parameter name="port">y</parameter>\n</a>'
+_DRAFT = f"I could {_call(_qwen(_KOELN))} but no."
+_QUOTING = f"So:\n{_call(_qwen(_KOELN, _THREE))}\n{_call(_qwen(name='weather.now'))}\nEnd."
+_GLM_QUOTING = f"So: {_GLM_CITY}</arg_value>{_GLM_DAYS}</arg_value></tool_call> End."
+
+
+def _city(text):
+    return [("weather", {"city": text})]
+
+
+def _glm_city(text):
+    return f"Hm</think>{_GLM.replace('Köln', text)}"
+
 
 CASES = {
+    "glm, a call drafted in reasoning": Case(
+        "glm-4.7", f"Hm {_GLM} No.</think>Hi", f"Hm {_GLM} No.", "Hi", []
+    ),
+    "glm, a closing tag in a value": Case(
+        "glm-4.7", _glm_city("a</arg_value>b"), "Hm", "", _city("a</arg_value>b")
+    ),
+    "glm, a call in a value": Case(
+        "glm-4.7", _glm_city(_GLM_QUOTING), "Hm", "", _city(_GLM_QUOTING)
+    ),
+    "glm, no end of a key": Case(
+        "glm-4.7",
+        f"Hm</think>{_GLM_CITY.replace('</arg_key>', '')}</arg_value>{_GLM_DAYS}</arg_value>"
+        "</tool_call>",
+        "Hm",
+        "",
+        [DAYS],
+    ),
+    "glm, no start of a key": Case(
+        "glm-4.7",
+        f"Hm</think>{_GLM_CITY}</arg_value>days</arg_key><arg_value>3</arg_value></tool_call>",
+        "Hm",
+        "",
+        [DAYS],
+    ),
+    "glm, no end of the last call": Case(
+        "glm-4.7", f"Hm</think>{_GLM_CITY}</arg_value>{_GLM_DAYS}</arg_value>", "Hm", "", [DAYS]
+    ),
+    "qwen3.5, a call drafted in reasoning": Case(
+        "qwen3.5", f"{_DRAFT}\n</think>\n\nHi", _DRAFT, "Hi", []
+    ),
+    "qwen3.5, a draft and then a call in reasoning": Case(
+        "qwen3.5", f"{_DRAFT}\n{_call(_qwen(name='weather.now'))}\n</think>", _DRAFT, "", [NOW]
+    ),
+    "qwen3.5, text after a call in reasoning that never ends": Case(
+        "qwen3.5", f"{_call(_qwen(_KOELN))} Wait.", f"{_call(_qwen(_KOELN))} Wait.", "", [CITY]
+    ),
+    "qwen3-coder, a value closed twice": Case(
+        "qwen3-coder", _call(_qwen(("city", "Köln\n</parameter>"), _THREE)), "", "", [DAYS]
+    ),
+    "qwen3-coder, XML in a value": Case(
+        "qwen3-coder", _call(_qwen(("city", _XML))), "", "", _city(_XML)
+    ),
+    "qwen3-coder, calls in a value": Case(
+        "qwen3-coder", _call(_qwen(("city", _QUOTING))), "", "", _city(_QUOTING)
+    ),
+    "qwen3-coder, keys as attributes": Case(
+        "qwen3-coder",
+        _call(_qwen(('"city"', "Köln"), ('"days"', 3))).replace('="', ' name="'),
+        "",
+        "",
+        [DAYS],
+    ),
+    "qwen3-coder, keys as tags": Case(
+        "qwen3-coder",
+        _call("<function=weather>\n<city>Köln</city>\n</function>"),
+        "",
+        _call("<function=weather>\n<city>Köln</city>\n</function>"),
+        [],
+    ),
     "glm, call before the end of reasoning": Case("glm-4.7", f"Hm{_GLM}", "Hm", "", [CITY]),
     "glm, reasoning ended after the call": Case("glm-4.7", f"Hm{_GLM}</think>", "Hm", "", [CITY]),
     "glm, no end of a value": Case(

@@ -5,11 +5,12 @@ import logging
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
+from pydantic_core import from_json
 
 from mixfleet.api.http.openai.replies import PIECES_PER_TURN, data_line
 from mixfleet.api.http.openai.serving import Prepared, ServedModel
@@ -33,12 +34,20 @@ class Block:
     call_id: str = ""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     parts: list[str] = field(default_factory=list)
-    whole: bool = True  # False if the limit on tokens cut it short
+    whole: bool = True  # False if it was cut short, or is a call that cannot be read
 
     @property
     def text(self) -> str:
         """All of it so far. That of a call is its arguments."""
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Json | None:
+        """Those of a call, if they are a whole JSON object."""
+        with suppress(ValueError):
+            if isinstance(arguments := from_json(self.text or "{}", allow_inf_nan=False), dict):
+                return arguments
+        return None
 
 
 class BlockReply(ABC):
@@ -49,7 +58,6 @@ class BlockReply(ABC):
         self._reader, self._usage = MessageReader(model, request), Usage(request)
         self._blocks: list[Block] = []
         self._reasoning_tokens = 0
-        self._cut_short = False
 
     @abstractmethod
     def _document(self) -> Json: ...
@@ -113,10 +121,9 @@ class BlockReply(ABC):
         if delta.reasoning:
             self._reasoning_tokens = self._usage.output_tokens
         yield from self._add_delta(delta)
-        self._cut_short = piece.finish_reason == "length"
         if piece.finish_reason and self._blocks:
-            self._blocks[-1].whole = not self._cut_short
-            yield from self._closed(self._blocks[-1])
+            self._blocks[-1].whole = not self._reader.cut_short
+            yield from self._close(self._blocks[-1])
 
     def _add_delta(self, delta: Delta) -> Events:
         for call in delta.calls:
@@ -139,9 +146,13 @@ class BlockReply(ABC):
 
     def _open(self, kind: Kind, name: str = "", id: str = "") -> Events:
         if self._blocks:
-            yield from self._closed(self._blocks[-1])
+            yield from self._close(self._blocks[-1])
         self._blocks.append(block := Block(kind, len(self._blocks), name, id))
         yield from self._opened(block)
+
+    def _close(self, block: Block) -> Events:
+        block.whole &= block.kind != "call" or block.arguments is not None
+        yield from self._closed(block)
 
     def _write(self, block: Block, text: str) -> Events:
         if text:

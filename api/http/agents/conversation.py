@@ -12,9 +12,6 @@ from mixfleet.api.http.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
-# Templates know three efforts at most.
-_NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
-
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
@@ -45,10 +42,9 @@ def listed(kind: str, key: str = "text", **others: str) -> Any:
     return lambda value: [{"type": kind, key: value, **others}] if isinstance(value, str) else value
 
 
-def nearest_effort(effort: str | None, tokenizer: Tokenizer) -> str | None:
+def accepted_effort(effort: str | None, tokenizer: Tokenizer) -> str | None:
     """The reasoning effort to ask the template for. Agents send one whatever the model is."""
-    nearest = _NEAREST_EFFORT.get(effort or "", effort)
-    for each in (nearest, "low") if nearest == "none" else (nearest,):
+    for each in (effort, "minimal") if effort == "none" else (effort,):
         with suppress(RequestError):
             tokenizer.effort_variables(each)
             return each

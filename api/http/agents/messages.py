@@ -1,25 +1,24 @@
 """Anthropic's Messages API: its request as a chat, and the answer in its form."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import from_json
 
 from mixfleet.api.http.agents.blocks import Block, BlockReply, Events
 from mixfleet.api.http.agents.conversation import (
     Conversation,
     Json,
+    accepted_effort,
     by_type,
     image_part,
     listed,
-    nearest_effort,
     text_part,
 )
 from mixfleet.api.http.errors import RequestError, describe_for_anthropic
 from mixfleet.api.http.openai.chat import UNSUPPORTED_CODE, Integer, Object
 from mixfleet.api.http.openai.protocol import MAX_STOPS, Stop, Translation, Unsupported
+from mixfleet.api.http.text.arguments import dumps
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.api.http.text.tool_formats import Schema
 
@@ -99,6 +98,7 @@ class Tool(Object):
     input_schema: Schema
     strict: bool = False
     defer_loading: bool = False  # it is not shown until a block refers to it
+    eager_input_streaming: bool = False
 
     def function(self) -> Json:
         named = self.model_dump(include={"name", "description"}, exclude_unset=True)
@@ -210,13 +210,17 @@ class MessagesRequest(Translation):
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "reasoning_effort": nearest_effort(effort, tokenizer),
+            "reasoning_effort": accepted_effort(effort, tokenizer),
             "chat_template_kwargs": variables,
         }
         if wanted := self.output_config.format or self.output_format:
             schema = {"schema": wanted.body}
             chat["response_format"] = {"type": "json_schema", "json_schema": schema}
         return chat
+
+    def for_reply(self) -> set[str]:
+        """The tools whose input is streamed as it is written, before it is known to be whole."""
+        return {tool.name for tool in self._offered() if tool.eager_input_streaming}
 
     def require_answerable(self) -> None:
         if self.messages[-1].role == "assistant":
@@ -285,11 +289,17 @@ class MessagesReply(BlockReply):
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def _grown(self, block: Block, text: str) -> Events:
-        yield _delta(block, *_DELTAS[block.kind], text)
+        yield _delta(block, *_DELTAS[block.kind], "" if self._is_held(block) else text)
+
+    def _is_held(self, block: Block) -> bool:
+        """The SDKs make a clean object of any part of a call's input, so they get it at its end."""
+        return block.kind == "call" and block.name not in self._request.for_reply
 
     def _closed(self, block: Block) -> Events:
         if block.kind == "reasoning":
             yield _delta(block, "signature_delta", "signature", block.id)
+        elif self._is_held(block):
+            yield _delta(block, *_DELTAS[block.kind], dumps(_input(block)))
         yield {"type": "content_block_stop", "index": block.index}
 
     def _finished(self) -> Events:
@@ -313,11 +323,11 @@ class MessagesReply(BlockReply):
 
     def _ending(self) -> Json:
         reason, stop = "end_turn", None
-        if self._cut_short:
+        if self._reader.cut_short:
             reason = "max_tokens"
         elif self._reader.called:
             reason = "tool_use"
-        elif stop := self._reader.stop_string():
+        elif stop := self._reader.stop_string:
             reason = "stop_sequence"
         return {"stop_reason": reason, "stop_sequence": stop}
 
@@ -346,7 +356,5 @@ def _content_block(block: Block, *, ended: bool) -> Json:
 
 def _input(call: Block) -> Json:
     """A call's arguments. Part of them is never passed off as the whole."""
-    with suppress(ValueError):
-        if isinstance(arguments := from_json(call.text or "{}", allow_inf_nan=False), dict):
-            return arguments
-    return {"invalid_json": call.text}
+    arguments = call.arguments
+    return {"invalid_json": call.text} if arguments is None else arguments

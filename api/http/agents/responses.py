@@ -13,10 +13,10 @@ from mixfleet.api.http.agents.blocks import Block, BlockReply, Events
 from mixfleet.api.http.agents.conversation import (
     Conversation,
     Json,
+    accepted_effort,
     by_type,
     image_part,
     listed,
-    nearest_effort,
     text_part,
 )
 from mixfleet.api.http.errors import describe
@@ -300,7 +300,7 @@ class ResponsesRequest(Translation):
             "messages": chat.messages(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "max_tokens": self.max_output_tokens,
-            "reasoning_effort": nearest_effort(self.reasoning.effort, tokenizer),
+            "reasoning_effort": accepted_effort(self.reasoning.effort, tokenizer),
             "response_format": {"type": wanted.type, "json_schema": schema},
         }
 
@@ -367,9 +367,9 @@ class ResponsesReply(BlockReply):
         return super()._framed(event | {"sequence_number": next(self._sequence)})
 
     def _document(self) -> Json:
-        usage = self._usage
-        return self._response("incomplete" if self._cut_short else "completed") | {
-            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
+        usage, cut_short = self._usage, self._reader.cut_short
+        return self._response("incomplete" if cut_short else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "output": [*map(self._item, self._blocks)],
             "usage": {
                 "input_tokens": usage.prompt_tokens,

@@ -1,7 +1,9 @@
 """A chat's messages and tools, as clients send them and as templates take them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Final, Literal, Self
+from itertools import groupby
+from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError, from_json
@@ -118,3 +120,21 @@ class ChatMessage(Object):
 
     def for_template(self) -> Json:
         return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
+
+
+M = TypeVar("M", bound=ChatMessage)
+
+
+def results_in_order(messages: Sequence[M]) -> list[M]:
+    """Put the results of each message's calls in the calls' order. Most templates show no ids."""
+    ordered, places = list(messages), dict[str, int]()
+    for _, group in groupby(enumerate(messages), lambda each: each[1].role == "assistant"):
+        run = list(group)
+        results = {at: str(getattr(m, "tool_call_id", None)) for at, m in run if m.role == "tool"}
+        if all(id in places for id in results.values()):
+            origins = sorted(results, key=lambda at: places[results[at]])
+            for at, origin in zip(results, origins, strict=True):
+                ordered[at] = messages[origin]
+        ids = [call.id for _, message in run for call in message.tool_calls]
+        places = {id: place for place, id in enumerate(ids)} if len({*ids}) == len(ids) else {}
+    return ordered

@@ -12,6 +12,7 @@ import msgspec
 from mixfleet.api.http.errors import RequestError
 from mixfleet.api.http.openai.chat import UNSUPPORTED_CODE, Tool
 from mixfleet.api.http.openai.protocol import ChatRequest, EmbeddingRequest, Message, TranslatedChat
+from mixfleet.api.http.text.history import instructions_in_results
 
 Json = dict[str, object]
 
@@ -41,6 +42,7 @@ def chat_fields(request: ChatRequest) -> Json:
     messages = [*map(_message, request.messages)]
     if isinstance(request, TranslatedChat):
         # Agents send later system messages to any model, and some templates refuse or drop them.
+        messages = instructions_in_results(messages)
         messages[1:] = (m | {"role": "user"} if m["role"] == "system" else m for m in messages[1:])
     fields: Json = {
         **request.model_dump(include=copied, exclude_defaults=True),

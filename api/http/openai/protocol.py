@@ -29,6 +29,7 @@ from mixfleet.api.http.openai.chat import (
     Integer,
     Object,
     Tool,
+    results_in_order,
 )
 from mixfleet.api.http.text.tool_formats import Schema
 
@@ -351,6 +352,11 @@ class ChatRequest(GenerationRequest):
     def offered(self) -> list[Tool]:
         """The tools that the model is shown, and may be heard to call."""
         return [] if self.tool_choice == "none" else self.tools
+
+    @field_validator("messages")
+    @classmethod
+    def _order_results(cls, messages: list[Message]) -> list[Message]:
+        return results_in_order(messages)
 
     @field_validator("top_logprobs")
     @classmethod

@@ -250,7 +250,9 @@ class ChatReply(Reply):
         # The role goes with the first token. Sent ahead, it would be timed as that token.
         message: Json = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        if finish_reason == "stop" and self._readers[index].called:
+        if finish_reason and self._readers[index].cut_short:
+            finish_reason = "length"
+        elif finish_reason == "stop" and self._readers[index].called:
             finish_reason = "tool_calls"
         key = "delta" if self._request.stream else "message"
         return {key: message | self._parts(delta), "finish_reason": finish_reason}

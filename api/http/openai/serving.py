@@ -177,6 +177,10 @@ class ServedModel:
     def _prepare_forwarded(self, request: ChatRequest, cache_salt: str) -> Prepared:
         self._refuse_hopeless(_said(request), "messages")
         self.check_ids(request.stop_token_ids, "stop_token_ids")
+        with suppress(RequestError):  # vLLM may know an effort that the template does not
+            effort = self.tokenizer.effort_variables(request.reasoning_effort)
+            if "reasoning_effort" in effort:
+                request = request.model_copy(update=effort)
         request = without_reasoning(request, self._opens_reasoning)
         try:
             prompt = self.tokenizer.encode_chat(self.rendered(request))

@@ -18,6 +18,12 @@ class Tags:
     after_value: str
     padding: str = ""  # on both sides of a value, and no part of it
     after_json_key: str = ""  # in place of `after_key`, if it tells which values are not strings
+    mistaken_key: str | None = None  # what models write by mistake for `before_key`
+
+    @property
+    def element(self) -> str:
+        """The start of any tag that `after_value` would close."""
+        return self.after_value.replace("/", "").removesuffix(">")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,13 +102,13 @@ QWEN_CODER = replace(
     HERMES,
     before_name="<function=",
     after_name=">\n",
-    tags=Tags("<parameter=", ">", "</parameter>", padding="\n"),
+    tags=Tags("<parameter=", ">", "</parameter>", padding="\n", mistaken_key='<parameter name="'),
     after_arguments="</function>",
 )
 GLM = CallSyntax(
     opening=CALL,
     after_name="\n",
-    tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
+    tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", mistaken_key=""),
     closing=END_CALL,
     tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 )

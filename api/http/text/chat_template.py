@@ -3,10 +3,12 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 from mixfleet.api.http.text import history
 from mixfleet.api.http.text.arguments import loads
+from mixfleet.api.http.text.efforts import Efforts
 from mixfleet.api.http.text.history import Json
 from mixfleet.api.http.text.tool_formats import END_ANSWER, FOREIGN_MARKS, ToolFormat
 from mixfleet.api.http.text.tool_parser import MessageParser
@@ -85,19 +87,26 @@ class ChatTemplate:
         """Whether the model is told to write calls in a format that our parser reads."""
         return self._calls is not Calls.FOREIGN
 
-    def takes_effort(self, effort: str) -> bool:
-        """Whether its variable `reasoning_effort` may have this value."""
+    def effort(self, asked: str) -> str | None:
+        """The nearest value that its variable `reasoning_effort` may have, if there is one."""
         if "reasoning_effort" not in self._source:
-            return False
-        prompt = self._try([USER], reasoning_effort=effort)
-        # Some take a word that they do not know for their greatest effort.
+            return None
+        if asked != "none":
+            return self._efforts.nearest(asked)
+        prompt = self._try([USER], reasoning_effort=asked)
         surely_reasons = self._markup.channels or self._markup.thinking(prompt) == "open"
-        return bool(prompt) and not (effort == "none" and surely_reasons)
+        return asked if prompt and not surely_reasons else None
+
+    @cached_property
+    def _efforts(self) -> Efforts:
+        return Efforts(lambda each: self._try([USER], reasoning_effort=each, enable_thinking=True))
 
     def prompt(
         self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any]
     ) -> str:
         """Apply it. It may raise anything."""
+        if self._markup.reasons and not self._takes_more_systems:
+            messages = history.instructions_in_results(messages)
         own_tools = self._markup.knows_tools or self._calls is Calls.FOREIGN
         if tools and (self._markup.turns or (own_tools and self._shows_tools)):
             if not self._takes_bare_tools:

@@ -73,17 +73,15 @@ class ControlTokens:
             value = value.replace(start, start[0] + self._guard + start[1:])
         return value
 
-    def with_reasoning(self, guarded: str, *, already_open: bool) -> str:
+    def with_reasoning(self, guarded: str) -> str:
         """Take the guards out of the two marks around the reasoning that an answer begins with.
 
-        Templates look for them, to drop the reasoning of earlier turns. `already_open` means that
-        the template writes the first mark itself, so that an answer has only the second.
+        Templates look for them, to drop the reasoning of earlier turns. Any other is only text.
         """
-        if guarded.lstrip().startswith(self.guarded(THINK)):
-            guarded = guarded.replace(self.guarded(THINK), THINK, 1)
-        elif not already_open:
+        begin, end = self.guarded(THINK), self.guarded(END_THINK)
+        if not guarded.lstrip().startswith(begin):
             return guarded
-        return guarded.replace(self.guarded(END_THINK), END_THINK, 1)
+        return guarded.replace(begin, THINK, 1).replace(end, END_THINK, 1)
 
     def plain(self, text: str) -> str:
         """The text without its guards."""

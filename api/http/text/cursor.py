@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,6 +11,12 @@ Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s")
 _DEPTHS = {"{": 1, "}": -1, "[": 1, "]": -1}
+MAX_REREADS = 16  # of the whole text, so that looking ahead in vain costs no more than that
+
+
+@lru_cache(maxsize=256)
+def _any_of(marks: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(marks, key=len))) or "(?!)")
 
 
 class Cursor:
@@ -23,14 +30,33 @@ class Cursor:
         self.text = ""
         self.at = 0  # a parser may set it back
         self.ended = False  # once it is, nothing yields
+        self.is_cut = False  # it was ended by a limit or a stop. Ask only once all is read
+        self._reread = 0
+
+    def add(self, more: str, *, last: bool, cut: bool = False) -> None:
+        text, self.text = self.text, ""
+        text += more  # Python extends it in place, as nothing else refers to it
+        self.text, self.ended, self.is_cut = text, last, cut
+
+    def go_back(self, place: int) -> None:
+        """Return from looking ahead, which counts against `may_look_ahead` if that read all."""
+        if self.ended and self.at == len(self.text):
+            self._reread += self.at - place
+        self.at = place
+
+    @property
+    def may_look_ahead(self) -> bool:
+        return self._reread <= MAX_REREADS * len(self.text)
 
     def until(self, *marks: str, sink: Sink | None = None) -> Parsing[str | None]:
-        """Go past the mark that ends first, and return it. `sink` gets the text before it."""
+        """Go past the first mark, and return it. `sink` gets the text before it.
+
+        No mark may have another in its middle.
+        """
+        pattern = _any_of(marks)
         while True:
-            found = [
-                (at + len(mark), at) for mark in marks if (at := self.text.find(mark, self.at)) >= 0
-            ]
-            end, start = min(found) if found else (self._undecided(marks),) * 2
+            found = pattern.search(self.text, self.at)
+            start, end = found.span() if found else (self._undecided(marks),) * 2
             if sink and start > self.at:
                 sink(self.text[self.at : start])
             self.at = end
@@ -84,12 +110,14 @@ class Cursor:
     def rest_of_json(self, sink: Sink, *ends: str) -> Parsing[bool]:
         """Read JSON from after its first bracket. One of `ends` cuts it short, outside a string."""
         depth, quoted = 1, False
+        own_ends = [end for end in ends if end not in _DEPTHS]  # some begin with a bracket
         while depth:
             marks = ('"', '\\"', "\\\\") if quoted else ('"', *_DEPTHS, *ends)
             mark = yield from self.until(*marks, sink=sink)
-            if mark is None or (mark in ends and mark not in _DEPTHS):
-                self.at -= len(mark or "")
+            self.at -= len(mark or "")
+            if mark is None or (mark[0] not in '"\\' and (yield from self.peek(*own_ends))):
                 return False
+            self.at += len(mark)
             sink(mark)
             quoted ^= mark == '"'
             depth += _DEPTHS.get(mark, 0)

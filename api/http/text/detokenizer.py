@@ -1,12 +1,15 @@
 """Turns each choice's tokens into text, released once no stop string can take it back."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from mixfleet.api.http.text.cursor import Cursor, Parsing
+from mixfleet.api.http.text.tool_formats import CHANNEL, MESSAGE, START, Thinking, ToolFormat
 from mixfleet.executor.types import GenerationError, Logprobs, Tokens
 
 if TYPE_CHECKING:  # importing it takes seconds, which `serve` spends only on input that is sound
@@ -15,6 +18,7 @@ if TYPE_CHECKING:  # importing it takes seconds, which `serve` spends only on in
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # what the bytes of an unfinished character decode to
 CHARACTER_TOKENS = 4  # the most that one character spans
 MAX_PENDING_TOKENS = 16
+_LINE_BREAK = re.compile("\n")
 
 
 class Detokenizer:
@@ -60,23 +64,62 @@ class Detokenizer:
         self._released_chars = len(self._tokenizer.decode(tokens))
 
 
+class Reasoning:
+    """Tells the reasoning at the start of a text from the answer after it."""
+
+    def __init__(self, thinking: Thinking | None, markup: ToolFormat) -> None:
+        self._cursor, self._given, self._has_begun = Cursor(), 0, False
+        self._reading = self._read(thinking, markup)
+        self.is_over = False
+
+    def split(self, text: str, *, last: bool) -> tuple[str, str]:
+        """What this adds to each. Text is held back until it is clear whether the model reasons."""
+        cursor, start = self._cursor, self._given
+        cursor.add(text, last=last)
+        self.is_over = next(self._reading, True) is not None
+        if self.is_over:
+            end = max(start, cursor.at)
+            return cursor.text[start:end], cursor.text[end:]
+        self._given = len(cursor.text) if self._has_begun else 0
+        return cursor.text[start : self._given], ""
+
+    def _read(self, thinking: Thinking | None, markup: ToolFormat) -> Parsing[None]:
+        cursor = self._cursor
+        if markup.channels and (yield from cursor.peek(CHANNEL, START, "to=")):
+            self._has_begun = True
+            yield from cursor.until(f"{CHANNEL}final")
+            yield from cursor.until(MESSAGE)
+        elif markup.think and (thinking == "open" or (yield from cursor.skip(markup.think[0]))):
+            self._has_begun = True
+            yield from cursor.until(markup.think[1])
+            yield from cursor.run_of(_LINE_BREAK)
+
+
 class StopScanner:
     """Passes text on up to the first stop string, holding back what might begin one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], reasoning: Reasoning | None = None) -> None:
+        """No stop counts within `reasoning`."""
+        self._stops, self._reasoning = stops, reasoning
         self.held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # by which
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, *, last: bool = False) -> str:
         if not self._stops:
             return text
+        thought = ""
+        if self._reasoning and not self._reasoning.is_over:
+            thought, text = self._reasoning.split(text, last=last)
+        return thought + self._scan(text) + (self.held if last else "")
+
+    def _scan(self, text: str) -> str:
         text = self.held + text
         # The stop that ends first wins, so the answer does not depend on where tokens were cut.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.held, self.stopped = "", text[start:end]
+            return text[:start]
         safe = next(
             at
             for at in range(len(text) + 1)
@@ -96,16 +139,16 @@ class ChoiceDelta(Struct, frozen=True):
     cached_tokens: int
     logprobs: Sequence[Logprobs]  # if asked for: of each token, but not of a stop token
     more_ready: bool = False  # the next delta follows with no wait
+    stop_string: str | None = None  # that ended the choice
 
 
 ChoiceDeltas = AsyncGenerator[ChoiceDelta, None]
 
 
 async def choice(
-    index: int, stream: AsyncGenerator[Tokens, None], detokenizer: Detokenizer, stops: Sequence[str]
+    index: int, stream: AsyncGenerator[Tokens, None], detokenizer: Detokenizer, scanner: StopScanner
 ) -> ChoiceDeltas:
     """Detokenize one choice's stream. The backend knows no stop strings, so one closes it here."""
-    scanner = StopScanner(stops)
     async with aclosing(stream):
         async for tokens in stream:
             ids, reason, text = tokens.ids, tokens.finish_reason, ""
@@ -118,8 +161,7 @@ async def choice(
                     ids = ids[:count]
                     break
             if reason and not scanner.stopped:
-                text += scanner.add(detokenizer.unreleased())
-                text += scanner.held
+                text += scanner.add(detokenizer.unreleased(), last=True)
             ending = "stop" if scanner.stopped else reason
             piece = ChoiceDelta(
                 index,
@@ -129,6 +171,7 @@ async def choice(
                 tokens.cached_tokens,
                 tokens.logprobs[:count],
                 tokens.more_ready,
+                scanner.stopped,
             )
             if piece.finish_reason:
                 break

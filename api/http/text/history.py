@@ -122,6 +122,27 @@ def one_system_message(messages: Sequence[Json]) -> list[Json]:
     return [messages[0] | {"content": _joined(*(m["content"] for m in messages[:count]))}, *rest]
 
 
+def instructions_in_results(messages: Sequence[Json]) -> list[Json]:
+    """Add an instruction that comes within a tool loop to the last of the results around it.
+
+    As the user's, it would begin a new turn, at which templates drop the loop's reasoning.
+    """
+    merged: list[Json] = []
+    for is_loop, group in groupby(messages, _is_result_or_instruction):
+        run = list(group)
+        if not is_loop or all(each["role"] != "tool" for each in run):
+            merged += run
+            continue
+        merged += (each for each in run if each["role"] == "tool")
+        if orders := [each["content"] for each in run if each["role"] != "tool"]:
+            merged[-1] = merged[-1] | {"content": _joined(merged[-1]["content"], *orders)}
+    return merged
+
+
+def _is_result_or_instruction(message: Json) -> bool:
+    return message["role"] in ("tool", *INSTRUCTORS) and isinstance(message["content"], str)
+
+
 def system_from_user(messages: Sequence[Json], *, last: bool) -> list[Json]:
     """Move the system message into the user's first or last message."""
     first, *rest = messages

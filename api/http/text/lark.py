@@ -74,7 +74,7 @@ class Rules:
         return [*dict.fromkeys((*self._tokens.findall(mark), mark)[0] for mark in marks)]
 
     def through(self, text: str, mark: str) -> str:
-        """Text of this terminal, which cannot hold the mark, and then the mark."""
+        """Text of this terminal, and then the mark. The first place where both fit ends it."""
         letters = self._tokens.split(mark)[0]
         if letters == mark:
             return self.rule(f"{text} {quoted(mark)}", "[lazy]")

@@ -70,9 +70,15 @@ class TagGrammar:
         self._any_text = self._ruled_text = rules.plain_text_without(marks)
         if not rules.has_token(tags.before_key):  # so code may have it, short of a whole tag
             later = one_of(map(quoted, (*syntax.closings, *syntax.openings)))
-            next_key = rf"{quoted(tags.before_key)} /[^<>\s]*/ {quoted(tags.after_key.split()[0])}"
+            next_key = rf"{quoted(tags.before_key)} /[^<>]*/ {quoted(tags.after_key.split()[0])}"
             end_of_call = f"{one_of(map(quoted, syntax.closings))} {SPACE} {later}"
-            self._any_text = rules.text_without([tags.after_value], [next_key, end_of_call])
+            keys = [f'{tags.mistaken_key}{key}"' for key in self._parameters.keys]
+            sequel = one_of([later, *map(quoted, (tags.before_key, *keys))])
+            end_of_value = f"{quoted(tags.after_value)} {SPACE} {sequel}"
+            text = rules.text_without([], [next_key, end_of_call, end_of_value])
+            # XML may have elements of this name. After one, only a new line's closing tag counts.
+            endings = [rules.text_without([tags.element]), f"{ANYTHING} {quoted(tags.padding)}"]
+            self._any_text = rules.terminal(f"{text} & {one_of(endings)}")
 
     def arguments(self) -> str:
         rules, parameters, parts = self._rules, self._parameters, []

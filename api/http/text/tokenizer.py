@@ -117,8 +117,8 @@ class Tokenizer:
             return {}
         if effort == "none" and "enable_thinking" in self._template:
             return {"enable_thinking": False}
-        if self._chat.takes_effort(effort):
-            return {"reasoning_effort": effort}
+        if nearest := self._chat.effort(effort):
+            return {"reasoning_effort": nearest}
         if effort == "none" and self._chat.thinking == "closed":
             return {}
         raise RequestError(
@@ -150,8 +150,7 @@ class Tokenizer:
         messages = control.guarded(messages)
         for each in messages if self.markup.reasons else ():
             if each["role"] == "assistant" and not each.get("reasoning_content"):
-                opens = self._chat.thinking == "open"
-                each["content"] = control.with_reasoning(each["content"], already_open=opens)
+                each["content"] = control.with_reasoning(each["content"])
         tools, variables = control.guarded(list(tools)), control.guarded(dict(variables))
         try:
             return self._chat.prompt(messages, tools, variables)

@@ -21,6 +21,8 @@ from mixfleet.api.http.text.tool_formats import (
 )
 
 _NAME = re.compile(TOOL_NAME)
+_CALL_KEYS = {"name", "type", "id", "parameters"}  # of a call in JSON, besides its arguments
+_STRAY_LETTER = re.compile(r"[\s`{}>,.;]")
 _RECIPIENT = re.compile(rf"\bto=(functions\.)?({TOOL_NAME})")
 _CHANNEL_NAME = re.compile(rf"{re.escape(CHANNEL)}\s*(\w+)")
 
@@ -57,16 +59,16 @@ class MessageParser:
         self, thinking: Thinking | None, markup: ToolFormat, tools: Mapping[str, Schema]
     ) -> None:
         """`tools` has each one's parameters. With none, no text is taken for a call."""
-        self.called = False  # whether it has made calls, and finished the last
+        self.called = False  # whether it has finished a call
         self._markup, self._syntax, self._tools = markup, markup.calls, tools
         self._calls = 0
         self._cursor, self._delta = Cursor(), Delta()
         self._reasoning, self._content = _Trimmer(), _Trimmer()
         self._reading = self._message(thinking)
 
-    def add(self, text: str, *, last: bool) -> Delta:
-        self._cursor.text += text
-        self._cursor.ended = last
+    def add(self, text: str, *, last: bool, cut: bool = False) -> Delta:
+        """`cut` means that a limit or a stop ends the text, and not the model."""
+        self._cursor.add(text, last=last, cut=cut)
         self._delta = Delta()
         next(self._reading, None)
         return self._delta
@@ -88,14 +90,50 @@ class MessageParser:
         if not (yield from cursor.skip(begin)) and thinking == "optional":
             return []
         marks = [end, self._syntax.opening] if self._tools and not self._markup.turns else [end]
+        draft = None  # where the first call begins that more reasoning has followed
         while (
             mark := (yield from cursor.until(*marks, sink=self._emit_reasoning))
         ) and mark != end:
-            # Reasoning may quote the format, so only an offered tool makes it a call.
-            if (yield from self._calls_after(mark, offered=True)):
-                return [end]
-            self._emit_reasoning(mark)
+            start = cursor.at - len(mark)
+            if (yield from self._names_a_tool()):
+                is_last = yield from self._pass_calls(end)
+                if is_last and (draft is None or (yield from cursor.peek(end))):
+                    cursor.at = start
+                    return [end]
+                draft = start if draft is None else draft
+            self._emit_reasoning(cursor.text[start : cursor.at])
+        if draft is not None and not mark and not cursor.is_cut:
+            cursor.at = draft  # it never ended its reasoning, so it took that for its answer
+            yield from self._text_with_calls([])
+            self._delta.content = self._content.held = ""  # which has gone out as reasoning
         return []
+
+    def _names_a_tool(self) -> Parsing[bool]:
+        """Tell a call from reasoning about the format, after its opening."""
+        cursor, syntax, start = self._cursor, self._syntax, self._cursor.at
+        yield from cursor.skip(*syntax.after_opening.split())
+        before_name = ("{", '"name"', ":", '"') if syntax.is_object else syntax.before_name.split()
+        if (yield from cursor.skip(*before_name, "")):
+            does = (yield from cursor.run_of(NAME_LETTER)) in self._tools
+        else:
+            does = syntax.is_object and (yield from cursor.skip("{", '"arguments"'))
+        cursor.at = start
+        return does
+
+    def _pass_calls(self, end: str) -> Parsing[bool]:
+        """Go past the calls in a row in reasoning, and say whether they are the last of it."""
+        cursor, syntax, start = self._cursor, self._syntax, self._cursor.at
+        marks, depth = [*filter(None, (syntax.opening, syntax.closing.strip(), end))], 1
+        while (mark := (yield from cursor.until(*marks))) and mark != end:
+            depth += 1 if mark == syntax.opening else -1
+            if not depth and not (yield from cursor.peek(syntax.opening)):
+                break
+        cursor.at -= len(end) if mark == end else 0
+        if (yield from cursor.is_over()):
+            return not cursor.is_cut
+        endings = syntax.closings if syntax.tags else (*syntax.closings, "}")
+        is_closed = cursor.text[start : cursor.at].rstrip().endswith(endings)
+        return is_closed and (yield from cursor.peek(end))
 
     def _channels(self) -> Parsing[None]:
         """Read the harmony format's messages. A header says what each one is."""
@@ -109,7 +147,10 @@ class MessageParser:
             to, channel = _RECIPIENT.search(header), _CHANNEL_NAME.search(header)
             if to and self._tools and (to[1] or to[2] in self._tools):
                 self._begin(to[2], "")
-                self.called = isinstance(loads((yield from self._body(self._emit_arguments))), dict)
+                arguments = yield from self._body(self._emit_arguments)
+                if not arguments and (yield from cursor.is_over()) and not cursor.is_cut:
+                    self._emit_arguments(arguments := "{}")
+                self.called |= isinstance(loads(arguments), dict)
             elif channel and channel[1] != "final" and (to or channel[1] == "analysis"):
                 self._reasoning.break_line()
                 yield from self._body(self._emit_reasoning)
@@ -199,13 +240,13 @@ class MessageParser:
         is_named = bool(after_name) and (yield from cursor.skip(*after_name))
         if (yield from cursor.skip("{")):
             yield from self._json_arguments(name, *syntax.closings, *syntax.openings)
-        elif syntax.tags and (
-            is_named or (yield from cursor.peek(syntax.tags.before_key, *syntax.closings))
-        ):
-            self._begin(name)
+        elif syntax.tags:
             parameters = Parameters(self._tools.get(name, {}))
             reader = TagReader(cursor, syntax, syntax.tags, parameters, self._emit_arguments)
-            self.called = yield from reader.arguments()
+            if not (yield from reader.begins(surely=name in self._tools)):
+                return False
+            self._begin(name)
+            self.called |= yield from reader.arguments()
         elif is_named and (yield from cursor.peek(*syntax.closings)):
             self._begin(name, "{}")
             self.called = True
@@ -223,19 +264,29 @@ class MessageParser:
         for key in ('"arguments"', '"parameters"') if self._is_name(name, offered) else ():
             if (yield from cursor.skip('"', ",", key, ":", "{")):
                 yield from self._json_arguments(str(name), *ends)
-                if (yield from cursor.peek(",", "}")):
-                    yield from cursor.rest_of_json(len, *ends)
+                yield from self._rest_of_object(ends)
                 return True
         cursor.at = start  # in any other shape, it has to be read whole
         yield from cursor.rest_of_json(len, *ends)
         return self._whole_call(loads(cursor.text[start - 1 : cursor.at]), offered)
+
+    def _rest_of_object(self, ends: tuple[str, ...]) -> Parsing[None]:
+        """Go past what a call's object has after its arguments, unless that says something."""
+        cursor, start = self._cursor, self._cursor.at
+        if (yield from cursor.skip("}")) or not (yield from cursor.skip(",", '"')):
+            return
+        yield from cursor.until('"')
+        yield from cursor.rest_of_json(len, *ends)
+        rest = loads("{" + cursor.text[start : cursor.at].lstrip().removeprefix(","))
+        if not isinstance(rest, dict) or not rest.keys() <= _CALL_KEYS:
+            cursor.at = start
 
     def _whole_call(self, call: object, offered: bool) -> bool:
         if not isinstance(call, dict) or not self._is_name(call.get("name"), offered):
             return False
         arguments = call.pop("arguments", None) or call.pop("parameters", None) or {}
         arguments = loads(arguments) if isinstance(arguments, str) else arguments
-        has_strays = not call.keys() <= {"name", "type", "id", "parameters"}
+        has_strays = not call.keys() <= _CALL_KEYS
         if not isinstance(arguments, dict) or (has_strays and not arguments):
             return False
         self._begin(call["name"], dumps(arguments))
@@ -245,13 +296,16 @@ class MessageParser:
     def _json_arguments(self, name: str, *ends: str) -> Parsing[None]:
         """Read a call's arguments, from after their first brace."""
         self._begin(name)
-        self.called = yield from self._cursor.rest_of_json(self._emit_arguments, *ends)
+        is_whole = yield from self._cursor.rest_of_json(self._emit_arguments, *ends)
+        self.called |= is_whole or not (yield from self._cursor.is_over())
 
     def _drop_through(self, mark: str) -> Parsing[None]:
-        """Go past this mark and any slips before it, if it comes before another call does."""
+        """Go past this mark and any stray punctuation before it. Other text is left as content."""
         cursor, start = self._cursor, self._cursor.at
-        if mark and (yield from cursor.until(mark, *self._syntax.openings)) != mark:
-            cursor.at = start
+        if mark:
+            yield from cursor.run_of(_STRAY_LETTER)
+            if not (yield from cursor.skip(mark)):
+                cursor.at = start
 
     def _is_name(self, name: object, offered: bool) -> bool:
         is_name = isinstance(name, str) and bool(_NAME.fullmatch(name))
@@ -266,9 +320,10 @@ class MessageParser:
     def _begin(self, name: str, arguments: str = "{") -> None:
         self._delta.calls.append(CallDelta(self._calls, name, arguments))
         self._calls += 1
-        self.called = False
 
     def _emit_arguments(self, text: str) -> None:
+        if not text:
+            return
         if not self._delta.calls:
             self._delta.calls.append(CallDelta(self._calls - 1))
         self._delta.calls[-1].arguments += text

@@ -10,7 +10,7 @@ from markups import HELLO, TEMPLATES, WEATHER, save_tokenizer
 from pydantic import BaseModel, TypeAdapter
 from scripted import KEY, anthropic_client
 
-from mixfleet.api.http.agents.conversation import nearest_effort
+from mixfleet.api.http.agents.conversation import accepted_effort
 from mixfleet.api.http.text.tokenizer import Tokenizer
 from mixfleet.executor.types import GenerationError, UnavailableError
 
@@ -99,12 +99,34 @@ def test_the_stop_sequence_that_ended_it_is_named(server, stream):
     assert (reply.stop_reason, reply.stop_sequence) == ("end_turn", None)
 
 
-def test_a_call_that_is_cut_short_is_not_passed_off_as_whole(server):
+@both_ways
+def test_a_stop_sequence_leaves_the_thinking_alone(server, stream):
+    server.will_write(server.says("End with STOP.", "One STOP two"))
+    reply = ask(server, stream, stop_sequences=["STOP", "\n"])
+    assert (reply.content[0].thinking, reply.content[1].text) == ("End with STOP.", "One ")
+    assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "STOP")
+
+
+@both_ways
+def test_a_call_that_is_cut_short_is_not_passed_off_as_whole(server, stream):
     written = server.says(calls=CALLS[:1])
-    tokens = len(server.ids(written.partition("Köln")[0]))
-    reply = ask(server.will_write(written), tools=TOOLS, max_tokens=tokens)
-    assert reply.stop_reason == "max_tokens"
-    assert list(reply.content[0].input) == ["invalid_json"]
+    begun = written.partition("days")[0]
+    for output, most in ((written, len(server.ids(begun))), (begun, 1000)):
+        reply = ask(server.will_write(output), stream, tools=TOOLS, max_tokens=most)
+        assert (reply.stop_reason, list(reply.content[0].input)) == ("max_tokens", ["invalid_json"])
+    reply = ask(server.will_write(written + begun), stream, tools=TOOLS)
+    assert reply.stop_reason == "tool_use"
+    assert [list(block.input) for block in reply.content] == [["city", "days"], ["invalid_json"]]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_tools_input_comes_in_parts_only_if_it_asks(server, eager):
+    server.will_write(server.says(calls=CALLS[:1]))
+    tools = [TOOLS[0] | {"eager_input_streaming": eager}]
+    lines = post(server, tools=tools, stream=True).text.splitlines()
+    deltas = [json.loads(line[6:])["delta"] for line in lines if "partial_json" in line]
+    parts = [delta["partial_json"] for delta in deltas if delta["partial_json"]]
+    assert (json.loads("".join(parts)), len(parts) > 1) == (CALLS[0][1], eager)
 
 
 def test_a_request_of_claude_code_is_served(server):
@@ -160,10 +182,10 @@ def test_a_template_that_has_efforts_gets_the_nearest(tmp_path):
     save_tokenizer(
         tmp_path, TEMPLATES["glm-4.7"].replace("{% for m", "{{ reasoning_effort }}{% for m")
     )
-    efforts = [
-        nearest_effort(each, Tokenizer(tmp_path)) for each in (None, "none", "medium", "max")
-    ]
-    assert efforts == [None, "low", "medium", "high"]
+    tokenizer = Tokenizer(tmp_path)
+    asked = [accepted_effort(each, tokenizer) for each in (None, "none", "medium", "max")]
+    given = [tokenizer.effort_variables(each).get("reasoning_effort") for each in asked]
+    assert given == [None, "low", "medium", "high"]
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

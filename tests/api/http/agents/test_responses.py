@@ -133,6 +133,18 @@ def test_usage_and_an_answer_that_is_cut_short(server, stream):
     assert usage.output_tokens_details.reasoning_tokens == thought
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_the_model_breaks_off_is_incomplete(server, stream):
+    whole = server.says(calls=[("weather", {"city": "Bonn", "days": 3})])
+    begun = whole.partition("days")[0]
+    for output, expected in (
+        (begun, ["incomplete", "incomplete"]),
+        (whole + begun, ["completed", "completed", "incomplete"]),
+    ):
+        reply = ask(server.will_write(output), stream, tools=TOOLS)
+        assert [each.status for each in (reply, *reply.output)] == expected
+
+
 def test_the_sdk_parses_structured_output(server):
     class Capital(BaseModel):
         city: str

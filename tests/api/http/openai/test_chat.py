@@ -113,6 +113,25 @@ def test_a_call_that_is_cut_short_says_so(serve, stream):
     )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_the_model_breaks_off_does_not_hide_a_whole_one(serve, stream):
+    server = serve("qwen3")
+    whole = written(server.model, calls=CALLS[:1])
+    begun = whole.partition("city")[0]
+    for output, expected in ((begun, "length"), (whole + begun, "tool_calls")):
+        (choice,) = server.will_write(output).chat(stream, tools=tools()).choices
+        assert choice.finish_reason == expected
+
+
+@pytest.mark.parametrize(("ids", "expected"), [("cab", "abc"), ("cxb", "cxb")])
+def test_results_are_put_in_the_order_of_their_calls_if_their_ids_tell_it(serve, ids, expected):
+    calls = [{"id": id, "function": {"name": "weather.now"}} for id in "abc"]
+    results = [{"role": "tool", "tool_call_id": id, "content": id} for id in ids]
+    server = serve("qwen3").will_write("Hi")
+    server.chat(False, [*HELLO, *[{"role": "assistant", "tool_calls": calls}, *results] * 2])
+    assert server.prompt.count("".join(f"<|tool|>{id}" for id in expected)) == 2
+
+
 def test_with_tool_choice_none_the_model_sees_no_tool(serve):
     server = serve("qwen3")
     server.will_write("Hi").chat(tools=tools(), tool_choice="none")

@@ -96,11 +96,42 @@ def test_a_template_that_only_mentions_the_developer_gets_a_system_message(token
     )
 
 
-def test_an_effort_that_the_template_refuses_is_named(tokenizer_with):
-    tokenizer = tokenizer_with("{{ raise_exception('No') if reasoning_effort == 'low' }}" + PLAIN)
-    assert tokenizer.effort_variables("high") == {"reasoning_effort": "high"}
-    with pytest.raises(RequestError, match="no reasoning effort 'low'"):
-        tokenizer.effort_variables("low")
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        ("e if e == 'high' else 'max'", "high high high high max max"),  # as GLM-5.2 has it
+        ("e if e in ('low', 'high') else 'max'", "low low high high max max"),  # GLM-5.3
+        (  # Qwen3.8
+            "e if e in ('low', 'medium', 'xhigh') else raise_exception('No')",
+            "low low medium xhigh xhigh xhigh",
+        ),
+        ("e", "low low medium high high high"),  # gpt-oss
+        ("'Spare nothing.' if e == 'max'", "high high high high max max"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_knows(tokenizer_with, shown, expected):
+    begin = "{% set e = reasoning_effort | default('low') %}"
+    tokenizer = tokenizer_with(begin + "{{ " + shown + " }}" + PLAIN)
+    asked = ("minimal", "low", "medium", "high", "xhigh", "max")
+    given = [tokenizer.effort_variables(each)["reasoning_effort"] for each in asked]
+    assert given == expected.split()
+
+
+def test_an_effort_that_means_nothing_to_the_template_is_named(tokenizer_with):
+    tokenizer = tokenizer_with("{{ 'Hurry.' if reasoning_effort == 'brisk' else 'Go.' }}" + PLAIN)
+    assert tokenizer.effort_variables("brisk") == {"reasoning_effort": "brisk"}
+    with pytest.raises(RequestError, match="no reasoning effort 'lwo'"):
+        tokenizer.effort_variables("lwo")
+
+
+def test_an_instruction_within_a_tool_loop_begins_no_new_turn(tokenizer_with):
+    one_system = "{{ raise_exception('No') if m.role == 'system' and not loop.first }}"
+    tokenizer = tokenizer_with(ALL_TEMPLATES["qwen3"].replace("{% set r", one_system + "{% set r"))
+    chat = [*HELLO, calling("a", "b"), result("a", "Rain"), said("system", "A"), result("b", "Sun")]
+    chat += [said("developer", "B"), said("assistant", "So."), said("system", "C")]
+    assert prompt(tokenizer, chat).endswith(
+        "<|tool|>Rain<|tool|>Sun\n\nA\n\nB<|assistant|>So.<|user|>C<|assistant|>"
+    )
 
 
 def test_a_template_that_takes_anything_gets_the_chat_as_it_is(tokenizer_with):

@@ -110,11 +110,12 @@ def test_a_template_still_finds_the_reasoning_in_an_earlier_answer():
         assert (reference.decode(ids), control_tokens(reference, ids)) == (expected, [])
 
 
-@pytest.mark.parametrize(("prompt", "expected"), [("", "a</think>b"), ("<think>", "b<think>")])
-def test_an_end_of_reasoning_alone_counts_only_where_the_template_opens_it(prompt, expected):
+@pytest.mark.parametrize("prompt", ["", "<think>"])
+def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_whole(prompt):
     model, reference = model_with("{{ messages[-1].content.split('</think>')[-1] }}" + prompt)
     ids = prompt_of(model, messages=[{"role": "assistant", "content": "a</think>b"}])
-    assert reference.decode(ids) == expected and "</think>" not in control_tokens(reference, ids)
+    assert reference.decode(ids) == f"a</think>b{prompt}"
+    assert "</think>" not in control_tokens(reference, ids)
 
 
 def test_a_templates_complaint_quotes_the_text_as_it_was_sent():

@@ -265,6 +265,7 @@ def test_a_rule_for_a_string_without_quotes_is_refused_or_skipped(schema, named)
     [
         "qwen3-coder, no opening",
         "qwen3-coder, no line break after a value",
+        "qwen3-coder, XML in a value",
         "llama, with its tag",
         "llama, with a type",
         "llama, an answer in JSON",

@@ -13,8 +13,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from mixfleet.api.http.errors import RequestError
-from mixfleet.api.http.text.detokenizer import BROKEN, Detokenizer, StopScanner
+from mixfleet.api.http.text.detokenizer import BROKEN, Detokenizer, Reasoning, StopScanner
 from mixfleet.api.http.text.tokenizer import Tokenizer
+from mixfleet.api.http.text.tool_formats import ToolFormat
 from mixfleet.common.errors import InputError
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -123,7 +124,29 @@ def test_stops_do_not_depend_on_where_the_text_is_cut(pieces, stops):
         if scanner.stopped:
             break
         assert not scanner.held or any(stop.startswith(scanner.held) for stop in stops)
-    assert (shown + scanner.held, scanner.stopped) == (expected, expected != text)
+    assert (shown + scanner.held, bool(scanner.stopped)) == (expected, expected != text)
+
+
+@pytest.mark.parametrize(
+    ("template", "thinking", "before"),
+    [
+        ("<think>", "open", "Say STOP.\n</think>\n\n"),
+        ("<think>", "optional", "\n<think>\nSay STOP.</think>\n"),
+        ("<think>", "optional", "<thin"),
+        ("[THINK]", "optional", "[THINK]STOP[/THINK]"),
+        (
+            "<|channel|>analysis<|message|>",
+            "optional",
+            "<|channel|>analysis<|message|>STOP<|end|><|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_a_stop_counts_only_after_the_reasoning(template, thinking, before):
+    text = f"{before}One STOP two"
+    for pieces in [[*text], *([text[:at], text[at:]] for at in range(len(text)))]:
+        scanner = StopScanner(["STOP", "\n"], Reasoning(thinking, ToolFormat.of(template)))
+        shown = "".join(scanner.add(piece) for piece in pieces if not scanner.stopped)
+        assert (shown, scanner.stopped) == (f"{before}One ", "STOP")
 
 
 def test_a_saved_truncation_is_not_applied(sentencepiece):
