@@ -1,9 +1,8 @@
 import os
-from importlib import import_module
 
 import pytest
+from brief import forbid_forks, shorten_simulations
 
-from mixfleet.common import processes
 from mixfleet.common.threads import collect_seldom
 
 # Triton reads this when it is imported, which transformers may be the first to do.
@@ -26,9 +25,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_forks():
-    """Other tests keep the cores busy, so a fork only adds work. Commands still fork."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(processes, "usable_cores", lambda: 1)
+        forbid_forks(patch.setattr)
         yield
 
 
@@ -36,6 +34,4 @@ def no_forks():
 def simulation_effort(request, monkeypatch):
     """Shorten simulations as a test's marker asks. A test that a plan holds keeps them whole."""
     if marker := request.node.get_closest_marker("simulation_effort"):
-        simulate = import_module("mixfleet.planner.simulator.simulate")
-        for name in ("EFFORT", "_MOST_REQUESTS"):
-            monkeypatch.setattr(simulate, name, round(getattr(simulate, name) * marker.args[0]))
+        shorten_simulations(monkeypatch.setattr, *marker.args)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 import typer
+from brief import brief_command
 from manual import PAGES, ROOT, blocks, prose
-from serving import MIXFLEET, mixfleet, wait_for
+from serving import MIXFLEET, brief_plan, wait_for
 
 from mixfleet.api.cli.app import app
 
@@ -34,7 +36,6 @@ class Reader:
         (folder / "examples").symlink_to(ROOT / "examples")
         self.serving = None
         self.port = None
-        self.printed = {}
         self.server = ExitStack()
 
     def run(self, *command):
@@ -45,13 +46,13 @@ class Reader:
         assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
         return done.stdout
 
-    def type(self, line):
-        """Run a shell line and return its output. A slow `plan` that saves nothing runs once."""
-        if line not in self.printed or not re.fullmatch(
-            r"mixfleet plan (?!.*(-o|--html) ).*", line
-        ):
-            self.printed[line] = self.run("bash", "-ec", line)
-        return self.printed[line]
+    def type(self, command):
+        """Run a shell line and return its output. Only a plan that is shown gets full effort."""
+        line = command.line
+        if command.words[:2] == ["mixfleet", "plan"]:
+            program = brief_command(1) if command.output else brief_command()
+            line = line.replace("mixfleet", shlex.join(program), 1)
+        return self.run("bash", "-ec", line)
 
     def serve(self, words):
         if words == self.serving:
@@ -92,9 +93,14 @@ def assert_shows(printed, shown):
     assert [line for line in shown if line.strip(". ") and line not in lines] == []
 
 
+def serves_with_flags(page):
+    return bool(re.search(r"^mixfleet serve examples/\S+ --", page.read_text(), re.MULTILINE))
+
+
 @pytest.mark.slow
-@each_page
+@pytest.mark.parametrize("page", sorted(PAGES, key=serves_with_flags), ids=lambda page: page.stem)
 def test_the_commands_and_programs_run(page, reader):
+    """Pages that serve the plain example come first, so that they share its server."""
     for block in blocks(page):
         if block.is_template:
             continue
@@ -106,7 +112,7 @@ def test_the_commands_and_programs_run(page, reader):
             if command.words[:2] == ["mixfleet", "serve"]:
                 reader.serve(command.words)
             elif command.words[0] in ("mixfleet", "curl"):
-                assert_shows(reader.type(command.line), command.output)
+                assert_shows(reader.type(command), command.output)
 
 
 @each_page
@@ -157,6 +163,6 @@ def test_every_other_example_fleet_plans(fleet):
     # The benchmarks plan the two large fleets for large models, which takes a minute.
     large = fleet.stem in ("national", "three-sites")
     flags = ["--model", "Qwen/Qwen3-8B", "--disaggregate", "never"] if large else []
-    done = mixfleet("plan", fleet, *flags)
+    done = brief_plan(fleet, *flags)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Predicted [1-9][\d,.]* tokens/s", done.stdout)

@@ -18,6 +18,7 @@ import httpx
 import openai
 import psutil
 import pytest
+from brief import brief_command
 from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -73,6 +74,11 @@ def scrape(url):
 
 def mixfleet(*arguments):
     return subprocess.run([MIXFLEET, *map(str, arguments)], capture_output=True, text=True)
+
+
+def brief_plan(*arguments):
+    command = [*brief_command(), "plan", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def wait_for(condition):

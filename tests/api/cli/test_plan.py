@@ -3,11 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from brief import brief_command
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 SMALL = ["--model", "Qwen/Qwen3-8B", "--input-tokens", "200", "--output-tokens", "20"]
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def mixfleet(*arguments, **environment):
-    command = [Path(sys.executable).with_name("mixfleet"), *map(str, arguments)]
+    command = [*brief_command(), *map(str, arguments)]
     environment = os.environ | {"COLUMNS": "80"} | environment
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 

@@ -24,16 +24,16 @@ PROMPT = [504, 3575, 282, 4649, 314]
 LONG_PROMPT = list(range(1000, 1064))
 
 
-def fleet(small_rate=20, large_rate=1):
+def fleet(small_rate=20, large_rate=1, sources=SOURCES, memory="2 GiB"):
     defaults = {"weights": "fp32", "kv": "fp32", "tpot": "none", "disaggregate": "never"}
     defaults |= {"input_tokens": 64, "output_tokens": 2, "max_context": 256}
     rates = {"small": small_rate, "large": large_rate}
     return {
         "defaults": defaults,
         "hosts": [
-            {"name": "local", "cards": [{"type": "cpu", "memory": "2 GiB", "threads": 1}] * 3}
+            {"name": "local", "cards": [{"type": "cpu", "memory": memory, "threads": 1}] * 3}
         ],
-        "models": [{"name": n, "model": source, "rate": rates[n]} for n, source in SOURCES.items()],
+        "models": [{"name": n, "model": source, "rate": rates[n]} for n, source in sources.items()],
     }
 
 
@@ -170,7 +170,8 @@ def moves_a_card_at_a_hang_up(server):
 
 
 def test_a_shift_of_load_moves_a_card_and_loses_no_request(tmp_path):
-    arguments = [write_fleet(tmp_path, fleet()), "--adapt", "--adapt-window", "5s"]
+    twins = fleet(sources=dict.fromkeys(SOURCES, SMOLLM), memory="1 GiB")  # quick to reload
+    arguments = [write_fleet(tmp_path, twins), "--adapt", "--adapt-window", "5s"]
     with ServeProcess(tmp_path, *arguments) as server:
         server.wait_until_ready()
         assert [len(workers(server, name)) for name in SOURCES] == [2, 1]
@@ -183,4 +184,4 @@ def test_a_shift_of_load_moves_a_card_and_loses_no_request(tmp_path):
         assert [len(workers(server, name)) for name in SOURCES] == [1, 2], server.log
         assert len({tuple(each) for each in answered}) == 1
         assert "A new plan would give" in server.log and "of reloading in" in server.log
-        assert all(answer(server, name) == expected(name) for name in SOURCES)
+        assert all(answer(server, name) == expected("small") for name in SOURCES)

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from browser import HOSTILE, PHONE, WIDE, chromium, opened, scrolls_sideways
 from rich.console import Console
-from serving import mixfleet, write_fleet
+from serving import brief_plan, mixfleet, write_fleet
 from simulated_fleets import fleet_of, limits, place
 
 from mixfleet.api.pages.chart import linear_axis
@@ -247,7 +247,7 @@ def test_a_page_never_takes_the_place_of_another_file(tmp_path, name):
     trace.write_text("input_tokens,output_tokens\n100,10\n")
     before = {path: path.read_text() for path in tmp_path.iterdir()}
     targets = ("-o", tmp_path / "plan.json", "--html", tmp_path / name)
-    done = mixfleet("plan", fleet, "--trace", trace, *targets)
+    done = brief_plan(fleet, "--trace", trace, *targets)
     assert done.returncode == 2
     assert str(tmp_path / name) in done.stderr.replace("\n", "")
     assert {path: path.read_text() for path in tmp_path.iterdir()} == before
@@ -269,7 +269,7 @@ def test_a_plan_for_several_models_shows_the_division_and_each_model(browser, tm
     ]
     fleet = {"defaults": SMALL, "hosts": [{"name": "a", "cards": "3x A10"}]}
     path = write_fleet(tmp_path, fleet | {"models": models, "current": today})
-    done = mixfleet("plan", path, "--html", page_path := tmp_path / "plan.html")
+    done = brief_plan(path, "--html", page_path := tmp_path / "plan.html")
     assert done.returncode == 0, done.stderr
     with opened(browser, page_path.as_uri(), PHONE) as page:
         headline = page.inner_text("#headline")
