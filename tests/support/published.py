@@ -124,7 +124,7 @@ def publish(source, name, folder, twin):
     packing, packed, floats = PACKINGS[name], {}, {}
     for key, weight in load_file(source / "model.safetensors").items():
         module = key.removesuffix(".weight")
-        if module != LEFT_ALONE and re.search(r"(_proj\w*|\.w\d)\.weight$", key):
+        if module != LEFT_ALONE and re.search(r"(_proj\w*|\.w\d|mtp\.fc)\.weight$", key):
             tensors, floats[key] = packing.pack(weight)
             packed |= {f"{module}.{part}": value.contiguous() for part, value in tensors.items()}
         else:

@@ -1,18 +1,23 @@
 """The model's own multi-token head: its drafts, and that they change no text."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from checkpoints import greedy
 from deployments import ONE_CARD, UNEVEN, complete, plan_for, prompts, serving, speculating
+from published import publish
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 from mixfleet.common.errors import InputError
 from mixfleet.executor.checkpoints import files_by_host, needed_files
 from mixfleet.executor.tools.validate.replay import LayerwiseReplay, layouts_of
 from mixfleet.executor.tools.validate.sample import Example
 from mixfleet.executor.types import SamplingParams
+from mixfleet.planner.models.sources import load_model
 from mixfleet.planner.plan.placement import MTP
 from mixfleet.planner.scheduling.drafting import DraftPolicy
 from mixfleet.planner.scheduling.scheduler import Scheduler
@@ -70,10 +75,26 @@ def test_validate_replays_the_drafts_that_a_server_would_make(with_mtp, variant)
     assert replay.mtp_drafts(3) == [[drafts_after(asked + answer[:n], 3) for n in range(1, 6)]]
 
 
+@pytest.mark.parametrize("variant", ["glm4_moe", "qwen3_5"])
+def test_a_quantized_head_drafts_as_the_floats_that_it_stands_for(with_mtp, variant, tmp_path):
+    (source, *_), examples = with_mtp(variant), [Example(None, *prompts(21, 12))]
+    publish(Path(source.source), "fp8 by tensor", tmp_path / "packed", tmp_path / "twin")
+
+    def drafts(folder):
+        model = load_model(str(folder))
+        formats = {"weights": model.architecture.quantization or "fp32"}
+        (replica,) = plan_for(model, [(4, [1], "fp32", formats)]).replicas
+        layouts = layouts_of(replica, {rank.id: "cpu" for rank in replica.ranks})
+        return LayerwiseReplay(model.architecture, folder, layouts, examples, "").mtp_drafts(3)
+
+    packed = load_file(tmp_path / "packed" / "model.safetensors")
+    assert any(re.search(r"(eh_proj|mtp\.fc)\.weight_scale", name) for name in packed)
+    assert drafts(tmp_path / "packed") == drafts(tmp_path / "twin")
+
+
 @pytest.fixture
 def indexed(with_mtp, tmp_path):
     """A model, and an index that puts each of its tensors in a file of that name."""
-    from safetensors import safe_open
 
     def make(variant, rename=lambda name: name):
         model, *_ = with_mtp(variant)
