@@ -93,7 +93,15 @@ class ColumnGeneration:
             most = _MOST_TO_ENUMERATE // max(len(self._tables[pool]), 1)
             if len(templates := list(islice(neighbourhood.every_template(), most + 1))) <= most:
                 return templates, True
-        return [*neighbourhood.uniform(), *neighbourhood.using_up(stock)], False
+        return [*neighbourhood.uniform(), *self._using_up(pool, stock)], False
+
+    def _using_up(self, pool: ColumnPool, stock: Mapping[SlotKey, int]) -> list[PipelineTemplate]:
+        """Pipelines over all these cards, and over each part of them that the engine can join."""
+        parts = [stock]
+        for types in dict.fromkeys(t for table in self._tables[pool] for t in table.joinable_types):
+            part = {(h, s): n for (h, s), n in stock.items() if h.slots[s].type.name in types}
+            parts += [part] if part not in parts else []
+        return [each for part in parts for each in pool.neighbourhood.using_up(part) if each]
 
     def _offer(self, pool: ColumnPool, templates: Sequence[PipelineTemplate]) -> None:
         for table in self._tables[pool]:
@@ -252,7 +260,7 @@ class ColumnGeneration:
     def _offer_changes(
         self, pool: ColumnPool, chosen: Sequence[Column], left: Counter[SlotKey]
     ) -> None:
-        leftovers = [template for template in pool.neighbourhood.using_up(left) if template]
+        leftovers = self._using_up(pool, left)
         self._offer(pool, leftovers)
         spare = list(dict.fromkeys([*(host for host, _ in left), *self._inventory.classes]))
         self._expand(pool, chosen, spare)

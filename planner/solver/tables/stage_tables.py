@@ -452,6 +452,19 @@ class StageCostTable:
             model, stages[0].formats, types
         )
 
+    @cached_property
+    def joinable_types(self) -> list[frozenset[str]]:
+        """For each type of card, the types that the engine lets share a pipeline with it."""
+        single = {s.ranks[0].card.name: g for g, s in self.stages.items() if len(s.ranks) == 1}
+        return [
+            frozenset(
+                name
+                for name, other in single.items()
+                if not self._joined_refusal(frozenset((group, other)))
+            )
+            for group in single.values()
+        ]
+
     def transfer_end(self, groups: Sequence[int]) -> TransferEnd:
         """What the engine's rules on KV transfers need to know of a replica with these stages."""
         return self._transfer_end(groups[0], frozenset(groups), len(groups))

@@ -8,7 +8,9 @@ from mixfleet import InfeasibleError, InputError, plan
 from mixfleet.hardware_profiles.engines import load_engine
 from mixfleet.hardware_profiles.fleet_file.load import fleet_from_document, parse_fleet
 from mixfleet.planner.engines.registry import capabilities_of
+from mixfleet.planner.options import make_options
 from mixfleet.planner.plan.file import plan_from_document, plan_to_document
+from mixfleet.planner.solver.quick import quick_rate
 
 pytestmark = pytest.mark.simulation_effort(0.2)
 
@@ -33,6 +35,18 @@ def test_vllm_never_spans_two_makers():
     assert "device" in capabilities_of(load_engine("vllm")).plan_refusal(
         replace(made, fleet=box("RX 7900 XTX", "RTX 3090"))
     )
+
+
+@pytest.mark.parametrize("stranger", ["2x MI210", "2x V100-PCIe-32GB"])
+def test_cards_that_cannot_join_do_not_hide_a_pipeline_of_the_others(stranger):
+    """By their memory, they come between the cards that the model needs."""
+    hosts = [{"cards": ["A100-PCIe-80GB", "L40S"]}, {"cards": ["2x RTX 4090", "RTX 3090"]}]
+    flags = {"model": "Qwen/Qwen3-Next-80B-A3B-Instruct", "engine": "vllm", "tpot": "none"}
+    alone, beside = (
+        quick_rate(make_options(fleet_from_document({"hosts": each}), flags))
+        for each in (hosts, [*hosts, {"cards": stranger}])
+    )
+    assert beside > 0.9 * alone > 0  # the smaller fleet has every template tried
 
 
 def test_two_makers_share_a_native_pipeline_but_no_stage():
