@@ -20,14 +20,13 @@ def exported_parsers(model: Model) -> list[str]:
 
 
 def parser_warnings(plan: AnyPlan) -> Iterator[str]:
-    for model in (each.model for each in plan.models):
-        on_hub = not Path(model.source).is_absolute()
-        if on_hub and not _folder_with_template(model.source, model.revision):
-            yield (
-                f"the chat template of {model.source} could not be read, so vLLM may lack its "
-                "parsers. That matters for a model whose tool calls or reasoning mixfleet does not "
-                "parse itself: export it again where its files can be reached."
-            )
+    on_hub = (each.model for each in plan.models if not Path(each.model.source).is_absolute())
+    if unread := {m.source for m in on_hub if not _folder_with_template(m.source, m.revision)}:
+        yield (
+            f"the chat template of {', '.join(sorted(unread))} could not be read, so vLLM may lack "
+            "its parsers. That matters for a model whose tool calls or reasoning mixfleet does not "
+            "parse itself: export it again where its files can be reached."
+        )
 
 
 @cache

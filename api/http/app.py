@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -55,12 +56,17 @@ def create_app(
     created, bodies = int(time.time()), BodyReader(services[0].queue.record)
 
     def listing(service: Service) -> dict[str, object]:
+        """A model in OpenAI's words, and then in Anthropic's."""
         return {
             "id": service.model.name,
             "object": "model",
             "created": created,
             "owned_by": "mixfleet",
             "max_model_len": service.backend.max_context,
+            "type": "model",
+            "display_name": service.model.name,
+            "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+            "max_input_tokens": service.backend.max_context,
         }
 
     @asynccontextmanager
@@ -214,7 +220,8 @@ async def _on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code == 404:
         error.detail = (
             f"There is no route {http.url.path}. "
-            "The API's are /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and "
-            "/v1/models. Anthropic's clients add /v1 to the base URL themselves."
+            "The API's are /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, "
+            "/v1/models, /tokenize and /detokenize. Anthropic's clients add /v1 to the base URL "
+            "themselves."
         )
     return error_response(error, http.url.path)

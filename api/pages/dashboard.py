@@ -1,7 +1,7 @@
 """The dashboard: a shell that holds no data, and the live part that it asks for."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Literal
@@ -73,11 +73,12 @@ class ModelView:
 
 def live(views: Sequence[ModelView]) -> str:
     """Each model's figures. Where there are several, a table of them all comes first."""
+    colours = colours_of(*(view.plan.fleet for view in views))
     if len(views) == 1:
-        parts = [_figures(views[0], "")]
+        parts = [_figures(views[0], colours, "")]
     else:
         parts = [render("models.html", views=views)]
-        parts += (_figures(view, f"-{index}") for index, view in enumerate(views))
+        parts += (_figures(view, colours, f"-{index}") for index, view in enumerate(views))
     health, words = _overall(views)
     return render("health.html", health=health, words=words) + "".join(parts)
 
@@ -96,7 +97,7 @@ def _overall(views: Sequence[ModelView]) -> tuple[str, str]:
     return "ready", "live"
 
 
-def _figures(view: ModelView, id_suffix: str) -> str:
+def _figures(view: ModelView, colours: Mapping[str, str], id_suffix: str) -> str:
     plan = view.plan
     placed = {replica.name: replica for replica in plan.replicas}
     troubled_first = sorted(view.statuses, key=lambda status: status.state == "ready")
@@ -112,7 +113,7 @@ def _figures(view: ModelView, id_suffix: str) -> str:
         queue=view.queue,
         span=view.span,
         axis=linear_axis([plan.predicted.output_tokens_per_s, *rates]),
-        colours=colours_of(plan.fleet),
+        colours=colours,
         id_suffix=id_suffix,
     )
 

@@ -50,8 +50,9 @@ def page_of(plan: AnyPlan, fleet_file: str = ANY_FLEET) -> str:
     if isinstance(plan, Plan):
         return plan_page(plan, curve_of(plan), fleet_file)
     curves = in_parallel([partial(curve_of, each) for each in plan.models])
+    colours = colours_of(plan.fleet)  # each model's own fleet has only some of the types
     sections = [
-        _section(each, curve, f"-{index}", fleet_file)
+        _section(each, curve, colours, f"-{index}", fleet_file)
         for index, (each, curve) in enumerate(zip(models_with_objective(plan), curves, strict=True))
     ]
     return render(
@@ -64,7 +65,7 @@ def page_of(plan: AnyPlan, fleet_file: str = ANY_FLEET) -> str:
         baselines=_BASELINES,
         purchase_words=purchase_words,
         card_counts=card_counts,
-        colours=colours_of(plan.fleet),
+        colours=colours,
         zones=_zones(plan),
         thickness_px=_thickness_px,
         idle=idle_by_reason(plan),
@@ -74,13 +75,19 @@ def page_of(plan: AnyPlan, fleet_file: str = ANY_FLEET) -> str:
 
 def plan_page(plan: Plan, curve: Sequence[Predicted], fleet_file: str = ANY_FLEET) -> str:
     """The page's HTML. `curve` is the plan's own, and baselines are drawn if they have theirs."""
-    section = _section(plan, curve, "", fleet_file)
+    section = _section(plan, curve, colours_of(plan.fleet), "", fleet_file)
     return render(
         "plan.html", plan=plan, model_name=_short_name(plan.model.source), section=section
     )
 
 
-def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str, fleet_file: str) -> str:
+def _section(
+    plan: Plan,
+    curve: Sequence[Predicted],
+    colours: Mapping[str, str],
+    id_suffix: str,
+    fleet_file: str,
+) -> str:
     """All that a page says of one model. Where it has several, each has an `id_suffix`."""
     curves = {name: each.curve for name, each in plan.baselines.items() if each.curve}
     lines, predicted, targets = {**curves, "plan": curve}, plan.predicted, plan.targets
@@ -103,7 +110,7 @@ def _section(plan: Plan, curve: Sequence[Predicted], id_suffix: str, fleet_file:
         bursts=bursts_summary(plan),
         reuse=reuse_summary(plan),
         refusal=capabilities_of(plan.engine).plan_refusal(plan),
-        colours=colours_of(plan.fleet),
+        colours=colours,
         zones=_zones(plan),
         thickness_px=_thickness_px,
         holdings=holdings_of,

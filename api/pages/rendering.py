@@ -16,9 +16,9 @@ from mixfleet.planner.explain.purchases import format_price
 _COLOURS = 8  # in base.css
 
 
-def colours_of(fleet: Fleet) -> dict[str, str]:
+def colours_of(*fleets: Fleet) -> dict[str, str]:
     """A CSS class for each type of card."""
-    types = dict.fromkeys(card.type.name for card in fleet.cards.values())
+    types = dict.fromkeys(card.type.name for fleet in fleets for card in fleet.cards.values())
     return dict(zip(types, cycle(f"colour-{index}" for index in range(_COLOURS))))
 
 

@@ -1,6 +1,7 @@
 """`mixfleet export`"""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -139,6 +140,7 @@ def _export(
     for each in plan.models:
         _require_vllm(each, to)
     models = tuple(map(_with_revisions, plan.models))
+    _warn_of_missing_revisions(models)
     plan = replace(plan, models=models) if isinstance(plan, JointPlan) else models[0]
     if to == ExportTarget.VLLM:
         return export_scripts(plan, name, port)
@@ -177,11 +179,15 @@ def _with_revisions(plan: "Plan") -> "Plan":
 
     drafts = any(replica.uses_draft_model for replica in plan.replicas)
     draft = with_revision(plan.draft_model) if plan.draft_model and drafts else None
-    plan = replace(plan, model=with_revision(plan.model), draft_model=draft)
-    for model in (plan.model, plan.draft_model):
-        if model and not model.revision and not Path(model.source).is_absolute():
-            note(
-                f"warning: the Hub did not say which commit of {model.source} is the newest, so "
-                "each server takes the newest when it starts. To fix one, export again online."
-            )
-    return plan
+    return replace(plan, model=with_revision(plan.model), draft_model=draft)
+
+
+def _warn_of_missing_revisions(plans: Iterable["Plan"]) -> None:
+    models = filter(None, (model for plan in plans for model in (plan.model, plan.draft_model)))
+    loose = {m.source for m in models if not m.revision and not Path(m.source).is_absolute()}
+    if loose:
+        note(
+            f"warning: the Hub did not say which commit of {', '.join(sorted(loose))} is the "
+            "newest, so each server takes the newest when it starts. To fix one, export again "
+            "online."
+        )

@@ -341,7 +341,8 @@ class ServedModel:
         asked = request.max_completion_tokens or request.max_tokens
         if asked and asked > room and not request.lowers_max_tokens:
             param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-            raise self._too_long(f"the prompt has {len(prompt)} and {param} is {asked}", param)
+            cause = f"the prompt has {len(prompt)} and {param} is {asked}"
+            raise self._too_long(f"{cause}. Lower that to {room}, or shorten the prompt", param)
         return min(asked or default, room)
 
     def _sampling(self, request: GenerationRequest, grammar: Grammar | None) -> SamplingParams:

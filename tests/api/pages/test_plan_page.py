@@ -262,6 +262,16 @@ def test_an_axis_holds_its_values_in_a_few_steps():
 
 
 @pytest.mark.slow
+def test_a_type_of_card_has_one_colour_for_every_model(tmp_path):
+    hosts = [{"name": "a", "cards": "A10"}, {"name": "b", "cards": "L4"}]
+    models = [{"name": name, "rate": 1} for name in "xy"]
+    fleet = {"defaults": SMALL | {"advise": False}, "hosts": hosts, "models": models}
+    brief_plan(write_fleet(tmp_path, fleet), "--html", path := tmp_path / "plan.html")
+    swatches = re.findall(r'swatch (colour-\d+)"></i>(?:1. )?(A10|L4)', path.read_text())
+    assert len(swatches) > 2 == len(set(swatches)) == len(dict(swatches))
+
+
+@pytest.mark.slow
 def test_a_plan_for_several_models_shows_the_division_and_each_model(browser, tmp_path):
     models = [{"name": HOSTILE, "rate": 1}, {"name": "other", "rate": 2}]
     today = [

@@ -42,6 +42,14 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+def test_the_list_of_models_has_the_fields_that_the_sdk_reads(serve):
+    server = serve("qwen3")
+    (model,) = server.anthropic.models.list()
+    assert (model.type, model.display_name) == ("model", server.name)
+    assert model.created_at.timestamp() == model.created
+    assert model.max_input_tokens == model.max_model_len > 0
+
+
 @both_ways
 @pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "glm-4.7"])
 def test_calls_go_to_the_client_and_back_into_the_prompt(serve, family, stream):
