@@ -21,6 +21,13 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+class Text(Object):
+    text: str
+
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
 def by_type(
     what: str, models: Mapping[str, type[Object]], default: str | None = None
 ) -> PlainValidator:

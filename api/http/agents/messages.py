@@ -9,6 +9,7 @@ from mixfleet.api.http.agents.blocks import Block, BlockReply, Events
 from mixfleet.api.http.agents.conversation import (
     Conversation,
     Json,
+    Text,
     accepted_effort,
     by_type,
     image_part,
@@ -25,13 +26,6 @@ from mixfleet.api.http.text.tool_formats import Schema
 # Claude Code's first system block. It is not for the model, and differs between conversations,
 # which would keep them from sharing any cached prefix.
 BILLING_HEADER = "x-anthropic-billing-header:"
-
-
-class Text(Object):
-    text: str
-
-    def part(self) -> Json:
-        return text_part(self.text)
 
 
 class InlineSource(Object):

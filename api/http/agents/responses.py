@@ -13,6 +13,7 @@ from mixfleet.api.http.agents.blocks import Block, BlockReply, Events
 from mixfleet.api.http.agents.conversation import (
     Conversation,
     Json,
+    Text,
     accepted_effort,
     by_type,
     image_part,
@@ -38,13 +39,6 @@ CUSTOM_INPUT = {
 def function_name(namespace: str | None, name: str) -> str:
     """The name under which the model sees a tool."""
     return f"{namespace}__{name}" if namespace else name
-
-
-class Text(Object):
-    text: str
-
-    def part(self) -> Json:
-        return text_part(self.text)
 
 
 class Refusal(Object):
